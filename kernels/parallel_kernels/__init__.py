@@ -1,0 +1,28 @@
+"""Fused transformer kernels: Triton on GPUs, and a plain torch twin of each everywhere else."""
+
+from parallel_kernels.activations import bias_gelu, geglu, swiglu
+from parallel_kernels.backend import backend_for, use_backend
+from parallel_kernels.drop import dropout
+from parallel_kernels.linear_loss import linear_cross_entropy
+from parallel_kernels.losses import VocabShard, cross_entropy
+from parallel_kernels.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from parallel_kernels.rotary import rope
+from parallel_kernels.softmax import masked_softmax
+
+__all__ = [
+    "VocabShard",
+    "add_layer_norm",
+    "add_rms_norm",
+    "backend_for",
+    "bias_gelu",
+    "cross_entropy",
+    "dropout",
+    "geglu",
+    "layer_norm",
+    "linear_cross_entropy",
+    "masked_softmax",
+    "rms_norm",
+    "rope",
+    "swiglu",
+    "use_backend",
+]

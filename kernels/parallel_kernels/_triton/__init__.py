@@ -1,0 +1,1 @@
+"""Each kernel in Triton, with its launcher. Nothing imports this package until a launcher is needed."""

@@ -1,0 +1,1 @@
+"""Each kernel in plain torch. These are the production path on CPU, so they work in cache-sized blocks."""

@@ -1,0 +1,43 @@
+"""Blocks of rows small enough that several passes over one stay in the CPU's cache."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel_kernels.backend import exporting
+from parallel_kernels.rows import as_rows, wide_dtype
+
+_ELEMENTS_PER_THREAD = 2**17
+# On a GPU the blocks only bound the fp32 temporaries.
+_DEVICE_ELEMENTS = 2**26
+
+
+def row_blocks(x: Tensor, *others: Tensor | None) -> Iterator[tuple[Any, ...]]:
+    """The same rows of every tensor, as matrices. `x` sets their number, and `None` stays `None`."""
+    first = as_rows(x)
+    matrices = (first, *(None if other is None else as_rows(other) for other in others))
+    elements = _ELEMENTS_PER_THREAD * torch.get_num_threads() if x.is_cpu else _DEVICE_ELEMENTS
+    if exporting() or first.numel() <= elements:
+        yield matrices
+        return
+    step = max(1, elements // first.shape[1])
+    for start in range(0, first.shape[0], step):
+        yield tuple(None if matrix is None else matrix[start : start + step] for matrix in matrices)
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in at least fp32. It may be `x` itself, so it must not be changed."""
+    return x.to(wide_dtype(x))
+
+
+def column_sums_for(out: Tensor | None, x: Tensor) -> Tensor | None:
+    """Zeros to add up the columns of `x` in, if `out` is there to take the result."""
+    return None if out is None else x.new_zeros(x.shape[-1], dtype=wide_dtype(x))
+
+
+def store(out: Tensor | None, value: Tensor | None) -> None:
+    """Copy a result that is only sometimes wanted."""
+    if out is not None and value is not None:
+        out.copy_(value)

@@ -1,0 +1,79 @@
+"""The twins of `parallel_kernels.norms`."""
+
+import torch
+from torch import Tensor
+
+from parallel_kernels._twins.blocks import column_sums_for, row_blocks, store, widen
+
+
+def norm_forward(
+    normed: Tensor,
+    summed: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    center: bool,
+) -> None:
+    width = x.shape[-1]
+    weight = None if weight is None else weight.to(rstd.dtype)
+    bias = None if bias is None else bias.to(rstd.dtype)
+    means = None if mean is None else mean[:, None]
+    blocks = row_blocks(x, residual, normed, summed, means, rstd[:, None])
+    for rows, residual_rows, out, summed_rows, mean_rows, rstd_rows in blocks:
+        if residual_rows is not None:
+            rows = torch.add(rows, residual_rows, out=summed_rows)
+        rows = widen(rows)
+        if center:
+            results = torch.native_layer_norm(rows, (width,), weight, bias, eps)
+            for target, result in zip((out, mean_rows, rstd_rows), results, strict=True):
+                target.copy_(result)
+            continue
+        scale = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_().div_(width).add_(eps).rsqrt_()
+        rstd_rows.copy_(scale)
+        if weight is None:
+            torch.mul(rows, scale, out=out)
+        else:
+            torch.mul(rows * scale, weight, out=out)
+
+
+def norm_backward(
+    x_grad: Tensor,
+    weight_grad: Tensor | None,
+    bias_grad: Tensor | None,
+    x: Tensor,
+    grad: Tensor,
+    summed_grad: Tensor | None,
+    weight: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor,
+    *_dtypes: torch.dtype | None,
+) -> None:
+    width = x.shape[-1]
+    weight_sums, bias_sums = column_sums_for(weight_grad, x), column_sums_for(bias_grad, x)
+    weight = rstd.new_ones(width) if weight is None else weight.to(rstd.dtype)
+    wanted = [True, weight_grad is not None, bias_grad is not None]
+    means = torch.zeros_like(rstd) if mean is None else mean
+    blocks = row_blocks(x, grad, summed_grad, x_grad, means[:, None], rstd[:, None])
+    for rows, grad_rows, summed_rows, out, mean_rows, rstd_rows in blocks if x.numel() else ():
+        grad_rows = widen(grad_rows).contiguous()
+        # The operator takes only the shape and the type of its bias, so the weight can stand in for it.
+        result, weight_part, bias_part = torch.ops.aten.native_layer_norm_backward.default(
+            grad_rows, widen(rows), (width,), mean_rows, rstd_rows, weight, weight, wanted
+        )
+        if mean is None:
+            # RMSNorm's gradient is LayerNorm's at a mean of 0, without the term for the mean's own gradient.
+            result.add_((grad_rows @ weight)[:, None].mul_(rstd_rows).div_(width))
+        if summed_rows is None:
+            out.copy_(result)
+        else:
+            torch.add(result, summed_rows, out=out)
+        if weight_sums is not None:
+            weight_sums += weight_part
+        if bias_sums is not None:
+            bias_sums += bias_part
+    store(weight_grad, weight_sums)
+    store(bias_grad, bias_sums)

@@ -1,0 +1,36 @@
+"""The twins of `parallel_kernels.softmax`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from parallel_kernels._twins.blocks import row_blocks, widen
+
+
+def softmax_forward(
+    probs: Tensor, scores: Tensor, bias: Tensor | None, mask: Tensor | None, scale: float, causal: bool
+) -> None:
+    if scores.shape[-1] == 0:
+        return
+    logits = widen(scores) * scale
+    if bias is not None:
+        logits += bias
+    if causal:
+        queries, keys = scores.shape[-2:]
+        last_key = torch.arange(queries, device=scores.device)[:, None] + (keys - queries)
+        earlier = torch.arange(keys, device=scores.device) <= last_key
+        mask = earlier if mask is None else mask & earlier
+    if mask is not None:
+        logits.masked_fill_(~mask, -math.inf)
+    for rows, out in row_blocks(logits, probs):
+        # The softmax of a row with no key is NaN. Lifting the row to 0 avoids that, and leaves true NaNs.
+        has_key = rows.amax(1, keepdim=True) != -math.inf
+        floor = torch.where(has_key, -math.inf, 0.0).to(rows.dtype)
+        torch.mul(rows.clamp_min_(floor).softmax(1), has_key.to(rows.dtype), out=out)
+
+
+def softmax_backward(scores_grad: Tensor, probs: Tensor, grad: Tensor, scale: float) -> None:
+    for rows, grad_rows, out in row_blocks(probs, grad, scores_grad):
+        rows = widen(rows)
+        torch.mul(torch._softmax_backward_data(widen(grad_rows), rows, 1, rows.dtype), scale, out=out)

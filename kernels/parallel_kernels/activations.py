@@ -1,0 +1,112 @@
+"""SwiGLU, GeGLU and bias-GELU. Backward keeps their inputs and recomputes the rest."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from parallel_kernels.backend import forced_backend
+from parallel_kernels.checks import check_choice, check_floats, check_operand
+from parallel_kernels.dispatch import Kernel
+from parallel_kernels.errors import InputError
+from parallel_kernels.rows import new_parameter_grad
+
+
+def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up`. Backward writes the two gradients side by side into one buffer.
+
+    Args:
+        gate: `[..., width]`; or, with no `up`, the fused `[..., 2 * width]` tensor, gate first.
+        up: The shape and dtype of `gate`.
+    """
+    return _gated(gate, up, "silu")
+
+
+def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """`gelu(gate) * up`, with the arguments of `swiglu` and the `approximate` of `F.gelu`."""
+    return _gated(gate, up, _gelu_name(approximate))
+
+
+def bias_gelu(x: Tensor, bias: Tensor | None, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """`gelu(x + bias)` in the dtype of `x`. The backward kernel also sums the gradient of the bias."""
+    check_floats(x, what="x")
+    check_operand(bias, x.shape[-1:], x, what="bias")
+    return _BiasActivation.apply(x, bias, _gelu_name(approximate))
+
+
+def _gelu_name(approximate: str) -> str:
+    check_choice(approximate, ("none", "tanh"), what="approximate")
+    return "gelu" if approximate == "none" else "gelu_tanh"
+
+
+def _gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+    check_floats(gate, what="gate")
+    check_operand(up, gate.shape, gate, what="up", dtypes=(gate.dtype,))
+    if up is None and gate.shape[-1] % 2:
+        raise InputError(
+            f"The fused gate/up tensor has the odd width {gate.shape[-1]}. "
+            "It must hold the gate and then the up projection, equally wide; or pass up= as well."
+        )
+    # torch.compile refuses one tensor as two arguments of a Function.
+    return _Gated.apply(gate, gate.view_as(gate) if up is gate else up, activation)
+
+
+@Kernel
+def gated_forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """The product."""
+    return gate.new_empty(gate.shape)
+
+
+@Kernel
+def gated_backward(gate: Tensor, up: Tensor, grad: Tensor, activation: str) -> Tensor:
+    """The gradients of `gate` and `up`, side by side."""
+    return gate.new_empty(*gate.shape[:-1], 2 * gate.shape[-1])
+
+
+@Kernel
+def bias_activation_forward(x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """The activation."""
+    return x.new_empty(x.shape)
+
+
+@Kernel
+def bias_activation_backward(
+    x: Tensor, bias: Tensor | None, grad: Tensor, activation: str, bias_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the input and the bias."""
+    return x.new_empty(x.shape), new_parameter_grad(x, bias_dtype)
+
+
+def _halves(fused: Tensor) -> tuple[Tensor, Tensor]:
+    width = fused.shape[-1] // 2
+    return fused[..., :width], fused[..., width:]
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+        ctx.backend, ctx.activation = forced_backend(), activation
+        ctx.save_for_backward(gate, up)
+        return gated_forward(ctx.backend, *(_halves(gate) if up is None else (gate, up)), activation)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        gate, up = ctx.saved_tensors
+        if up is None:
+            return gated_backward(ctx.backend, *_halves(gate), grad, ctx.activation), None, None
+        return *_halves(gated_backward(ctx.backend, gate, up, grad, ctx.activation)), None
+
+
+class _BiasActivation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+        ctx.backend, ctx.activation = forced_backend(), activation
+        ctx.save_for_backward(x, bias)
+        return bias_activation_forward(ctx.backend, x, bias, activation)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, bias = ctx.saved_tensors
+        bias_dtype = bias.dtype if ctx.needs_input_grad[1] else None
+        x_grad, bias_grad = bias_activation_backward(ctx.backend, x, bias, grad, ctx.activation, bias_dtype)
+        return x_grad, bias_grad, None
