@@ -1,0 +1,42 @@
+"""Parallel transformer primitives for PyTorch. The layout changes the speed, never the answer."""
+
+from parallel_core._version import __version__
+from parallel_core.dropout import Dropout, token_keys
+from parallel_core.errors import (
+    CheckpointError,
+    CommError,
+    ConfigError,
+    InputError,
+    LayoutError,
+    ParallelCoreError,
+)
+from parallel_core.group import Group
+from parallel_core.initialization import initialize
+from parallel_core.mesh import Mesh, init_mesh
+from parallel_core.randomness import Constant, Normal, Uniform
+from parallel_core.sharding import Box, Sharding
+from parallel_core.state import full_grads, full_state_dict, load_full_state_dict
+
+__all__ = [
+    "Box",
+    "CheckpointError",
+    "CommError",
+    "ConfigError",
+    "Constant",
+    "Dropout",
+    "Group",
+    "InputError",
+    "LayoutError",
+    "Mesh",
+    "Normal",
+    "ParallelCoreError",
+    "Sharding",
+    "Uniform",
+    "__version__",
+    "full_grads",
+    "full_state_dict",
+    "init_mesh",
+    "initialize",
+    "load_full_state_dict",
+    "token_keys",
+]

@@ -1,0 +1,1 @@
+"""Who does the local arithmetic of a layer. Nothing here communicates."""

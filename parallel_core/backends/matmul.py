@@ -1,0 +1,30 @@
+"""The three matrix products of a linear layer, on 2-D tensors of one dtype."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which `F.linear` would multiply `x`: autocast's where that applies, else its own."""
+    device = x.device.type
+    if device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return x.dtype
+
+
+def output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def input_grad(grad: Tensor, weight: Tensor) -> Tensor:
+    return grad @ weight
+
+
+def weight_grad(grad: Tensor, x: Tensor, into: Tensor | None = None) -> Tensor:
+    """The weight's gradient, or `into` with that gradient added."""
+    if into is None:
+        return grad.t() @ x
+    return into.addmm_(grad.t(), x) if into.dtype == grad.dtype else into.add_(grad.t() @ x)

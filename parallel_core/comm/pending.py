@@ -1,0 +1,135 @@
+"""Starts one operation and hands back its handle. Tracing, checking and staging all happen here."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from parallel_core.comm.strictness import referees
+from parallel_core.comm.tracing import Event, Transfer, open_traces, record
+from parallel_core.errors import CommError
+from parallel_core.group import Group
+
+T = TypeVar("T")
+_handles = itertools.count()
+
+
+class Pending(Generic[T]):
+    """An operation in flight. Its inputs must not change, and its result does not exist, until `wait()`."""
+
+    def __init__(self, finish: Callable[[], T]) -> None:
+        self._finish: Callable[[], T] | None = finish
+
+    def wait(self) -> T:
+        """Return the result. On a GPU this orders the streams and does not stall the host."""
+        if self._finish is not None:
+            self._result = self._finish()
+            self._finish = None
+        return self._result
+
+
+def done(result: T) -> Pending[T]:
+    """The handle of an operation that needed no communication."""
+    return Pending(lambda: result)
+
+
+def payload(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor's bytes. Moving bytes works for every dtype on every back end."""
+    if tensor.numel() == 0:
+        return tensor.new_empty(0, dtype=torch.uint8)
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def carrier(tensor: Tensor, group: Group) -> torch.device:
+    """The device whose memory the group's back end will read and write."""
+    if tensor.device.type == "cpu":
+        return (
+            tensor.device if "cpu" in group._backends else torch.device("cuda", torch.cuda.current_device())
+        )
+    return torch.device("cpu") if group._backends.get(tensor.device.type) == "gloo" else tensor.device
+
+
+def launch(
+    kind: str,
+    group: Group,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    post: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Any]],
+    result: Callable[[], T],
+    *,
+    description: str = "",
+    bytes_sent: int = 0,
+    transfers: tuple[Transfer, ...] = (),
+) -> Pending[T]:
+    """Call `post(inputs, outputs)`, which returns torch's handles, on these tensors or on stand-ins.
+
+    Stand-ins are used when the back end can't reach a tensor's device, and in strict mode. A tensor that
+    is updated in place appears in both lists.
+    """
+    for tensor in (*inputs, *outputs):
+        if not tensor.is_contiguous():
+            raise CommError(f"{kind} needs contiguous buffers, but one has strides {tensor.stride()}.")
+    event = Event(
+        kind, next(_handles), group.name, group.ranks, group._key, description, bytes_sent, transfers
+    )
+    referee = referees[0] if referees else None
+    if referee:
+        referee.start(event)
+    record(event)
+
+    stand_ins: dict[int, Tensor] = {}
+    for tensor in (*inputs, *outputs):
+        device = carrier(tensor, group)
+        if id(tensor) not in stand_ins and (referee or device != tensor.device):
+            is_input = any(tensor is other for other in inputs)
+            stand_ins[id(tensor)] = (
+                tensor.detach().to(device, copy=True) if is_input else torch.empty_like(tensor, device=device)
+            )
+    snapshots = []
+    if referee:
+        for tensor in outputs:
+            as_bytes(tensor.data).fill_(0xFF)  # NaN in every float type.
+        snapshots = [as_bytes(tensor).clone() for tensor in inputs]
+    try:
+        works = post([stand_ins.get(id(t), t) for t in inputs], [stand_ins.get(id(t), t) for t in outputs])
+    except RuntimeError as error:
+        raise _failure(event, error) from error
+
+    def finish() -> T:
+        if referee or open_traces:
+            waited = Event("wait", event.handle, group.name)
+            record(waited)
+            if referee:
+                referee.wait(waited)
+        try:
+            for work in works:
+                work.wait()
+        except RuntimeError as error:
+            raise _failure(event, error) from error
+        if snapshots:
+            with _disable_current_modes():  # This check is no host sync of the code under test.
+                if not all(map(torch.equal, map(as_bytes, inputs), snapshots)):
+                    raise CommError(f"On rank {dist.get_rank()}, an input of {event} changed before wait().")
+        for tensor in outputs:
+            if id(tensor) in stand_ins:
+                tensor.data.copy_(stand_ins[id(tensor)])
+        return result()
+
+    return Pending(finish)
+
+
+def _failure(event: Event, error: RuntimeError) -> CommError:
+    return CommError(
+        f"Rank {dist.get_rank()} could not finish {event} with ranks {list(event.ranks)}. One of them has "
+        f"failed, or is doing something else; look for an earlier error there. The back end said: {error}"
+    )

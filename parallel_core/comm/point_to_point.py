@@ -1,0 +1,83 @@
+"""Sends and receives. There are no tags: the messages between two ranks pair up in the order of posting.
+
+Peers are ranks within the group. Both ends must use the same form, `send` with `recv` or `exchange` with
+`exchange`, because NCCL may carry the two forms on different communicators.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.pending import Pending, as_bytes, done, launch, payload
+from parallel_core.comm.tracing import Transfer
+from parallel_core.errors import CommError
+from parallel_core.group import Group
+
+_warm: WeakSet[Any] = WeakSet()
+
+
+def warm_up(group: Group, device: torch.device) -> None:
+    """Collective. Call it before a group's first `exchange`, which under NCCL would need all its ranks."""
+    if group.size > 1:
+        all_reduce(torch.zeros(1, device=device), group).wait()
+        _warm.add(group.process_group)
+
+
+def send(x: Tensor, peer: int, group: Group) -> Pending[None]:
+    """Send `x`. This may not finish until the peer receives it."""
+    return _transfer("send", [(x, peer)], [], group)
+
+
+def recv(out: Tensor, peer: int, group: Group) -> Pending[Tensor]:
+    """Receive into `out`."""
+    pending = _transfer("recv", [], [(out, peer)], group)
+
+    def finish() -> Tensor:
+        pending.wait()
+        return out
+
+    return Pending(finish)
+
+
+def exchange(
+    sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]], group: Group
+) -> Pending[None]:
+    """Run (tensor, peer) sends and receives as one batch, which has one handle and ends as a whole."""
+    if not sends and not receives:
+        return done(None)
+    if group.process_group not in _warm:
+        raise CommError(f"A batch of transfers on {group.name} needs warm_up() on all its ranks first.")
+    return _transfer("exchange", sends, receives, group)
+
+
+def _transfer(
+    kind: str, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]], group: Group
+) -> Pending[None]:
+    for _, peer in (*sends, *receives):
+        if peer == group.rank or not 0 <= peer < group.size:
+            raise CommError(f"A peer must be another rank of {group}, but is {peer}.")
+    transfers = (
+        *(Transfer(False, group.ranks[peer], payload(tensor)) for tensor, peer in receives),
+        *(Transfer(True, group.ranks[peer], payload(tensor)) for tensor, peer in sends),
+    )
+
+    def post(ins: Sequence[Tensor], outs: Sequence[Tensor]) -> list[Any]:
+        ops: list[tuple[Any, Tensor, int]] = [
+            (dist.isend if transfer.sending else dist.irecv, as_bytes(tensor), transfer.peer)
+            for transfer, tensor in zip(transfers, (*outs, *ins), strict=True)
+        ]
+        if kind == "exchange":
+            return dist.batch_isend_irecv([dist.P2POp(*op, group.process_group) for op in ops])
+        return [call(tensor, peer, group.process_group) for call, tensor, peer in ops]
+
+    inputs = [tensor.contiguous() for tensor, _ in sends]
+    outputs = [tensor for tensor, _ in receives]
+    sent = sum(tensor.nbytes for tensor in inputs)
+    return launch(kind, group, inputs, outputs, post, lambda: None, bytes_sent=sent, transfers=transfers)

@@ -1,0 +1,30 @@
+"""The error family. Each message says what was given, what is needed and what to do."""
+
+from parallel_kernels.errors import ConfigError, InputError, ParallelCoreError
+
+__all__ = ["CheckpointError", "CommError", "ConfigError", "InputError", "LayoutError", "ParallelCoreError"]
+
+
+class LayoutError(ParallelCoreError, ValueError):
+    """Something can't be divided among the ranks in the way that was asked."""
+
+
+class CheckpointError(ParallelCoreError):
+    """Stored weights or state are missing, damaged, or do not fit what they are loaded into."""
+
+
+class CommError(ParallelCoreError, RuntimeError):
+    """Ranks disagree about what to exchange, or one of them failed or never arrived."""
+
+
+def require_positive(**sizes: int) -> None:
+    """Raise `ConfigError` unless every value is an integer of at least 1."""
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
+            raise ConfigError(f"{name} must be a positive integer, but is {size!r}.")
+
+
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Raise `ConfigError` unless `value` is one of `choices`."""
+    if value not in choices:
+        raise ConfigError(f"{name}={value!r} is not supported. Use one of {', '.join(map(repr, choices))}.")

@@ -1,0 +1,76 @@
+"""A set of ranks that communicate, as a value that modules can hold and copy."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+import torch.distributed as dist
+
+from parallel_core.errors import LayoutError
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+GroupLike: TypeAlias = Union["Group", dist.ProcessGroup, "DeviceMesh", None]
+
+
+class Group:
+    """The ranks of one axis, as seen from this process.
+
+    Wherever the library takes `group=`, it accepts a `Group`, a `ProcessGroup`, a 1-D `DeviceMesh`,
+    or `None` for one process. Copying a module shares its groups.
+
+    Attributes:
+        size: How many ranks there are.
+        rank: This process's index among them.
+        ranks: Their global ranks, in order.
+        name: A label for traces and errors, such as `"tp"`.
+        process_group: The torch group, or `None` for one process.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup | None = None, *, name: str = "group") -> None:
+        self.process_group = process_group
+        self.name = name
+        self.ranks: tuple[int, ...] = (dist.get_rank() if dist.is_initialized() else 0,)
+        self.rank = 0
+        self._key = ""
+        self._backends: dict[str, str] = {}
+        if process_group is not None:
+            self.ranks = tuple(dist.get_process_group_ranks(process_group))
+            self.rank = process_group.rank()
+            self._key = process_group.group_name
+            for pair in dist.get_backend_config(process_group).split(","):
+                device_type, _, backend = pair.partition(":")
+                self._backends[device_type] = backend
+        self.size = len(self.ranks)
+
+    @staticmethod
+    def of(group: GroupLike) -> Group:
+        """Turn any accepted form of a group into a `Group`."""
+        if isinstance(group, Group):
+            return group
+        if group is None or isinstance(group, dist.ProcessGroup):
+            return Group(group)
+        if isinstance(group, dist.device_mesh.DeviceMesh):
+            if group.ndim != 1:
+                raise LayoutError(
+                    f"A group is one dimension of a DeviceMesh, but this one has {group.ndim}. "
+                    "Pick one, as in device_mesh['tp']."
+                )
+            return Group(group.get_group(), name=(group.mesh_dim_names or ("group",))[0])
+        raise LayoutError(
+            f"group must be a Group, a ProcessGroup that this rank belongs to, a 1-D DeviceMesh or None, "
+            f"but is {group!r}. From a Mesh, pass one axis, as in mesh.tp."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Group) and self.process_group is other.process_group
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+        return self
+
+    def __repr__(self) -> str:
+        return f"Group({self.name}, rank {self.rank} of {self.size})"

@@ -1,0 +1,129 @@
+"""Initial weights that depend on the seed, the logical name and the index, and on nothing else."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core.dropout import seed_dropout
+from parallel_core.errors import ConfigError
+from parallel_core.logical import Held, held_tensors, logical_modules
+from parallel_core.randomness import Constant, Init, derive_key, uniform
+from parallel_core.sharding import Box, Sharding
+
+_CHUNK = {"cpu": 1 << 16, "cuda": 1 << 23}  # Elements at a time: within a CPU's cache, and few GPU launches.
+
+
+def initialize(module: nn.Module, *, seed: int, device: torch.device | str | None = None) -> None:
+    """Give `module` the weights and dropout streams that one process would get from `seed`.
+
+    Tensors whose `Sharding` has an `init` are filled from it. Other modules run their `reset_parameters()`
+    on a generator seeded from their logical name. Tied weights stay tied, and torch's own random state is
+    left as it was. No communication takes place.
+
+    Args:
+        module: Any module, which may be on the meta device.
+        seed: The same on every rank.
+        device: Where meta tensors go. By default the current GPU, or the CPU where there is none.
+    """
+    if isinstance(seed, bool) or not hasattr(seed, "__index__"):
+        raise ConfigError(f"seed must be an integer, but is {seed!r}.")
+    held = held_tensors(module)
+    plain = [entry for entry in held if entry.sharding.init is None]
+    resets = _plan_resets(module, plain)
+    unset = [entry for entry in plain if entry.tensor.is_meta and entry.tensor.is_floating_point()]
+    materialize(held, device)
+    gpus = list({entry.tensor.device.index for entry in plain if entry.tensor.is_cuda})
+    with torch.no_grad():
+        for entry in unset:
+            entry.tensor.fill_(math.nan)
+        for name, part in resets:
+            with torch.random.fork_rng(gpus):
+                key = derive_key(seed, name)
+                torch.default_generator.manual_seed(key)
+                for gpu in gpus:
+                    torch.cuda.default_generators[gpu].manual_seed(key)
+                getattr(part, _reset_method(part))()
+        for entry in unset:
+            if entry.tensor.isnan().any():
+                raise _no_rule(entry)
+        for entry in held:
+            fill(entry.tensor, entry.sharding, seed)
+    seed_dropout(module, seed)
+
+
+def _reset_method(module: nn.Module) -> str:
+    return next(
+        (name for name in ("reset_parameters", "_reset_parameters") if hasattr(type(module), name)), ""
+    )
+
+
+def _plan_resets(module: nn.Module, plain: list[Held]) -> list[tuple[str, nn.Module]]:
+    """The modules to reset, children before parents, so that a parent has the last word."""
+    waiting = {entry.places[0][0] for entry in plain}
+    resets = [
+        (name, part)
+        for name, part in reversed(list(logical_modules(module)))
+        if _reset_method(part) and not waiting.isdisjoint(part.modules())
+    ]
+    covered = {inner for _, part in resets for inner in part.modules()}
+    for entry in plain:
+        if any(box.size != box.shape for box in entry.sharding.boxes):
+            raise ConfigError(
+                f"{entry.name} is split across ranks, so reset_parameters() would draw it differently at each "
+                "layout. Give its Sharding an init, such as pc.Normal(0.02)."
+            )
+        tensor, owner = entry.tensor, entry.places[0][0]
+        if owner in covered:
+            continue
+        # Buffers and constant parameters are the same on every rank as they are.
+        if tensor.is_meta or (isinstance(tensor, nn.Parameter) and tensor.detach().unique().numel() > 1):
+            raise _no_rule(entry)
+    return resets
+
+
+def _no_rule(entry: Held) -> ConfigError:
+    return ConfigError(
+        f"Nothing says how to initialise {entry.name}. Set it in a reset_parameters() method of "
+        f"{type(entry.places[0][0]).__name__}, or declare a Sharding with an init."
+    )
+
+
+def materialize(held: list[Held], device: torch.device | str | None) -> None:
+    """Give meta tensors zeroed memory. Unlike `Module.to_empty`, this keeps tied weights tied."""
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    for entry in held:
+        if entry.tensor.is_meta:
+            real = torch.zeros_like(entry.tensor, device=device)
+            if isinstance(entry.tensor, nn.Parameter):
+                real = nn.Parameter(real, entry.tensor.requires_grad)
+            entry.tensor = real
+            for owner, attribute in entry.places:
+                setattr(owner, attribute, real)
+
+
+def fill(tensor: Tensor, sharding: Sharding, seed: int) -> None:
+    """Fill each box with its part of the logical tensor that `seed` and the box's name determine."""
+    if sharding.init is not None:
+        for box in sharding.boxes:
+            fill_box(box.view(tensor.detach()), box, sharding.init, derive_key(seed, box.name))
+
+
+def fill_box(target: Tensor, box: Box, init: Init, key: int) -> None:
+    if isinstance(init, Constant) or target.numel() == 0:
+        target.fill_(init.value if isinstance(init, Constant) else 0)
+        return
+    target = torch.atleast_1d(target)
+    shape, start = box.shape or (1,), box.start or (0,)
+    axes = [
+        torch.arange(at, at + size, device=target.device) * math.prod(shape[dim + 1 :])
+        for dim, (at, size) in enumerate(zip(start, target.shape, strict=True))
+    ]
+    within_row = torch.zeros((), dtype=torch.int64, device=target.device)
+    for axis in axes[1:]:
+        within_row = within_row[..., None] + axis
+    rows = max(1, _CHUNK.get(target.device.type, _CHUNK["cuda"]) // within_row.numel())
+    for part, offsets in zip(target.split(rows), axes[0].split(rows), strict=True):
+        part.copy_(init(uniform(key, offsets.view(-1, *[1] * within_row.ndim) + within_row)))
