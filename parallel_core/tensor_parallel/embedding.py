@@ -1,0 +1,77 @@
+"""An embedding whose rows are split across a group."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from parallel_core.comm.differentiable import sum_partials
+from parallel_core.declared import DeclaredModule
+from parallel_core.errors import require_positive
+from parallel_core.group import Group, GroupLike
+from parallel_core.partition import split_ranges
+from parallel_core.randomness import Init, Normal
+from parallel_core.sharding import Sharding
+from parallel_kernels.checks import check_ids
+
+
+class VocabParallelEmbedding(DeclaredModule):
+    """An embedding whose vocabulary is split across a group, with no padding.
+
+    |          | plain          | sequence parallel  |
+    |----------|----------------|--------------------|
+    | input    | `[T]`          | `[T]`              |
+    | output   | `[T, dim]`     | `[T / n, dim]`     |
+    | forward  | one all-reduce | one reduce-scatter |
+    | backward | nothing sent   | one all-gather     |
+
+    The weight is split as that of a `ColumnParallelLinear(dim, num_embeddings)` is, so the two can be tied.
+    An id out of range raises `InputError` on a CPU, and a device-side assertion on a GPU.
+
+    Attributes:
+        ranges: Every rank's ids.
+        local_range: This rank's.
+    """
+
+    weight: torch.nn.Parameter
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        group: GroupLike,
+        sequence_parallel: bool = False,
+        init: Init | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        group = Group.of(group)
+        require_positive(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        record = Sharding.split((num_embeddings, embedding_dim), 0, group, init=init or Normal())
+        super().__init__({"weight": record}, device=device, dtype=dtype)
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.group, self.sequence_parallel = group, sequence_parallel
+        self.ranges = split_ranges(num_embeddings, group.size)
+        self.local_range = self.ranges[group.rank]
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """Look up `ids`, which every rank of the group passes whole."""
+        check_ids(ids, self.num_embeddings, what="The tensor of token ids")
+        # A rank with no rows still looks one up, so that every rank builds the same backward graph.
+        weight = self.weight if self.weight.shape[0] else F.pad(self.weight, (0, 0, 0, 1))
+        local = ids - self.local_range.start
+        rows = F.embedding(local.clamp(0, weight.shape[0] - 1), weight)
+        if self.group.size == 1:
+            return rows
+        foreign = (local < 0) | (local >= self.weight.shape[0])
+        return sum_partials(
+            rows.masked_fill(foreign[..., None], 0), self.group, scatter=self.sequence_parallel
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_embeddings}, {self.embedding_dim}, group={self.group}, "
+            f"sequence_parallel={self.sequence_parallel}"
+        )

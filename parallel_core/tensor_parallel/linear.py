@@ -1,0 +1,234 @@
+"""Column and row parallel linears, after Shoeybi et al. 2019 and Korthikanti et al. 2022."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from parallel_core.comm.differentiable import gather_tokens
+from parallel_core.declared import DeclaredModule
+from parallel_core.errors import ConfigError, LayoutError, require_positive
+from parallel_core.group import Group, GroupLike
+from parallel_core.partition import check_ranges, split_ranges
+from parallel_core.randomness import Init, Uniform
+from parallel_core.sharding import Sharding, box_along
+from parallel_core.tensor_parallel.products import column_linear, row_linear
+
+T = TypeVar("T")
+
+
+def _per_part(option: str, value: T | Mapping[str, T], parts: Mapping[str, int]) -> Mapping[str, T]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(parts, value)
+    if not value.keys() <= parts.keys():
+        raise ConfigError(f"{option} names {list(value)}, but the outputs are {list(parts)}.")
+    return value
+
+
+def gather_features(x: Tensor, ranges: Sequence[Sequence[range]], group: Group) -> Tensor:
+    """Join the last dimension over the group. `ranges` has every rank's share of each fused part."""
+    if group.size == 1:
+        return x
+    sizes = [[len(part[rank]) for part in ranges] for rank in range(group.size)]
+    widest = max(sum(row) for row in sizes)
+    padded = x if x.shape[-1] == widest else F.pad(x, (0, widest - x.shape[-1]))
+    everyone = gather_tokens(padded[None], group).unbind()
+    pieces = [
+        theirs.split([*row, widest - sum(row)], -1) for theirs, row in zip(everyone, sizes, strict=True)
+    ]
+    return torch.cat([theirs[part] for part in range(len(ranges)) for theirs in pieces], -1)
+
+
+class ColumnParallelLinear(DeclaredModule):
+    """A linear layer whose output features are split across a group.
+
+    |          | plain          | sequence parallel                  |
+    |----------|----------------|------------------------------------|
+    | input    | `[T, in]`      | `[T / n, in]`                      |
+    | output   | `[T, out / n]` | `[T, out / n]`                     |
+    | forward  | nothing sent   | one all-gather                     |
+    | backward | one all-reduce | one all-gather, one reduce-scatter |
+
+    Backward's collectives overlap its matmuls. Only the local input is saved, and none if the weight is frozen.
+
+    Args:
+        in_features: The input's width.
+        out_features: The whole output's width. A mapping such as `{"gate": 1024, "up": 1024}` fuses several
+            linears into one matmul: each is split on its own, the local output has this rank's shares side
+            by side, and the logical tensors are `gate.weight`, `up.weight` and so on.
+        bias: Whether to add a bias.
+        group: The ranks that share the layer.
+        sequence_parallel: The input's dimension 0 is split over the group.
+        gather_output: Return the whole output, `[T, out]`, for one more all-gather.
+        unit: How many features stay together on one rank, such as a head's; one number, or one for each part.
+        ranges: Every rank's features, in place of an even split; for a fused layer, by part. Neighbours with
+            the same range hold copies, and each must send back only its own share of the output's gradient.
+        init: The weight's distribution. By default, that of `nn.Linear`.
+        bias_init: The bias's distribution. By default, that of `nn.Linear`.
+        device: As for `nn.Linear`.
+        dtype: As for `nn.Linear`.
+
+    Attributes:
+        ranges: Every rank's features, in the form that the argument takes.
+        local_ranges: This rank's features of each part. The one part of a plain layer is called `""`.
+        local_sizes: Their lengths, for `split`.
+    """
+
+    weight: torch.nn.Parameter
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int | Mapping[str, int],
+        bias: bool = True,
+        *,
+        group: GroupLike,
+        sequence_parallel: bool = False,
+        gather_output: bool = False,
+        unit: int | Mapping[str, int] = 1,
+        ranges: Sequence[range] | Mapping[str, Sequence[range]] | None = None,
+        init: Init | None = None,
+        bias_init: Init | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        group = Group.of(group)
+        parts = dict(out_features) if isinstance(out_features, Mapping) else {"": out_features}
+        if isinstance(out_features, Mapping) and not (parts and all(isinstance(n, str) and n for n in parts)):
+            raise ConfigError(f"A fused linear needs a name for each output, but out_features is {parts}.")
+        require_positive(in_features=in_features, **{name or "out_features": n for name, n in parts.items()})
+        units = _per_part("unit", unit, parts)
+        given = {} if ranges is None else _per_part("ranges", ranges, parts)
+        shares = {
+            name: tuple(given[name])
+            if name in given
+            else split_ranges(n, group.size, unit=units.get(name, 1))
+            for name, n in parts.items()
+        }
+        copied = [name for name, n in parts.items() if check_ranges(shares[name], n, group.size)]
+        if copied and gather_output:
+            raise LayoutError("gather_output=True can't join ranges that are copies. Split without copies.")
+
+        def record(parameter: str, trailing: tuple[int, ...], chosen: Init | None) -> Sharding:
+            boxes, offset = [], 0
+            for name, total in parts.items():
+                boxes.append(
+                    box_along(
+                        (total, *trailing),
+                        0,
+                        shares[name][group.rank],
+                        name=f"{name}.{parameter}" if name else "",
+                        local_start=(offset, *[0] * len(trailing)),
+                        partial_over=group if name in copied else None,
+                    )
+                )
+                offset += boxes[-1].size[0]
+            return Sharding(tuple(boxes), split_over=(group,), init=chosen or Uniform(in_features**-0.5))
+
+        records = {
+            "weight": record("weight", (in_features,), init),
+            "bias": record("bias", (), bias_init) if bias else None,
+        }
+        super().__init__(records, copies=group if copied else None, device=device, dtype=dtype)
+        self.in_features, self.out_features = in_features, parts.get("", parts)
+        self.group, self.sequence_parallel, self.gather_output = group, sequence_parallel, gather_output
+        self._shares = list(shares.values())
+        self.ranges = shares.get("", shares)
+        self.local_ranges = {name: share[group.rank] for name, share in shares.items()}
+        self.local_sizes = [len(mine) for mine in self.local_ranges.values()]
+
+    @property
+    def local_range(self) -> range:
+        """This rank's output features, for a layer that is not fused."""
+        if "" not in self.local_ranges:
+            raise ConfigError(
+                f"This linear fuses {list(self.local_ranges)}. Use local_ranges, which has each."
+            )
+        return self.local_ranges[""]
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Apply the layer."""
+        return self._apply_with(x, self._completed("bias"))
+
+    def _apply_with(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        self._check_width(x, self.in_features)
+        out = column_linear(x, self._completed("weight"), bias, self.group, self.sequence_parallel)
+        return gather_features(out, self._shares, self.group) if self.gather_output else out
+
+    def extra_repr(self) -> str:
+        return _describe(self)
+
+
+class RowParallelLinear(DeclaredModule):
+    """A linear layer whose input features are split across a group. The bias is whole on every rank.
+
+    |          | plain          | sequence parallel  |
+    |----------|----------------|--------------------|
+    | input    | `[T, in / n]`  | `[T, in / n]`      |
+    | output   | `[T, out]`     | `[T / n, out]`     |
+    | forward  | one all-reduce | one reduce-scatter |
+    | backward | nothing sent   | one all-gather     |
+
+    The options are those of `ColumnParallelLinear`, but `unit` and `ranges` divide the input features and
+    must equal those of the layer that feeds this one.
+
+    Attributes:
+        ranges: Every rank's input features.
+        local_range: This rank's.
+    """
+
+    weight: torch.nn.Parameter
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        group: GroupLike,
+        sequence_parallel: bool = False,
+        unit: int = 1,
+        ranges: Sequence[range] | None = None,
+        init: Init | None = None,
+        bias_init: Init | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        group = Group.of(group)
+        require_positive(in_features=in_features, out_features=out_features)
+        shares = split_ranges(in_features, group.size, unit=unit) if ranges is None else tuple(ranges)
+        if check_ranges(shares, in_features, group.size):
+            raise LayoutError(f"Input features held by two ranks would count twice, but ranges is {shares}.")
+        default = Uniform(in_features**-0.5)
+        box = box_along((out_features, in_features), 1, shares[group.rank])
+        records = {
+            "weight": Sharding((box,), split_over=(group,), init=init or default),
+            "bias": Sharding.replicated((out_features,), init=bias_init or default) if bias else None,
+        }
+        super().__init__(records, copies=group if bias else None, device=device, dtype=dtype)
+        self.in_features, self.out_features = in_features, out_features
+        self.group, self.sequence_parallel = group, sequence_parallel
+        self.ranges, self.local_range = shares, shares[group.rank]
+        self._width = len(self.local_range)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Apply the layer."""
+        advice = " It takes this rank's share of them, as a ColumnParallelLinear with the same unit gives."
+        self._check_width(x, self._width, advice if self.group.size > 1 else "")
+        return row_linear(x, self.weight, self.bias, self.group, self.sequence_parallel)
+
+    def extra_repr(self) -> str:
+        return _describe(self)
+
+
+def _describe(linear: ColumnParallelLinear | RowParallelLinear) -> str:
+    return (
+        f"{linear.in_features}, {linear.out_features}, bias={linear.bias is not None}, "
+        f"group={linear.group}, sequence_parallel={linear.sequence_parallel}"
+    )

@@ -1,0 +1,99 @@
+"""Norms for ranks that each see a different part of the tokens."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+import parallel_kernels as kernels
+from parallel_core.declared import DeclaredModule
+from parallel_core.errors import require_positive
+from parallel_core.group import Group, GroupLike
+from parallel_core.randomness import Constant
+from parallel_core.sharding import Sharding
+
+
+class _Norm(DeclaredModule):
+    weight: torch.nn.Parameter
+
+    def __init__(
+        self,
+        hidden: int,
+        eps: float,
+        starts: dict[str, float | None],
+        group: GroupLike,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        require_positive(hidden=hidden)
+        group = Group.of(group)
+        records = {
+            name: None
+            if at is None
+            else Sharding.replicated((hidden,), partial_over=group, init=Constant(at))
+            for name, at in starts.items()
+        }
+        super().__init__(records, device=device, dtype=dtype)
+        self.hidden, self.eps, self.group = hidden, eps, group
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden}, eps={self.eps}, group={self.group}"
+
+
+class SequenceParallelLayerNorm(_Norm):
+    """`nn.LayerNorm` over the last dimension, where each rank of the group has different rows.
+
+    The parameters are whole on every rank. Forward sends nothing, and backward all-reduces their gradients.
+    If all ranks have the same rows, pass `group=None`: the gradients are then complete as they are.
+    """
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        hidden: int,
+        eps: float = 1e-5,
+        *,
+        group: GroupLike,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(hidden, eps, {"weight": 1.0, "bias": 0.0 if bias else None}, group, device, dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Normalise `x`."""
+        self._check_width(x, self.hidden)
+        return kernels.layer_norm(x, self._completed("weight"), self._completed("bias"), self.eps)
+
+    def add_and_norm(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `norm(x + residual)` and `x + residual`, from one pass."""
+        self._check_width(x, self.hidden)
+        return kernels.add_layer_norm(
+            x, residual, self._completed("weight"), self._completed("bias"), self.eps
+        )
+
+
+class SequenceParallelRMSNorm(_Norm):
+    """`nn.RMSNorm` over the last dimension. It holds and sends what `SequenceParallelLayerNorm` does."""
+
+    def __init__(
+        self,
+        hidden: int,
+        eps: float = 1e-5,
+        *,
+        group: GroupLike,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(hidden, eps, {"weight": 1.0}, group, device, dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Normalise `x`."""
+        self._check_width(x, self.hidden)
+        return kernels.rms_norm(x, self._completed("weight"), self.eps)
+
+    def add_and_norm(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `norm(x + residual)` and `x + residual`, from one pass."""
+        self._check_width(x, self.hidden)
+        return kernels.add_rms_norm(x, residual, self._completed("weight"), self.eps)

@@ -1,0 +1,9 @@
+"""Attention, MLP and block, built from the tensor-parallel layers."""
+
+from parallel_core.transformer.attention import Attention
+from parallel_core.transformer.block import Block
+from parallel_core.transformer.mlp import MLP
+from parallel_core.transformer.rotary import Rotary
+from parallel_core.transformer.sequences import Sequences
+
+__all__ = ["MLP", "Attention", "Block", "Rotary", "Sequences"]

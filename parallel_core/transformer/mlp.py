@@ -1,0 +1,109 @@
+"""The feed-forward half of a block, with its inner width split across a group."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeAlias, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import parallel_kernels as kernels
+from parallel_core import tensor_parallel as tp
+from parallel_core.errors import require_choice, require_positive
+from parallel_core.group import Group, GroupLike
+from parallel_core.randomness import Constant, Init
+from parallel_core.transformer import recompute
+
+Activation: TypeAlias = Literal["gelu", "gelu_tanh", "silu", "relu"]
+
+
+def is_untouched(module: nn.Module, kinds: type | tuple[type, ...]) -> bool:
+    """Whether a fused path may go around the module's call: nobody has replaced, wrapped or hooked it."""
+    exact = type(module) in (kinds if isinstance(kinds, tuple) else (kinds,))
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+    return exact and all(len(some) == 0 for some in hooks)
+
+
+class MLP(nn.Module):
+    """A column linear, an activation and a row linear.
+
+    Input and output are whole on every rank, or split on dimension 0 under sequence parallelism. The logical
+    tensors are `up`, `down` and, if gated, `gate`, each with `.weight` and `.bias`.
+
+    Args:
+        hidden: The width of input and output.
+        ffn_hidden: The inner width.
+        group: The ranks that share the inner width.
+        activation: `"gelu"`, `"gelu_tanh"`, `"silu"` or `"relu"`.
+        gated: Compute `activation(gate(x)) * up(x)`, from one fused linear. With `"silu"` this is SwiGLU.
+        bias: Whether the linears have biases.
+        sequence_parallel: See above.
+        init: The weights' distribution, with which biases start at 0. By default, those of `nn.Linear`.
+        device: As for `nn.Linear`.
+        dtype: As for `nn.Linear`.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        ffn_hidden: int,
+        *,
+        group: GroupLike,
+        activation: Activation = "gelu",
+        gated: bool = False,
+        bias: bool = True,
+        sequence_parallel: bool = False,
+        init: Init | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        require_positive(hidden=hidden, ffn_hidden=ffn_hidden)
+        require_choice("activation", activation, get_args(Activation))
+        self.group, self.sequence_parallel = Group.of(group), sequence_parallel
+        self.activation, self.gated = activation, gated
+        self.selective = False
+        linear: dict[str, Any] = {"group": group, "sequence_parallel": sequence_parallel, "init": init}
+        linear |= {"bias_init": init and Constant(0), "device": device, "dtype": dtype}
+        # Shares that are multiples of 8 keep GPU matmuls on their fast path when the group does not divide.
+        linear["unit"] = 8 if ffn_hidden % 8 == 0 and ffn_hidden >= 64 * self.group.size else 1
+        widths = {"gate": ffn_hidden, "up": ffn_hidden} if gated else ffn_hidden
+        self.up = tp.ColumnParallelLinear(hidden, widths, bias, **linear)
+        self.down = tp.RowParallelLinear(ffn_hidden, hidden, bias, **linear)
+
+    def logical_names(self) -> dict[str, str]:
+        """Fusing is no part of a name."""
+        return {"up": ""} if self.gated else {}
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Apply the MLP."""
+        fuse_bias = not self.gated and self.activation in ("gelu", "gelu_tanh")
+        if fuse_bias and is_untouched(self.up, tp.ColumnParallelLinear) and self.up.bias is not None:
+            inputs = [self.up._apply_with(x, None), self.up.bias]
+        else:
+            inputs = [self.up(x)]
+        inner = recompute.cheap(self.selective, self._activate, *inputs)
+        with recompute.rebuilt(self.selective, inner, self._activate, *inputs):
+            return self.down(inner)
+
+    def _activate(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.activation in ("gelu", "gelu_tanh"):
+            form: Literal["tanh", "none"] = "tanh" if self.activation == "gelu_tanh" else "none"
+            if self.gated:
+                return kernels.geglu(x, None, approximate=form)
+            return kernels.bias_gelu(x, bias, approximate=form).to(x.dtype)
+        if self.activation == "silu":
+            return kernels.swiglu(x, None) if self.gated else F.silu(x)
+        if self.gated:
+            gate, up = x.tensor_split(2, -1)
+            return F.relu(gate) * up
+        return F.relu(x)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}, gated={self.gated}"

@@ -1,0 +1,77 @@
+"""Rotary positions (Su et al. 2021), and the ways of stretching them to longer sequences."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from parallel_core.errors import ConfigError, require_choice, require_positive
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """The angles by which attention turns queries and keys, in the rotate-half form of Llama.
+
+    It holds no tensor, so casting a model can't degrade it. Angles are computed in float64.
+
+    Attributes:
+        theta: The base of the frequencies.
+        scaling: `"linear"` slows every frequency by `factor`. `"llama3"` and `"yarn"` slow only those that
+            turn few times within `original_length`, and blend in between.
+        factor: How much longer than `original_length` the sequences may be.
+        original_length: The length that the model was first trained on.
+        slow_turns: Frequencies with fewer turns than this are slowed in full. By default 1.
+        fast_turns: Those with more are left alone. By default 4 for llama3 and 32 for yarn.
+        magnitude: Multiplies both queries and keys. By default 1, or 1 + 0.1 ln(factor) for yarn.
+    """
+
+    theta: float = 10_000.0
+    _: KW_ONLY
+    scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
+    factor: float = 1.0
+    original_length: int = 0
+    slow_turns: float = 1.0
+    fast_turns: float | None = None
+    magnitude: float | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("scaling", self.scaling, ("none", "linear", "llama3", "yarn"))
+        if not (self.theta > 1 and self.factor > 0 and 0 < self.slow_turns < self._fast_turns):
+            raise ConfigError(f"Rotary needs theta > 1, factor > 0 and 0 < slow_turns < fast_turns: {self}.")
+        if self.scaling == "none" and self.factor != 1:
+            raise ConfigError(f"factor={self.factor} would have no effect. Choose a scaling too.")
+        if self.scaling in ("llama3", "yarn"):
+            require_positive(original_length=self.original_length)
+
+    @property
+    def _fast_turns(self) -> float:
+        return self.fast_turns or (32.0 if self.scaling == "yarn" else 4.0)
+
+    def tables(self, positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, `[*positions.shape, head_dim / 2]`, in fp32 or, for float64 models, float64."""
+        angles = positions[..., None] * _frequencies(self, head_dim, positions.device)
+        magnitude = self.magnitude or (1 + 0.1 * math.log(max(self.factor, 1)) * (self.scaling == "yarn"))
+        dtype = torch.promote_types(dtype, torch.float32)
+        return (angles.cos() * magnitude).to(dtype), (angles.sin() * magnitude).to(dtype)
+
+
+def _frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> Tensor:
+    pairs = torch.arange(head_dim // 2, dtype=torch.float64, device=device)
+    plain = rotary.theta ** (-2 * pairs / head_dim)
+    slowed: Tensor | float = 1.0
+    if rotary.scaling == "llama3":
+        turns = plain * rotary.original_length / math.tau
+        slowed = ((rotary._fast_turns - turns) / (rotary._fast_turns - rotary.slow_turns)).clamp(0, 1)
+    elif rotary.scaling == "yarn":
+        # YaRN blends by the index of the pair, between the pairs that make just so many turns.
+        fast, slow = (
+            head_dim / 2 * math.log(rotary.original_length / (turns * math.tau)) / math.log(rotary.theta)
+            for turns in (rotary._fast_turns, rotary.slow_turns)
+        )
+        first, last = max(math.floor(fast), 0), min(math.ceil(slow), head_dim - 1)
+        slowed = ((pairs - first) / max(last - first, 1e-3)).clamp(0, 1)
+    return plain * (1 - slowed + slowed / rotary.factor)

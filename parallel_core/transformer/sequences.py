@@ -1,0 +1,210 @@
+"""Says which tokens of a call form which sequences, and who may attend to whom."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import groupby, pairwise
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from parallel_core.comm.host_syncs import host_list
+from parallel_core.dropout import Dropout, token_keys
+from parallel_core.errors import InputError, require_choice
+
+T = TypeVar("T")
+
+
+class Run(NamedTuple):
+    """`count` consecutive sequences of one `length`, which attention takes as one batch."""
+
+    first_token: int
+    first_sequence: int
+    count: int
+    length: int
+
+
+class Sequences:
+    """Describes the tokens of one call. Make one for each forward pass and hand it to every layer.
+
+    It always describes all the tokens, also when sequence parallelism gives a rank only some.
+
+    | layout | hidden states     | `padding_mask`, `positions` |
+    |--------|-------------------|-----------------------------|
+    | `bshd` | `[batch, seq, h]` | `[batch, seq]`              |
+    | `sbhd` | `[seq, batch, h]` | `[batch, seq]`              |
+    | `thd`  | `[tokens, h]`     | `[tokens]`                  |
+
+    All masks apply together: a causal layer stays causal whatever else is given, except within a prefix.
+    A query that may attend to nothing gives zeros.
+
+    Args:
+        layout: See the table. `thd` packs sequences end to end, and none attends to another.
+        cu_seqlens: For `thd`: 0, and then where each sequence ends. Keep it on the CPU, or reading it stalls
+            the GPU. By default all tokens are one sequence.
+        shape: For `thd`: the (batch, seq) that the tokens were flattened from. Each row is then a sequence
+            (which `cu_seqlens` may cut further), per-token arguments may keep that shape, and any tokens past
+            batch × seq are filler that makes their number divide by the group.
+        padding_mask: True or 1 at real tokens. Nothing attends to the others.
+        prefix_lengths: One for each sequence. So many tokens at its start all see each other.
+        mask: Boolean (True = attend) or added to the scores, and broadcastable to `[batch, heads, seq, seq]`,
+            with all the heads. It needs sequences of one length.
+        positions: For rotary embeddings. By default each sequence counts from 0.
+        sample_ids: int64, one for each row of the batch (for plain `thd`, each sequence), never repeated in a
+            run. With them, dropout masks are the same at every layout and batch size.
+    """
+
+    def __init__(
+        self,
+        layout: Literal["bshd", "sbhd", "thd"] = "bshd",
+        *,
+        cu_seqlens: Tensor | Sequence[int] | None = None,
+        shape: tuple[int, int] | None = None,
+        padding_mask: Tensor | None = None,
+        prefix_lengths: Tensor | None = None,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        sample_ids: Tensor | None = None,
+    ) -> None:
+        require_choice("layout", layout, ("bshd", "sbhd", "thd"))
+        if layout != "thd" and (cu_seqlens is not None or shape is not None):
+            raise InputError(
+                f"cu_seqlens and shape describe packed tokens. Use layout 'thd', not {layout!r}."
+            )
+        if mask is not None and mask.dtype != torch.bool and not mask.is_floating_point():
+            raise InputError(
+                f"mask must be boolean (True = attend) or floating (added), but is {mask.dtype}."
+            )
+        if padding_mask is not None and padding_mask.is_floating_point():
+            # Such a mask might be an additive one, in which 0 means the opposite.
+            valid = ((padding_mask == 0) | (padding_mask == 1)).all()
+            try:
+                torch._assert_async(valid, "A padding mask holds only 0 and 1.")
+            except RuntimeError as error:
+                raise InputError(
+                    "A padding mask holds 1 at real tokens and 0 elsewhere, nothing else."
+                ) from error
+        self.layout, self.shape = layout, shape
+        self.padding_mask, self.prefix_lengths, self.mask = padding_mask, prefix_lengths, mask
+        self.positions, self.sample_ids = positions, sample_ids
+        self._bounds = None if cu_seqlens is None else _read_bounds(cu_seqlens, shape)
+        self._derived: dict[Any, Any] = {}
+
+    def remember(self, key: Any, compute: Callable[[], T]) -> T:
+        """Compute something once for all the layers, so that they also share its memory."""
+        if torch.compiler.is_compiling():
+            return compute()
+        key = (key, torch.is_grad_enabled())
+        if key not in self._derived:
+            self._derived[key] = compute()
+        return self._derived[key]
+
+    def runs(self, tokens: Sequence[int]) -> list[Run]:
+        """The sequences among tokens of this shape: that of the whole hidden states, less the features."""
+        if len(tokens) != (1 if self.layout == "thd" else 2):
+            raise InputError(
+                f"Layout {self.layout!r} does not fit hidden states with {len(tokens) + 1} dimensions. Pass "
+                "Sequences('thd') for [tokens, hidden], or 'bshd' or 'sbhd' for three dimensions."
+            )
+        if self.layout != "thd":
+            batch, length = tokens if self.layout == "bshd" else tokens[::-1]
+            return [Run(0, 0, batch, length)]
+        if self._bounds is None:
+            runs = [Run(0, 0, *(self.shape or (1, tokens[0])))]
+        else:
+            runs, first = [], 0
+            for length, same in groupby([end - start for start, end in pairwise(self._bounds)]):
+                runs.append(Run(self._bounds[first], first, len(list(same)), length))
+                first += runs[-1].count
+        covered = runs[-1].first_token + runs[-1].count * runs[-1].length
+        if covered > tokens[0] or (covered < tokens[0] and self.shape is None):
+            raise InputError(f"The sequences hold {covered} tokens, but the hidden states have {tokens[0]}.")
+        return runs
+
+    def batches(self, x: Tensor, runs: list[Run]) -> list[Tensor]:
+        """Views of `x`, which is laid out as the hidden states are, as `[count, length, ...]` for each run."""
+        if self.layout != "thd":
+            return [x if self.layout == "bshd" else x.transpose(0, 1)]
+        sizes = [run.count * run.length for run in runs]
+        pieces = [x] if sizes == [x.shape[0]] else x.split([*sizes, x.shape[0] - sum(sizes)])
+        return [piece.unflatten(0, (run.count, run.length)) for piece, run in zip(pieces, runs, strict=False)]
+
+    def join(self, batches: Sequence[Tensor], tokens: Sequence[int]) -> Tensor:
+        """The inverse of `batches`, with zeros for filler."""
+        if self.layout != "thd":
+            return batches[0] if self.layout == "bshd" else batches[0].transpose(0, 1)
+        pieces = [batch.flatten(0, 1) for batch in batches]
+        filler = tokens[0] - sum([piece.shape[0] for piece in pieces])
+        if filler:
+            pieces.append(pieces[0].new_zeros(filler, *pieces[0].shape[1:]))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def per_token(self, name: str, values: Tensor, tokens: Sequence[int]) -> Tensor:
+        """An argument with one value for each token, laid out as the hidden states are."""
+        run = self.runs(tokens)[0]
+        wanted = (self.shape or tuple(tokens)) if self.layout == "thd" else (run.count, run.length)
+        if tuple(values.shape) not in (wanted, wanted[-1:], (1, wanted[-1])):
+            raise InputError(f"{name} has shape {tuple(values.shape)}, but the tokens have {tuple(wanted)}.")
+        if self.layout != "thd":
+            return self.join([values.expand(wanted)], tokens)
+        flat = values.expand(wanted if self.shape else values.shape).flatten()
+        return F.pad(flat, (0, tokens[0] - flat.shape[0]))
+
+    def per_sequence(self, name: str, values: Tensor, runs: list[Run]) -> list[Tensor]:
+        """An argument with one value for each sequence, as `[count]` for each run."""
+        counts = [run.count for run in runs]
+        if values.shape != (sum(counts),):
+            raise InputError(
+                f"{name} has shape {tuple(values.shape)}, but there are {sum(counts)} sequences."
+            )
+        return list(values.split(counts))
+
+    def token_positions(self, tokens: Sequence[int], device: torch.device) -> Tensor:
+        """Each token's position, laid out as the hidden states are."""
+        if self.positions is not None:
+            return self.per_token("positions", self.positions.to(device), tokens)
+        runs = self.runs(tokens)
+        return self.join(
+            [torch.arange(run.length, device=device).expand(run.count, -1) for run in runs], tokens
+        )
+
+    def keys_for(self, dropout: Dropout, tokens: Sequence[int], device: torch.device) -> Tensor:
+        """Each token's dropout key, laid out as the hidden states are. Without sample ids, `dropout` counts."""
+        if self.sample_ids is None:
+            return dropout.next_keys(0, math.prod(tokens), device).view(tuple(tokens))
+        ids = self.sample_ids
+        return self.remember(("keys", tokens, device), lambda: self._sample_keys(ids.to(device), tokens))
+
+    def _sample_keys(self, ids: Tensor, tokens: Sequence[int]) -> Tensor:
+        # Keys follow the place in the sample, not `positions`, which repeat in a packed row.
+        rows = self.runs(tokens) if self.shape is None else [Run(0, 0, *self.shape)]
+        keys = [
+            token_keys(some[:, None], torch.arange(run.length, device=ids.device))
+            for some, run in zip(self.per_sequence("sample_ids", ids, rows), rows, strict=True)
+        ]
+        return self.join(keys, tokens)
+
+
+def _read_bounds(cu_seqlens: Tensor | Sequence[int], shape: tuple[int, int] | None) -> list[int]:
+    bounds = host_list(cu_seqlens) if isinstance(cu_seqlens, Tensor) else list(cu_seqlens)
+    if (
+        not isinstance(bounds, list)
+        or len(bounds) < 2
+        or not all(hasattr(bound, "__index__") for bound in bounds)
+        or bounds[0] != 0
+        or any(end < start for start, end in pairwise(bounds))
+    ):
+        raise InputError(
+            f"cu_seqlens must be integers that start at 0 and never fall, as in [0, 5, 12]: {bounds}."
+        )
+    if shape is not None and shape[1]:
+        batch, length = shape
+        if bounds[-1] != batch * length or not set(range(0, batch * length, length)) <= set(bounds):
+            raise InputError(
+                f"cu_seqlens counts through all {batch} rows of {length} tokens, so it must hold every multiple "
+                f"of {length} and end at {batch * length}, but is {bounds}."
+            )
+    return [int(bound) for bound in bounds]
