@@ -1,0 +1,71 @@
+"""Models from a config."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from parallel_core.errors import ConfigError, LayoutError
+from parallel_core.initialization import initialize
+from parallel_core.mesh import Mesh
+from parallel_core.models.config import DecoderConfig
+from parallel_core.models.decoder import Decoder
+from parallel_core.models.huggingface.families import read_config
+
+
+def build(
+    config: DecoderConfig | Mapping[str, Any],
+    *,
+    mesh: Mesh | None = None,
+    seed: int = 0,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    **options: Any,
+) -> Decoder:
+    """Make a model with fresh weights, in training mode. Each rank allocates and draws only its own share.
+
+    Args:
+        config: A `DecoderConfig`, or the contents of a Hugging Face `config.json`.
+        mesh: The layout, or `None` for one process.
+        seed: Fixes the weights and the dropout masks, at every layout.
+        dtype: The weights' type; by default torch's.
+        device: By default the mesh's, or the CPU with no mesh. With `"meta"`, nothing is allocated.
+        **options: These change speed and memory, and not the result.
+            `sequence_parallel=True` splits the tokens between layers over tp.
+            `recompute="none"` is as for `transformer.Block`, and `recompute_layers=n` limits it to the first n
+            layers. `attention_scores="auto"` is `scores` of `transformer.Attention`.
+    """
+    if not isinstance(config, DecoderConfig):
+        config = read_config(config.to_dict() if hasattr(config, "to_dict") else config)[0]
+    model = skeleton(config, mesh, dtype, options)
+    device = torch.device(device or model.mesh.device)
+    if device.type != "meta":
+        initialize(model, seed=seed, device=device)
+    return model
+
+
+def check_mesh(mesh: object) -> Mesh:
+    if not isinstance(mesh, Mesh | None):
+        raise LayoutError(
+            f"mesh is {mesh!r}. Pass one from pc.init_mesh or pc.Mesh.from_device_mesh, or None."
+        )
+    return mesh or Mesh.single()
+
+
+def skeleton(
+    config: DecoderConfig, mesh: Mesh | None, dtype: torch.dtype | None, options: dict[str, Any]
+) -> Decoder:
+    """The model on the meta device."""
+    known = [
+        name for name in inspect.signature(Decoder).parameters if name not in ("config", "mesh", "dtype")
+    ]
+    if unknown := sorted(options.keys() - set(known)):
+        raise ConfigError(f"Unknown option {', '.join(unknown)}. The model's options are {', '.join(known)}.")
+    if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        raise ConfigError(
+            f"dtype={dtype!r} is not supported. Use torch.float32, bfloat16, float16 or float64."
+        )
+    return Decoder(config, mesh=check_mesh(mesh), dtype=dtype, **options)

@@ -1,0 +1,1 @@
+"""Hugging Face folders: their configs, their weight names and their files."""

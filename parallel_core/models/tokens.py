@@ -1,0 +1,69 @@
+"""A `[batch, seq]` call, checked and flattened to the tokens that the layers work on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from parallel_core.errors import InputError
+from parallel_core.transformer.sequences import Sequences
+
+IGNORED = -100
+
+
+class Tokens:
+    """The arguments of one model call.
+
+    Rows are laid end to end, with filler so that the tokens divide among `shards` ranks. That pads less than
+    padding every row would, and attention sees each row as a view.
+    """
+
+    def __init__(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        shards: int,
+        device: torch.device,
+        targets: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cu_seqlens: Tensor | Sequence[int] | None = None,
+        prefix_lengths: Tensor | None = None,
+        sample_ids: Tensor | None = None,
+        log_probs: bool = False,
+    ) -> None:
+        if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
+            given = f"has shape {tuple(input_ids.shape)}" if isinstance(input_ids, Tensor) else "is no tensor"
+            raise InputError(f"input_ids must be a [batch, seq] tensor, but {given}.")
+        if targets is not None and targets.shape != input_ids.shape:
+            raise InputError(
+                f"targets has shape {tuple(targets.shape)} and input_ids {tuple(input_ids.shape)}. They line "
+                f"up position by position; mark positions with no target by {IGNORED}."
+            )
+        if log_probs and targets is None:
+            raise InputError("log_probs=True gives the log-probabilities of targets. Pass targets too.")
+        self.shape = (input_ids.shape[0], input_ids.shape[1])
+        self.filler = -input_ids.numel() % shards
+        self.ids = F.pad(input_ids.to(device, non_blocking=True).flatten(), (0, self.filler))
+        self.targets = None if targets is None else targets.to(device, non_blocking=True)
+        self.log_probs = log_probs
+        dense = attention_mask is not None and attention_mask.ndim > 2
+        if attention_mask is not None and attention_mask.ndim == 3:
+            attention_mask = attention_mask[:, None]
+        self.sequences = Sequences(
+            "thd",
+            shape=self.shape,
+            cu_seqlens=cu_seqlens,
+            padding_mask=None if dense else attention_mask,
+            mask=attention_mask if dense else None,
+            prefix_lengths=prefix_lengths,
+            positions=position_ids,
+            sample_ids=sample_ids,
+        )
+
+    def unflatten(self, x: Tensor) -> Tensor:
+        """`[tokens, ...]` as `[batch, seq, ...]`."""
+        return (x[: -self.filler] if self.filler else x).unflatten(0, self.shape)

@@ -1,0 +1,95 @@
+"""Seeds every test, and runs those marked `world` on all the ranks of a torchrun job."""
+
+import os
+from functools import cache
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import HealthCheck, Phase, settings
+
+import parallel_core as pc
+from parallel_core import comm
+from tests.harness.ranks import Ranks
+
+WORLD = int(os.environ.get("WORLD_SIZE", "1"))
+DEADLINE = 90
+ELSEWHERE = pytest.StashKey[bool]()
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(HealthCheck),
+    # Ranks must draw the same examples, and shrinking follows what failed on one of them.
+    phases=[Phase.explicit, Phase.generate] if WORLD > 1 else list(Phase),
+)
+settings.load_profile("seeded")
+
+
+@cache
+def _mesh(**sizes):
+    return pc.init_mesh(**{"device": "cpu", "timeout": DEADLINE, **sizes})
+
+
+@pytest.fixture
+def make_mesh():
+    """`pc.init_mesh` on the CPU, with each layout made only once."""
+    return _mesh
+
+
+@pytest.fixture
+def mesh():
+    """All the ranks as one tensor-parallel group."""
+    return _mesh(tp=WORLD)
+
+
+@pytest.fixture
+def shared_path(request, tmp_path):
+    """A fresh folder that is the same on every rank."""
+    if WORLD == 1:
+        return tmp_path
+    return type(tmp_path)(request.config.ranks.share(request.node.nodeid, str(tmp_path)))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def pytest_configure(config):
+    if WORLD > 1:
+        _mesh(tp=WORLD)
+        config.ranks = Ranks(config, dist.get_rank(), WORLD, DEADLINE, on_failure=_mesh.cache_clear)
+        config.pluginmanager.register(config.ranks)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    def sizes(item):
+        marker = item.get_closest_marker("world")
+        return marker.args if marker else (1,)
+
+    others = [item for item in items if WORLD not in sizes(item)]
+    config.hook.pytest_deselected(items=others)
+    config.stash[ELSEWHERE] = bool(others)
+    items[:] = [item for item in items if WORLD in sizes(item)]
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_sessionfinish(session, exitstatus):
+    # The selected tests may all belong to other world sizes.
+    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and session.config.stash.get(ELSEWHERE, False):
+        session.exitstatus = pytest.ExitCode.OK
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if WORLD == 1 or pyfuncitem.get_closest_marker("lenient"):
+        return (yield)
+    with comm.strict():
+        return (yield)
