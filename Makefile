@@ -1,0 +1,48 @@
+# Each target sets up what it needs in .venv. To use the packages of another interpreter as they are,
+# with nothing installed or downloaded, name it: make gpu-check PY=python3
+PYTHON ?= python3
+PY ?= .venv/bin/python
+READY := $(if $(filter .venv/bin/python,$(PY)),.venv/.ready)
+PEERS := $(if $(READY),.venv/.peers)
+TORCHRUN = $(PY) -m torch.distributed.run --standalone --nproc-per-node
+WORLDS ?= 1 2 3 4
+export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
+
+.PHONY: example test lint format docs gpu-check bench
+
+example: $(READY)
+	$(TORCHRUN) 2 examples/finetune.py $(ARGS)
+
+# One launch for each world size; a failure at one size does not stop the others.
+test: $(READY)
+	@failed=0; for world in $(WORLDS); do \
+	  echo "World size $$world"; \
+	  if [ $$world = 1 ]; then $(PY) -m pytest -q $(ARGS); \
+	  else OMP_NUM_THREADS=1 $(TORCHRUN) $$world -m pytest -q $(ARGS); fi || failed=1; \
+	done; exit $$failed
+
+lint: $(READY)
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	$(PY) -c "from importlinter.cli import lint_imports_command as main; main()"
+
+format: $(READY)
+	$(PY) -m ruff check --fix-only .
+	$(PY) -m ruff format .
+
+docs: $(READY)
+	$(PY) -m mkdocs build --strict
+
+.venv/.ready: pyproject.toml constraints.txt
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Needs Python 3.11+: set PYTHON=')"
+	test -x $(PY) || $(PYTHON) -m venv .venv
+	$(PY) -m pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+# The benchmarks' peers. Their own requirements would replace torch, and they run without them.
+.venv/.peers: .venv/.ready benchmarks/peers.txt
+	$(PY) -m pip install -q --no-deps -r benchmarks/peers.txt
+	touch $@
+
+include benchmarks/targets.mk
