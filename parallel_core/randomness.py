@@ -59,7 +59,20 @@ def derive_key(seed: int, name: str) -> int:
 
 def fold(key: Tensor | int, index: Tensor) -> Tensor:
     """64 random bits for each index of the stream `key`. They can serve as keys in their turn."""
+    if not torch.compiler.is_compiling():
+        return _fold(key, index)
+    # Inductor would do this arithmetic on symbols, which do not wrap around at 64 bits.
+    return _opaque_fold(key if isinstance(key, Tensor) else index.new_full((), key), index)
+
+
+def _fold(key: Tensor | int, index: Tensor) -> Tensor:
     return mix64((index + 1) * _GOLDEN + key)
+
+
+_opaque_fold = torch.library.custom_op(
+    "parallel_core::fold", _fold, mutates_args=(), schema="(Tensor key, Tensor index) -> Tensor"
+)
+_opaque_fold.register_fake(_fold)
 
 
 def uniform(key: int, index: Tensor) -> Tensor:

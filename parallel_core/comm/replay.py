@@ -31,7 +31,8 @@ def describe(event: Event, transfer: Transfer | None = None) -> str:
 
 
 def mismatch(event: Event, rank: int, mine: str, other: int, theirs: str) -> CommError:
-    return CommError(f"On {event.axis}, rank {rank} posts {mine} where rank {other} posts {theirs}.")
+    first, second = (f"rank {who} posts {what}" for who, what in sorted([(rank, mine), (other, theirs)]))
+    return CommError(f"On {event.axis}, {first} where {second}.")
 
 
 class _Replay:

@@ -15,7 +15,7 @@ from parallel_core.comm.values import fail_together
 from parallel_core.dropout import seed_dropout
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.initialization import fill_box, materialize
-from parallel_core.logical import Held, held_tensors
+from parallel_core.logical import held_tensors
 from parallel_core.mesh import Mesh
 from parallel_core.models.building import check_mesh, skeleton
 from parallel_core.models.config import DecoderConfig
@@ -68,10 +68,10 @@ def from_pretrained(
                 f"vocab_size={config.vocab_size} would drop tokens. It must be at least {stored_config.vocab_size}."
             )
         files = _Files(folder, family, stored_config)
+        files.check(config)
         chosen = files.dtype() if dtype == "auto" else dtype
     model = skeleton(config, mesh, chosen, options)
     with fail_together(mesh.world):
-        files.check(held_tensors(skeleton(config, None, None, {})))
         held = held_tensors(model)
         materialize(held, device or mesh.device)
         for entry in held:
@@ -102,8 +102,13 @@ class _Files:
         embedding = self.tensors.get(self.family.locate("embedding.weight").key)
         return None if embedding is None else _DTYPES.get(embedding.get_dtype())
 
-    def check(self, whole_model: list[Held]) -> None:
+    def check(self, config: DecoderConfig) -> None:
         """Compare names, shapes and types with those of the whole model, before anything is read."""
+        if config.layers > len(self.tensors):
+            raise CheckpointError(
+                f"{self.source} has {len(self.tensors)} tensors, too few for {config.layers} layers."
+            )
+        whole_model = held_tensors(skeleton(config, None, None, {}))
         problems, used = [], {self.head}
         for box in (box for entry in whole_model for box in entry.sharding.boxes):
             stored = self.family.locate(box.name)

@@ -1,0 +1,51 @@
+import re
+from functools import cache
+
+import pytest
+
+from examples.corpus import read_text
+from tests.harness.launch import torchrun
+
+TINY = ("--model", "tiny", "--steps", 12, "--length", 33)
+
+
+@cache
+def losses(ranks, *arguments):
+    """The loss of each step, and the held-out loss before and after."""
+    run = torchrun(ranks, "examples/finetune.py", *arguments)
+    assert run.returncode == 0, run.stdout
+    steps = [float(loss) for loss in re.findall(r"step +\d+ +loss (\S+)", run.stdout)]
+    return steps, [float(loss) for loss in re.search(r"held-out loss (\S+) -> (\S+)", run.stdout).groups()]
+
+
+def test_the_loss_falls():
+    steps, (before, after) = losses(1, *TINY)
+    assert len(steps) == 12
+    assert after < before - 1
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(2, ())])
+def test_every_layout_gives_the_losses_of_one_process(ranks, layout):
+    assert losses(ranks, *TINY, *layout)[0] == pytest.approx(losses(1, *TINY)[0], abs=2e-4)
+
+
+@pytest.mark.download
+def test_distilgpt2_learns_alike_on_one_rank_and_two():
+    short = ("--steps", 3, "--batch", 2, "--length", 48)
+    (one, _), (two, (before, after)) = losses(1, *short), losses(2, *short)
+    assert two == pytest.approx(one, abs=5e-4)
+    assert after < before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_is_read_as_people_save_it(tmp_path, encoding, newline):
+    (tmp_path / "text").write_bytes("café\n\nnaïve\n".replace("\n", newline).encode(encoding))
+    assert read_text(tmp_path / "text") == "café\n\nnaïve\n"
+
+
+@pytest.mark.parametrize("data", ["café".encode("cp1252"), "text".encode("utf-16-le")])
+def test_an_encoding_that_would_need_a_guess_is_refused(tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(SystemExit, match="Save it as UTF-8"):
+        read_text(tmp_path / "text")

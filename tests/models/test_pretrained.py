@@ -1,0 +1,243 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
+import parallel_core as pc
+from parallel_core import models
+from parallel_core.comm.values import gather_values
+from parallel_core.models.huggingface import folder as folder_module
+from tests.harness.compare import assert_relative
+from tests.harness.launch import ROOT
+
+LLAMA_LIKE = {
+    **{
+        "vocab_size": 37,
+        "hidden_size": 48,
+        "intermediate_size": 23,
+        "num_hidden_layers": 2,
+        "initializer_range": 0.2,
+    },
+    **{"num_attention_heads": 6, "num_key_value_heads": 3, "max_position_embeddings": 64},
+}
+STRETCHED = {"rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 16}
+SMALL = {
+    "gpt2": (
+        "gpt2",
+        {"vocab_size": 37, "n_embd": 15, "n_head": 3, "n_layer": 2, "bos_token_id": 0, "eos_token_id": 0},
+    ),
+    "llama": ("llama", {**LLAMA_LIKE, "attention_bias": True, "mlp_bias": True, "head_dim": 6}),
+    "linear": ("llama", {**LLAMA_LIKE, "rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+    "llama3": (
+        "llama",
+        {
+            **LLAMA_LIKE,
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "low_freq_factor": 0.5,
+                "high_freq_factor": 2.0,
+                **STRETCHED,
+            },
+        },
+    ),
+    "yarn": (
+        "qwen2",
+        {**LLAMA_LIKE, "rope_parameters": {"rope_type": "yarn", "beta_slow": 0.2, **STRETCHED}},
+    ),
+    "qwen2": ("qwen2", {**LLAMA_LIKE, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {**LLAMA_LIKE, "head_dim": 10, "num_key_value_heads": 1}),
+}
+
+
+def save_small(name, folder, group=None, **options):
+    """A random `transformers` model, saved by the first rank."""
+    import transformers
+
+    kind, settings = SMALL[name]
+    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings)))
+    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    group = pc.Group.of(group)
+    theirs.save_pretrained(folder if group.rank == 0 else folder / f"unused-{group.rank}", **options)
+    gather_values(None, group)
+    return theirs
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, edit):
+    path = folder / "model.safetensors"
+    save_file(edit({key: tensor.clone() for key, tensor in load_file(path).items()}), path)
+
+
+@pytest.mark.world(1, 2, 3)
+@pytest.mark.filterwarnings("error:.*no effect here")
+@pytest.mark.parametrize("name", SMALL)
+def test_small_models_give_the_logits_and_gradients_of_transformers(mesh, shared_path, name):
+    theirs = save_small(name, shared_path, mesh.world, max_shard_size="20KB")
+    ours = models.from_pretrained(shared_path, mesh=mesh)
+    assert not ours.training
+    ids, mask = torch.randint(37, (2, 29)), torch.ones(2, 29, dtype=torch.int64)
+    mask[0, :3] = mask[1, 20:] = 0
+    targets, expected = ids.roll(1).masked_fill(mask == 0, -100), theirs(ids, attention_mask=mask).logits
+    assert_relative(ours(ids, mask).logits[mask == 1], expected[mask == 1], 1e-4)
+    ours(ids, mask, targets=targets).loss_sum.backward()
+    F.cross_entropy(expected.mT, targets, reduction="sum").backward()
+    assert_relative(pc.full_grads(ours)["embedding.weight"], theirs.get_input_embeddings().weight.grad, 1e-4)
+
+
+@pytest.mark.world(1, 2, 3)
+@pytest.mark.download
+@pytest.mark.deadline(600)
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_models_give_the_logits_of_transformers(mesh, name):
+    import transformers
+
+    ids = torch.randint(40_000, (2, 13))
+    with torch.no_grad():
+        logits = models.from_pretrained(name, mesh=mesh)(ids).logits
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        assert_relative(logits, theirs(ids).logits, 1e-4)
+
+
+@pytest.mark.world(3)
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_each_rank_reads_only_its_own_slices(mesh, shared_path, monkeypatch, name):
+    save_small(name, shared_path, mesh.world)
+    read, tensors = [], folder_module.Folder.tensors
+
+    class Counted:
+        def __init__(self, inner):
+            self.inner, self.get_shape, self.get_dtype = inner, inner.get_shape, inner.get_dtype
+
+        def __getitem__(self, index):
+            read.append(self.inner[index].numel())
+            return self.inner[index]
+
+    monkeypatch.setattr(
+        folder_module.Folder, "tensors", lambda self: {k: Counted(v) for k, v in tensors(self).items()}
+    )
+    model = models.from_pretrained(shared_path, mesh=mesh)
+    assert sum(read) == sum(parameter.numel() for parameter in model.parameters())
+
+
+@pytest.mark.world(1, 3)
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_added_tokens_start_near_the_mean_and_leave_the_old_logits(mesh, shared_path, name):
+    theirs, ids = save_small(name, shared_path, mesh.world), torch.randint(37, (2, 5))
+    grown = models.from_pretrained(shared_path, mesh=mesh, vocab_size=70)
+    logits = grown(ids).logits
+    assert_relative(logits[..., :37], theirs(ids).logits, 1e-4)
+    assert (logits.argmax(-1) < 37).all()
+    weights = pc.full_state_dict(grown)
+    alone = pc.full_state_dict(models.from_pretrained(shared_path, vocab_size=70))
+    torch.testing.assert_close(weights, alone, rtol=0, atol=0)
+    assert len(weights["embedding.weight"].unique(dim=0)) == 70
+    with pytest.raises(pc.ConfigError, match="at least 37"):
+        models.from_pretrained(shared_path, mesh=mesh, vocab_size=30)
+
+
+def test_older_spellings_and_other_encodings_load(tmp_path):
+    theirs, ids = save_small("llama3", tmp_path), torch.randint(37, (1, 30))
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    config["rope_scaling"]["type"] = config["rope_scaling"].pop("rope_type")
+    extra = {"layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
+    edit_weights(tmp_path, lambda weights: {k.removeprefix("model."): v for k, v in weights.items()} | extra)
+    for encoding in ("utf-8-sig", "utf-16"):
+        (tmp_path / "config.json").write_text(json.dumps(config, indent=2), encoding=encoding, newline="\r\n")
+        assert_relative(models.from_pretrained(str(tmp_path))(ids).logits, theirs(ids).logits, 1e-4)
+
+
+def test_the_dtype_is_torchs_default_unless_asked_for(tmp_path):
+    save_small("gpt2", tmp_path)
+    edit_weights(tmp_path, lambda weights: {key: tensor.bfloat16() for key, tensor in weights.items()})
+    dtypes = [
+        models.from_pretrained(tmp_path, dtype=d).embedding.weight.dtype
+        for d in (None, "auto", torch.float16)
+    ]
+    assert dtypes == [torch.float32, torch.bfloat16, torch.float16]
+
+
+def test_transformers_is_not_needed(tmp_path):
+    save_small("qwen3", tmp_path)
+    program = (
+        "import sys; sys.modules['transformers'] = sys.modules['huggingface_hub'] = sys.modules['triton'] = None\n"
+        "import torch; from parallel_core import models\n"
+        "print(models.from_pretrained(sys.argv[1])(torch.ones(1, 2).long()).logits.shape)"
+    )
+    run = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True, cwd=ROOT)
+    assert run.stdout == "torch.Size([1, 2, 37])\n", run.stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "model_type='mamba'.*'llama'"),
+        ({"hidden_act": "mish"}, "hidden_act='mish'"),
+        ({"use_sliding_window": True}, "use_sliding_window=True"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "linear"}}, "no 'factor'"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
+        ({"rope_scaling": {"type": "linear", "factor": "2"}}, "wrong type"),
+        ({"hidden_size": None}, "no 'hidden_size'"),
+        ({"hidden_size": "48"}, "positive integer"),
+        ({"intermediate_size": 24}, r"has shape \[23, 48\], not \[24, 48\]"),
+        ({"num_hidden_layers": 1}, "has no place"),
+        ({"num_hidden_layers": 3}, "is missing"),
+        ({"num_hidden_layers": 10**9}, "layers"),
+        ({"tie_word_embeddings": True}, "different values"),
+    ],
+)
+def test_a_config_that_is_unsupported_or_does_not_fit_is_refused(tmp_path, changes, message):
+    save_small("yarn", tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(pc.ParallelCoreError, match=message):
+        models.from_pretrained(tmp_path)
+
+
+def test_unknown_keys_and_heads_are_reported(tmp_path):
+    save_small("gpt2", tmp_path)
+    edit_config(tmp_path, logit_cap=3)
+    edit_weights(tmp_path, lambda weights: weights | {"score.weight": torch.ones(2, 15)})
+    with pytest.warns(UserWarning, match="logit_cap"), pytest.warns(UserWarning, match="score.weight"):
+        models.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", b'{"a": 1,}', "can't be read as JSON"),
+        ("config.json", b"[" * 100_000, "can't be read as JSON"),
+        ("model.safetensors.index.json", None, "Pickled weights"),
+        ("model.safetensors.index.json", b'{"weight_map": {"a": "../x"}}', "outside the folder"),
+        ("model-00001-*", None, "has no model-00001"),
+        ("model-00001-*", b"\x08" + bytes(20), "damaged"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_damaged_folder_is_refused(tmp_path, name, content, message):
+    save_small("llama", tmp_path, max_shard_size="20KB")
+    (path,) = tmp_path.glob(name)
+    path.unlink() if content is None else path.write_bytes(content)
+    with pytest.raises(pc.CheckpointError, match=message):
+        models.from_pretrained(tmp_path)
+
+
+@pytest.mark.world(2)
+def test_a_folder_that_one_rank_can_not_see_raises_on_all(mesh, shared_path):
+    save_small("gpt2", shared_path, mesh.world)
+    with pytest.raises(pc.CheckpointError, match="elsewhere is no folder"):
+        models.from_pretrained(shared_path / "elsewhere" if mesh.world.rank else shared_path, mesh=mesh)
