@@ -38,6 +38,14 @@ Work = Callable[[], object]
 _HEAD_START_CYCLES = 4_000_000  # About 2 ms: longer than the host takes to queue one operation.
 
 
+class UnavailableError(Exception):
+    """Says, in the words for the table, why a peer can't take part."""
+
+
+class Seconds(float):
+    """What `Contender.run` returns if it has timed itself, as work in another process does."""
+
+
 @dataclass(frozen=True)
 class Contender:
     """One way to do the work.
@@ -67,6 +75,8 @@ def peer(build: Callable[[], Contender | Work], *, note: str = "") -> Contender:
 
 def excuse(error: Exception) -> str:
     """One line on why a peer has no figure."""
+    if isinstance(error, UnavailableError):
+        return str(error)
     if isinstance(error, ModuleNotFoundError):
         return f"not installed: {error.name}"
     return f"failed: {type(error).__name__}: {' '.join(str(error).split())[:160]}"
@@ -230,7 +240,7 @@ class Bench:
     def _once(self, contender: Contender, device_only: bool) -> float:
         if contender.setup:
             contender.setup()
-        self._synchronize()
+        synchronize(self.device)
         gather_values(None, self.world)  # A barrier on the host, which leaves the GPU idle.
         if device_only and self.device.type == "cuda":
             begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -241,13 +251,14 @@ class Bench:
             end.synchronize()
             return begin.elapsed_time(end) / 1e3
         start = time.perf_counter()
-        contender.run()
-        self._synchronize()
-        return time.perf_counter() - start
+        result = contender.run()
+        synchronize(self.device)
+        return float(result) if isinstance(result, Seconds) else time.perf_counter() - start
 
-    def _synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def _quartiles(samples: list[float]) -> list[float] | None:

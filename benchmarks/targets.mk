@@ -1,0 +1,32 @@
+# A benchmark is a target named bench-<topic> that is added to BENCHMARKS. ARGS reaches every script.
+RANKS ?= 2
+ALONE = $(PY) -m
+TOGETHER = OMP_NUM_THREADS=1 $(TORCHRUN) $(RANKS) -m
+
+BENCHMARKS += bench-tensor-parallel
+bench-tensor-parallel: $(PEERS)
+	$(TOGETHER) benchmarks.tensor_parallel $(ARGS)
+
+BENCHMARKS += bench-activation-memory
+bench-activation-memory: $(PEERS)
+	$(ALONE) benchmarks.activation_memory $(ARGS)
+	$(TOGETHER) benchmarks.activation_memory $(ARGS)
+
+BENCHMARKS += bench-kernel-speed
+bench-kernel-speed: $(PEERS)
+	$(ALONE) benchmarks.kernel_speed $(ARGS)
+
+BENCHMARKS += bench-linear-loss
+bench-linear-loss: $(PEERS)
+	$(ALONE) benchmarks.linear_loss $(ARGS)
+
+BENCHMARKS += bench-llama-step
+bench-llama-step: $(PEERS)
+	$(ALONE) benchmarks.llama_step $(ARGS)
+
+# One at a time, even under make -j. A failure does not stop the others.
+bench:
+	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(BENCHMARKS)
+
+gpu-check: $(PEERS)
+	@$(PY) -m benchmarks.gpu_check $(ARGS)

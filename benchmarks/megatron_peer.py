@@ -1,0 +1,165 @@
+"""megatron-core's side of the benchmarks, on its local layer spec (no Transformer Engine).
+
+Importing this on a machine with no GPU patches torch, so only `benchmarks.worker` may import it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.workloads import Workload, forward_backward, seeded, token_ids, weight
+
+warnings.simplefilter("ignore")  # It warns of every optional package that it lacks.
+
+from megatron.core import parallel_state, tensor_parallel  # noqa: E402
+from megatron.core.models.common.embeddings import RotaryEmbedding  # noqa: E402
+from megatron.core.models.gpt import GPTModel  # noqa: E402
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec  # noqa: E402
+from megatron.core.transformer import TransformerConfig, build_module  # noqa: E402
+
+RANK, WORLD = dist.get_rank(), dist.get_world_size()
+parallel_state.initialize_model_parallel(WORLD)
+if torch.cuda.is_available():
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+else:
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.get_rng_state = lambda *_, **__: torch.get_rng_state()
+    Tensor.cuda = lambda self, *_, **__: self
+    type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_, **__: contextlib.nullcontext()
+
+
+def _config(hidden: int, ffn_hidden: int, heads: int, layers: int = 1, **options: Any) -> TransformerConfig:
+    return TransformerConfig(
+        num_layers=layers,
+        hidden_size=hidden,
+        ffn_hidden_size=ffn_hidden,
+        num_attention_heads=heads,
+        tensor_model_parallel_size=WORLD,
+        use_cpu_initialization=True,
+        perform_initialization=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        **options,
+    )
+
+
+@torch.no_grad()
+def _load(module: Any, name: str, *shape: int, dim: int | None = None) -> None:
+    """Give a module its share of the logical weight and bias, where `dim` is the one that is split."""
+    for kind, size in (("weight", shape), ("bias", shape[:1])):
+        if getattr(module, kind, None) is not None:
+            whole = weight(f"{name}.{kind}", *size)
+            getattr(module, kind).copy_(
+                whole if dim is None or dim >= len(size) else whole.chunk(WORLD, dim)[RANK]
+            )
+
+
+def _load_mlp(module: Any, prefix: str, hidden: int, ffn_hidden: int) -> None:
+    _load(module.linear_fc1, f"{prefix}up", ffn_hidden, hidden, dim=0)
+    _load(module.linear_fc2, f"{prefix}down", hidden, ffn_hidden, dim=1)
+
+
+@torch.no_grad()
+def _load_qkv(linear: Any, prefix: str, hidden: int, heads: int) -> None:
+    """Its rows go head by head, each with its query, key and value."""
+    for kind, size in (("weight", (hidden, hidden)), ("bias", (hidden,))):
+        parts = [weight(f"{prefix}{part}.{kind}", *size).unflatten(0, (heads, -1)) for part in "qkv"]
+        getattr(linear, kind).copy_(torch.cat(parts, 1).flatten(0, 1).chunk(WORLD)[RANK])
+
+
+def _later_tokens(length: int, device: torch.device) -> Tensor:
+    """The causal mask, which it would otherwise make again in every layer."""
+    return torch.ones(1, 1, length, length, dtype=torch.bool, device=device).triu(1)
+
+
+def mlp(device: torch.device, *, tokens: int, hidden: int, ffn_hidden: int) -> Workload:
+    """The sequence-parallel MLP. The all-reduce of the last bias's gradient, which it puts off, is left out."""
+    config = _config(hidden, ffn_hidden, WORLD, sequence_parallel=WORLD > 1)
+    module = build_module(get_gpt_layer_local_spec().submodules.mlp, config=config).to(device)
+    _load_mlp(module, "", hidden, ffn_hidden)
+    x, grad = (seeded(name, tokens, 1, hidden).chunk(WORLD)[RANK].to(device) for name in ("x", "grad"))
+    x.requires_grad_()
+
+    def step() -> dict[str, Tensor]:
+        out = torch.add(*module(x))
+        out.backward(grad)
+        return {"output": out, "input gradient": x.grad, "weight gradient": module.linear_fc1.weight.grad}
+
+    return forward_backward(step, [x, *module.parameters()])
+
+
+def gpt(
+    device: torch.device, *, tokens: int, hidden: int, heads: int, layers: int, vocab: int, fusions: bool
+) -> Workload:
+    """GPT-2's architecture. Without Transformer Engine or Apex, its norms refuse sequence parallelism."""
+    config = _config(
+        hidden, 4 * hidden, heads, layers, cross_entropy_loss_fusion=fusions, bias_dropout_fusion=fusions
+    )
+    model = GPTModel(
+        config, get_gpt_layer_local_spec(), vocab, tokens, share_embeddings_and_output_weights=True
+    )
+    table = model.to(device).embedding.word_embeddings
+    _load(table, "embedding", vocab, hidden, dim=0)
+    _load(model.embedding.position_embeddings, "positions", tokens, hidden)
+    _load(model.decoder.final_layernorm, "norm", hidden)
+    for index, layer in enumerate(model.decoder.layers):
+        _load(layer.input_layernorm, f"layers.{index}.attention_norm", hidden)
+        _load_qkv(layer.self_attention.linear_qkv, f"layers.{index}.attention.", hidden, heads)
+        _load(layer.self_attention.linear_proj, f"layers.{index}.attention.out", hidden, hidden, dim=1)
+        _load(layer.pre_mlp_layernorm, f"layers.{index}.mlp_norm", hidden)
+        _load_mlp(layer.mlp, f"layers.{index}.mlp.", hidden, 4 * hidden)
+    ids, targets = (some.to(device) for some in token_ids(1, tokens, vocab))
+    positions, mask = torch.arange(tokens, device=device)[None], _later_tokens(tokens, device)
+
+    def step() -> dict[str, Tensor]:
+        loss = model(ids, positions, mask, labels=targets).sum()
+        loss.backward()
+        return {"loss": loss, "embedding gradient": table.weight.grad}
+
+    return forward_backward(step, model.parameters())
+
+
+def llama_layer_bytes(
+    device: torch.device,
+    *,
+    tokens: int,
+    hidden: int,
+    ffn_hidden: int,
+    heads: int,
+    kv_heads: int,
+    selective: bool,
+) -> int:
+    """The bytes that one bf16 Llama layer keeps for backward on this rank."""
+    from tests.harness.compare import saved_bytes
+
+    config = _config(
+        hidden,
+        ffn_hidden,
+        heads,
+        num_query_groups=kv_heads,
+        normalization="RMSNorm",
+        activation_func=F.silu,
+        gated_linear_unit=True,
+        bias_activation_fusion=True,
+        add_bias_linear=False,
+        masked_softmax_fusion=False,
+        attention_softmax_in_fp32=False,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        recompute_granularity="selective" if selective else None,
+    )
+    layer = build_module(get_gpt_layer_local_spec(normalization="RMSNorm"), config=config).to(
+        device, torch.bfloat16
+    )
+    angles = RotaryEmbedding(hidden // heads, 1.0, use_cpu_initialization=True)(tokens)
+    x = seeded("x", tokens, 1, hidden).to(device, torch.bfloat16).requires_grad_()
+    with saved_bytes(layer) as saved:
+        _held = layer(x, _later_tokens(tokens, device), rotary_pos_emb=angles)
+    return sum(saved.values())
