@@ -53,7 +53,7 @@ def cross_entropy(
         label_smoothing: The share of the target that is spread over all classes.
         z_loss: The weight of `logsumexp(logits) ** 2`, added to each row's loss (as in PaLM).
         reduction: `"mean"`, `"sum"` or `"none"`. The mean of no targets is 0.
-        shard: Where the logits lie in a vocabulary that is split across ranks. Every rank gets the whole loss.
+        shard: Where the logits lie in a vocabulary split across ranks. Every rank gets the whole loss.
     """
     check_floats(logits, what="logits")
     objective = checked_objective(

@@ -1,0 +1,220 @@
+"""Every public kernel beside its definition in plain torch. A new kernel adds its rows to `CASES`.
+
+The tests of values, strides, compilation and saved bytes, and the traffic table, all run over this list.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import parallel_kernels as kernels
+
+EPS = 1e-5
+KEY = -0x1234_5678_9ABC_DEF0
+
+
+class Case(NamedTuple):
+    """`shapes(rows, width)` are those of the inputs. `saves` are the inputs that backward needs, or "out"."""
+
+    name: str
+    shapes: Callable
+    kernel: Callable
+    reference: Callable
+    saves: tuple
+
+    def inputs(self, rows, width, dtype=torch.float32, device="cpu"):
+        shapes = self.shapes(rows, width)
+        if device == "meta":
+            return [torch.empty(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+        generator = torch.Generator().manual_seed(rows * 1000 + width)
+        tensors = [torch.randn(shape, generator=generator) for shape in shapes]
+        return [x.to(device, dtype).requires_grad_() for x in tensors]
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def splitmix(x):
+    x %= 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def reference_mask(row_keys, width, p, key, offset=0):
+    """The documented dropout mask, in Python's own integers."""
+    golden, rows = 0x9E3779B97F4A7C15, []
+    for row_key in row_keys.flatten().tolist():
+        seed = splitmix(splitmix(row_key + golden) ^ key % 2**64)
+        features = range(offset, offset + width)
+        bits = [splitmix(seed + (f // 4 + 1) * golden) >> 16 * (f % 4) & 0xFFFF for f in features]
+        rows.append([b ^ 0x8000 >= round(p * 2**16) for b in bits])
+    return torch.tensor(rows, dtype=torch.bool, device=row_keys.device).view(*row_keys.shape, width)
+
+
+def reference_rope(q, k, v, cos, sin):
+    cos, sin = (torch.cat([table, table], -1).unsqueeze(-2).to(q.dtype) for table in (cos, sin))
+    pairs = cos.shape[-1] // 2
+
+    def turn(x):
+        turned = torch.cat([-x[..., pairs : 2 * pairs], x[..., :pairs]], -1)
+        return torch.cat([x[..., : 2 * pairs] * cos + turned * sin, x[..., 2 * pairs :]], -1)
+
+    return turn(q), turn(k), v
+
+
+def reference_softmax(scores, mask=None, *, scale=1.0, causal=False, bias=None):
+    visible = torch.ones_like(scores, dtype=torch.bool)
+    if causal:
+        visible = visible.tril(scores.shape[-1] - scores.shape[-2])
+    if mask is not None:
+        visible = visible & mask
+    logits = (scores * scale + (0 if bias is None else bias)).masked_fill(~visible, -math.inf)
+    empty = logits.isneginf().all(-1, keepdim=True)
+    return logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+
+
+def reference_loss(logits, target, *, ignore_index=-100, label_smoothing=0.0, z_loss=0.0, reduction="mean"):
+    flat, counted = logits.reshape(target.numel(), logits.shape[-1]), target != ignore_index
+    losses = F.cross_entropy(
+        flat,
+        target.flatten().long(),
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        reduction="none",
+    )
+    losses = losses.view(target.shape) + z_loss * logits.logsumexp(-1).square() * counted
+    if reduction == "none":
+        return losses
+    return losses.sum() / (counted.sum().clamp(min=1) if reduction == "mean" else 1)
+
+
+def _row_ids(x):
+    return torch.arange(x.shape[0], device=x.device)
+
+
+def _targets(x, classes):
+    return _row_ids(x) * 7 % classes
+
+
+def _head_shapes(rows, width):
+    dim = 128 if width % 128 == 0 and width else width
+    heads = width // dim if dim else 1
+    return [(rows, heads, dim), *[(rows, max(1, heads // 4), dim)] * 2]
+
+
+def _tables(q):
+    angles = _row_ids(q)[:, None] + torch.arange(q.shape[-1] // 2, device=q.device) / 8
+    # Rounded, so that compiled and eager trigonometry agree.
+    return (angles.cos() * 64).round() / 64, (angles.sin() * 64).round() / 64
+
+
+def _key_mask(x):
+    return torch.arange(x.shape[-1], device=x.device) % 5 != 3
+
+
+def _shapes(matrices, vectors=0):
+    return lambda rows, width: [(rows, width)] * matrices + [(width,)] * vectors
+
+
+def _pair(kernel, reference, call):
+    """One way of calling both a kernel and a reference with its signature."""
+    return (lambda *inputs: call(kernel, *inputs)), (lambda *inputs: call(reference, *inputs))
+
+
+def _layer_norm(x, weight, bias):
+    return F.layer_norm(x, x.shape[-1:], weight, bias, EPS)
+
+
+def _rms_norm(x, weight):
+    return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight
+
+
+def _linear_loss(hidden, weight, target, *, bias=None, chunk_size=None, **options):
+    return reference_loss(F.linear(hidden, weight, bias), target, **options)
+
+
+_LOSS_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01}
+
+CASES = [
+    Case("layer_norm", _shapes(1, 2), lambda *a: kernels.layer_norm(*a, EPS), _layer_norm, (0, 1)),
+    Case("rms_norm", _shapes(1, 1), lambda *a: kernels.rms_norm(*a, EPS), _rms_norm, (0, 1)),
+    Case(
+        "add_layer_norm",
+        _shapes(2, 2),
+        lambda *a: kernels.add_layer_norm(*a, EPS),
+        lambda x, r, w, b: (_layer_norm(x + r, w, b), x + r),
+        (0, 2),
+    ),
+    Case(
+        "add_rms_norm",
+        _shapes(2, 1),
+        lambda *a: kernels.add_rms_norm(*a, EPS),
+        lambda x, r, w: (_rms_norm(x + r, w), x + r),
+        (0, 2),
+    ),
+    Case("swiglu", _shapes(2), kernels.swiglu, lambda gate, up: F.silu(gate) * up, (0, 1)),
+    Case(
+        "geglu",
+        lambda rows, width: [(rows, 2 * width)],
+        kernels.geglu,
+        lambda x: F.gelu(x[:, : x.shape[1] // 2]) * x[:, x.shape[1] // 2 :],
+        (0,),
+    ),
+    Case(
+        "bias_gelu",
+        _shapes(1, 1),
+        lambda x, bias: kernels.bias_gelu(x, bias, approximate="tanh"),
+        lambda x, bias: F.gelu(x + bias, approximate="tanh"),
+        (0, 1),
+    ),
+    Case(
+        "rope",
+        _head_shapes,
+        *_pair(kernels.rope, reference_rope, lambda f, q, k, v: f(q, k, v, *_tables(q))),
+        (),
+    ),
+    Case(
+        "dropout",
+        _shapes(2, 1),
+        lambda x, r, b: kernels.dropout(x, 0.25, _row_ids(x), key=KEY, bias=b, residual=r),
+        lambda x, r, b: r + (x + b) * reference_mask(_row_ids(x), x.shape[1], 0.25, KEY) / 0.75,
+        (),
+    ),
+    Case(
+        "masked_softmax",
+        _shapes(1),
+        *_pair(kernels.masked_softmax, reference_softmax, lambda f, x: f(x, _key_mask(x), scale=0.7)),
+        ("out",),
+    ),
+    Case(
+        "causal_softmax",
+        _shapes(2),
+        *_pair(kernels.masked_softmax, reference_softmax, lambda f, x, b: f(x, causal=True, bias=b)),
+        ("out",),
+    ),
+    Case(
+        "cross_entropy",
+        lambda rows, width: [(rows, max(1, width))],
+        *_pair(
+            kernels.cross_entropy,
+            reference_loss,
+            lambda f, x: f(x, _targets(x, x.shape[1]), reduction="none", **_LOSS_OPTIONS),
+        ),
+        (0,),
+    ),
+    Case(
+        "linear_cross_entropy",
+        lambda rows, width: [(rows, 2), (max(1, width), 2), (max(1, width),)],
+        *_pair(
+            kernels.linear_cross_entropy,
+            _linear_loss,
+            lambda f, x, w, b: f(x, w, _targets(x, w.shape[0]), bias=b, chunk_size=4, **_LOSS_OPTIONS),
+        ),
+        (0, 1, 2),
+    ),
+]

@@ -1,0 +1,86 @@
+"""Compiles the kernels for real GPUs without one, from the launches that the public functions make.
+
+By default sm_90 gets the widths at which the settings change most, and the other targets one width.
+`KERNEL_MATRIX=full` compiles every width for every target, and fp32 and fp16 for sm_90.
+"""
+
+import os
+import re
+import subprocess
+from unittest import mock
+
+import pytest
+import torch
+
+import parallel_kernels as kernels
+from tests.kernels.cases import CASES, as_tuple
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource, make_backend  # noqa: E402
+from triton.runtime.jit import JITFunction, create_function_from_signature  # noqa: E402
+
+from parallel_kernels._triton.launch import Device  # noqa: E402
+
+# The target, the device as the launchers see it, and the shared memory that one program may use.
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), Device(32, 108, 164 * 1024), 163 * 1024),
+    "sm_90": (GPUTarget("cuda", 90, 32), Device(32, 132, 228 * 1024), 227 * 1024),
+    "sm_100": (GPUTarget("cuda", 100, 32), Device(32, 148, 228 * 1024), 227 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Device(64, 304, 0), 64 * 1024),
+}
+WIDTHS = [768, 1024, 2048, 4096, 5120, 8192, 16_384]
+if os.environ.get("KERNEL_MATRIX") == "full":
+    MATRIX = [(target, width, "bfloat16") for target in TARGETS for width in [*WIDTHS, 32_768]]
+    MATRIX += [("sm_90", width, dtype) for dtype in ("float32", "float16") for width in (768, 8192, 16_384)]
+else:
+    MATRIX = [("sm_90", width, "bfloat16") for width in (768, 8192, 16_384, 32_768)]
+    MATRIX += [(target, 4096, "bfloat16") for target in TARGETS if target != "sm_90"]
+
+
+def compile_launches(case, name, width, dtype):
+    """Each kernel of a forward and a backward, specialised on its arguments as a real launch would be."""
+    target, device, _ = TARGETS[name]
+    backend, compiled = make_backend(target), []
+
+    def run(kernel, *args, grid, warmup, **constants):
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, signature, constexprs, attrs = kernel._pack_args(backend, constants, *bind(*args, **constants))
+        source = ASTSource(kernel, signature, constexprs, attrs)
+        compiled.append(triton.compile(source, target=target, options=options.__dict__))
+
+    with (
+        kernels.use_backend("triton"),
+        mock.patch.object(JITFunction, "run", run),
+        mock.patch("parallel_kernels._triton.launch.describe", lambda _: device),
+    ):
+        inputs = case.inputs(4 if case.name == "linear_cross_entropy" else 8192, width, dtype, "meta")
+        outputs = as_tuple(case.kernel(*inputs))
+        torch.autograd.grad(outputs, inputs, [torch.empty_like(out) for out in outputs])
+    return compiled
+
+
+def spilled_bytes(kernel, folder):
+    path = folder / "kernel.cubin"
+    path.write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    return sum(int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("STACK", "LOCAL"))
+
+
+@pytest.mark.parametrize(("target", "width", "dtype"), MATRIX)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_compiles_at_its_real_settings(case, target, width, dtype, tmp_path):
+    compiled = compile_launches(case, target, width, getattr(torch, dtype))
+    assert len(compiled) >= 2
+    for kernel in compiled:
+        assert kernel.metadata.shared <= TARGETS[target][2], kernel.name
+        assert kernel.metadata.num_warps * TARGETS[target][1].warp_size <= 1024, kernel.name
+        if target == "sm_90":
+            assert spilled_bytes(kernel, tmp_path) == 0, kernel.name
+            ptx = kernel.asm["ptx"]
+            wide = re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\.global.*0x10", ptx)
+            assert wide, kernel.name
+            # The one narrow load allowed is that of the target's logit.
+            narrow = re.findall(r"ld\.global\.b16", ptx)
+            assert len(narrow) <= (kernel.name == "_logits_statistics"), kernel.name
