@@ -7,7 +7,7 @@ from torch import Tensor
 
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.checks import check_choice, check_floats, check_operand
-from parallel_kernels.dispatch import Kernel
+from parallel_kernels.dispatch import Kernel, distinct
 from parallel_kernels.errors import InputError
 from parallel_kernels.rows import new_parameter_grad
 
@@ -47,8 +47,7 @@ def _gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
             f"The fused gate/up tensor has the odd width {gate.shape[-1]}. "
             "It must hold the gate and then the up projection, equally wide; or pass up= as well."
         )
-    # torch.compile refuses one tensor as two arguments of a Function.
-    return _Gated.apply(gate, gate.view_as(gate) if up is gate else up, activation)
+    return _Gated.apply(gate, distinct(up, gate), activation)
 
 
 @Kernel

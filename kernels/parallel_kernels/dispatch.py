@@ -36,6 +36,14 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
+def distinct(x: Tensor | None, *others: Tensor) -> Tensor | None:
+    """`x`, or a view of it if it is one of `others`: `torch.compile` refuses a Function one tensor twice."""
+    for other in others:
+        if x is other:
+            return other.view_as(other)
+    return x
+
+
 def _schema(allocate: Callable[..., Any]) -> str:
     hints = typing.get_type_hints(allocate)
     returned = hints.pop("return")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.checks import check_floats, check_fraction, check_operand
-from parallel_kernels.dispatch import Kernel
+from parallel_kernels.dispatch import Kernel, distinct
 from parallel_kernels.errors import ConfigError
 from parallel_kernels.rows import new_parameter_grad
 
@@ -55,9 +55,7 @@ def dropout(
         return x if residual is None else x + residual
     if residual is not None and residual.dtype == torch.float64:
         x = x.double()
-    return _Dropout.apply(
-        x, bias, x.view_as(x) if residual is x else residual, row_keys, float(p), key, offset
-    )
+    return _Dropout.apply(x, bias, distinct(residual, x), row_keys, float(p), key, offset)
 
 
 def cutoff(p: float) -> int:

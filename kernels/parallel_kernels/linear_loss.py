@@ -19,6 +19,7 @@ from parallel_kernels.checks import check_floats, check_operand
 from parallel_kernels.dispatch import Operator
 from parallel_kernels.errors import ConfigError, InputError
 from parallel_kernels.losses import (
+    CrossEntropy,
     Objective,
     VocabShard,
     checked_objective,
@@ -77,15 +78,18 @@ def linear_cross_entropy(
         hidden, target, weight.shape[0], ignore_index, label_smoothing, z_loss, reduction, shard
     )
     dtype = _matmul_dtype(hidden, weight)
+    if not torch.compiler.is_dynamo_compiling() and exporting():
+        # A loop over chunks would fix the number of rows in the exported graph.
+        logits = torch.nn.functional.linear(hidden, weight, bias)
+        return CrossEntropy.apply(logits, target, objective, shard)
     chunk_size = chunk_size or _default_chunk_size(math.prod(target.shape), objective.total)
-    # fp16 gradients underflow without the loss scale, which only backward knows. A compiled or exported
+    # fp16 gradients underflow without the loss scale, which only backward knows. A compiled
     # graph can't tell whether an earlier call is still waiting.
     early = (
         torch.is_grad_enabled()
         and reduction != "none"
         and dtype != torch.float16
         and not torch.compiler.is_compiling()
-        and not exporting()
     )
     return _LinearCrossEntropy.apply(hidden, weight, bias, target, objective, shard, chunk_size, dtype, early)
 

@@ -59,7 +59,7 @@ def cross_entropy(
     objective = checked_objective(
         logits, target, logits.shape[-1], ignore_index, label_smoothing, z_loss, reduction, shard
     )
-    return _CrossEntropy.apply(logits, target, objective, shard)
+    return CrossEntropy.apply(logits, target, objective, shard)
 
 
 class Objective(NamedTuple):
@@ -171,7 +171,7 @@ def logits_gradient(
     return logits.new_empty(logits.shape)
 
 
-class _CrossEntropy(torch.autograd.Function):
+class CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, target: Tensor, objective: Objective, shard: VocabShard | None

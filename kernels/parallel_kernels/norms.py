@@ -7,7 +7,7 @@ from torch import Tensor
 
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.checks import check_floats, check_operand
-from parallel_kernels.dispatch import Kernel
+from parallel_kernels.dispatch import Kernel, distinct
 from parallel_kernels.errors import ConfigError
 from parallel_kernels.rows import new_parameter_grad, new_row_statistic
 
@@ -45,7 +45,7 @@ def _normalize(
         raise ConfigError(f"eps is {eps}. Use a number that is not negative, such as 1e-5.")
     if residual is not None and residual.dtype == torch.float64:
         x = x.double()
-    return _Norm.apply(x, residual, weight, bias, float(eps), center)
+    return _Norm.apply(x, distinct(residual, x), weight, bias, float(eps), center)
 
 
 @Kernel

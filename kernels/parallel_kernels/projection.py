@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from parallel_kernels._twins.blocks import row_blocks
-from parallel_kernels.backend import exporting
 from parallel_kernels.rows import as_rows
 
 _PARTIAL_ELEMENTS = 2**19
@@ -42,7 +41,7 @@ class Projection:
     def logits(self, rows: slice) -> Tensor:
         """The logits of some rows, valid until the next call. No chunk may be longer than the first."""
         hidden = self._hidden[rows].to(self._weight.dtype)
-        if self._buffer is None or exporting():
+        if self._buffer is None:
             self._buffer = torch.nn.functional.linear(hidden, self._weight, self._bias)
             return self._buffer
         out = self._buffer[: hidden.shape[0]]

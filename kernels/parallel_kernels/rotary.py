@@ -7,7 +7,7 @@ from torch import Tensor
 
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.checks import check_floats, check_operand
-from parallel_kernels.dispatch import Kernel
+from parallel_kernels.dispatch import Kernel, distinct
 from parallel_kernels.errors import InputError
 
 
@@ -39,7 +39,7 @@ def rope(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> tuple[Ten
         )
     if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         raise InputError("cos or sin requires a gradient, and rope gives them none. Detach them.")
-    return _Rope.apply(q, k, v.view_as(v) if v is k else v, cos, sin)
+    return _Rope.apply(q, distinct(k, q), distinct(v, q, k), cos, distinct(sin, cos))
 
 
 @Kernel

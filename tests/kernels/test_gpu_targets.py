@@ -46,7 +46,9 @@ def compile_launches(case, name, width, dtype):
 
     def run(kernel, *args, grid, warmup, **constants):
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        options, signature, constexprs, attrs = kernel._pack_args(backend, constants, *bind(*args, **constants))
+        options, signature, constexprs, attrs = kernel._pack_args(
+            backend, constants, *bind(*args, **constants)
+        )
         source = ASTSource(kernel, signature, constexprs, attrs)
         compiled.append(triton.compile(source, target=target, options=options.__dict__))
 

@@ -1,0 +1,96 @@
+"""The bytes that each Triton kernel moves, over the least possible. Needs no GPU.
+
+    python -m benchmarks.kernel_traffic [--widths 768 8192 16384]
+
+The interpreter counts every unmasked element that is loaded or stored, in bf16, at an H100's launch
+settings. To keep that quick it runs one of the 132 multiprocessors, with its 128 rows of 16,896.
+Vectors that all rows share count once for each launch, since they stay in the cache. The least possible
+is one read of each tensor that the pass needs, and one write of each result.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from triton.runtime.interpreter import InterpreterBuilder
+
+from parallel_kernels._triton.launch import Device
+from tests.kernels.cases import CASES, Case, as_tuple
+from tests.kernels.interpreter import interpreted
+
+TARGET = 1.1
+ONE_READ_WIDTH = 8192
+ROWS_PER_PROCESSOR = 128
+# Matmuls move most of the first one's bytes, and the second one skips the keys that it hides.
+NOT_ROW_WISE = ("linear_cross_entropy", "causal_softmax")
+
+
+def bytes_moved(work: Callable[[], Any], width: int) -> tuple[Any, int]:
+    """The result of `work`, and the bytes that its kernels load and store."""
+    total, shared = 0, []
+
+    def on_launch(_kernel: object, args: Sequence[object]) -> None:
+        nonlocal total
+        shared[:] = [x for x in args if isinstance(x, torch.Tensor) and x.shape == (width,)]
+        total += sum(x.nbytes for x in shared)
+
+    def counting(access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
+        def count(builder: object, pointers: Any, *args: Any) -> Any:
+            nonlocal total
+            addresses = pointers.data[args[mask_at].data.astype(bool)]
+            if addresses.size and not any(0 <= int(addresses[0]) - x.data_ptr() < x.nbytes for x in shared):
+                total += addresses.size * pointers.get_element_ty().primitive_bitwidth // 8
+            return access(builder, pointers, *args)
+
+        return count
+
+    load = counting(InterpreterBuilder.create_masked_load, 0)
+    store = counting(InterpreterBuilder.create_masked_store, 1)
+    with (
+        interpreted(on_launch),
+        mock.patch.multiple(InterpreterBuilder, create_masked_load=load, create_masked_store=store),
+    ):
+        result = work()
+    return result, total
+
+
+def ratios(case: Case, width: int, rows: int = ROWS_PER_PROCESSOR) -> tuple[float, float]:
+    """Bytes moved over the least possible, forward and backward."""
+    inputs = case.inputs(rows, width, torch.bfloat16)
+    with mock.patch("parallel_kernels._triton.launch.describe", lambda _: Device(32, 1, 0)):
+        outputs, forward = bytes_moved(lambda: as_tuple(case.kernel(*inputs)), width)
+        output_grads = [torch.randn_like(out) for out in outputs]
+        _, backward = bytes_moved(lambda: torch.autograd.grad(outputs, inputs, output_grads), width)
+    read, written = (sum(x.nbytes for x in tensors) for tensors in (inputs, outputs))
+    saved = sum((outputs[0] if i == "out" else inputs[i]).nbytes for i in case.saves)
+    # A residual shares its gradient: with the input in a norm, and with the result in dropout.
+    shared_grad = inputs[1].nbytes if case.name.startswith(("add_", "dropout")) else 0
+    return forward / (read + written), backward / (saved + written + read - shared_grad)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--widths", type=int, nargs="+", default=[768, 8192, 16_384])
+    widths, missed = parser.parse_args().widths, []
+    print("| Forward / backward |", " | ".join(f"{width:,}" for width in widths), "|")
+    print("|---" * (len(widths) + 1) + "|")
+    for case in (case for case in CASES if case.name not in NOT_ROW_WISE):
+        cells = []
+        for width in widths:
+            forward, backward = ratios(case, width)
+            over = max(forward, backward) > TARGET
+            cells.append(
+                f"{forward:.3f} / {backward:.3f}" + " (second read)" * (over and width > ONE_READ_WIDTH)
+            )
+            if over and width <= ONE_READ_WIDTH:
+                missed.append(f"{case.name} at {width}")
+        print(f"| `{case.name}` |", " | ".join(cells), "|", flush=True)
+    if missed:
+        sys.exit(f"Above {TARGET}: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
