@@ -6,15 +6,18 @@ and nothing is stored on the `Parameter`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+if TYPE_CHECKING:
+    from parallel_core.sharding import Box
+
 
 class GradOwner(Protocol):
-    """Keeps one parameter's gradient. It must not keep the parameter alive."""
+    """Keeps one parameter's gradient. It must unregister when its optimizer is dropped."""
 
     def buffer(self) -> Tensor:
         """The gradient so far, shaped as the parameter, for the caller to add to in place."""
@@ -24,6 +27,15 @@ class GradOwner(Protocol):
 
     def release(self) -> None:
         """The passes announced by `hold` have all delivered."""
+
+    def defer(self, partial: Sequence[Box], grad: Tensor) -> bool:
+        """Offer a gradient whose `partial` boxes are not summed yet. An owner that takes it sums them later."""
+
+    def read(self, *, to_sum: bool) -> Tensor:
+        """Collective. A copy of the gradient so far, with its partial boxes summed.
+
+        With `to_sum`, only its sum over the data ranks has to be right.
+        """
 
 
 _owners: WeakIdKeyDictionary = WeakIdKeyDictionary()

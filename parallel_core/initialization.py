@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from parallel_core.dropout import seed_dropout
+from parallel_core.dtensors import is_dtensor, shard_of
 from parallel_core.errors import ConfigError
 from parallel_core.logical import Held, held_tensors, logical_modules
 from parallel_core.randomness import Constant, Init, derive_key, uniform
@@ -38,20 +41,50 @@ def initialize(module: nn.Module, *, seed: int, device: torch.device | str | Non
     gpus = list({entry.tensor.device.index for entry in plain if entry.tensor.is_cuda})
     with torch.no_grad():
         for entry in unset:
-            entry.tensor.fill_(math.nan)
+            entry.local.fill_(math.nan)
+        sharded = [entry for entry in held if is_dtensor(entry.tensor)]
         for name, part in resets:
-            with torch.random.fork_rng(gpus):
+            with torch.random.fork_rng(gpus), _made_whole(part, sharded):
                 key = derive_key(seed, name)
                 torch.default_generator.manual_seed(key)
                 for gpu in gpus:
                     torch.cuda.default_generators[gpu].manual_seed(key)
                 getattr(part, _reset_method(part))()
         for entry in unset:
-            if entry.tensor.isnan().any():
+            if entry.local.isnan().any():
                 raise _no_rule(entry)
         for entry in held:
-            fill(entry.tensor, entry.sharding, seed)
+            fill(entry.local, entry.sharding, seed)
     seed_dropout(module, seed)
+
+
+@contextmanager
+def _made_whole(module: nn.Module, sharded: list[Held]) -> Iterator[None]:
+    """Stand plain tensors in for the module's DTensors, so that it draws what one process would."""
+    inside = set(module.modules())
+    swaps = []
+    for entry in sharded:
+        if any(owner in inside for owner, _ in entry.places):
+            mine = tuple(slice(part.start, part.stop) for part in shard_of(entry.name, entry.tensor)[0])
+            whole = entry.local.new_zeros(entry.tensor.shape)
+            whole[mine] = entry.local
+            swaps.append((entry, whole, mine))
+            _place(entry, _like(entry.tensor, whole))
+    try:
+        yield
+    finally:
+        for entry, whole, mine in swaps:
+            entry.local.copy_(whole[mine])
+            _place(entry, entry.tensor)
+
+
+def _like(tensor: Tensor, values: Tensor) -> Tensor:
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+
+def _place(entry: Held, tensor: Tensor) -> None:
+    for owner, attribute in entry.places:
+        setattr(owner, attribute, tensor)
 
 
 def _reset_method(module: nn.Module) -> str:
@@ -70,7 +103,7 @@ def _plan_resets(module: nn.Module, plain: list[Held]) -> list[tuple[str, nn.Mod
     ]
     covered = {inner for _, part in resets for inner in part.modules()}
     for entry in plain:
-        if any(box.size != box.shape for box in entry.sharding.boxes):
+        if any(box.size != box.shape for box in entry.declared.boxes):
             raise ConfigError(
                 f"{entry.name} is split across ranks, so reset_parameters() would draw it differently at each "
                 "layout. Give its Sharding an init, such as pc.Normal(0.02)."
@@ -79,7 +112,7 @@ def _plan_resets(module: nn.Module, plain: list[Held]) -> list[tuple[str, nn.Mod
         if owner in covered:
             continue
         # Buffers and constant parameters are the same on every rank as they are.
-        if tensor.is_meta or (isinstance(tensor, nn.Parameter) and tensor.detach().unique().numel() > 1):
+        if tensor.is_meta or (isinstance(tensor, nn.Parameter) and entry.local.unique().numel() > 1):
             raise _no_rule(entry)
     return resets
 
@@ -96,12 +129,8 @@ def materialize(held: list[Held], device: torch.device | str | None) -> None:
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     for entry in held:
         if entry.tensor.is_meta:
-            real = torch.zeros_like(entry.tensor, device=device)
-            if isinstance(entry.tensor, nn.Parameter):
-                real = nn.Parameter(real, entry.tensor.requires_grad)
-            entry.tensor = real
-            for owner, attribute in entry.places:
-                setattr(owner, attribute, real)
+            entry.tensor = _like(entry.tensor, torch.zeros_like(entry.tensor, device=device))
+            _place(entry, entry.tensor)
 
 
 def fill(tensor: Tensor, sharding: Sharding, seed: int) -> None:

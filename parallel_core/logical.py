@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
+from parallel_core.dtensors import local_part, narrow, reshard
 from parallel_core.errors import LayoutError
 from parallel_core.group import Group
 from parallel_core.sharding import Box, Sharding
@@ -28,6 +29,8 @@ class Held:
 
     Attributes:
         name: The tensor's own path, for messages; logical tensors are named by the boxes.
+        sharding: The record of `local`. For a `DTensor`, it has the parts of the boxes that lie in this shard.
+        declared: The record of `tensor` as its module sees it in forward. It differs only for a `DTensor`.
         places: Every (module, attribute) that holds this tensor. Tied weights have several.
         aliases: The logical names that its later places would have given it.
     """
@@ -37,7 +40,13 @@ class Held:
     sharding: Sharding
     persistent: bool
     places: list[tuple[nn.Module, str]]
+    declared: Sharding
     aliases: list[str] = field(default_factory=list)
+
+    @property
+    def local(self) -> Tensor:
+        """The plain, detached tensor in which the boxes lie, to read or to write."""
+        return local_part(self.tensor)
 
 
 def _join(prefix: str, name: str) -> str:
@@ -92,6 +101,7 @@ def declared_shardings(module: nn.Module) -> dict[tuple[nn.Module, str], Shardin
 
 def held_tensors(module: nn.Module) -> list[Held]:
     """Every parameter and buffer once, in module order. A tied one goes by its first name."""
+    reshard(module)
     records = declared_shardings(module)
     found: dict[int, Held] = {}
     for prefix, owner in logical_modules(module):
@@ -109,8 +119,9 @@ def held_tensors(module: nn.Module) -> list[Held]:
             name = _join(prefix, attribute)
             _check_fit(name, tensor, record)
             persistent = attribute not in owner._non_persistent_buffers_set
+            record = replace(record, boxes=boxes)
             found[id(tensor)] = Held(
-                name, tensor, replace(record, boxes=boxes), persistent, [(owner, attribute)]
+                name, tensor, narrow(name, tensor, record), persistent, [(owner, attribute)], record
             )
     _check_names(list(found.values()))
     return list(found.values())
@@ -130,7 +141,7 @@ def _check_fit(name: str, tensor: Tensor, record: Sharding) -> None:
 
 def _check_tie(first: Held, boxes: tuple[Box, ...]) -> None:
     if [(b.shape, b.start, b.size) for b in boxes] != [
-        (b.shape, b.start, b.size) for b in first.sharding.boxes
+        (b.shape, b.start, b.size) for b in first.declared.boxes
     ]:
         raise LayoutError(
             f"{first.name} is tied to {boxes[0].name}, but the two modules shard it differently. Tie a "
@@ -141,7 +152,7 @@ def _check_tie(first: Held, boxes: tuple[Box, ...]) -> None:
 def _check_names(held: list[Held]) -> None:
     owners: dict[str, Held] = {}
     for entry in held:
-        for box in entry.sharding.boxes:
+        for box in entry.declared.boxes:
             if owners.setdefault(box.name, entry) is not entry:
                 raise LayoutError(
                     f"Two different tensors both have the logical name {box.name!r}. Rename one in "

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.errors import LayoutError
+from parallel_core.grad_owners import owner_of
 from parallel_core.group import Group, GroupLike
 from parallel_core.partition import split_ranges
 from parallel_core.randomness import Init
@@ -132,12 +133,24 @@ def box_along(shape: Sequence[int], dim: int, held: range, **options: Any) -> Bo
     return Box(tuple(shape), tuple(start), tuple(size), **options)
 
 
-def sum_partial_boxes(parts: Sequence[tuple[Box, Tensor]], group: Group) -> None:
-    """Add up, in place and in one all-reduce, the gradients of boxes that are partial over `group`.
+def sum_partial_boxes(parts: Sequence[tuple[Box, Tensor]]) -> None:
+    """Add up the gradients of partial boxes in place, in one all-reduce for each group.
 
     Each box is laid into its whole logical tensor, with zeros around it. That way ranks meet just those that
     hold the same box, and no smaller group is needed.
     """
+    while parts:
+        group = Group.of(parts[0][0].partial_over)
+        _sum_over([(box, grad) for box, grad in parts if _same(box.partial_over, group)], group)
+        parts = [(box, grad) for box, grad in parts if not _same(box.partial_over, group)]
+
+
+def _same(one: Group | None, other: Group) -> bool:
+    """`==`, in a form that torch.compile can trace."""
+    return one is not None and one._key == other._key
+
+
+def _sum_over(parts: Sequence[tuple[Box, Tensor]], group: Group) -> None:
     sizes = [torch.Size(box.shape).numel() for box, _ in parts]
     flat = parts[0][1].new_zeros(sum(sizes))
     offset = 0
@@ -152,14 +165,14 @@ class _CompleteGrad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, sharding: Sharding) -> Tensor:
         ctx.sharding = sharding
+        ctx.parameter = None if torch.compiler.is_compiling() else parameter
         return parameter.view_as(parameter)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        owner = None if ctx.parameter is None else owner_of(ctx.parameter)
+        if owner is not None and owner.defer(ctx.sharding.partial_boxes, grad):
+            return None, None
         grad = grad.clone(memory_format=torch.contiguous_format)
-        boxes = ctx.sharding.partial_boxes
-        while boxes:
-            group = boxes[0].partial_over
-            sum_partial_boxes([(box, box.view(grad)) for box in boxes if box.partial_over is group], group)
-            boxes = [box for box in boxes if box.partial_over is not group]
+        sum_partial_boxes([(box, box.view(grad)) for box in ctx.sharding.partial_boxes])
         return grad, None

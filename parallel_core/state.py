@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from parallel_core.comm.collectives import all_reduce, broadcast
 from parallel_core.comm.pending import as_bytes
 from parallel_core.comm.values import gather_bytes, gather_values
+from parallel_core.dtensors import is_dtensor, local_part
 from parallel_core.errors import CheckpointError, LayoutError
+from parallel_core.grad_owners import owner_of
 from parallel_core.group import Group
 from parallel_core.logical import Held, held_tensors, spread_groups
 from parallel_core.mesh import Mesh
@@ -26,25 +28,30 @@ class _Piece(NamedTuple):
 def full_state_dict(module: nn.Module) -> dict[str, Tensor]:
     """Collective. Every parameter and persistent buffer by logical name, whole, on the CPU of every rank."""
     held = [entry for entry in held_tensors(module) if entry.persistent]
-    return _gather_module(module, held, lambda entry: entry.tensor.detach())
+    return _gather_module(module, held, lambda entry: entry.local)
 
 
 def full_grads(module: nn.Module, *, mesh: Mesh | None = None) -> dict[str, Tensor]:
     """Collective. The gradients, as `full_state_dict` gives the weights.
 
     Frozen parameters are left out, and one that has no gradient yet gives zeros. With a mesh, the gradients
-    of the data ranks are added up. The module's own gradients are not changed.
+    of the data ranks are added up, unless FSDP2 has reduced them already; under DDP, pass none. The module's
+    own gradients are not changed.
     """
+    trained = [entry for entry in held_tensors(module) if entry.tensor.requires_grad]
+    return _gather_module(module, trained, lambda entry: local_grad(entry, mesh))
 
-    def gradient(entry: Held) -> Tensor:
-        grad = entry.tensor.grad
-        grad = torch.zeros_like(entry.tensor) if grad is None else grad.detach()
-        if mesh is None:
-            return grad
-        group = mesh.expert_dp if entry.sharding.expert else mesh.dp_cp
-        return all_reduce(grad.clone(memory_format=torch.contiguous_format), group).wait()
 
-    return _gather_module(module, [e for e in held_tensors(module) if e.tensor.requires_grad], gradient)
+def local_grad(entry: Held, mesh: Mesh | None) -> Tensor:
+    """Collective. The gradient of `entry.local`, wherever it is kept; with a mesh, summed over the data ranks."""
+    if (owner := owner_of(entry.tensor)) is not None:
+        grad = owner.read(to_sum=mesh is not None)
+    else:
+        grad = torch.zeros_like(entry.local) if entry.tensor.grad is None else local_part(entry.tensor.grad)
+    if mesh is None or is_dtensor(entry.tensor):
+        return grad
+    group = mesh.expert_dp if entry.sharding.expert else mesh.dp_cp
+    return all_reduce(grad.clone(memory_format=torch.contiguous_format), group).wait()
 
 
 def load_full_state_dict(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
@@ -54,9 +61,9 @@ def load_full_state_dict(module: nn.Module, tensors: Mapping[str, Tensor]) -> No
     is collective only if ranks hold different layers or experts.
     """
     held = [entry for entry in held_tensors(module) if entry.persistent]
-    shapes = {box.name: list(box.shape) for entry in held for box in entry.sharding.boxes}
+    shapes = {box.name: list(box.shape) for entry in held for box in entry.declared.boxes}
     aliases = [name for entry in held for name in entry.aliases]
-    experts = [group for entry in held if entry.sharding.expert for group in entry.sharding.split_over]
+    experts = [group for entry in held if entry.sharding.expert for group in entry.declared.split_over]
     spread = spread_groups(module)
     for groups in (dict.fromkeys(experts), spread):
         for group in groups:
@@ -78,7 +85,7 @@ def load_full_state_dict(module: nn.Module, tensors: Mapping[str, Tensor]) -> No
         _require_values(entry)
     for entry in held:
         for box in entry.sharding.boxes:
-            box.view(entry.tensor.detach()).copy_(tensors[box.name].detach()[box.slices])
+            box.view(entry.local).copy_(tensors[box.name].detach()[box.slices])
 
 
 def summarize(problems: Sequence[str], most: int = 8) -> str:

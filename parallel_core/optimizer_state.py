@@ -1,0 +1,60 @@
+"""How checkpoints read and write, parameter by parameter, the state of an optimizer that shards it.
+
+To save: `parameter_states()`, the entries of `param_groups` other than `"params"`, and `extra_state()`.
+To load: `allocate_state()`, then write into `parameter_states()` and `param_groups` in place, then
+`load_extra_state()`. None of these calls is collective.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ParameterState:
+    """This rank's share of one parameter's state. Every tensor is a view: writing to it changes the optimizer.
+
+    The spans of a parameter's data ranks tile it, or are all whole. A box that has copies on other ranks, over
+    tp or pp, has copies of its state there too.
+
+    Attributes:
+        span: The elements of `parameter.flatten()` that this rank owns. It may be empty.
+        master: Their fp32 master weights, flat; `None` if the parameter is wide enough to be its own master.
+            Where a master does not round to the parameter's value at the next step, the parameter wins. So
+            masters and weights can be loaded in either order, and masters can be left out.
+        moments: The state that has a value for each element, such as `exp_avg`; flat, of `len(span)`.
+        scalars: The rest, such as `step`: tensors or plain values that are equal on all the data ranks,
+            whatever their span. Assigning to a key changes the optimizer too. Both mappings are empty
+            until the parameter's first step.
+    """
+
+    span: range
+    master: Tensor | None
+    moments: Mapping[str, Tensor]
+    scalars: MutableMapping[str, Any]
+
+
+@runtime_checkable
+class ShardedOptimizer(Protocol):
+    """An optimizer whose `param_groups` list the model's own parameters, and whose state is sharded."""
+
+    param_groups: list[dict[str, Any]]
+
+    def parameter_states(self) -> dict[Tensor, ParameterState]:
+        """The state of each trained parameter, keyed by the model's own `Parameter`."""
+
+    def allocate_state(self, parameters: Iterable[Tensor]) -> None:
+        """Forget all moments and scalars, and make room for those of `parameters`, which must then be written.
+
+        The others are left as if they had never been stepped. Weights and masters do not change.
+        """
+
+    def extra_state(self) -> dict[str, Any]:
+        """What belongs to no parameter, such as the loss scale: JSON values that are equal on all ranks."""
+
+    def load_extra_state(self, state: Mapping[str, Any]) -> None:
+        """Restore what `extra_state` gave."""
