@@ -60,7 +60,7 @@ def bytes_moved(work: Callable[[], Any], width: int) -> tuple[Any, int]:
 def ratios(case: Case, width: int, rows: int = ROWS_PER_PROCESSOR) -> tuple[float, float]:
     """Bytes moved over the least possible, forward and backward."""
     inputs = case.inputs(rows, width, torch.bfloat16)
-    with mock.patch("parallel_kernels._triton.launch.describe", lambda _: Device(32, 1, 0)):
+    with mock.patch("parallel_kernels._triton.launch.describe", return_value=Device(32, 1, 0)):
         outputs, forward = bytes_moved(lambda: as_tuple(case.kernel(*inputs)), width)
         output_grads = [torch.randn_like(out) for out in outputs]
         _, backward = bytes_moved(lambda: torch.autograd.grad(outputs, inputs, output_grads), width)

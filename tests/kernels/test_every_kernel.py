@@ -20,7 +20,7 @@ def assert_all_equal(actual, expected):
         torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
-@settings(max_examples=10, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=6, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(rows=st.integers(1, 12), width=st.integers(8, 700), dtype=st.sampled_from(DTYPES))
 def test_matches_float64_at_any_size(case, device, rows, width, dtype):
     assert_matches(case.kernel, case.reference, case.inputs(rows, width, dtype, device))

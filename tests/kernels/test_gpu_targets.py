@@ -55,7 +55,7 @@ def compile_launches(case, name, width, dtype):
     with (
         kernels.use_backend("triton"),
         mock.patch.object(JITFunction, "run", run),
-        mock.patch("parallel_kernels._triton.launch.describe", lambda _: device),
+        mock.patch("parallel_kernels._triton.launch.describe", return_value=device),
     ):
         inputs = case.inputs(4 if case.name == "linear_cross_entropy" else 8192, width, dtype, "meta")
         outputs = as_tuple(case.kernel(*inputs))

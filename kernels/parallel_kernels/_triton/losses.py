@@ -85,8 +85,8 @@ def logits_statistics(
     width = logits.shape[-1]
     cols = min(max(power_of_two(width), _RUN), _MAX_COLS)
     arguments = (statistics, *strided_rows(logits), vector(target), start, ignore_index, width)
-    constants = {"RUNS": cols // _RUN, "RUN": _RUN, "WITH_SUM": with_sum}
-    launch(_logits_statistics, len(target), *arguments, **constants, num_warps=warps_for(logits.device, cols))
+    constants = (cols // _RUN, _RUN, with_sum)
+    launch(_logits_statistics, len(target), *arguments, *constants, num_warps=warps_for(logits.device, cols))
 
 
 def logits_gradient(

@@ -9,7 +9,8 @@ from torch import Tensor
 from parallel_kernels.backend import exporting
 from parallel_kernels.rows import as_rows, wide_dtype
 
-_ELEMENTS_PER_THREAD = 2**17
+# Sized for the last-level cache: smaller blocks lose more to the cost of each call than they gain.
+_ELEMENTS_PER_THREAD = 2**20
 # On a GPU the blocks only bound the fp32 temporaries.
 _DEVICE_ELEMENTS = 2**26
 
@@ -38,6 +39,21 @@ def column_sums_for(out: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 def store(out: Tensor | None, value: Tensor | None) -> None:
-    """Copy a result that is only sometimes wanted."""
-    if out is not None and value is not None:
+    """Copy a result, unless it is not wanted or is in its place already."""
+    if out is not None and value is not None and value is not out:
         out.copy_(value)
+
+
+def workspace(out: Tensor) -> Tensor:
+    """Where to compute `out` in at least fp32: in `out` itself if that is wide enough."""
+    return out if out.dtype == wide_dtype(out) else torch.empty_like(out, dtype=torch.float32)
+
+
+def can_adopt(out: Tensor) -> bool:
+    """Whether `adopt` may be used, so that an operator which allocates its result needs no copy."""
+    return out.dtype == wide_dtype(out) and out.numel() > 0 and not exporting()
+
+
+def adopt(out: Tensor, result: Tensor) -> None:
+    """Give a whole output the memory of a fresh, contiguous result."""
+    out.set_(result.view(out.shape))

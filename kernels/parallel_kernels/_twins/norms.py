@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import column_sums_for, row_blocks, store, widen
+from parallel_kernels._twins.blocks import (
+    adopt,
+    can_adopt,
+    column_sums_for,
+    row_blocks,
+    store,
+    widen,
+    workspace,
+)
 
 
 def norm_forward(
@@ -21,6 +29,13 @@ def norm_forward(
     width = x.shape[-1]
     weight = None if weight is None else weight.to(rstd.dtype)
     bias = None if bias is None else bias.to(rstd.dtype)
+    if mean is not None and can_adopt(normed):
+        if residual is not None:
+            x = torch.add(x, residual, out=summed)
+        results = torch.native_layer_norm(x, (width,), weight, bias, eps)
+        for out, result in zip((normed, mean, rstd), results, strict=True):
+            adopt(out, result)
+        return
     means = None if mean is None else mean[:, None]
     blocks = row_blocks(x, residual, normed, summed, means, rstd[:, None])
     for rows, residual_rows, out, summed_rows, mean_rows, rstd_rows in blocks:
@@ -34,10 +49,8 @@ def norm_forward(
             continue
         scale = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_().div_(width).add_(eps).rsqrt_()
         rstd_rows.copy_(scale)
-        if weight is None:
-            torch.mul(rows, scale, out=out)
-        else:
-            torch.mul(rows * scale, weight, out=out)
+        result = torch.mul(rows, scale, out=workspace(out))
+        store(out, result if weight is None else result.mul_(weight))
 
 
 def norm_backward(
@@ -52,28 +65,34 @@ def norm_backward(
     rstd: Tensor,
     *_dtypes: torch.dtype | None,
 ) -> None:
-    width = x.shape[-1]
     weight_sums, bias_sums = column_sums_for(weight_grad, x), column_sums_for(bias_grad, x)
-    weight = rstd.new_ones(width) if weight is None else weight.to(rstd.dtype)
+    width = x.shape[-1]
+    scales = rstd.new_ones(width) if weight is None else weight.to(rstd.dtype)
     wanted = [True, weight_grad is not None, bias_grad is not None]
     means = torch.zeros_like(rstd) if mean is None else mean
-    blocks = row_blocks(x, grad, summed_grad, x_grad, means[:, None], rstd[:, None])
-    for rows, grad_rows, summed_rows, out, mean_rows, rstd_rows in blocks if x.numel() else ():
-        grad_rows = widen(grad_rows).contiguous()
+
+    def gradient(
+        rows: Tensor, grad: Tensor, summed_grad: Tensor | None, means: Tensor, rstd: Tensor
+    ) -> Tensor:
+        grad = widen(grad).contiguous()
         # The operator takes only the shape and the type of its bias, so the weight can stand in for it.
         result, weight_part, bias_part = torch.ops.aten.native_layer_norm_backward.default(
-            grad_rows, widen(rows), (width,), mean_rows, rstd_rows, weight, weight, wanted
+            grad, widen(rows), (width,), means, rstd, scales, scales, wanted
         )
         if mean is None:
             # RMSNorm's gradient is LayerNorm's at a mean of 0, without the term for the mean's own gradient.
-            result.add_((grad_rows @ weight)[:, None].mul_(rstd_rows).div_(width))
-        if summed_rows is None:
-            out.copy_(result)
-        else:
-            torch.add(result, summed_rows, out=out)
+            result.add_((grad @ scales).view(rstd.shape).mul_(rstd).div_(width))
         if weight_sums is not None:
-            weight_sums += weight_part
+            weight_sums.add_(weight_part)
         if bias_sums is not None:
-            bias_sums += bias_part
+            bias_sums.add_(bias_part)
+        return result if summed_grad is None else result.add_(summed_grad)
+
+    if can_adopt(x_grad):
+        shape = (*x.shape[:-1], 1)
+        adopt(x_grad, gradient(x, grad, summed_grad, means.view(shape), rstd.view(shape)))
+    elif x.numel():
+        for out, *block in row_blocks(x_grad, x, grad, summed_grad, means[:, None], rstd[:, None]):
+            out.copy_(gradient(*block))
     store(weight_grad, weight_sums)
     store(bias_grad, bias_sums)
