@@ -17,6 +17,7 @@ class DeclaredModule(nn.Module):
 
     Args:
         records: A record for each parameter, or `None` for one that is switched off.
+        shapes: Local shapes, where a record's boxes may not tell them: a rank can hold no box at all.
         copies: The group whose ranks hold copies of some random box, if any do.
     """
 
@@ -24,6 +25,7 @@ class DeclaredModule(nn.Module):
         self,
         records: dict[str, Sharding | None],
         *,
+        shapes: dict[str, tuple[int, ...]] | None = None,
         copies: Group | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -32,7 +34,8 @@ class DeclaredModule(nn.Module):
         self._records = {name: record for name, record in records.items() if record is not None}
         self._copies = copies
         for name, record in records.items():
-            values = None if record is None else torch.empty(record.local_shape, device=device, dtype=dtype)
+            shape = None if record is None else (shapes or {}).get(name) or record.local_shape
+            values = None if shape is None else torch.empty(shape, device=device, dtype=dtype)
             self.register_parameter(name, None if values is None else nn.Parameter(values))
         self.reset_parameters()
 

@@ -6,6 +6,7 @@ from parallel_kernels.drop import dropout
 from parallel_kernels.linear_loss import linear_cross_entropy
 from parallel_kernels.losses import VocabShard, cross_entropy
 from parallel_kernels.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from parallel_kernels.permutation import combine, permute
 from parallel_kernels.rotary import rope
 from parallel_kernels.softmax import masked_softmax
 
@@ -15,12 +16,14 @@ __all__ = [
     "add_rms_norm",
     "backend_for",
     "bias_gelu",
+    "combine",
     "cross_entropy",
     "dropout",
     "geglu",
     "layer_norm",
     "linear_cross_entropy",
     "masked_softmax",
+    "permute",
     "rms_norm",
     "rope",
     "swiglu",

@@ -10,7 +10,14 @@ from parallel_kernels.errors import ConfigError, InputError
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def check_ids(ids: Tensor, size: int, *, what: str, ignore_index: int | None = None) -> None:
+def check_ids(
+    ids: Tensor,
+    size: int,
+    *,
+    what: str,
+    ignore_index: int | None = None,
+    advice: str = "Check that the vocabulary size fits the tokenizer.",
+) -> None:
     """Require every id to be in `range(size)` or equal to `ignore_index`.
 
     On CPU a bad id raises `InputError` at once. On a GPU it trips a device-side assertion later, so the
@@ -21,6 +28,7 @@ def check_ids(ids: Tensor, size: int, *, what: str, ignore_index: int | None = N
         size: The number of valid ids.
         what: The name of the argument, for the message.
         ignore_index: One more value that is allowed.
+        advice: What the message tells the user to do.
     """
     if ids.dtype not in (torch.int64, torch.int32):
         raise InputError(
@@ -39,7 +47,7 @@ def check_ids(ids: Tensor, size: int, *, what: str, ignore_index: int | None = N
         ignored = "" if ignore_index is None else f", or {ignore_index} to be ignored"
         raise InputError(
             f"{what} holds {ids[tuple(first)].item()} at index {first} ({len(bad):,} out of range in all). "
-            f"Ids must be from 0 to {size - 1}{ignored}. Check that the vocabulary size fits the tokenizer."
+            f"Ids must be from 0 to {size - 1}{ignored}. {advice}"
         ) from None
 
 

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 import parallel_kernels as kernels
+from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
 from parallel_core.dropout import Dropout
 from parallel_core.errors import ConfigError, require_choice, require_positive
 from parallel_core.group import Group, GroupLike
 from parallel_core.randomness import Constant, Init, fold
-from parallel_core.transformer import masks, recompute, scores
+from parallel_core.transformer import masks, scores
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.rotary import Rotary
 from parallel_core.transformer.sequences import Sequences

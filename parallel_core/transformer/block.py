@@ -8,12 +8,13 @@ from typing import Any, Literal, TypeAlias, get_args
 import torch
 from torch import Tensor, nn
 
+from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.dropout import Dropout
 from parallel_core.errors import ConfigError, require_choice
 from parallel_core.group import Group
-from parallel_core.transformer import recompute
+from parallel_core.moe import Experts, MoE, MoEOutput
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.mlp import MLP, is_untouched
 from parallel_core.transformer.sequences import Sequences
@@ -49,7 +50,8 @@ class Block(nn.Module):
 
     Args:
         attention: The attention layer.
-        mlp: An `MLP`, or any module that takes and returns hidden states laid out in the same way.
+        mlp: An `MLP`, or any module that takes and returns hidden states laid out in the same way. With a
+            `moe.MoE`, the block returns a `moe.MoEOutput` whose `output` is the hidden states.
         norm: `"layer"` or `"rms"`.
         eps: The norms' epsilon.
         dropout: The probability of dropping an element of either branch, before it joins the residual.
@@ -70,8 +72,15 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         group, sequence_parallel = attention.group, attention.sequence_parallel
-        if isinstance(mlp, MLP) and (mlp.group != group or mlp.sequence_parallel != sequence_parallel):
-            raise ConfigError("attention and mlp must have the same group and the same sequence_parallel.")
+        if isinstance(mlp, MLP | MoE):
+            theirs = mlp.tp_group if isinstance(mlp, MoE) else mlp.group
+            if (
+                theirs != group and theirs.size * group.size > 1
+            ) or mlp.sequence_parallel != sequence_parallel:
+                raise ConfigError(
+                    "attention and mlp must have the same group (for an MoE, its tp_group) and the same "
+                    "sequence_parallel."
+                )
         like = next(attention.parameters())
         norms = partial(make_norm, norm, attention.hidden, eps, group, sequence_parallel)
         dropouts = partial(Dropout, dropout, group=group, sequence_parallel=sequence_parallel)
@@ -93,10 +102,10 @@ class Block(nn.Module):
         require_choice("recompute", mode, get_args(Recompute))
         self._recompute = mode
         for part in self.modules():
-            if isinstance(part, Attention | MLP):
+            if isinstance(part, Attention | MLP | Experts):
                 part.selective = mode == "selective"
 
-    def forward(self, x: Tensor, sequences: Sequences | None = None) -> Tensor:
+    def forward(self, x: Tensor, sequences: Sequences | None = None) -> Tensor | MoEOutput:
         """Apply the layer. `sequences` is as for `Attention`."""
         sequences = sequences or Sequences()
         keys = None
@@ -108,7 +117,7 @@ class Block(nn.Module):
             return recompute.checkpoint(self._layer, x, sequences, keys)
         return self._layer(x, sequences, keys)
 
-    def _layer(self, x: Tensor, sequences: Sequences, keys: Tensor | None) -> Tensor:
+    def _layer(self, x: Tensor, sequences: Sequences, keys: Tensor | None) -> Tensor | MoEOutput:
         selective = self._recompute == "selective"
         mine = None if keys is None else local_share(keys, self.attention_dropout)
         first, second = partial(_normed, self.attention_norm), partial(_normed, self.mlp_norm)
@@ -127,9 +136,25 @@ class Block(nn.Module):
         else:
             x = self.attention_dropout(branch, mine, residual=x)
             normed = recompute.cheap(selective, second, x)
+        # Looked for in each call, since the mlp may have been wrapped or replaced.
+        routed = any(isinstance(part, MoE) for part in self.mlp.modules())
         with recompute.rebuilt(selective, normed, second, x):
-            branch = self.mlp(normed)
+            branch = self.mlp(normed, **self._membership(x, sequences)) if routed else self.mlp(normed)
+        if isinstance(branch, MoEOutput):
+            return branch._replace(output=self.mlp_dropout(branch.output, mine, residual=x))
         return self.mlp_dropout(branch, mine, residual=x)
+
+    def _membership(self, x: Tensor, sequences: Sequences) -> dict[str, Any]:
+        """What an `MoE` needs to know of this rank's tokens."""
+        tokens = whole_tokens(x, self.mlp_dropout)
+        ids, count, real = sequences.remember(
+            ("membership", tokens, x.device), lambda: sequences.membership(tokens, x.device)
+        )
+        return {
+            "padding_mask": None if real is None else local_share(real, self.mlp_dropout),
+            "sequence_ids": local_share(ids, self.mlp_dropout),
+            "num_sequences": count,
+        }
 
     def extra_repr(self) -> str:
         return f"recompute={self._recompute!r}"

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, get_args
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-import parallel_kernels as kernels
+from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
+from parallel_core.backends.activation import Activation, activate, inner_unit
 from parallel_core.errors import require_choice, require_positive
 from parallel_core.group import Group, GroupLike
 from parallel_core.randomness import Constant, Init
-from parallel_core.transformer import recompute
-
-Activation: TypeAlias = Literal["gelu", "gelu_tanh", "silu", "relu"]
 
 
 def is_untouched(module: nn.Module, kinds: type | tuple[type, ...]) -> bool:
@@ -71,8 +68,7 @@ class MLP(nn.Module):
         self.selective = False
         linear: dict[str, Any] = {"group": group, "sequence_parallel": sequence_parallel, "init": init}
         linear |= {"bias_init": init and Constant(0), "device": device, "dtype": dtype}
-        # Shares that are multiples of 8 keep GPU matmuls on their fast path when the group does not divide.
-        linear["unit"] = 8 if ffn_hidden % 8 == 0 and ffn_hidden >= 64 * self.group.size else 1
+        linear["unit"] = inner_unit(ffn_hidden, self.group.size)
         widths = {"gate": ffn_hidden, "up": ffn_hidden} if gated else ffn_hidden
         self.up = tp.ColumnParallelLinear(hidden, widths, bias, **linear)
         self.down = tp.RowParallelLinear(ffn_hidden, hidden, bias, **linear)
@@ -93,17 +89,7 @@ class MLP(nn.Module):
             return self.down(inner)
 
     def _activate(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.activation in ("gelu", "gelu_tanh"):
-            form: Literal["tanh", "none"] = "tanh" if self.activation == "gelu_tanh" else "none"
-            if self.gated:
-                return kernels.geglu(x, None, approximate=form)
-            return kernels.bias_gelu(x, bias, approximate=form).to(x.dtype)
-        if self.activation == "silu":
-            return kernels.swiglu(x, None) if self.gated else F.silu(x)
-        if self.gated:
-            gate, up = x.tensor_split(2, -1)
-            return F.relu(gate) * up
-        return F.relu(x)
+        return activate(self.activation, self.gated, x, bias)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, gated={self.gated}"

@@ -171,6 +171,20 @@ class Sequences:
             [torch.arange(run.length, device=device).expand(run.count, -1) for run in runs], tokens
         )
 
+    def membership(self, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, int, Tensor | None]:
+        """Each token's sequence, the number of sequences, and which tokens are real (`None` if all are)."""
+        runs = self.runs(tokens)
+        ids = [
+            torch.arange(first, first + count, device=device)[:, None].expand(count, length)
+            for _, first, count, length in runs
+        ]
+        real = None
+        if self.padding_mask is not None:
+            real = self.per_token("padding_mask", self.padding_mask.to(device), tokens).bool()
+        elif (covered := sum([run.count * run.length for run in runs])) < math.prod(tokens):
+            real = torch.arange(tokens[0], device=device) < covered
+        return self.join(ids, tokens), runs[-1].first_sequence + runs[-1].count, real
+
     def keys_for(self, dropout: Dropout, tokens: Sequence[int], device: torch.device) -> Tensor:
         """Each token's dropout key, laid out as the hidden states are. Without sample ids, `dropout` counts."""
         if self.sample_ids is None:

@@ -1,0 +1,285 @@
+"""Sends tokens to the ranks that hold their experts and brings the results back (Lepikhin et al. 2020)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import parallel_kernels as kernels
+from parallel_core.comm.collectives import all_gather
+from parallel_core.comm.row_exchange import RowExchange
+from parallel_core.errors import ConfigError, InputError, require_positive
+from parallel_core.group import Group, GroupLike
+from parallel_core.moe.placement import by_expert, place
+from parallel_core.partition import split_ranges
+from parallel_kernels.checks import check_floats, check_operand
+
+
+class _Traffic(NamedTuple):
+    """What the ranks have agreed on for one call."""
+
+    send: list[int]  # Rows for each rank of the group.
+    receive: list[int]  # Rows from each.
+    shares: list[int]  # All the rows that each rank of the expert_tp group receives.
+    counts: list[int]  # Rows for each local expert, from all of those.
+    blocks: Tensor  # On the device: the same by source, `[sources, local experts]`.
+    tokens_train: bool  # On any rank.
+    experts_train: bool
+
+
+@dataclass(frozen=True, eq=False)
+class TokenRoute:
+    """What `dispatch` did, for `combine` to undo.
+
+    Attributes:
+        tokens_per_expert: int64 `[num_experts]`: how many of this rank's tokens each expert took.
+        dropped: An int64 scalar: how many of this rank's choices found their expert full.
+    """
+
+    tokens_per_expert: Tensor
+    dropped: Tensor
+    _slots: Tensor
+    _regrouping: Tensor | None
+    _traffic: _Traffic
+    _link: Tensor | None
+
+
+def check_capacity(capacity: int | None, capacity_factor: float | None) -> None:
+    if capacity is not None and capacity_factor is not None:
+        raise ConfigError(
+            f"capacity={capacity} and capacity_factor={capacity_factor} are both set. Keep one."
+        )
+    if capacity is not None:
+        require_positive(capacity=capacity)
+    if capacity_factor is not None and not (
+        isinstance(capacity_factor, int | float) and 0 < capacity_factor < math.inf
+    ):
+        raise ConfigError(f"capacity_factor must be a positive, finite number, but is {capacity_factor!r}.")
+
+
+class TokenDispatcher:
+    """The communication of a mixture of experts, for use with any experts.
+
+    Every rank calls `dispatch`, runs its experts on the rows, and calls `combine`. The number of tokens may differ
+    between ranks, and be 0. A rank's experts may skip empty inputs, or be frozen: backward still meets the others.
+
+    |                          | forward                           | backward      | host syncs |
+    |--------------------------|-----------------------------------|---------------|------------|
+    | dropless, or by a factor | 1 count exchange, 2 all-to-alls   | 2 all-to-alls | 1          |
+    | fixed `capacity`         | 1 check of the ids, 2 all-to-alls | 2 all-to-alls | 0          |
+
+    Args:
+        num_experts: The number of experts on all ranks together. The first ranks hold one more; some may hold none.
+        group: The ranks that hold different experts.
+        expert_tp_group: Ranks that hold different parts of the same experts, and bring different tokens. They all
+            get the same rows, and `combine` adds up their results. It repeats each collective on that group.
+        capacity: The most tokens that one expert takes from one rank in one call; later ones are dropped. Every
+            expert gets exactly that many rows from each rank, padded with zeros, so no shape depends on the data.
+        capacity_factor: The same limit as a multiple of the even share, tokens × k / experts, rounded up.
+            Nothing is padded.
+
+    Attributes:
+        local_experts: The `range` of experts that this rank holds.
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        *,
+        group: GroupLike,
+        expert_tp_group: GroupLike = None,
+        capacity: int | None = None,
+        capacity_factor: float | None = None,
+    ) -> None:
+        require_positive(num_experts=num_experts)
+        check_capacity(capacity, capacity_factor)
+        self.num_experts, self.capacity, self.capacity_factor = num_experts, capacity, capacity_factor
+        self.group, self.expert_tp_group = Group.of(group), Group.of(expert_tp_group)
+        self._ranges = split_ranges(num_experts, self.group.size)
+        self.local_experts = self._ranges[self.group.rank]
+
+    def dispatch(
+        self,
+        tokens: Tensor,
+        expert_ids: Tensor,
+        *,
+        padding_mask: Tensor | None = None,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> tuple[Tensor, Tensor, TokenRoute]:
+        """Collective. Send each token to its experts. An id out of range raises on every rank.
+
+        Args:
+            tokens: `[T, hidden]`.
+            expert_ids: int64 or int32 `[T, k]`.
+            padding_mask: Boolean `[T]`, true at real tokens. The others go nowhere, and combine to zeros.
+            meanwhile: Called while the rows travel. Its backward runs while their gradients do.
+
+        Returns:
+            The rows `[R, hidden]`, sorted by local expert; how many each local expert has, as int64 on the CPU;
+            and the route.
+        """
+        check_floats(tokens, what="tokens")
+        if tokens.ndim != 2 or expert_ids.ndim != 2 or expert_ids.shape[0] != tokens.shape[0]:
+            raise InputError(
+                f"tokens has shape {list(tokens.shape)} and expert_ids {list(expert_ids.shape)}. "
+                "They must be [T, hidden] and [T, k]."
+            )
+        check_operand(
+            expert_ids, expert_ids.shape, tokens, what="expert_ids", dtypes=(torch.int64, torch.int32)
+        )
+        check_operand(padding_mask, tokens.shape[:1], tokens, what="padding_mask", dtypes=(torch.bool,))
+        return self._dispatch(tokens, expert_ids, padding_mask, meanwhile, trusted=False, experts_train=True)
+
+    def _dispatch(
+        self,
+        tokens: Tensor,
+        expert_ids: Tensor,
+        mask: Tensor | None,
+        meanwhile: Callable[[], object] | None,
+        *,
+        trusted: bool,
+        experts_train: bool,
+    ) -> tuple[Tensor, Tensor, TokenRoute]:
+        """`trusted` ids come from a top-k, and so are in range."""
+        routed, stray = None if mask is None else mask[:, None], None
+        if not trusted:
+            outside = (expert_ids < 0) | (expert_ids >= self.num_experts)
+            stray = (outside if routed is None else outside & routed).sum()
+            routed = ~outside if routed is None else ~outside & routed
+        limit = self._limit(expert_ids, mask)
+        slots, kept, dropped = place(expert_ids, routed, self.num_experts, limit=limit, stride=self.capacity)
+        if self.capacity is None:
+            traffic = self._exchange_counts(kept, stray, tokens.requires_grad, experts_train)
+        else:
+            traffic = self._fixed_traffic(self.capacity, stray, tokens.device)
+
+        rows = kernels.permute(tokens, slots, sum(traffic.send), gaps=self.capacity is not None)
+        anchor = _anchor(tokens, traffic.tokens_train)
+        exchange = RowExchange(rows, self.group, send=traffic.send, receive=traffic.receive, after=anchor)
+        try:
+            if meanwhile is not None:
+                meanwhile()
+        finally:  # A recomputation ends by an exception, as soon as it has what it needs.
+            rows = exchange.wait()
+        if (parts := self.expert_tp_group.size) > 1:
+            send = [rows.shape[0]] * parts
+            exchange = RowExchange(
+                rows.repeat(parts, 1),
+                self.expert_tp_group,
+                send=send,
+                receive=traffic.shares,
+                after=exchange.link,
+            )
+            rows = exchange.wait()
+        regrouping = None
+        if min(traffic.blocks.shape) > 1:
+            regrouping = by_expert(traffic.blocks, rows.shape[0])
+            rows = kernels.permute(rows, regrouping, rows.shape[0], gaps=False)
+        link = exchange.link if traffic.tokens_train else _anchor(tokens, traffic.experts_train)
+        counts = torch.tensor(traffic.counts, dtype=torch.int64, device="cpu")
+        return rows, counts, TokenRoute(kept, dropped, slots, regrouping, traffic, link)
+
+    def combine(self, expert_rows: Tensor, weights: Tensor, route: TokenRoute) -> Tensor:
+        """Collective. Return the results to their tokens, and add up each token's by weight.
+
+        Args:
+            expert_rows: `[R, width]`, in the order of the rows that `dispatch` gave.
+            weights: `[T, k]`. A choice that was dropped adds nothing, and the others are not scaled up.
+            route: From the matching `dispatch`.
+
+        Returns:
+            `[T, width]`, in the dtype of `expert_rows`.
+        """
+        traffic, link, rows = route._traffic, route._link, expert_rows
+        if rows.ndim != 2 or rows.shape[0] != sum(traffic.counts):
+            raise InputError(
+                f"expert_rows has shape {list(rows.shape)}, but dispatch gave {sum(traffic.counts)} rows. "
+                "Return one row for each, in the same order."
+            )
+        check_operand(weights, route._slots.shape, rows, what="weights")
+        if route._regrouping is not None:
+            rows = kernels.combine(rows, route._regrouping, gaps=False)
+        if (parts := self.expert_tp_group.size) > 1:
+            mine = sum(traffic.receive)
+            exchange = RowExchange(
+                rows, self.expert_tp_group, send=traffic.shares, receive=[mine] * parts, after=link
+            )
+            rows = exchange.wait().unflatten(0, (parts, mine)).sum(0, dtype=rows.dtype)
+            link = exchange.link
+        rows = RowExchange(rows, self.group, send=traffic.receive, receive=traffic.send, after=link).wait()
+        return kernels.combine(rows, route._slots, weights, gaps=self.capacity is not None)
+
+    def _limit(self, expert_ids: Tensor, mask: Tensor | None) -> Tensor | int | None:
+        if self.capacity_factor is None:
+            return self.capacity
+        tokens, top_k = expert_ids.shape
+        real = expert_ids.new_full((), tokens) if mask is None else mask.sum()
+        share = (real * top_k).double() * self.capacity_factor / self.num_experts
+        return share.ceil().clamp(max=expert_ids.numel()).long()
+
+    def _from_all(self, values: Tensor) -> Tensor:
+        """Every rank's `values` as one row each, in the order in which their tokens arrive."""
+        return all_gather(all_gather(values[None], self.group).wait(), self.expert_tp_group).wait()
+
+    def _exchange_counts(
+        self, kept: Tensor, stray: Tensor | None, tokens_train: bool, experts_train: bool
+    ) -> _Traffic:
+        # What else the ranks must agree on travels with the counts, and so costs nothing.
+        notes = [kept.new_zeros(()) if stray is None else stray]
+        notes += [
+            kept.new_full((), flag and torch.is_grad_enabled()) for flag in (tokens_train, experts_train)
+        ]
+        table = self._from_all(torch.cat([kept, torch.stack(notes)]))
+        blocks = table[:, self.local_experts.start : self.local_experts.stop]
+        parts = [kept, blocks.sum(0), blocks.sum(1), table[:, -3], table[:, -2:].amax(0)]
+        read = iter(torch.cat(parts).tolist())
+        mine, counts, arriving, strays, train = ([next(read) for _ in range(len(part))] for part in parts)
+        if any(strays):
+            raise self._stray_ids(strays)
+        size = self.group.size
+        by_part = [arriving[first : first + size] for first in range(0, len(arriving), size)]
+        send = [sum(mine[held.start : held.stop]) for held in self._ranges]
+        receive, shares = by_part[self.expert_tp_group.rank], list(map(sum, by_part))
+        return _Traffic(send, receive, shares, counts, blocks, bool(train[0]), bool(train[1]))
+
+    def _fixed_traffic(self, capacity: int, stray: Tensor | None, device: torch.device) -> _Traffic:
+        if stray is not None:
+            strays = self._from_all(stray)
+            try:
+                torch._assert_async(~strays.any(), "expert_ids holds an id out of range")
+            except RuntimeError:
+                if not strays.is_cpu:
+                    raise
+                raise self._stray_ids(strays.tolist()) from None
+        local, size, parts = len(self.local_experts), self.group.size, self.expert_tp_group.size
+        return _Traffic(
+            send=[len(held) * capacity for held in self._ranges],
+            receive=[local * capacity] * size,
+            shares=[local * capacity * size] * parts,
+            counts=[capacity * size * parts] * local,
+            blocks=torch.full((size * parts, local), capacity, device=device),
+            # With no sync, a rank can't learn that nobody wants a gradient.
+            tokens_train=True,
+            experts_train=True,
+        )
+
+    def _stray_ids(self, strays: list[int]) -> InputError:
+        source, count = next((source, count) for source, count in enumerate(strays) if count)
+        part, rank = divmod(source, self.group.size)
+        where = f"rank {rank} of the group" + (
+            f" at expert_tp rank {part}" if self.expert_tp_group.size > 1 else ""
+        )
+        return InputError(
+            f"On {where}, expert_ids holds {count:,} id(s) out of range. Ids must be from 0 to "
+            f"{self.num_experts - 1}; leave a token out with padding_mask."
+        )
+
+
+def _anchor(like: Tensor, wanted: bool) -> Tensor | None:
+    """Puts an exchange into the graph of a rank that has no gradient of its own to send."""
+    return like.new_empty(0).requires_grad_() if wanted else None

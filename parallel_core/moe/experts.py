@@ -1,0 +1,169 @@
+"""This rank's experts, as stacks of weights that one grouped product serves."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core import recompute
+from parallel_core.backends import grouped_matmul
+from parallel_core.backends.activation import Activation, activate, inner_unit
+from parallel_core.backends.grouped_matmul import Segments
+from parallel_core.backends.matmul import compute_dtype
+from parallel_core.comm.host_syncs import host_list
+from parallel_core.declared import DeclaredModule
+from parallel_core.errors import InputError, require_choice, require_positive
+from parallel_core.group import Group, GroupLike
+from parallel_core.partition import split_ranges
+from parallel_core.randomness import Constant, Init, Uniform
+from parallel_core.sharding import Sharding, box_along
+from parallel_core.weight_grads import Route
+
+
+class Experts(DeclaredModule):
+    """MLPs that each take their own run of rows, as `TokenDispatcher.dispatch` gives them. Nothing is sent.
+
+    | parameter     | local shape                   | logical tensors of expert `e`      |
+    |---------------|-------------------------------|------------------------------------|
+    | `up_weight`   | `[local, 2 × ffn / n, hidden]` | `e.gate.weight` and `e.up.weight` |
+    | `down_weight` | `[local, hidden, ffn / n]`    | `e.down.weight`                    |
+
+    Here n is the size of `expert_tp_group`. Plain experts have no gate. An expert with no rows gets zero gradients.
+
+    Args:
+        hidden: The width of input and output.
+        ffn_hidden: Each expert's inner width.
+        num_experts: The number of experts on all ranks together.
+        group: The ranks that hold different experts.
+        expert_tp_group: The ranks that split each expert's inner width. Each returns a partial sum.
+        activation: `"silu"`, `"gelu"`, `"gelu_tanh"` or `"relu"`.
+        gated: Compute `activation(gate(x)) * up(x)`.
+        bias: Whether the linears have biases, `up_bias` and `down_bias`.
+        init: The weights' distribution, with which biases start at 0. By default, those of `nn.Linear`.
+        device: As for `nn.Linear`.
+        dtype: As for `nn.Linear`.
+
+    Attributes:
+        local_experts: The `range` of experts that this rank holds.
+        selective: Compute the activation again in backward, in place of keeping it.
+    """
+
+    up_weight: nn.Parameter
+    down_weight: nn.Parameter
+    up_bias: nn.Parameter | None
+    down_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        hidden: int,
+        ffn_hidden: int,
+        num_experts: int,
+        *,
+        group: GroupLike,
+        expert_tp_group: GroupLike = None,
+        activation: Activation = "silu",
+        gated: bool = True,
+        bias: bool = False,
+        init: Init | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        require_positive(hidden=hidden, ffn_hidden=ffn_hidden, num_experts=num_experts)
+        require_choice("activation", activation, get_args(Activation))
+        group, splitters = Group.of(group), Group.of(expert_tp_group)
+        local = split_ranges(num_experts, group.size)[group.rank]
+        inner = split_ranges(ffn_hidden, splitters.size, unit=inner_unit(ffn_hidden, splitters.size))[
+            splitters.rank
+        ]
+        ups = ("gate", "up") if gated else ("up",)
+
+        def stack(
+            parts: tuple[str, ...], kind: str, shape: tuple[int, ...], dim: int, held: range
+        ) -> Sharding:
+            boxes = [
+                box_along(
+                    shape,
+                    dim,
+                    held,
+                    name=f"{expert}.{part}.{kind}",
+                    local_start=(index, order * len(held), *[0] * (len(shape) - 1)),
+                )
+                for index, expert in enumerate(local)
+                for order, part in enumerate(parts)
+            ]
+            default = Uniform((hidden if parts is ups else ffn_hidden) ** -0.5)
+            chosen = default if init is None else init if kind == "weight" else Constant(0)
+            return Sharding(tuple(boxes), split_over=(splitters, group), init=chosen, expert=True)
+
+        records = {
+            "up_weight": stack(ups, "weight", (ffn_hidden, hidden), 0, inner),
+            "up_bias": stack(ups, "bias", (ffn_hidden,), 0, inner) if bias else None,
+            "down_weight": stack(("down",), "weight", (hidden, ffn_hidden), 1, inner),
+            "down_bias": stack(("down",), "bias", (hidden,), 0, range(hidden)) if bias else None,
+        }
+        # A rank with no expert has no box to tell the shapes from.
+        count, width = len(local), len(ups) * len(inner)
+        shapes = {"up_weight": (count, width, hidden), "up_bias": (count, width)}
+        shapes |= {"down_weight": (count, hidden, len(inner)), "down_bias": (count, hidden)}
+        super().__init__(
+            records, shapes=shapes, copies=splitters if bias else None, device=device, dtype=dtype
+        )
+        self.hidden, self.ffn_hidden, self.num_experts = hidden, ffn_hidden, num_experts
+        self.group, self.expert_tp_group, self.local_experts = group, splitters, local
+        self.activation, self.gated, self.selective = activation, gated, False
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Apply local expert i to the next `counts[i]` of the rows `[R, hidden]`. Keep `counts` on the CPU."""
+        self._check_width(rows, self.hidden)
+        sizes = host_list(counts)
+        fits = counts.shape == (len(self.local_experts),) and not counts.is_floating_point()
+        if rows.ndim != 2 or not fits or sum(sizes) != rows.shape[0] or min(sizes, default=0) < 0:
+            raise InputError(
+                f"rows has shape {list(rows.shape)} and counts is {sizes}. This rank's "
+                f"{len(self.local_experts)} experts need [R, hidden], and a count each that add up to R."
+            )
+        dtype = compute_dtype(rows)
+        if dtype != compute_dtype(self.up_weight):
+            raise InputError(
+                f"The input is {rows.dtype}, but the experts are {self.up_weight.dtype}. Cast one, or use autocast."
+            )
+        segments, function = Segments(sizes, rows.device), partial(activate, self.activation, self.gated)
+        widened = _GroupedLinear.apply(rows.to(dtype), self.up_weight, self.up_bias, segments, True)
+        inner = function(widened)
+        with recompute.rebuilt(self.selective, inner, function, widened):
+            # Every rank gets the whole gradient of the sum, so the copies of the bias need no reduction.
+            first = self.expert_tp_group.rank == 0
+            return _GroupedLinear.apply(inner, self.down_weight, self.down_bias, segments, first)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.hidden}, {self.ffn_hidden}, {self.num_experts}, local_experts={self.local_experts}, "
+            f"activation={self.activation!r}, gated={self.gated}"
+        )
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, add_bias: bool
+    ) -> Tensor:
+        ctx.save_for_backward(
+            x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None
+        )
+        ctx.segments, ctx.route = segments, Route(weight)
+        bias = bias.to(x.dtype) if bias is not None and add_bias else None
+        return grouped_matmul.output(x, weight.to(x.dtype), bias, segments)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        segments, grad = ctx.segments, grad.contiguous()
+        grad_x = None if weight is None else grouped_matmul.input_grad(grad, weight.to(grad.dtype), segments)
+        compute = partial(grouped_matmul.weight_grad, grad, x, segments)
+        grad_weight = None if x is None else ctx.route.deliver(compute)
+        grad_bias = grouped_matmul.bias_grad(grad, segments) if ctx.needs_input_grad[2] else None
+        return grad_x, grad_weight, grad_bias, None, None

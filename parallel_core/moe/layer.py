@@ -1,0 +1,237 @@
+"""The layer that takes an MLP's place: route, dispatch, apply the experts, combine."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from parallel_core.backends.activation import Activation
+from parallel_core.backends.matmul import compute_dtype
+from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.differentiable import gather_tokens, scatter_tokens
+from parallel_core.errors import ConfigError, InputError
+from parallel_core.group import Group, GroupLike
+from parallel_core.moe.dispatcher import TokenDispatcher
+from parallel_core.moe.experts import Experts
+from parallel_core.moe.router import Router, Scores
+from parallel_core.randomness import Init
+from parallel_kernels.checks import check_operand
+
+
+class MoEOutput(NamedTuple):
+    """The result of an `MoE` call. Read it by name, since fields may be added.
+
+    All but `output` cover the real tokens of all the tp ranks and are the same on each. They add up over cp and dp.
+
+    Attributes:
+        output: Shaped as the input. The routed experts add nothing to padding.
+        aux_loss_sum: The balance loss and the z-loss, already weighted. Add it to the summed loss.
+        tokens_per_expert: int64 `[num_experts]`: how many tokens chose each, dropped or not.
+        dropped: An int64 scalar: how many of those choices found their expert full.
+    """
+
+    output: Tensor
+    aux_loss_sum: Tensor
+    tokens_per_expert: Tensor
+    dropped: Tensor
+
+
+class MoE(nn.Module):
+    """A `Router`, a `TokenDispatcher` and `Experts`.
+
+    |                  | plain                                  | sequence parallel |
+    |------------------|----------------------------------------|-------------------|
+    | input and output | `[T, hidden]`, whole on every tp rank  | `[T / n, hidden]` |
+    | sends over tp    | one all-gather in each direction       | no tokens         |
+
+    Either way each token is routed by one tp rank alone. So the experts' gradients are summed over
+    `mesh.expert_dp`, which takes in any tp ranks that hold the same experts, and the rest over `mesh.dp_cp`.
+
+    Args:
+        hidden: The width of input and output.
+        ffn_hidden: Each expert's inner width.
+        num_experts: The number of experts on all ranks together.
+        top_k: How many each token goes to.
+        group: The ranks that hold different experts: `mesh.ep`.
+        tp_group: `mesh.tp`, whenever that has several ranks.
+        cp_group: `mesh.cp`, likewise.
+        expert_tp_group: The ranks that split each expert: `mesh.expert_tp`.
+        sequence_parallel: The input's dimension 0 is split over `tp_group`.
+        batch_first: An input of three dimensions is `[batch, seq, hidden]`, and not `[seq, batch, hidden]`.
+        shared: The shared experts: any module that takes and returns tokens laid out as this layer's are, such
+            as a `transformer.MLP` as wide as all of them. It runs while the all-to-all is in flight.
+        activation: As for `Experts`.
+        gated: As for `Experts`.
+        bias: As for `Experts`.
+        scores: As for `Router`.
+        renormalize: As for `Router`.
+        balance_loss: As for `Router`.
+        z_loss: As for `Router`.
+        bias_rate: As for `Router`.
+        capacity: As for `TokenDispatcher`.
+        capacity_factor: As for `TokenDispatcher`.
+        init: The distribution of the router's and the experts' weights. By default, that of `nn.Linear`.
+        device: As for `nn.Linear`.
+        dtype: As for `nn.Linear`.
+
+    Attributes:
+        router: The `Router`.
+        dispatcher: The `TokenDispatcher`.
+        experts: The `Experts`.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        ffn_hidden: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        group: GroupLike,
+        tp_group: GroupLike = None,
+        cp_group: GroupLike = None,
+        expert_tp_group: GroupLike = None,
+        sequence_parallel: bool = False,
+        batch_first: bool = True,
+        shared: nn.Module | None = None,
+        activation: Activation = "silu",
+        gated: bool = True,
+        bias: bool = False,
+        scores: Scores = "softmax",
+        renormalize: bool = True,
+        balance_loss: float = 0.01,
+        z_loss: float = 0.0,
+        bias_rate: float = 0.0,
+        capacity: int | None = None,
+        capacity_factor: float | None = None,
+        init: Init | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.tp_group, self.sequence_parallel, self.batch_first = (
+            Group.of(tp_group),
+            sequence_parallel,
+            batch_first,
+        )
+        if (
+            self.tp_group.size > 1
+            and getattr(shared, "sequence_parallel", sequence_parallel) != sequence_parallel
+        ):
+            raise ConfigError(f"The layer has sequence_parallel={sequence_parallel}. Give `shared` the same.")
+        groups: dict[str, Any] = {"group": group, "expert_tp_group": expert_tp_group}
+        weights: dict[str, Any] = {"init": init, "device": device, "dtype": dtype}
+        self.dispatcher = TokenDispatcher(
+            num_experts, capacity=capacity, capacity_factor=capacity_factor, **groups
+        )
+        self.router = Router(
+            hidden,
+            num_experts,
+            top_k,
+            tp_group=tp_group,
+            cp_group=cp_group,
+            scores=scores,
+            renormalize=renormalize,
+            balance_loss=balance_loss,
+            z_loss=z_loss,
+            bias_rate=bias_rate,
+            **weights,
+        )
+        self.experts = Experts(
+            hidden,
+            ffn_hidden,
+            num_experts,
+            activation=activation,
+            gated=gated,
+            bias=bias,
+            **groups,
+            **weights,
+        )
+        self.shared = shared
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        padding_mask: Tensor | None = None,
+        sequence_ids: Tensor | None = None,
+        num_sequences: int | None = None,
+    ) -> MoEOutput:
+        """Collective. The number of tokens may differ between data ranks, and be 0.
+
+        Args:
+            x: `[T, hidden]`, which by default is one sequence, or a batch of sequences in three dimensions.
+            padding_mask: Boolean, shaped as `x` less its features, true at real tokens. Only those are routed.
+            sequence_ids: Shaped likewise: each token's sequence, numbered alike on all tp and cp ranks.
+            num_sequences: A bound on those ids.
+        """
+        # Shapes depend on the data and weight gradients may be queued, so this stays out of compiled graphs.
+        run = torch.compiler.disable(self._forward) if torch.compiler.is_compiling() else self._forward
+        return run(x, padding_mask, sequence_ids, num_sequences)
+
+    def _forward(
+        self, x: Tensor, mask: Tensor | None, ids: Tensor | None, sequences: int | None
+    ) -> MoEOutput:
+        if x.ndim not in (2, 3):
+            raise InputError(f"The input has shape {list(x.shape)}. Give it two or three dimensions.")
+        check_operand(mask, x.shape[:-1], x, what="padding_mask", dtypes=(torch.bool,))
+        check_operand(ids, x.shape[:-1], x, what="sequence_ids", dtypes=(torch.int64, torch.int32))
+        if ids is None and sequences is None and x.ndim == 3:
+            ids, sequences = self._rows_as_sequences(x)
+        tp, tokens = self.tp_group, x.flatten(0, -2)
+        mask, ids = (None if some is None else some.flatten() for some in (mask, ids))
+        count, whole = tokens.shape[0], tp.size > 1 and not self.sequence_parallel
+        if whole:
+            tokens, mask, ids = _share(tokens, mask, ids, tp)
+
+        routing = self.router(tokens, padding_mask=mask, sequence_ids=ids, num_sequences=sequences)
+        shared: list[Tensor] = []
+
+        def meanwhile() -> None:
+            if self.shared is not None:
+                shared.append(self.shared(x))
+
+        rows, counts, route = self.dispatcher._dispatch(
+            tokens.to(compute_dtype(tokens)),
+            routing.expert_ids,
+            mask,
+            meanwhile,
+            trusted=True,
+            experts_train=any(weight.requires_grad for weight in self.experts.parameters()),
+        )
+        output = self.dispatcher.combine(self.experts(rows, counts), routing.weights, route)
+        if whole:
+            output = gather_tokens(output, tp)
+            output = output if output.shape[0] == count else output[:count]
+        output, dropped = output.view(x.shape), route.dropped
+        if self.dispatcher.capacity or self.dispatcher.capacity_factor:
+            dropped = all_reduce(dropped, tp).wait()
+        aux_loss_sum = routing.balance_loss_sum + routing.z_loss_sum
+        return MoEOutput(
+            output + shared[0] if shared else output, aux_loss_sum, routing.tokens_per_expert, dropped
+        )
+
+    def _rows_as_sequences(self, x: Tensor) -> tuple[Tensor, int]:
+        if not self.batch_first:
+            return torch.arange(x.shape[1], device=x.device).expand(x.shape[:2]), x.shape[1]
+        ranks = self.tp_group if self.sequence_parallel else Group()
+        ids = torch.arange(x.shape[0], device=x.device) + ranks.rank * x.shape[0]
+        return ids[:, None].expand(x.shape[:2]), ranks.size * x.shape[0]
+
+    def extra_repr(self) -> str:
+        return f"group={self.dispatcher.group}, sequence_parallel={self.sequence_parallel}"
+
+
+def _share(
+    tokens: Tensor, mask: Tensor | None, ids: Tensor | None, tp: Group
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """This rank's part of whole tokens, after filler has made their number divide."""
+    if filler := -tokens.shape[0] % tp.size:
+        mask = tokens.new_ones(tokens.shape[0], dtype=torch.bool) if mask is None else mask
+        tokens = F.pad(tokens, (0, 0, 0, filler))
+        mask, ids = (None if some is None else F.pad(some, (0, filler)) for some in (mask, ids))
+    mask, ids = (None if some is None else some.tensor_split(tp.size)[tp.rank] for some in (mask, ids))
+    return scatter_tokens(tokens, tp), mask, ids

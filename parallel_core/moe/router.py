@@ -1,0 +1,254 @@
+"""Top-k routing, with the balance loss of each sequence (DeepSeek-AI 2024), the z-loss (Zoph et al. 2022) and
+balancing by a bias (Wang et al. 2024)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.differentiable import sum_partials
+from parallel_core.declared import DeclaredModule
+from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
+from parallel_core.group import Group, GroupLike
+from parallel_core.mesh import Mesh
+from parallel_core.randomness import Constant, Init, Uniform
+from parallel_core.sharding import Sharding
+from parallel_kernels.checks import check_floats, check_ids, check_operand
+from parallel_kernels.rows import wide_dtype
+
+Scores: TypeAlias = Literal["softmax", "sigmoid"]
+
+
+class Routing(NamedTuple):
+    """A router's choices for this rank's tokens. Read it by name, since fields may be added.
+
+    The last three cover the real tokens of all the tp ranks and are the same on each. They add up over cp and dp.
+
+    Attributes:
+        expert_ids: int64 `[T, k]`, the best first.
+        weights: `[T, k]`, in at least fp32, and 0 for padding.
+        balance_loss_sum: Already weighted. Before that, an even load gives 1 for each token.
+        z_loss_sum: The squared log-sum-exp of each token's logits, summed and weighted.
+        tokens_per_expert: int64 `[num_experts]`: how many tokens chose each.
+    """
+
+    expert_ids: Tensor
+    weights: Tensor
+    balance_loss_sum: Tensor
+    z_loss_sum: Tensor
+    tokens_per_expert: Tensor
+
+
+def check_routing(num_experts: int, top_k: int, scores: str, **rates: float) -> None:
+    require_positive(num_experts=num_experts, top_k=top_k)
+    if top_k > num_experts:
+        raise ConfigError(f"top_k={top_k} is more than the {num_experts} experts. Use 1 to {num_experts}.")
+    require_choice("scores", scores, get_args(Scores))
+    for name, rate in rates.items():
+        if not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+            raise ConfigError(f"{name} must be a finite number from 0 up, but is {rate!r}.")
+
+
+class Router(DeclaredModule):
+    """Chooses `top_k` experts for each token, in at least fp32 whatever the model's dtype or autocast.
+
+    The balance loss of a sequence of n real tokens is n × Σ f P over the experts, where P is an expert's mean
+    share of the scores and f is its share of the choices times `num_experts`. So it is a sum over sequences,
+    which no layout, microbatch size or packing changes. Over tp it sends two small all-reduces forward, and that
+    of the weight's gradient backward; over cp, one forward.
+
+    Args:
+        hidden: The tokens' width.
+        num_experts: How many experts there are.
+        top_k: How many each token goes to.
+        tp_group: Ranks that route different tokens of one microbatch, and return the same losses.
+        cp_group: Ranks that hold different parts of the same sequences, and each return a part of the losses.
+        scores: `"softmax"` or `"sigmoid"`.
+        renormalize: Scale each token's weights to add up to 1.
+        balance_loss: The balance loss's weight.
+        z_loss: The z-loss's weight.
+        bias_rate: If positive, a `bias` is added to the scores for the choice alone, and each `update_biases`
+            moves it by this much. It is a saved buffer, and stays in fp32 when the model is cast to 16 bits.
+        init: The weight's distribution. By default, that of `nn.Linear`.
+        device: As for `nn.Linear`.
+        dtype: As for `nn.Linear`.
+    """
+
+    weight: nn.Parameter
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        tp_group: GroupLike = None,
+        cp_group: GroupLike = None,
+        scores: Scores = "softmax",
+        renormalize: bool = True,
+        balance_loss: float = 0.01,
+        z_loss: float = 0.0,
+        bias_rate: float = 0.0,
+        init: Init | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        require_positive(hidden=hidden)
+        check_routing(
+            num_experts, top_k, scores, balance_loss=balance_loss, z_loss=z_loss, bias_rate=bias_rate
+        )
+        tp = Group.of(tp_group)
+        record = Sharding.replicated(
+            (num_experts, hidden), partial_over=tp, init=init or Uniform(hidden**-0.5)
+        )
+        super().__init__({"weight": record}, copies=tp, device=device, dtype=dtype)
+        self.hidden, self.num_experts, self.top_k = hidden, num_experts, top_k
+        self.tp_group, self.cp_group = tp, Group.of(cp_group)
+        self.scores, self.renormalize = scores, renormalize
+        self.balance_loss, self.z_loss, self.bias_rate = balance_loss, z_loss, bias_rate
+        bias = self.weight.new_zeros(num_experts, dtype=wide_dtype(self.weight)) if bias_rate else None
+        self.register_buffer("bias", bias)
+        if bias_rate:
+            self._records["bias"] = Sharding.replicated((num_experts,), init=Constant(0))
+        # No buffer: it differs between data ranks, and DDP would overwrite it with the first one's.
+        self._load: Tensor | None = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self.bias
+        super()._apply(fn, recurse)
+        # In bf16 a step of 0.001 would be lost on any bias above 0.5.
+        if before is not None and self.bias is not None and self.bias.itemsize < 4:
+            self.bias = before.to(self.bias.device, torch.float32)
+        return self
+
+    def forward(
+        self,
+        tokens: Tensor,
+        *,
+        padding_mask: Tensor | None = None,
+        sequence_ids: Tensor | None = None,
+        num_sequences: int | None = None,
+    ) -> Routing:
+        """Route `[T, hidden]`.
+
+        Args:
+            tokens: This rank's tokens.
+            padding_mask: Boolean `[T]`, true at real tokens. The others enter no loss and no count.
+            sequence_ids: `[T]`: the sequence of each token. By default all tokens, on all tp and cp ranks, are one.
+            num_sequences: A bound on those ids, which is the same on all tp and cp ranks.
+        """
+        self._check(tokens, padding_mask, sequence_ids, num_sequences)
+        logits = _Logits.apply(tokens, self._completed("weight"))
+        if padding_mask is not None:
+            logits = logits.where(padding_mask[:, None], 0)
+        # A softmax of these gives the scores' shares, also where the scores themselves would underflow.
+        log_scores = logits.log_softmax(-1) if self.scores == "softmax" else F.logsigmoid(logits)
+        ranked = logits.detach() if self.bias is None else log_scores.detach().exp() + self.bias
+        expert_ids = ranked.topk(self.top_k, dim=-1).indices
+        chosen = log_scores.gather(-1, expert_ids)
+        weights = chosen.softmax(-1) if self.renormalize else chosen.exp()
+        real = (
+            expert_ids.new_ones(tokens.shape[0], 1) if padding_mask is None else padding_mask[:, None].long()
+        )
+
+        if sequence_ids is None or not self.balance_loss:
+            sequence_ids, num_sequences = expert_ids.new_zeros(tokens.shape[0]), 1
+        sequences = num_sequences or 1
+        sequence_ids = sequence_ids.clamp(0, sequences - 1).long()
+        cells = (expert_ids + sequence_ids[:, None] * self.num_experts).flatten()
+        counts = cells.new_zeros(sequences * self.num_experts).scatter_add_(
+            0, cells, real.expand_as(expert_ids).flatten()
+        )
+        counts = all_reduce(counts, self.tp_group).wait().view(sequences, self.num_experts)
+        load = counts.sum(0)
+        # A recomputation runs inside a backward pass, and has been counted before.
+        if self.bias is not None and self.training and torch._C._current_graph_task_id() == -1:
+            self._load = load.clone() if self._load is None else self._load.to(load.device) + load
+
+        balance = z = logits.new_zeros(())
+        if self.balance_loss:
+            counts = all_reduce(counts, self.cp_group).wait().to(logits.dtype)
+            shares = counts / counts.sum(-1, keepdim=True).clamp(min=1)
+            balance = (log_scores.softmax(-1) * (shares[sequence_ids] * real)).sum()
+            balance = balance * (self.balance_loss * self.num_experts)
+        if self.z_loss:
+            z = (logits.logsumexp(-1, keepdim=True).square() * real).sum() * self.z_loss
+        if self.balance_loss or self.z_loss:
+            balance, z = sum_partials(torch.stack([balance, z]), self.tp_group).unbind()
+        return Routing(expert_ids, weights if padding_mask is None else weights * real, balance, z, load)
+
+    def _check(self, tokens: Tensor, mask: Tensor | None, ids: Tensor | None, count: int | None) -> None:
+        check_floats(tokens, what="tokens")
+        self._check_width(tokens, self.hidden)
+        if tokens.ndim != 2:
+            raise InputError(f"tokens has shape {list(tokens.shape)}. Flatten it to [T, hidden].")
+        check_operand(mask, tokens.shape[:1], tokens, what="padding_mask", dtypes=(torch.bool,))
+        if (ids is None) != (count is None) or (count is not None and count < 0):
+            raise InputError(
+                f"num_sequences is {count}. Pass it, from 0 up, together with sequence_ids: finding it would "
+                "stall the device."
+            )
+        if ids is not None and count is not None:
+            check_operand(
+                ids, tokens.shape[:1], tokens, what="sequence_ids", dtypes=(torch.int64, torch.int32)
+            )
+            real = ids if mask is None else ids.where(mask, 0)
+            check_ids(real, max(count, 1), what="sequence_ids", advice="Raise num_sequences.")
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden}, {self.num_experts}, top_k={self.top_k}, scores={self.scores!r}"
+
+
+def update_biases(module: nn.Module, *, mesh: Mesh | None) -> None:
+    """Collective. Raise the bias of each expert that got fewer tokens than the mean, and lower the others'.
+
+    Call it once a step, after the last backward pass. It serves every router in `module` that has a `bias_rate`,
+    from all the tokens that they saw in training mode since the last call, with one all-reduce over `mesh.dp_cp`.
+    The counts are integers, so the biases are the same at every layout.
+    """
+    biases = {
+        part: part.bias for part in module.modules() if isinstance(part, Router) and part.bias is not None
+    }
+    if not biases:
+        return
+    loads = [
+        torch.zeros_like(bias, dtype=torch.int64) if router._load is None else router._load.to(bias.device)
+        for router, bias in biases.items()
+    ]
+    totals = all_reduce(torch.cat(loads), Group() if mesh is None else mesh.dp_cp).wait()
+    for (router, bias), load in zip(biases.items(), totals.split([len(load) for load in loads]), strict=True):
+        bias.add_((load.sum() - load * router.num_experts).sign(), alpha=router.bias_rate)
+        router._load = None
+
+
+def _full_precision(x: Tensor) -> AbstractContextManager[Any]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+class _Logits(torch.autograd.Function):
+    """A linear layer in at least fp32 that saves the tokens as they came, and not a wider copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(
+            x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None
+        )
+        dtype = torch.promote_types(wide_dtype(x), weight.dtype)
+        with _full_precision(x):
+            return x.to(dtype) @ weight.to(dtype).t()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        with _full_precision(grad):
+            grad_x = None if weight is None else grad @ weight.to(grad.dtype)
+            return grad_x, None if x is None else grad.t() @ x.to(grad.dtype)
