@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
+import traceback
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -171,16 +172,26 @@ def main() -> None:
     bandwidth = copy_bandwidth(bench, elements)
     # Every kernel gets its first width before any gets a second, in case the time runs out.
     rounds = list(zip_longest(*([(case, width) for width in case.widths] for case in CASES)))
-    results = []
-    for case, width in filter(None, sum(rounds if on_gpu and not bench.quick else rounds[:1], ())):
+    shapes = list(filter(None, sum(rounds if on_gpu and not bench.quick else rounds[:1], ())))
+    results, failures = [], []
+    for case, width in shapes:
         width = _QUICK_WIDTH if bench.quick else width
         rows = 1 << (elements // width - 1).bit_length()
         title = f"{case.name}: {rows:,} × {width:,}, {bench.args.dtype}"
-        if bench.wants(title):
-            shape = Shape(rows, width, getattr(torch, bench.args.dtype), bench.device)
+        if not bench.wants(title):
+            continue
+        shape = Shape(rows, width, getattr(torch, bench.args.dtype), bench.device)
+        try:
             results += time_case(bench, case, shape, title, bandwidth)
+        except Exception as error:  # One broken kernel must not cost the figures of the others.
+            error.add_note(title)
+            traceback.clear_frames(error.__traceback__)
+            failures.append(error)
+    bench.target("Shapes timed", len(results) // 2, at_least=len(shapes))
     judge(bench, results if on_gpu or bench.quick else [])
     bench.finish()
+    if failures:
+        raise ExceptionGroup("Some of our kernels failed", failures)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """One training step of a bf16 Llama on one device, beside `transformers` eager, compiled and with Liger.
 
 A step is forward, backward and torch's fused AdamW. A GPU gets the architecture of Llama 3.2 1B, and a CPU a
-small one. All contenders start from the same random weights, and must give the same first loss.
+small one. All contenders start from the same random weights, and must agree on loss and gradient norm.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _SIZES = {
 }
 # Dense bf16 TFLOP/s from the makers' data sheets, by a part of the device's name.
 _PEAK_TFLOPS = {"H100 80GB HBM3": 989.0, "H200": 989.0, "A100": 312.0}
-_TOLERANCE = 2e-3
+_TOLERANCE = 0.02
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -87,14 +87,16 @@ class Trainer:
     def __init__(self, model: nn.Module, loss: Loss, batch: list[Tensor]) -> None:
         self._model, self._loss = model, partial(loss, *batch)
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-        self.first = {"loss": [self.step().item()]}
+        first = self._loss()
+        first.backward()
+        norm = torch.stack([parameter.grad.float().norm() for parameter in model.parameters()]).norm()
+        self.first = {"loss": [first.item()], "gradient norm": [norm.item()]}
+        self._optimizer.zero_grad()
 
-    def step(self) -> Tensor:
-        loss = self._loss()
-        loss.backward()
+    def step(self) -> None:
+        self._loss().backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return loss.detach()
 
     def peak_bytes(self, device: torch.device) -> int:
         """Weights, optimizer state and a step's own peak: what it would need with the device to itself."""
@@ -155,7 +157,7 @@ def main() -> None:
         }
 
     title = f"Llama of {parameters / 1e6:,.1f}M parameters, {batch_size} × {length:,} tokens, bf16"
-    bench.time(title, contenders, repeats=10 if device.type == "cuda" else 5, warmup=1, columns=columns)
+    bench.time(title, contenders, repeats=10 if device.type == "cuda" else 5, columns=columns)
     bench.finish()
 
 

@@ -30,7 +30,7 @@ if torch.cuda.is_available():
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 else:
     torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.get_rng_state = lambda *_, **__: torch.get_rng_state()
+    torch.cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
     Tensor.cuda = lambda self, *_, **__: self
     type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_, **__: contextlib.nullcontext()
 

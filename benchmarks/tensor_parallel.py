@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import parallel_core as pc
-from benchmarks.harness import Bench, peer
+from benchmarks.harness import Bench, Contender, peer
 from benchmarks.worker import Worker, start_worker
 from benchmarks.workloads import Workload, forward_backward, seeded, token_ids, weight
 from parallel_core import models, transformer
@@ -22,6 +22,10 @@ _PATCHED = "on a CPU, torch.cuda.current_device, Tensor.cuda and its CUDA RNG ar
 def _load(module: nn.Module) -> None:
     shapes = {name: whole.shape for name, whole in pc.full_state_dict(module).items()}
     pc.load_full_state_dict(module, {name: weight(name, *shape) for name, shape in shapes.items()})
+
+
+def _floor(workload: Workload) -> Contender:
+    return replace(workload.contender, role="reference", note="each rank's arithmetic, with nothing sent")
 
 
 def _mlp_step(module: nn.Module, mesh: pc.Mesh, tokens: int, hidden: int, *, split: bool = True) -> Workload:
@@ -72,14 +76,11 @@ def time_mlp(bench: Bench, mesh: pc.Mesh, megatron: Worker, *, tokens: int, hidd
     ours = step(module)
     checked = partial(Workload.checked, expected=ours.answers(), tolerance=_TOLERANCE)
     sizes = {"tokens": tokens, "hidden": hidden, "ffn_hidden": ffn_hidden}
-    floor = step(_plain_mlp(hidden, ffn_hidden // mesh.tp.size, mesh.device), split=False).contender
     contenders = {
         "parallel-core": ours.contender,
         "megatron-core": peer(lambda: checked(megatron.workload("mlp", **sizes)), note=_PATCHED),
         "DTensor": peer(lambda: checked(step(_dtensor_mlp(mesh, hidden, ffn_hidden)))),
-        "floor": replace(
-            floor, role="reference", note="one rank's arithmetic in torch.nn, with nothing sent"
-        ),
+        "floor": _floor(step(_plain_mlp(hidden, ffn_hidden // mesh.tp.size, mesh.device), split=False)),
     }
     timing = bench.time(title, contenders, repeats=60, warmup=3)
     bench.target("MLP: time over the faster peer's", timing.ratio(), at_most=0.95)
@@ -115,6 +116,12 @@ def gpt_config(*, tokens: int, hidden: int, heads: int, layers: int, vocab: int)
     )
 
 
+def _share(config: models.DecoderConfig, ranks: int) -> models.DecoderConfig:
+    """A whole model with the matmuls of one rank."""
+    split = {name: max(1, getattr(config, name) // ranks) for name in ("heads", "ffn_hidden", "vocab_size")}
+    return replace(config, head_dim=config.hidden // config.heads, **split)
+
+
 def time_gpt(bench: Bench, mesh: pc.Mesh, megatron: Worker, **sizes: int) -> None:
     title = "GPT: {layers} layers, hidden {hidden}, {tokens:,} tokens, vocabulary {vocab:,}".format(**sizes)
     title += f", fp32, tp={mesh.tp.size}"
@@ -133,9 +140,14 @@ def time_gpt(bench: Bench, mesh: pc.Mesh, megatron: Worker, **sizes: int) -> Non
     }
     if not bench.quick:
         contenders["megatron-core, fusions on"] = peer(
-            lambda: checked(megatron.workload("gpt", fusions=True, **sizes)),
-            note="also its compiled cross entropy and bias-dropout-add",
+            lambda: checked(megatron.workload("gpt", fusions=True, **sizes), tolerance=1e-2),
+            note="also its compiled bias-dropout-add and cross entropy, whose gradient is rounded to bf16",
         )
+    contenders["floor"] = _floor(
+        _our_gpt(
+            pc.Mesh.single(mesh.device), _share(gpt_config(**sizes), mesh.tp.size), sequence_parallel=False
+        )
+    )
     timing = bench.time(title, contenders, repeats=12, warmup=1)
     bench.target("GPT: time over megatron-core's", timing.ratio(), at_most=0.70)
 

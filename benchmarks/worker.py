@@ -51,7 +51,8 @@ class Worker:
         return self._ask({"workload": index, "action": action})
 
     def _ask(self, request: dict[str, Any]) -> Any:
-        print(json.dumps(request), file=self._process.stdin, flush=True)
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(request), file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
         reply = json.loads(line) if line else {"error": "failed: its process has ended"}
         if "error" in reply:
@@ -79,11 +80,14 @@ def start_worker(bench: Bench, module: str) -> Iterator[Worker]:
     try:
         yield Worker(process)
     finally:
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.close()
         try:
-            process.communicate(timeout=10)
+            process.wait(timeout=10)
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()
+        process.stdout.close()
 
 
 def _serve(

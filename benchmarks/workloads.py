@@ -56,9 +56,11 @@ def require_same(actual: Answers, expected: Answers, tolerance: float) -> None:
     """Raise unless each answer is within `tolerance` of the expected one, relative to its norm."""
     for name, values in expected.items():
         theirs, wanted = (torch.tensor(some, dtype=torch.float64) for some in (actual[name], values))
-        error = float((theirs - wanted).norm() / wanted.norm())
-        if not error <= tolerance:
-            raise UnavailableError(f"computes something else: {name} is off by {error:.1e} of its norm")
+        error, norm = (theirs - wanted).norm(), wanted.norm()
+        if not error <= tolerance * norm:
+            raise UnavailableError(
+                f"computes something else: {name} is off by {error / norm:.1e} of its norm"
+            )
 
 
 def seeded(name: str, *shape: int, std: float = 1.0) -> Tensor:
