@@ -121,9 +121,7 @@ class Sharding:
 
     def complete_grad(self, parameter: Tensor) -> Tensor:
         """The parameter, for use in a forward pass whose backward will add up its partial gradients."""
-        if not parameter.requires_grad or not self.partial_boxes:
-            return parameter
-        return _CompleteGrad.apply(parameter, self)
+        return complete_grads([(self, parameter)])[0]
 
 
 def box_along(shape: Sequence[int], dim: int, held: range, **options: Any) -> Box:
@@ -161,18 +159,35 @@ def _sum_over(parts: Sequence[tuple[Box, Tensor]], group: Group) -> None:
         grad.copy_(whole.view(box.shape)[box.slices])
 
 
-class _CompleteGrad(torch.autograd.Function):
+def complete_grads(pairs: Sequence[tuple[Sharding, Tensor]]) -> list[Tensor]:
+    """`Sharding.complete_grad` for parameters of one dtype and one operation, with one all-reduce for all."""
+    completed = [parameter for _, parameter in pairs]
+    partial = [i for i, (record, tensor) in enumerate(pairs) if tensor.requires_grad and record.partial_boxes]
+    if partial:
+        views = _CompleteGrads.apply([pairs[i][0] for i in partial], *[completed[i] for i in partial])
+        for i, view in zip(partial, views, strict=True):
+            completed[i] = view
+    return completed
+
+
+class _CompleteGrads(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, sharding: Sharding) -> Tensor:
-        ctx.sharding = sharding
-        ctx.parameter = None if torch.compiler.is_compiling() else parameter
-        return parameter.view_as(parameter)
+    def forward(ctx: Any, shardings: Sequence[Sharding], *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.shardings = shardings
+        ctx.parameters = [None if torch.compiler.is_compiling() else parameter for parameter in parameters]
+        return tuple([parameter.view_as(parameter) for parameter in parameters])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
-        owner = None if ctx.parameter is None else owner_of(ctx.parameter)
-        if owner is not None and owner.defer(ctx.sharding.partial_boxes, grad):
-            return None, None
-        grad = grad.clone(memory_format=torch.contiguous_format)
-        sum_partial_boxes([(box, box.view(grad)) for box in ctx.sharding.partial_boxes])
-        return grad, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        results: list[Tensor | None] = []
+        parts: list[tuple[Box, Tensor]] = []
+        for sharding, parameter, grad in zip(ctx.shardings, ctx.parameters, grads, strict=True):
+            owner = None if parameter is None else owner_of(parameter)
+            if owner is not None and owner.defer(sharding.partial_boxes, grad):
+                results.append(None)
+                continue
+            grad = grad.clone(memory_format=torch.contiguous_format)
+            results.append(grad)
+            parts += [(box, box.view(grad)) for box in sharding.partial_boxes]
+        sum_partial_boxes(parts)
+        return None, *results

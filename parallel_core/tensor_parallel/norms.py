@@ -10,7 +10,7 @@ from parallel_core.declared import DeclaredModule
 from parallel_core.errors import require_positive
 from parallel_core.group import Group, GroupLike
 from parallel_core.randomness import Constant
-from parallel_core.sharding import Sharding
+from parallel_core.sharding import Sharding, complete_grads
 
 
 class _Norm(DeclaredModule):
@@ -64,14 +64,21 @@ class SequenceParallelLayerNorm(_Norm):
     def forward(self, x: Tensor) -> Tensor:
         """Normalise `x`."""
         self._check_width(x, self.hidden)
-        return kernels.layer_norm(x, self._completed("weight"), self._completed("bias"), self.eps)
+        return kernels.layer_norm(x, *self._affine(), self.eps)
 
     def add_and_norm(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Return `norm(x + residual)` and `x + residual`, from one pass."""
         self._check_width(x, self.hidden)
-        return kernels.add_layer_norm(
-            x, residual, self._completed("weight"), self._completed("bias"), self.eps
+        return kernels.add_layer_norm(x, residual, *self._affine(), self.eps)
+
+    def _affine(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias, whose gradients travel together."""
+        if self.bias is None:
+            return self._completed("weight"), None
+        weight, bias = complete_grads(
+            [(self._records["weight"], self.weight), (self._records["bias"], self.bias)]
         )
+        return weight, bias
 
 
 class SequenceParallelRMSNorm(_Norm):

@@ -66,7 +66,7 @@ def test_a_sequence_parallel_layer_sends_the_minimum_and_never_syncs(mesh, llama
             out.sum().backward()
     kinds = ("all_gather", "reduce_scatter", "all_reduce")
     assert [forward.count(kind) for kind in kinds] == [2, 2, 0]
-    assert [backward.count(kind) for kind in kinds] == [4, 2, 2 if llama else 4]
+    assert [backward.count(kind) for kind in kinds] == [4, 2, 2]
     assert forward.bytes_sent() == 4 * x.nbytes
     assert syncs == []
 
