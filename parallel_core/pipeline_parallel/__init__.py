@@ -1,0 +1,25 @@
+"""Pipeline parallelism: schedules as data, a simulator, a verifier and one executor."""
+
+from parallel_core.pipeline_parallel.linears import defer_weight_grads
+from parallel_core.pipeline_parallel.named import build_schedule, stage_ids
+from parallel_core.pipeline_parallel.pipeline import Pipeline, StepResult
+from parallel_core.pipeline_parallel.recording import Recording
+from parallel_core.pipeline_parallel.schedule import Action, Schedule
+from parallel_core.pipeline_parallel.search import search_schedule
+from parallel_core.pipeline_parallel.simulation import Simulation, simulate
+from parallel_core.pipeline_parallel.verification import verify
+
+__all__ = [
+    "Action",
+    "Pipeline",
+    "Recording",
+    "Schedule",
+    "Simulation",
+    "StepResult",
+    "build_schedule",
+    "defer_weight_grads",
+    "search_schedule",
+    "simulate",
+    "stage_ids",
+    "verify",
+]

@@ -1,0 +1,105 @@
+"""Runs one rank's program, and sees that a failure in one stage hangs no other rank."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel_core.comm.values import gather_values
+from parallel_core.errors import CommError
+from parallel_core.grad_owners import release_grads
+from parallel_core.pipeline_parallel.passes import Passes
+from parallel_core.pipeline_parallel.program import Program, Step
+from parallel_core.pipeline_parallel.recording import Recording
+from parallel_core.pipeline_parallel.schedule import Action
+
+_GRACE = 20.0  # Seconds that a failed rank spends on letting the others finish.
+
+
+def execute(
+    program: Program,
+    passes: Passes,
+    *,
+    final: Mapping[Action, Sequence[Tensor]],
+    summarize: Callable[[], Any],
+    recording: Recording | None,
+) -> list[Any]:
+    """Run the program, and return every rank's `summarize()`. If any rank fails, all raise.
+
+    Args:
+        program: This rank's.
+        passes: Does the computing, and has the mailbox.
+        final: The parameters whose gradients are final after each action.
+        summarize: Gives a JSON value once the program has ended.
+        recording: Takes the time of each step.
+    """
+    mail, steps = passes.mailbox, iter(program)
+    rank = mail.group.ranks[mail.group.rank]
+    for step in steps:
+        with recording.span(step) if recording else nullcontext():
+            if isinstance(step, Step):
+                _communicate(step, passes)
+            elif not mail.broken:
+                try:
+                    passes.run(step)
+                    release_grads(final.get(step, ()))
+                except Exception as error:
+                    _fail(error, rank, _describe(step), steps, passes)
+                    raise
+    try:
+        summary = None if mail.broken else summarize()
+    except Exception as error:
+        _fail(error, rank, "while sharing the outputs of the last stage", steps, passes)
+        raise
+    reports = gather_values([None, summary], mail.side)
+    if failures := [failure for failure, _ in reports if failure]:
+        raise CommError("\n".join(failures))
+    return [summary for _, summary in reports]
+
+
+def _describe(action: Action) -> str:
+    names = {"F": "forward", "B": "backward", "I": "input-gradient", "W": "weight-gradient"}
+    return f"in the {names[action.kind]} pass of stage {action.stage}, microbatch {action.microbatch}"
+
+
+def _communicate(step: Step, passes: Passes) -> None:
+    try:
+        getattr(passes.mailbox, step.kind)(step.messages)
+    except CommError as error:
+        group = passes.mailbox.group
+        moves = [f"{m}, from rank {group.ranks[m.source]} to {group.ranks[m.target]}" for m in step.messages]
+        raise CommError(f"The pipeline could not pass {'; '.join(moves)}. {error}") from error
+
+
+def _fail(error: Exception, rank: int, where: str, rest: Iterator[Action | Step], passes: Passes) -> None:
+    """Go through the rest of the communication with no computing, and then tell the others what happened.
+
+    That takes moments, unless the error has left some rank stuck on another axis. It is done on a thread
+    that can be left behind, so that the error is not hidden until that rank times out.
+    """
+    error.add_note(f"Raised on rank {rank}, {where}.")
+    mail = passes.mailbox
+    mail.broken = True
+    passes.forget()
+    report = f"Rank {rank} raised {type(error).__name__} {where}: {str(error)[:2000]}"
+
+    def wind_down() -> None:
+        try:
+            with torch.cuda.device(mail.device) if mail.device.type == "cuda" else nullcontext():
+                for step in rest:
+                    if isinstance(step, Step):
+                        _communicate(step, passes)
+                gather_values([report, None], mail.side)
+        except CommError as second:
+            error.add_note(f"The other ranks could not be told: {second}")
+
+    thread = threading.Thread(target=wind_down, daemon=True)
+    thread.start()
+    thread.join(_GRACE)
+    if thread.is_alive():
+        error.add_note("Other ranks are still in this step, so the job can't go on.")

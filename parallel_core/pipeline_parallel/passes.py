@@ -1,0 +1,161 @@
+"""One rank's computation during one step: the forward, backward and weight-gradient passes of its stages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from parallel_core.errors import InputError
+from parallel_core.pipeline_parallel import boundary
+from parallel_core.pipeline_parallel.mailbox import Mailbox
+from parallel_core.pipeline_parallel.schedule import Action, Schedule
+from parallel_core.weight_grads import WeightGradQueue
+
+
+class _Graph(NamedTuple):
+    """What backward needs. It starts from edges, not outputs, so that an output is freed once it is sent."""
+
+    roots: list[GradientEdge | None]
+    input_grads: list[Tensor]
+
+
+class Passes:
+    """Runs actions, taking their inputs from the mailbox and leaving their results in it.
+
+    Args:
+        scale: The factor on each loss, or `None` for a run with no backward.
+        deferring: The stages whose layers may go around autograd with their weight gradients.
+
+    Attributes:
+        sums: On the last stage of a training step, the scaled loss and the metrics so far.
+        outputs: On the last stage of a forward-only run, what it returned for each microbatch.
+    """
+
+    def __init__(
+        self,
+        stages: Mapping[int, nn.Module],
+        schedule: Schedule,
+        mailbox: Mailbox,
+        microbatches: Sequence[Any],
+        *,
+        scale: float | Tensor | None,
+        declared: bool,
+        deferring: set[int],
+    ) -> None:
+        self.stages, self.mailbox, self.microbatches = stages, mailbox, microbatches
+        self.scale, self.declared, self.deferring = scale, declared, deferring
+        self.last = len(schedule.placement) - 1
+        self.sums: dict[str, Tensor] = {}
+        self.outputs: dict[int, Any] = {}
+        self._split = {(s, index) for s, kind, index in schedule.actions[mailbox.group.rank] if kind == "W"}
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+        self._queues: dict[tuple[int, int], WeightGradQueue] = {}
+
+    def run(self, action: Action) -> None:
+        stage, kind, index = action
+        if kind == "F":
+            with torch.set_grad_enabled(self.scale is not None):
+                self._forward(stage, index)
+            return
+        # The caller's autocast encloses the whole step, but is meant for forward alone.
+        with torch.autocast(self.mailbox.device.type, enabled=False):
+            if kind != "W":
+                with self._collecting(stage, index):
+                    self._backward(stage, index)
+            if kind != "I":
+                self._queues.pop((stage, index)).run()
+
+    def forget(self) -> None:
+        """Free the activations of a step that has failed, which may have run out of memory."""
+        self._graphs.clear()
+        self._queues.clear()
+
+    def _forward(self, stage: int, index: int) -> None:
+        mail, module, training = self.mailbox, self.stages[stage], self.scale is not None
+        previous, input_grads = None, list[Tensor]()
+        if stage:
+            arrived = mail.layouts[stage - 1, index], mail.tensors.pop((True, stage - 1, index))
+            previous, input_grads = boundary.enter(*arrived)
+        if training:
+            self._queues[stage, index] = WeightGradQueue(module, defer=(stage, index) in self._split)
+        with self._collecting(stage, index):
+            output = module(previous, self.microbatches[index])
+        if stage < self.last:
+            roots = self._pass_on(output, stage, index)
+        elif training:
+            roots = [self._add_up(output)]
+            mail.tensors[False, stage, index] = [torch.ones_like(roots[0])]
+        else:
+            self.outputs[index] = output
+        if training:
+            edges = [get_gradient_edge(root) if root.requires_grad else None for root in roots]
+            self._graphs[stage, index] = _Graph(edges, input_grads)
+
+    def _collecting(self, stage: int, index: int) -> AbstractContextManager[None]:
+        queue = self._queues.get((stage, index)) if stage in self.deferring else None
+        return nullcontext() if queue is None else queue.collecting()
+
+    def _pass_on(self, output: object, stage: int, index: int) -> list[Tensor]:
+        """Leave an output for the next stage, and return the tensors for which gradients will come back."""
+        mail, place = self.mailbox, (stage, index)
+        layout, tensors = boundary.flatten(output, training=self.scale is not None)
+        if place in mail.layouts:
+            layout, tensors = mail.layouts[place], boundary.meet_claim(mail.layouts[place], layout, tensors)
+        tensors = [tensor.to(mail.device, non_blocking=mail.device.type != "cpu") for tensor in tensors]
+        if not self.declared and stage + 1 not in self.stages:
+            mail.headers_to_send[place] = boundary.write_header(layout)
+        mail.layouts[place], mail.tensors[True, stage, index] = layout, [t.detach() for t in tensors]
+        return [tensor for entry, tensor in zip(layout, tensors, strict=True) if entry.needs_grad]
+
+    def _add_up(self, output: object) -> Tensor:
+        """Count a microbatch's loss and metrics, and return the scaled loss."""
+        values: dict[str, Any] = dict(output) if isinstance(output, Mapping) else {"loss": output}
+        loss = values.get("loss")
+        if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
+            given = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)[:80]
+            raise InputError(
+                f'The last stage must return a scalar loss, or a dict with one under "loss", but gave {given}. '
+                "For outputs with no loss, use evaluate()."
+            )
+        values["loss"] = loss = _widen(loss) * self.scale  # type: ignore[operator]
+        for name, value in values.items():
+            if not isinstance(name, str) or not isinstance(value, Tensor | int | float):
+                raise InputError(
+                    f"A metric is a named tensor or number, but {name!r} is {type(value).__name__}."
+                )
+            if not isinstance(value, Tensor):
+                value = torch.full((), value, device=self.mailbox.device)
+            value = _widen(value.detach()).to(self.mailbox.device)
+            total = self.sums.get(name)
+            if total is not None and total.shape != value.shape:
+                raise InputError(
+                    f"Metrics are summed over microbatches, but {name!r} has the shapes {tuple(total.shape)} "
+                    f"and {tuple(value.shape)}. Reduce it to one shape."
+                )
+            self.sums[name] = value.clone() if total is None else total + value
+        return loss
+
+    def _backward(self, stage: int, index: int) -> None:
+        mail, (roots, input_grads) = self.mailbox, self._graphs.pop((stage, index))
+        grads = mail.tensors.pop((False, stage, index))
+        pairs = [(root, grad) for root, grad in zip(roots, grads, strict=True) if root is not None]
+        if pairs:
+            torch.autograd.backward([root for root, _ in pairs], [grad for _, grad in pairs])
+        if stage:
+            wanted = boundary.gradients_of(mail.layouts[stage - 1, index])
+            unused = () if input_grads else wanted
+            mail.tensors[False, stage - 1, index] = input_grads + boundary.allocate(
+                unused, mail.device, torch.zeros
+            )
+            input_grads.clear()
+
+
+def _widen(value: Tensor) -> Tensor:
+    return value.to(
+        torch.promote_types(value.dtype, torch.float32 if value.is_floating_point() else torch.int64)
+    )

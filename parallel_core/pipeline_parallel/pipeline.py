@@ -1,0 +1,341 @@
+"""The stages of one rank, as a module that runs them under a schedule."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core.comm.collectives import broadcast as broadcast_tensor
+from parallel_core.comm.point_to_point import warm_up
+from parallel_core.comm.values import fail_together, gather_values
+from parallel_core.errors import CommError, ConfigError, InputError, LayoutError
+from parallel_core.grad_owners import hold_grads, release_grads
+from parallel_core.group import Group, GroupLike
+from parallel_core.pipeline_parallel import boundary
+from parallel_core.pipeline_parallel.boundary import Layout, Value
+from parallel_core.pipeline_parallel.executor import execute
+from parallel_core.pipeline_parallel.mailbox import Mailbox, Place
+from parallel_core.pipeline_parallel.named import build_schedule, forward_only, placement_of
+from parallel_core.pipeline_parallel.passes import Passes
+from parallel_core.pipeline_parallel.program import Plan, Program
+from parallel_core.pipeline_parallel.recording import Recording
+from parallel_core.pipeline_parallel.schedule import Action, Schedule
+from parallel_core.pipeline_parallel.ties import Ties
+from parallel_core.pipeline_parallel.verification import verify
+from parallel_core.side_groups import side_group
+
+
+class StepResult(NamedTuple):
+    """The result of `Pipeline.step`: the same on every pipeline rank, and not summed over data ranks.
+
+    Attributes:
+        loss: The sum of the microbatches' losses, times `scale`.
+        metrics: The sum of each other entry that the last stage returned, unscaled.
+    """
+
+    loss: Tensor
+    metrics: dict[str, Tensor]
+
+
+class _GloballyNamed(nn.ModuleDict):
+    def logical_names(self) -> dict[str, str]:
+        return dict.fromkeys(self, "")
+
+
+class Pipeline(nn.Module):
+    """This rank's stages of a model that is cut across a group. Making one is collective over the group.
+
+    A stage is any module, called as `stage(previous, microbatch)`. `previous` is `None` for the first stage,
+    and otherwise what the stage before returned: a tensor or a dict of tensors, of any types and shapes.
+
+    Args:
+        stages: This rank's stages by id, as `stage_ids` lists them.
+        group: The pipeline's ranks.
+        schedule: The name of a schedule, which is then built for each number of microbatches, or a `Schedule`.
+        shapes: Called as `shapes(stage id, microbatch)`, it returns meta tensors that have the shapes, types
+            and `requires_grad` of that stage's output. No headers are then sent, and the sender checks the claim.
+        batched: Post the sends and receives that fall due together as one batch, not one by one.
+        global_names: The stages name their tensors as the whole model would, so logical names get no
+            `stages.<id>.` in front, and weights can move between different cuts.
+        tied: The global names of tensors that several stages share. Their gradients are summed over those
+            stages, and the first run copies the first stage's values to the others.
+        device: Where messages arrive. By default, that of the stages' parameters.
+    """
+
+    def __init__(
+        self,
+        stages: Mapping[int, nn.Module],
+        *,
+        group: GroupLike,
+        schedule: str | Schedule = "1f1b",
+        shapes: Callable[[int, Any], Value] | None = None,
+        batched: bool = False,
+        global_names: bool = False,
+        tied: Collection[str] = (),
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        self.group, self.schedule = Group.of(group), schedule
+        self._side = side_group(self.group, "headers")
+        self._shapes, self._batched, self._device = shapes, batched, device
+        self._recording: Recording | None = None
+        self._started = False
+        with fail_together(self._side):
+            self._placement = _check_stages(stages, schedule, self.group)
+            if isinstance(tied, str) or (tied and not global_names):
+                raise ConfigError(
+                    f"tied={tied!r} must be a list of logical names, and needs global_names=True."
+                )
+            if isinstance(schedule, Schedule):
+                verify(schedule, batched=batched, headers=shapes is None)
+        label = (
+            schedule if isinstance(schedule, str) else f"{schedule!r} #{zlib.crc32(str(schedule).encode()):x}"
+        )
+        options = {"schedule": label, "stage count": len(self._placement), "batched": batched}
+        self._agree(
+            options | {"shapes": shapes is not None, "global_names": global_names, "tied": sorted(tied)}
+        )
+        ordered = dict(sorted(stages.items()))
+        self._ties = Ties(ordered if global_names else {}, tied, self.group, self._side)
+        self.stages = (_GloballyNamed if global_names else nn.ModuleDict)(
+            {str(i): m for i, m in ordered.items()}
+        )
+
+    def logical_names(self) -> dict[str, str]:
+        """Global names leave the stages out."""
+        return {"stages": ""} if isinstance(self.stages, _GloballyNamed) else {}
+
+    def spread_over(self) -> tuple[Group, ...]:
+        """The ranks of the group hold different layers."""
+        return (self.group,)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """A pipeline has no single forward pass."""
+        raise ConfigError("A Pipeline is not called. Use step(microbatches) or evaluate(microbatches).")
+
+    def step(self, microbatches: Iterable[Any], *, scale: float | Tensor = 1.0) -> StepResult:
+        """Collective. Add the gradients of `scale` times the sum of the microbatches' losses.
+
+        The last stage returns a scalar loss, or a dict of `"loss"` and metrics. If a stage raises, every rank
+        of the group raises, and the gradients are incomplete.
+
+        Args:
+            microbatches: The same on every pipeline rank. Each is handed to every stage as it is.
+            scale: Usually 1 over the number of targets in the global batch.
+        """
+        if not isinstance(scale, Tensor | int | float) or (isinstance(scale, Tensor) and scale.ndim):
+            raise InputError(f"scale must be a number or a scalar tensor, but is {scale!r}.")
+        hold_grads(self.parameters())
+        passes, layouts = self._run(microbatches, scale, lambda passes: [passes.sums])
+        sums = self._share(layouts, [passes.sums] if passes else [])[0] if layouts else {}
+        return StepResult(sums.pop("loss") if sums else torch.zeros((), device=self._where()), sums)
+
+    def evaluate(self, microbatches: Iterable[Any], *, broadcast: bool = False) -> list[Any]:
+        """Collective. Run forward alone, with no gradients, and return the last stage's output for each.
+
+        Args:
+            microbatches: As for `step`.
+            broadcast: Give every rank the outputs, which must then be tensors or dicts of tensors. Otherwise
+                ranks that do not hold the last stage get an empty list.
+        """
+
+        def outputs(passes: Passes) -> list[Any]:
+            return [output for _, output in sorted(passes.outputs.items())]
+
+        passes, layouts = self._run(microbatches, None, outputs if broadcast else None)
+        mine = outputs(passes) if passes else []
+        return self._share(layouts, mine) if broadcast else mine
+
+    @contextmanager
+    def record(self) -> Iterator[Recording]:
+        """Collective. Time every action and every wait of the runs in this context."""
+        self._recording = recording = Recording(self._side, self._where())
+        try:
+            yield recording
+        finally:
+            self._recording = None
+        recording.close()
+
+    def extra_repr(self) -> str:
+        return f"schedule={self.schedule!r}, group={self.group}"
+
+    def _run(
+        self, given: Iterable[Any], scale: float | Tensor | None, shared: Callable[[Passes], list[Any]] | None
+    ) -> tuple[Passes | None, list[Layout]]:
+        """Run a step. Returns its passes, and the layouts of the values that the last stage will share."""
+        if isinstance(given, Tensor | Mapping | str):
+            raise InputError(f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one.")
+        microbatches, training, device = list(given), scale is not None, self._where()
+        self._start(len(microbatches), "step" if training else f"evaluate(broadcast={bool(shared)})", device)
+        if not microbatches:
+            release_grads(self.parameters() if training else ())
+            return None, []
+        source = self.schedule if training else None
+        schedule, program = _prepare(
+            source, self._placement, len(microbatches), self.group.rank, self._batched, self._shapes is None
+        )
+        stages = {int(stage): module for stage, module in self.stages.items()}
+        mailbox = Mailbox(self.group, self._side, device, self._batched, self._claims(microbatches, training))
+        deferring = {stage for stage, module in stages.items() if not _is_sharded_by_fsdp(module)}
+        passes = Passes(
+            stages,
+            schedule,
+            mailbox,
+            microbatches,
+            scale=scale,
+            declared=bool(self._shapes),
+            deferring=deferring,
+        )
+
+        def summarize() -> list[Any]:
+            values = shared(passes) if shared else []
+            return [boundary.to_json(boundary.flatten(value, training=False)[0]) for value in values]
+
+        tied = [tensor for tensor, _ in self._ties.copies().values()] if training else []
+        final = _last_actions(stages, schedule.actions[self.group.rank], tied) if training else {}
+        with self._ties.summing() if training else nullcontext():
+            summaries = execute(program, passes, final=final, summarize=summarize, recording=self._recording)
+        release_grads(tied)
+        return passes, [boundary.from_json(rows) for rows in summaries[self._placement[-1]]]
+
+    def _start(self, count: int, call: str, device: torch.device) -> None:
+        trained = {name: tensor.requires_grad for name, (tensor, _) in self._ties.copies().items()}
+        facts = {"the call": call, "the number of microbatches": count}
+        self._agree(facts | {f"whether {name} needs a gradient": on for name, on in trained.items()})
+        if not self._started:
+            warm_up(self.group, device)
+            self._ties.equalize()
+            self._started = True
+
+    def _agree(self, facts: dict[str, Any]) -> None:
+        first: dict[str, tuple[int, Any]] = {}
+        for rank, theirs in zip(self.group.ranks, gather_values(facts, self._side), strict=True):
+            for fact, value in theirs.items():
+                other, expected = first.setdefault(fact, (rank, value))
+                if value != expected:
+                    raise CommError(
+                        f"The pipeline's ranks disagree on {fact}: rank {other} has {expected}, and rank {rank} "
+                        f"has {value}.{self._stranded(fact, {other: expected, rank: value})} Give all the same."
+                    )
+
+    def _stranded(self, fact: str, counts: dict[int, Any]) -> str:
+        if fact != "the number of microbatches":
+            return ""
+        rank = min(counts, key=counts.__getitem__)
+        stage = self._placement.index(self.group.ranks.index(rank))
+        return f" Stage {stage}, on rank {rank}, would never run microbatch {counts[rank]}."
+
+    def _claims(self, microbatches: list[Any], training: bool) -> dict[Place, Layout]:
+        if self._shapes is None:
+            return {}
+        mine = {int(stage) - before for stage in self.stages for before in (0, 1)} - {
+            -1,
+            len(self._placement) - 1,
+        }
+        with fail_together(self._side):
+            return {
+                (stage, index): boundary.flatten(self._shapes(stage, item), training=training, what="shapes")[
+                    0
+                ]
+                for stage in mine
+                for index, item in enumerate(microbatches)
+            }
+
+    def _share(self, layouts: list[Layout], values: list[Any]) -> list[Any]:
+        """The last stage's values, on every rank."""
+        source, device, shared = self._placement[-1], self._where(), []
+        for index, layout in enumerate(layouts):
+            if self.group.rank == source:
+                tensors = [
+                    t.to(device).contiguous() for t in boundary.flatten(values[index], training=False)[1]
+                ]
+            else:
+                tensors = boundary.allocate(layout, device)
+            arriving = [broadcast_tensor(tensor, self.group, source=source) for tensor in tensors]
+            shared.append(boundary.unflatten(layout, [pending.wait() for pending in arriving]))
+        return shared
+
+    def _where(self) -> torch.device:
+        tensor = next(self.parameters(), None)
+        if tensor is not None and tensor.is_meta:
+            raise ConfigError(
+                "The stages are on the meta device. Call pc.initialize(pipeline, seed=...) first."
+            )
+        if self._device is not None:
+            return torch.device(self._device)
+        if tensor is not None:
+            return tensor.device
+        on_gpus = "nccl" in self.group._backends.values()
+        return torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device("cpu")
+
+
+def _check_stages(stages: Mapping[int, nn.Module], schedule: str | Schedule, group: Group) -> tuple[int, ...]:
+    """Returns the placement."""
+    if (
+        not isinstance(stages, Mapping)
+        or not stages
+        or not all(isinstance(m, nn.Module) for m in stages.values())
+    ):
+        raise ConfigError("stages must be a dict from stage id to nn.Module, with at least one entry.")
+    placement = placement_of(schedule, group.size, len(stages) if isinstance(schedule, str) else None)
+    mine = [stage for stage, holder in enumerate(placement) if holder == group.rank]
+    if set(stages) != set(mine):
+        raise LayoutError(
+            f"Under {schedule!r}, pipeline rank {group.rank} of {group.size} holds stages {mine}, but it was given "
+            f"{list(stages)}. Build those that stage_ids lists."
+        )
+    if any(isinstance(m, nn.parallel.DistributedDataParallel) for s in stages.values() for m in s.modules()):
+        raise ConfigError(
+            "DistributedDataParallel needs each forward to be followed by its own backward, which a pipeline does "
+            "not do. Use data_parallel.DistributedOptimizer."
+        )
+    return placement
+
+
+def _is_sharded_by_fsdp(module: nn.Module) -> bool:
+    """FSDP2 reduces a gradient as soon as autograd has passed its layer, so none may come later."""
+    return any(hasattr(type(part), "set_requires_gradient_sync") for part in module.modules())
+
+
+@lru_cache(maxsize=16)
+def _prepare(
+    source: str | Schedule | None,
+    placement: tuple[int, ...],
+    count: int,
+    rank: int,
+    batched: bool,
+    headers: bool,
+) -> tuple[Schedule, Program]:
+    if source is None:
+        schedule = forward_only(placement, count)
+    elif isinstance(source, str):
+        schedule = build_schedule(
+            source, ranks=max(placement) + 1, microbatches=count, chunks=placement.count(0)
+        )
+    else:
+        schedule = source
+        if schedule.microbatches != count or schedule.actions[0][-1].kind == "F":
+            raise InputError(
+                f"step got {count} microbatches, and needs a schedule with that many and their backward passes, "
+                f"but has {schedule!r}. A schedule's name fits any number."
+            )
+    return schedule, Plan(schedule).program(rank, batched=batched, headers=headers)
+
+
+def _last_actions(
+    stages: Mapping[int, nn.Module], actions: Iterable[Action], tied: list[Tensor]
+) -> dict[Action, list[Tensor]]:
+    """For the last action of each stage, the parameters to which no later action adds."""
+    final: dict[Action, list[Tensor]] = {}
+    waiting, seen = dict(stages), set(tied)
+    for action in reversed(list(actions)):
+        if action.stage in waiting:
+            final[action] = [p for p in waiting.pop(action.stage).parameters() if p not in seen]
+            seen.update(final[action])
+    return final
