@@ -37,6 +37,9 @@ def build(
             `sequence_parallel=True` splits the tokens between layers over tp.
             `recompute="none"` is as for `transformer.Block`, and `recompute_layers=n` limits it to the first n
             layers. `attention_scores="auto"` is `scores` of `transformer.Attention`.
+            `schedule="1f1b"` and `chunks=None` are as for `pipeline_parallel.build_schedule`, and fix which
+            stages a rank builds; a `Schedule` may be given too. `stage_layers=[3, 2]` sets each stage's number
+            of layers; by default costs are balanced, counting the embedding and the output layer.
     """
     if not isinstance(config, DecoderConfig):
         config = read_config(config.to_dict() if hasattr(config, "to_dict") else config)[0]

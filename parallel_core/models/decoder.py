@@ -17,7 +17,9 @@ from parallel_core.group import Group
 from parallel_core.mesh import Mesh
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.staged import Carried, StagedModel, Unit
 from parallel_core.models.tokens import Tokens
+from parallel_core.pipeline_parallel import Schedule
 from parallel_core.randomness import Normal
 from parallel_core.sharding import Sharding
 from parallel_core.transformer import MLP, Attention, Block
@@ -37,13 +39,13 @@ class LearnedPositions(DeclaredModule):
         return F.embedding(positions.clamp(0, self.count - 1), self._completed("weight"))
 
 
-class Decoder(nn.Module):
+class Decoder(StagedModel):
     """A causal language model. Make one with `build` or `from_pretrained`.
 
     Attributes:
         config: Its architecture.
         mesh: Its layout.
-        layers: The blocks, keyed by their index as a string.
+        layers: This rank's blocks, keyed by their index in the whole model as a string.
     """
 
     def __init__(
@@ -56,13 +58,18 @@ class Decoder(nn.Module):
         recompute: Recompute = "none",
         recompute_layers: int | None = None,
         attention_scores: Literal["auto", "fused", "explicit"] = "auto",
+        schedule: str | Schedule = "1f1b",
+        chunks: int | None = None,
+        stage_layers: Sequence[int] | None = None,
     ) -> None:
-        super().__init__()
-        for axis in ("pp", "cp", "ep", "expert_tp"):
+        super().__init__(
+            _units(config), mesh=mesh, schedule=schedule, chunks=chunks, stage_layers=stage_layers
+        )
+        for axis in ("cp", "ep", "expert_tp"):
             if getattr(mesh, axis).size > 1:
                 raise LayoutError(
-                    f"The mesh has {axis}={getattr(mesh, axis).size}, but this model is divided only over tp "
-                    f"and dp. Make the mesh with {axis}=1."
+                    f"The mesh has {axis}={getattr(mesh, axis).size}, but this model is divided only over tp, "
+                    f"pp and dp. Make the mesh with {axis}=1."
                 )
         if recompute_layers is not None and (
             recompute == "none" or not 0 <= recompute_layers <= config.layers
@@ -70,32 +77,37 @@ class Decoder(nn.Module):
             raise ConfigError(
                 f"recompute_layers={recompute_layers} needs a recompute mode, and a count from 0 to {config.layers}."
             )
-        self.config, self.mesh = config, mesh
+        self.config = config
         self.sequence_parallel = sequence_parallel and mesh.tp.size > 1
         placed: dict[str, Any] = {"device": "meta", "dtype": dtype}
         split = {"group": mesh.tp, "sequence_parallel": self.sequence_parallel}
         weights: dict[str, Any] = {"init": Normal(config.init_std), **split, **placed}
 
-        self.embedding = tp.VocabParallelEmbedding(config.vocab_size, config.hidden, **weights)
+        # A tied model has no second parameter, so no cast, copy or move can untie it. Its last stage holds
+        # the embedding too.
+        if self._holds("embedding"):
+            self.embedding = tp.VocabParallelEmbedding(config.vocab_size, config.hidden, **weights)
         self.positions = None
-        if config.rotary is None:
+        if self._holds("positions"):
             group = mesh.tp if self.sequence_parallel else None
             self.positions = LearnedPositions(
                 config.max_positions, config.hidden, group=group, std=config.init_std, **placed
             )
-        self.dropout = Dropout(
-            config.embedding_dropout, group=mesh.tp, sequence_parallel=self.sequence_parallel
-        )
+        if self._holds("dropout"):
+            self.dropout = Dropout(
+                config.embedding_dropout, group=mesh.tp, sequence_parallel=self.sequence_parallel
+            )
         self.layers = nn.ModuleDict()
         for index in range(config.layers):
-            mode = recompute if recompute_layers is None or index < recompute_layers else "none"
-            self.layers[str(index)] = _block(config, mode, attention_scores, weights)
-        self.norm = make_norm(
-            config.norm, config.hidden, config.norm_eps, mesh.tp, self.sequence_parallel, **placed
-        )
-        # A tied model has no second parameter, so no cast, copy or move can untie it.
+            if self._holds(f"layers.{index}"):
+                mode = recompute if recompute_layers is None or index < recompute_layers else "none"
+                self.layers[str(index)] = _block(config, mode, attention_scores, weights)
+        if self._holds("norm"):
+            self.norm = make_norm(
+                config.norm, config.hidden, config.norm_eps, mesh.tp, self.sequence_parallel, **placed
+            )
         self.head = None
-        if not config.tie_embeddings:
+        if self._holds("head"):
             self.head = tp.ColumnParallelLinear(config.hidden, config.vocab_size, bias=False, **weights)
 
     def forward(
@@ -124,11 +136,9 @@ class Decoder(nn.Module):
             sample_ids: int64 `[batch]`, never repeated in a run; they fix the dropout masks.
             log_probs: Also return each target's log-probability.
         """
-        tokens = Tokens(
-            input_ids,
-            attention_mask,
-            shards=self.mesh.tp.size if self.sequence_parallel else 1,
-            device=next(self.parameters()).device,
+        return self._run_whole(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
             targets=targets,
             position_ids=position_ids,
             cu_seqlens=cu_seqlens,
@@ -136,10 +146,17 @@ class Decoder(nn.Module):
             sample_ids=sample_ids,
             log_probs=log_probs,
         )
-        hidden = self._embed(tokens)
-        for layer in self.layers.values():
-            hidden = layer(hidden, tokens.sequences)
-        return self._predict(hidden, tokens)
+
+    def _prepare(self, **arguments: Any) -> Tokens:
+        shards = self.mesh.tp.size if self.sequence_parallel else 1
+        return Tokens(**arguments, shards=shards, device=self._device())
+
+    def _run_unit(self, index: int, carried: Carried, call: Tokens) -> Carried | ModelOutput:
+        if index == 0:
+            return {"hidden": self._embed(call)}
+        if index > self.config.layers:
+            return self._predict(carried["hidden"], call)
+        return carried | {"hidden": self.layers[str(index - 1)](carried["hidden"], call.sequences)}
 
     def _embed(self, tokens: Tokens) -> Tensor:
         sequences, count, device = tokens.sequences, tuple(tokens.ids.shape), tokens.ids.device
@@ -169,6 +186,21 @@ class Decoder(nn.Module):
             group=self.mesh.tp,
             sequence_parallel=self.sequence_parallel,
         )
+
+
+def _units(config: DecoderConfig) -> list[Unit]:
+    """The embedding, the layers and the output, costed in multiplications for each token."""
+    width = config.head_dim or config.hidden // config.heads
+    projections = 2 * config.hidden * width * (config.heads + (config.kv_heads or config.heads))
+    scores = config.heads * width * min(config.max_positions, 2048)
+    layer = projections + scores + (2 + config.gated) * config.hidden * config.ffn_hidden
+    table = config.vocab_size * config.hidden
+    return [
+        # A lookup multiplies nothing, but its backward writes a whole table for each microbatch.
+        Unit(table / 10, ("embedding", *(() if config.rotary else ("positions",)), "dropout")),
+        *(Unit(layer, (f"layers.{index}",)) for index in range(config.layers)),
+        Unit(table, ("norm", "embedding" if config.tie_embeddings else "head")),
+    ]
 
 
 def _block(config: DecoderConfig, recompute: Recompute, scores: Any, weights: dict[str, Any]) -> Block:

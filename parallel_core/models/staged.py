@@ -1,0 +1,177 @@
+"""A model as a line of units, of which each pipeline stage runs a consecutive range.
+
+A family lists its units, builds only the modules for which `_holds` is true, and says how to run one unit.
+Units hand each other a dict of tensors, so whatever later units need travels with the hidden states.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core.comm.values import gather_values
+from parallel_core.errors import ConfigError, InputError
+from parallel_core.group import Group
+from parallel_core.logical import held_tensors
+from parallel_core.mesh import Mesh
+from parallel_core.models.cutting import cut
+from parallel_core.models.output import ModelOutput
+from parallel_core.pipeline_parallel import Pipeline, Schedule
+from parallel_core.pipeline_parallel.named import placement_of
+
+Carried: TypeAlias = dict[str, Tensor]
+LossFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor | Mapping[str, Any]]
+
+
+class Unit(NamedTuple):
+    """A piece of a model that no cut divides.
+
+    Attributes:
+        cost: Its time, in any unit that the others share, such as multiplications for each token.
+        parts: The paths of the modules that it uses. One that several stages use is tied between them.
+    """
+
+    cost: float
+    parts: tuple[str, ...]
+
+
+class StagedModel(nn.Module):
+    """The base of the models: it holds this rank's stages.
+
+    Attributes:
+        mesh: The layout.
+        stage_layers: How many layers each stage of the pipeline has.
+    """
+
+    def __init__(
+        self,
+        units: Sequence[Unit],
+        *,
+        mesh: Mesh,
+        schedule: str | Schedule,
+        chunks: int | None,
+        stage_layers: Sequence[int] | None,
+    ) -> None:
+        super().__init__()
+        self.mesh, self._schedule, self._units = mesh, schedule, tuple(units)
+        placement = placement_of(schedule, mesh.pp.size, chunks)
+        self._cut = cut([unit.cost for unit in units], placement, stage_layers)
+        self._stage_ids = [stage for stage, rank in enumerate(placement) if rank == mesh.pp.rank]
+        self._held = {part for stage in self._stage_ids for part in self._parts(stage)}
+        self.stage_layers = [len(set(span) - {0, len(units) - 1}) for span in self._cut]
+
+    def spread_over(self) -> tuple[Group, ...]:
+        """Pipeline ranks hold different layers."""
+        return (self.mesh.pp,)
+
+    def pipeline(self, loss_fn: LossFn | None = None, *, batched: bool = False) -> Pipeline:
+        """Collective. A `Pipeline` over this model's own parameters, at any pp.
+
+        A microbatch is a dict of the model's keyword arguments. By default the loss is `loss_sum` plus
+        `aux_loss_sum`, those two are the metrics, and `evaluate` gives what calling the model would.
+
+        Args:
+            loss_fn: Called as `loss_fn(output, microbatch)` on the last stage, for `evaluate` too. It returns
+                what a last stage does. Microbatches may then have more keys, for it alone.
+            batched: As for `Pipeline`.
+        """
+        stages = {stage: _Stage(self, stage, loss_fn) for stage in self._stage_ids}
+        users = Counter(part for stage in range(len(self._cut)) for part in self._parts(stage))
+        mine = [
+            f"{path}.{box.name}"
+            for path, module in self._modules_at(part for part in self._held if users[part] > 1).items()
+            for entry in held_tensors(module)
+            for box in entry.sharding.boxes
+        ]
+        tied = {name for theirs in gather_values(mine, self.mesh.pp) for name in theirs}
+        kind = Pipeline if loss_fn else _ModelPipeline
+        options: dict[str, Any] = {"schedule": self._schedule, "batched": batched, "tied": tied}
+        if next(self.parameters(), None) is None:
+            options["device"] = self.mesh.device
+        return kind(stages, group=self.mesh.pp, global_names=True, **options)
+
+    def _prepare(self, **arguments: Any) -> Any:
+        """Check the arguments of `forward`, and turn them into what `_run_unit` takes. Every stage calls it."""
+        raise NotImplementedError
+
+    def _run_unit(self, index: int, carried: Carried, call: Any) -> Any:
+        """Return what the next unit gets, or from the last unit, the model's output. The first gets `{}`."""
+        raise NotImplementedError
+
+    def _holds(self, path: str) -> bool:
+        """Whether one of this rank's units uses the module at `path`."""
+        return path in self._held
+
+    def _run_whole(self, **arguments: Any) -> Any:
+        if self.mesh.pp.size > 1:
+            raise ConfigError(
+                f"With pp={self.mesh.pp.size} this rank holds only some of the layers, so the model can't be "
+                "called. Use model.pipeline(), and its step() or evaluate()."
+            )
+        return self._run_units(range(len(self._units)), {}, arguments)
+
+    def _run_units(self, units: range, carried: Any, arguments: Mapping[str, Any]) -> Any:
+        call = self._prepare(**arguments) if units else None
+        for index in units:
+            carried = self._run_unit(index, carried, call)
+        return carried
+
+    def _device(self) -> torch.device:
+        parameter = next(self.parameters(), None)
+        return self.mesh.device if parameter is None else parameter.device
+
+    def _parts(self, stage: int) -> list[str]:
+        return list(dict.fromkeys(part for index in self._cut[stage] for part in self._units[index].parts))
+
+    def _modules_at(self, paths: Iterable[str]) -> dict[str, nn.Module]:
+        return {path: self.get_submodule(path) for path in paths}
+
+
+class _Stage(nn.Module):
+    """Some of a model's units, with the modules that they use under the model's own logical names."""
+
+    def __init__(self, model: StagedModel, stage: int, loss_fn: LossFn | None) -> None:
+        super().__init__()
+        self.__dict__["model"] = model  # Not a child: the other stages' layers are no part of this one.
+        self.__dict__["loss_fn"] = loss_fn
+        self.units, self.last = model._cut[stage], stage == len(model._cut) - 1
+        self.keywords = inspect.signature(model.forward).parameters.keys() - {"self"}
+        self.paths = {path.replace(".", "_"): path for path in model._parts(stage)}
+        for name, path in self.paths.items():
+            self.add_module(name, model.get_submodule(path))
+
+    def logical_names(self) -> dict[str, str]:
+        return self.paths
+
+    def forward(self, previous: Carried | None, microbatch: Mapping[str, Any]) -> Any:
+        model: Any = self.model
+        loss_fn: Any = self.loss_fn
+        if not isinstance(microbatch, Mapping) or (not loss_fn and microbatch.keys() - self.keywords):
+            given = f"has the keys {list(microbatch)}" if isinstance(microbatch, Mapping) else "is no dict"
+            raise InputError(
+                f"A microbatch is a dict of the model's arguments ({', '.join(sorted(self.keywords))}), but this "
+                f"one {given}. Other keys need a loss_fn that reads them."
+            )
+        arguments = {key: value for key, value in microbatch.items() if key in self.keywords}
+        output = model._run_units(self.units, previous or {}, arguments)
+        if not self.last:
+            return output
+        if loss_fn:
+            return loss_fn(output, microbatch)
+        fields = {name: value for name, value in output._asdict().items() if value is not None}
+        if not torch.is_grad_enabled():
+            return fields
+        if output.loss_sum is None:
+            raise InputError("To train, a microbatch needs targets, or the pipeline a loss_fn.")
+        metrics = {name: value for name, value in fields.items() if name not in ("logits", "log_probs")}
+        return {"loss": output.loss_sum + output.aux_loss_sum, **metrics}
+
+
+class _ModelPipeline(Pipeline):
+    def evaluate(self, microbatches: Iterable[Any], *, broadcast: bool = False) -> list[Any]:
+        return [ModelOutput(**fields) for fields in super().evaluate(microbatches, broadcast=broadcast)]
