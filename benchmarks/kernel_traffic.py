@@ -34,7 +34,9 @@ def bytes_moved(work: Callable[[], Any], width: int) -> tuple[Any, int]:
 
     def on_launch(_kernel: object, args: Sequence[object]) -> None:
         nonlocal total
-        shared[:] = [x for x in args if isinstance(x, torch.Tensor) and x.shape == (width,)]
+        tensors = [x for x in args if isinstance(x, torch.Tensor) and x.shape[-1:] == (width,)]
+        # A broadcast mask is such a vector too. A single row of fp32 partial sums is not.
+        shared[:] = [x[(0,) * (x.ndim - 1)] for x in tensors if not any(x.stride()[:-1])]
         total += sum(x.nbytes for x in shared)
 
     def counting(access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
@@ -66,6 +68,8 @@ def ratios(case: Case, width: int, rows: int = ROWS_PER_PROCESSOR) -> tuple[floa
         _, backward = bytes_moved(lambda: torch.autograd.grad(outputs, inputs, output_grads), width)
     read, written = (sum(x.nbytes for x in tensors) for tensors in (inputs, outputs))
     saved = sum((outputs[0] if i == "out" else inputs[i]).nbytes for i in case.saves)
+    # RoPE must also read 64 fp32 cosines and sines for each token, in both passes.
+    read += rows * 2 * 64 * 4 if case.name == "rope" else 0
     # A residual shares its gradient: with the input in a norm, and with the result in dropout.
     shared_grad = inputs[1].nbytes if case.name.startswith(("add_", "dropout")) else 0
     return forward / (read + written), backward / (saved + written + read - shared_grad)

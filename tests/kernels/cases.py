@@ -93,6 +93,21 @@ def reference_loss(logits, target, *, ignore_index=-100, label_smoothing=0.0, z_
     return losses.sum() / (counted.sum().clamp(min=1) if reduction == "mean" else 1)
 
 
+def reference_permute(tokens, slots, rows, *, gaps=True):
+    used = (slots >= 0) & (slots < rows)
+    copies = tokens[:, None].expand(-1, slots.shape[1], -1)
+    return tokens.new_zeros(rows, tokens.shape[1]).index_put((slots[used].long(),), copies[used])
+
+
+def reference_combine(rows, slots, weights, *, gaps=True):
+    used = (slots >= 0) & (slots < len(rows))
+    return (F.pad(rows, (0, 0, 0, 1))[slots.where(used, -1)] * weights[..., None]).sum(1)
+
+
+def _two_slots(x):
+    return torch.arange(2 * x.shape[0], dtype=torch.int32, device=x.device).flip(0).view(2, x.shape[0]).t()
+
+
 def _row_ids(x):
     return torch.arange(x.shape[0], device=x.device)
 
@@ -184,6 +199,20 @@ CASES = [
         lambda x, r, b: kernels.dropout(x, 0.25, _row_ids(x), key=KEY, bias=b, residual=r),
         lambda x, r, b: r + (x + b) * reference_mask(_row_ids(x), x.shape[1], 0.25, KEY) / 0.75,
         (),
+    ),
+    Case(
+        "permute",
+        _shapes(1),
+        *_pair(
+            kernels.permute, reference_permute, lambda f, x: f(x, _two_slots(x), 2 * x.shape[0], gaps=False)
+        ),
+        (),
+    ),
+    Case(
+        "combine",
+        lambda rows, width: [(2 * rows, width), (rows, 2)],
+        *_pair(kernels.combine, reference_combine, lambda f, x, w: f(x, _two_slots(w), w, gaps=False)),
+        (0, 1),
     ),
     Case(
         "masked_softmax",

@@ -26,6 +26,7 @@ import parallel_kernels._triton.activations
 import parallel_kernels._triton.drop
 import parallel_kernels._triton.losses
 import parallel_kernels._triton.norms
+import parallel_kernels._triton.permutation
 import parallel_kernels._triton.rotary  # noqa: F401
 
 _truncating_cast = interpreter.InterpreterBuilder.cast_impl

@@ -86,3 +86,20 @@ def test_compiles_at_its_real_settings(case, target, width, dtype, tmp_path):
             # The one narrow load allowed is that of the target's logit.
             narrow = re.findall(r"ld\.global\.b16", ptx)
             assert len(narrow) <= (kernel.name == "_logits_statistics"), kernel.name
+
+
+def _rare_options(x):
+    """The branches that `CASES` leaves out: absent operands, a partial rotation, an offset, two masks."""
+    keys = torch.empty(len(x), dtype=torch.int64, device=x.device)
+    x = kernels.bias_gelu(kernels.layer_norm(x, None, None, 0.1), None)
+    x = kernels.masked_softmax(kernels.dropout(x, 0.1, keys, key=1, offset=3), x > 0, causal=True)
+    table = torch.empty(x.shape[-1] // 4, device=x.device)
+    q, k, v = kernels.rope(x[:, None], x[:, None], x[:, None], table, table)
+    return kernels.cross_entropy((q + k + v)[:, 0], keys)
+
+
+@pytest.mark.parametrize("width", [1, 50])
+def test_rare_options_and_widths_compile(width):
+    """Triton turns an argument of 1 into a constant, which the interpreter does not."""
+    case = CASES[0]._replace(shapes=lambda rows, width: [(rows, width)], kernel=_rare_options)
+    assert len(compile_launches(case, "sm_90", width, torch.float16)) == 12
