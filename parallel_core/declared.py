@@ -56,7 +56,7 @@ class DeclaredModule(nn.Module):
 
     def _completed(self, name: str) -> Tensor:
         """A parameter as forward must use it, or `None` if it is switched off."""
-        parameter = getattr(self, name)
+        parameter: Tensor = getattr(self, name)
         return parameter if parameter is None else self._records[name].complete_grad(parameter)
 
     def _check_width(self, x: Tensor, width: int, advice: str = "") -> None:

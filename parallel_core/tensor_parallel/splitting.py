@@ -19,7 +19,7 @@ def _side_by_side(grads: Sequence[Tensor], shape: torch.Size, dim: int) -> Tenso
     first = filled[0]
     strides = list(max(filled, key=lambda grad: grad.shape[dim]).stride())
     if len(filled) > 1 and len(filled) == shape[dim]:  # Pieces of width 1 carry no stride of their own.
-        strides[dim] = filled[1].storage_offset() - first.storage_offset()
+        strides[dim] = int(filled[1].storage_offset() - first.storage_offset())
     offset = first.storage_offset()
     for grad in filled:
         if (

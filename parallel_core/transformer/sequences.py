@@ -23,7 +23,7 @@ class Run(NamedTuple):
 
     first_token: int
     first_sequence: int
-    count: int
+    count: int  # type: ignore[assignment]
     length: int
 
 
