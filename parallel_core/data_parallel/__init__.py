@@ -1,0 +1,7 @@
+"""Data parallelism for any module, driven by its `Sharding` records alone."""
+
+from parallel_core.data_parallel.norms import clip_grad_norm_, grad_norm
+from parallel_core.data_parallel.optimizer import DistributedOptimizer
+from parallel_core.data_parallel.scaling import DynamicLossScale
+
+__all__ = ["DistributedOptimizer", "DynamicLossScale", "clip_grad_norm_", "grad_norm"]

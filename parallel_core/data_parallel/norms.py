@@ -1,0 +1,143 @@
+"""The global gradient norm, in which each logical element counts once however many ranks hold it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.values import fail_together
+from parallel_core.data_parallel.buckets import Bucket
+from parallel_core.data_parallel.copies import Census, Placement, flat_offset
+from parallel_core.dtensors import is_dtensor, local_part, narrow
+from parallel_core.errors import ConfigError, LayoutError
+from parallel_core.grad_owners import owner_of
+from parallel_core.mesh import Mesh
+
+
+def mesh_or_single(mesh: Mesh | None, model: nn.Module) -> Mesh:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"model must be an nn.Module, which says how its parameters are sharded, but is a "
+            f"{type(model).__name__}. Pass the model itself, not model.parameters()."
+        )
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise ConfigError(f"mesh must be a Mesh or None, but is {mesh!r}. Make one with pc.init_mesh().")
+    return mesh or Mesh.single(next((parameter.device for parameter in model.parameters()), "cpu"))
+
+
+def require_max_norm(name: str, value: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ConfigError(f"{name} must be a positive number, but is {value!r}.")
+
+
+def global_norm(pieces: Sequence[Tensor], mesh: Mesh) -> Tensor:
+    """Collective. The norm of all ranks' pieces together, as a float64 scalar on the mesh's device."""
+    squares = [torch.zeros((), device=mesh.device)]
+    # A CPU's dot product is several times faster than its norm, and a GPU takes many norms in one kernel.
+    for piece in pieces:
+        if piece.is_cpu:
+            flat = piece.reshape(-1).to(torch.promote_types(piece.dtype, torch.float32))
+            squares.append(torch.dot(flat, flat).to(mesh.device))
+    for wide in (True, False):
+        some = [p for p in pieces if not p.is_cpu and (p.dtype == torch.float64) == wide]
+        if some:
+            norms = torch._foreach_norm(some, 2, dtype=torch.float64 if wide else torch.float32)
+            squares.append(torch.stack(norms).double().square().sum())
+    return all_reduce(torch.stack([square.double() for square in squares]).sum(), mesh.world).wait().sqrt()
+
+
+def clip_factor(norm: Tensor | float, max_norm: float) -> Tensor | float:
+    """What `torch.nn.utils.clip_grad_norm_` multiplies by, if it is below 1."""
+    return max_norm / (norm + 1e-6)
+
+
+class CountedShare:
+    """The elements of this rank's share of a bucket that count: no copies, and no padding."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        runs: list[range] = []
+        self._masked: list[tuple[Tensor, Tensor]] = []
+        previous_end = None
+        for slot in bucket.slots:
+            shape, start = slot.values.shape, slot.start
+            views = [(box, box.view(slot.grad)) for box in slot.placement.counted if all(box.size)]
+            if not all(view.is_contiguous() for _, view in views):
+                mine = bucket.clip(range(start, start + shape.numel()), bucket.share)
+                mask = torch.zeros_like(slot.grad, dtype=torch.bool)
+                for box, _ in views:
+                    box.view(mask).fill_(True)
+                mask = mask.view(-1)[mine.start - start :][: len(mine)].clone()
+                self._masked.append((bucket.grads[mine.start : mine.stop], mask))
+                views = []
+            for at, size in sorted((start + flat_offset(box, shape), view.numel()) for box, view in views):
+                # Between two parameters the bucket holds zeros, so a run may cross from one to the next.
+                joins = runs and runs[-1].stop == (previous_end if at == start else at)
+                runs.append(range(runs.pop().start if joins else at, at + size))
+            previous_end = start + shape.numel()
+        clipped = (bucket.clip(run, bucket.share) for run in runs)
+        self._runs = [bucket.grads[run.start : run.stop] for run in clipped if run]
+
+    def pieces(self) -> list[Tensor]:
+        return [*self._runs, *(torch.where(mask, grads, 0) for grads, mask in self._masked)]
+
+
+def _counted_grads(each: Placement) -> list[Tensor]:
+    held, tensor = each.held, each.held.tensor
+    if owner_of(tensor) is not None:
+        raise ConfigError(
+            f"A DistributedOptimizer keeps the gradient of {held.name}. Give it max_grad_norm=, and read its "
+            "grad_norm after step()."
+        )
+    first = each.data_group.rank == 0
+    if is_dtensor(tensor):
+        ranks = tensor.device_mesh  # type: ignore[attr-defined]
+        if sorted(ranks.mesh.flatten().numpy()) != list(each.data_group.ranks):
+            raise LayoutError(
+                f"{held.name} is a DTensor over {ranks}, but the mesh's data ranks are "
+                f"{list(each.data_group.ranks)}. Call fully_shard on those ranks."
+            )
+        places = zip(ranks.get_coordinate(), tensor.placements, strict=True)  # type: ignore[attr-defined]
+        first = not any(at for at, placement in places if placement.is_replicate())
+    if tensor.grad is None or not first:
+        return []
+    record = narrow(held.name, tensor, replace(held.declared, boxes=tuple(each.counted)))
+    return [box.view(local_part(tensor.grad).to_dense()) for box in record.boxes if all(box.size)]
+
+
+def grad_norm(model: nn.Module, *, mesh: Mesh | None) -> Tensor:
+    """Collective. The 2-norm that the model's gradients would have in one process.
+
+    It is for users of plain optimizers, and does not make the host wait for the device.
+
+    Args:
+        model: Any module or pipeline. With several data ranks its gradients must have been reduced over
+            them already, as DDP and FSDP2 do.
+        mesh: Its layout, or `None` for one process.
+
+    Returns:
+        A float64 scalar, the same on every rank.
+    """
+    mesh = mesh_or_single(mesh, model)
+    placements = Census(model, mesh).placements
+    with fail_together(mesh.world):
+        pieces = [piece for each in placements for piece in _counted_grads(each)]
+    return global_norm(pieces, mesh)
+
+
+def clip_grad_norm_(model: nn.Module, max_norm: float, *, mesh: Mesh | None) -> Tensor:
+    """Collective. Scale the gradients down so that their `grad_norm` is at most `max_norm`.
+
+    Returns:
+        The norm before clipping. If it is not finite, neither are the gradients afterwards, as in torch.
+    """
+    require_max_norm("max_norm", max_norm)
+    norm = grad_norm(model, mesh=mesh)
+    grads = [local_part(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
+    if grads and max_norm < math.inf:
+        torch._foreach_mul_(grads, torch.as_tensor(clip_factor(norm, max_norm)).clamp(max=1))
+    return norm

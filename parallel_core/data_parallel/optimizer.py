@@ -1,0 +1,278 @@
+"""A data-parallel optimizer with sharded state, after ZeRO stage 1 (Rajbhandari et al. 2020)."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core.comm.values import fail_together, gather_values
+from parallel_core.data_parallel import arrival, refusals
+from parallel_core.data_parallel.buckets import make_buckets
+from parallel_core.data_parallel.copies import Census
+from parallel_core.data_parallel.norms import (
+    CountedShare,
+    clip_factor,
+    global_norm,
+    mesh_or_single,
+    require_max_norm,
+)
+from parallel_core.data_parallel.reduction import Reducer
+from parallel_core.data_parallel.scaling import DynamicLossScale, LossScaler
+from parallel_core.data_parallel.shards import ShardOptimizer, copy_settings
+from parallel_core.data_parallel.slots import Slot
+from parallel_core.errors import ConfigError, require_positive
+from parallel_core.grad_owners import owner_of
+from parallel_core.mesh import Mesh
+from parallel_core.optimizer_state import ParameterState
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """Sums gradients over the data ranks, and gives each of them a share of the step.
+
+    |                            | each of n data ranks holds | a step sends                    |
+    |----------------------------|----------------------------|---------------------------------|
+    | parameters                 | all                        | one all-gather for each bucket  |
+    | gradients, in fp32         | all                        | one reduce-scatter for each one |
+    | master weights and moments | 1 / n                      | nothing                         |
+
+    Gradients are summed, never averaged: divide the loss by the global count of targets. Construction is
+    collective, and overwrites every copy of a parameter or buffer with the first rank's. It takes the
+    parameters over from any earlier `DistributedOptimizer`.
+
+    Args:
+        model: Any module or pipeline, already cast and on its device.
+        optimizer_class: An element-wise torch optimizer, such as `torch.optim.AdamW`.
+        mesh: The model's layout, or `None` for one process.
+        param_groups: Parameters or groups of them, as a torch optimizer takes. By default, all of the model's.
+        max_grad_norm: Clip the global gradient norm to this.
+        loss_scale: A constant, or a `DynamicLossScale`. By default dynamic if any parameter is fp16, else 1.
+        shard_state: With `False` every data rank keeps all the state, and steps whole tensors after an
+            all-reduce. Optimizers that are not element-wise need that.
+        overlap_gather: Return from `step` with the parameters still in flight. Each is waited for when it is
+            first used.
+        bucket_bytes: How many bytes of gradients close a bucket.
+        **options: For `optimizer_class`, such as `lr` and `fused`.
+
+    Attributes:
+        grad_norm: The last step's global norm, unscaled and before clipping. `None` before the first.
+        step_skipped: Whether the last step was skipped, on all ranks, because that norm was not finite.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer_class: Callable[..., torch.optim.Optimizer],
+        *,
+        mesh: Mesh | None,
+        param_groups: Iterable[Tensor] | Iterable[dict[str, Any]] | None = None,
+        max_grad_norm: float | None = None,
+        loss_scale: float | DynamicLossScale | None = None,
+        shard_state: bool = True,
+        overlap_gather: bool = False,
+        bucket_bytes: int = 32 << 20,
+        **options: Any,
+    ) -> None:
+        self._mesh = mesh = mesh_or_single(mesh, model)
+        require_positive(bucket_bytes=bucket_bytes)
+        if max_grad_norm is not None:
+            require_max_norm("max_grad_norm", max_grad_norm)
+        if overlap_gather and not shard_state:
+            raise ConfigError(
+                "With shard_state=False there is no gather to overlap. Leave overlap_gather out."
+            )
+        if loss_scale is None:
+            half = any(parameter.dtype == torch.float16 for parameter in model.parameters())
+            loss_scale = DynamicLossScale() if any(gather_values(half, mesh.pp)) else 1.0
+        self._scaler = LossScaler(loss_scale)
+        self.max_grad_norm, self._overlap_gather = max_grad_norm, overlap_gather
+        self.grad_norm: float | None = None
+        self.step_skipped = False
+
+        census = Census(model, mesh)
+        make = partial(optimizer_class, **options) if callable(optimizer_class) else optimizer_class
+        with fail_together(mesh.world):
+            # A pipeline rank may have nothing to train, and torch accepts an empty group but no empty list.
+            groups = list(model.parameters() if param_groups is None else param_groups)
+            super().__init__(groups or [{"params": []}], {})  # type: ignore[arg-type]
+            chosen = [parameter for group in self.param_groups for parameter in group["params"]]
+            refusals.check_model(model, census.placements, chosen)
+            trained = {parameter for parameter in chosen if parameter.requires_grad}
+            placements = [each for each in census.placements if each.held.tensor in trained]
+            refusals.check_optimizer(optimizer_class, placements, shard_state=shard_state)
+            buckets = make_buckets(placements, limit=bucket_bytes, sharded=shard_state)
+            self._shards = ShardOptimizer(make, self.param_groups, buckets)
+        census.require_same_on_data_ranks(trained)
+
+        for parameter in trained:
+            if isinstance(earlier := owner_of(parameter), Slot):
+                earlier.close_optimizer()
+        census.equalize(mesh.device)
+        frozen = set(chosen) - trained
+        self._frozen = [each.held for each in census.placements if each.held.tensor in frozen]
+        self._reducer = Reducer(buckets)
+        self._buckets = sorted(buckets, key=lambda bucket: bucket.position)
+        self._counted = [CountedShare(bucket) for bucket in buckets]
+        self._close = weakref.finalize(self, _hand_back, self._reducer)
+        self._close.atexit = False
+        for slot in self._reducer.slots:
+            slot.close_optimizer = self._close
+        for bucket in buckets:
+            bucket.refresh_masters()
+        if overlap_gather:
+            arrival.wait_before_compiled_modules(model)
+        self.defaults = self._shards.inner.defaults
+        self._publish()
+
+    @property
+    def loss_scale(self) -> float:
+        """What to multiply the loss by before backward. `step` divides the gradients by it."""
+        return self._scaler.scale
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps have been skipped so far."""
+        return self._scaler.skipped_steps
+
+    def last_backward(self) -> AbstractContextManager[None]:
+        """A context for the step's last backward pass, or its pipeline step, that reduces while it runs.
+
+        Without it, `step` does the reduction. Every rank must enter it, or none.
+        """
+        self._require_open()
+        return self._reducer.overlapping()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Collective. Finish the reduction, clip, step and share the new weights. It uses the gradients up."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._catch_up()
+        for held in self._frozen:
+            if held.tensor.grad is not None:
+                raise ConfigError(
+                    f"{held.name} has a gradient, but was frozen when the optimizer was built and has no state. "
+                    "Build a new optimizer after changing requires_grad."
+                )
+        self._reducer.complete()
+        pieces = [piece for counted in self._counted for piece in counted.pieces()]
+        self.grad_norm = global_norm(pieces, self._mesh).item() / self.loss_scale
+        self.step_skipped = not math.isfinite(self.grad_norm)
+        if not self.step_skipped:
+            clip = min(1.0, float(clip_factor(self.grad_norm, self.max_grad_norm or math.inf)))
+            self._update(clip / self.loss_scale)
+        self._reducer.clear()
+        for bucket in self._buckets:
+            (arrival.wait_on_first_use if self._overlap_gather else arrival.settle)(bucket)
+        self._scaler.update(finite=not self.step_skipped)
+        return loss
+
+    def _update(self, factor: float) -> None:
+        if factor != 1 and self._buckets:
+            torch._foreach_mul_([bucket.owned_grads for bucket in self._buckets], factor)
+        used = [slot for slot in self._reducer.slots if slot.used]
+        self._shards.step(used, lambda slot: slot.shard_grad)
+        self._publish()
+        # The parameters change through the buckets, which autograd and caches of weights would not notice.
+        torch.autograd.graph.increment_version([slot.parameter for slot in used])
+        for bucket in self._buckets:
+            bucket.start_gather()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients, also those that `last_backward` has begun to reduce."""
+        self._require_open()
+        kept = (
+            [] if set_to_none else [s for s in self._reducer.slots if s.used or s.parameter.grad is not None]
+        )
+        self._reducer.clear()
+        for slot in kept:
+            slot.buffer()
+
+    def synchronize(self) -> None:
+        """Wait for parameters that `overlap_gather` left in flight. Using them from Python does so too."""
+        for bucket in self._buckets:
+            arrival.settle(bucket)
+
+    def close(self) -> None:
+        """Hand the parameters back to autograd, as dropping the optimizer does. Gradients are discarded."""
+        self._close()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refused once the buckets are laid out: pass all the groups to the constructor."""
+        if hasattr(self, "_shards"):
+            raise ConfigError(
+                "The buckets are laid out already. Build a new optimizer with all of param_groups."
+            )
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's share, for the same rank of the same layout. `dist_checkpointing` saves for any layout."""
+        self._catch_up()
+        return {**self._shards.state_dict(), "extra": self.extra_state()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore what `state_dict` gave on this rank. The model's weights are loaded separately."""
+        self._catch_up()
+        self._shards.load_state_dict(state_dict)
+        self.load_extra_state(state_dict["extra"])
+        self._publish()
+
+    def parameter_states(self) -> dict[Tensor, ParameterState]:
+        """For checkpoints: views of this rank's share of each parameter's state."""
+        self._catch_up()
+        return {
+            parameter: self._shards.parameter_state(slot) for parameter, slot in self._shards.slots.items()
+        }
+
+    def allocate_state(self, parameters: Iterable[Tensor]) -> None:
+        """For checkpoints: forget all moments, and make room for those of `parameters`."""
+        self._catch_up()
+        self._shards.allocate(parameters)
+        self._publish()
+
+    def extra_state(self) -> dict[str, Any]:
+        """For checkpoints: the loss scale and its counts."""
+        return self._scaler.state()
+
+    def load_extra_state(self, state: Mapping[str, Any]) -> None:
+        """For checkpoints: restore what `extra_state` gave."""
+        self._scaler.load(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise ConfigError(
+            "A DistributedOptimizer can't be copied or pickled. Build another, and give it this one's state_dict()."
+        )
+
+    def _require_open(self) -> None:
+        if not self._close.alive:
+            raise ConfigError(
+                "This optimizer was closed, or a newer DistributedOptimizer has taken its parameters. Use that one."
+            )
+
+    def _catch_up(self) -> None:
+        """Take in whatever the caller has done to the weights and to `param_groups`."""
+        self._require_open()
+        self.synchronize()
+        for bucket in self._buckets:
+            for slot in bucket.slots:
+                slot.require_in_place()
+            bucket.refresh_masters()
+        copy_settings(self.param_groups, self._shards.inner.param_groups)
+
+    def _publish(self) -> None:
+        copy_settings(self._shards.inner.param_groups, self.param_groups)
+        self.state.clear()
+        self.state.update(self._shards.states())
+
+
+def _hand_back(reducer: Reducer) -> None:
+    for bucket in reducer.buckets:
+        arrival.settle(bucket)
+    reducer.close()

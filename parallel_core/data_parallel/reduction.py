@@ -1,0 +1,124 @@
+"""Sums the buckets over the data ranks, during the last backward or after it.
+
+Each group's buckets go in one fixed order. A bucket that is complete waits for those before it, and whatever
+has not gone when backward ends goes then. So data decides when a collective starts, never whether or in what
+order.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.host_syncs import host_list
+from parallel_core.data_parallel.buckets import Bucket
+from parallel_core.data_parallel.slots import Slot
+from parallel_core.errors import InputError
+from parallel_core.group import Group
+from parallel_core.sharding import sum_partial_boxes
+
+
+class Reducer:
+    """Owns the gradients of the buckets' parameters, from construction until `close`."""
+
+    def __init__(self, buckets: list[Bucket]) -> None:
+        self.buckets = buckets
+        self.slots = [slot for bucket in buckets for slot in bucket.slots]
+        # Buckets may be cut differently on each tp rank, but names are in the same order on all.
+        self._deferring = sorted((slot for slot in self.slots if slot.partial_boxes), key=lambda s: s.name)
+        self._overlapping = False
+        for slot in self.slots:
+            slot.attach()
+            slot.on_finish = self._finish
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._queues: dict[Group, deque[Bucket]] = {}
+        self._open = {bucket: len(bucket.slots) for bucket in self.buckets}
+        self._all_started = False
+        for bucket in self.buckets:
+            self._queues.setdefault(bucket.group, deque()).append(bucket)
+            bucket.reduction = None
+
+    @contextmanager
+    def overlapping(self) -> Iterator[None]:
+        if self._overlapping or self._all_started:
+            raise InputError(
+                "last_backward() was entered twice in one step. Put only the last backward pass in it, and "
+                "follow it with optimizer.step() or optimizer.zero_grad()."
+            )
+        self._overlapping = True
+        try:
+            yield
+            if self._overlapping:  # Else the step was taken inside the context.
+                self._start_all()
+        finally:
+            self._overlapping = False
+
+    def _finish(self, slot: Slot) -> None:
+        if not self._overlapping or slot.final:
+            return
+        slot.has_grad()
+        slot.final = True
+        self._open[slot.bucket] -= 1
+        queue = self._queues[slot.bucket.group]
+        while queue and not self._open[queue[0]] and not any(s.partial_boxes for s in queue[0].slots):
+            queue.popleft().start_reduction()
+
+    def _start_all(self) -> None:
+        if self._all_started:
+            return
+        self._all_started = True
+        parts = []
+        for slot in self._deferring:
+            slot.has_grad()
+            parts += zip(slot.partial_boxes, slot.partials(), strict=True)
+        sum_partial_boxes(
+            sorted(parts, key=lambda part: -part[1].element_size())
+        )  # Sent in the first's dtype.
+        for bucket in self.buckets:
+            if bucket.reduction is None:
+                bucket.start_reduction()
+        for queue in self._queues.values():
+            queue.clear()
+
+    def complete(self) -> None:
+        """Finish every sum, and learn which parameters have a gradient on any data rank."""
+        self._start_all()
+        votes = []
+        for group in self._queues:
+            slots = [slot for slot in self.slots if slot.bucket.group == group]
+            # The host knows these, so they travel between hosts and no device waits.
+            flags = torch.tensor([slot.has_grad() for slot in slots], dtype=torch.uint8, device="cpu")
+            votes.append((slots, all_reduce(flags, group, op="max")))
+        self._wait()
+        for slots, vote in votes:
+            for slot, used in zip(slots, host_list(vote.wait()), strict=True):
+                slot.used = bool(used)
+                if not used:  # It may have been discarded after its reduction began.
+                    slot.shard_grad.zero_()
+
+    def clear(self) -> None:
+        """Forget all gradients."""
+        self._wait()
+        self._overlapping = self._overlapping and not self._all_started
+        for slot in self.slots:
+            slot.clear()
+        self._rewind()
+
+    def close(self) -> None:
+        self._wait()
+        for slot in self.slots:
+            slot.detach()
+            slot.on_finish = lambda slot: None
+        for bucket in self.buckets:
+            bucket.slots = []  # They refer back to it, and the memory should not wait for a collection.
+
+    def _wait(self) -> None:
+        for bucket in self.buckets:
+            if bucket.reduction is not None:
+                bucket.reduction.wait()

@@ -1,0 +1,220 @@
+"""One parameter's place in a bucket, and the owner of its gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from parallel_core.data_parallel.copies import Placement
+from parallel_core.errors import ConfigError, InputError
+from parallel_core.grad_owners import owner_of, set_owner
+from parallel_core.sharding import Box, sum_partial_boxes
+from parallel_core.weight_grads import _accumulates
+
+if TYPE_CHECKING:
+    from parallel_core.data_parallel.buckets import Bucket
+
+
+def _geometry(boxes: Sequence[Box]) -> list[object]:
+    return [(box.shape, box.start, box.size, box.local_start, box.partial_over) for box in boxes]
+
+
+class Slot:
+    """Keeps a parameter's values and gradient in a bucket. It is the parameter's `GradOwner`.
+
+    `parameter.grad` says whether there is a gradient, so `model.zero_grad()` and assignments to it keep their
+    meaning. It is the bucket's own memory where that holds the gradient in the parameter's dtype. Elsewhere it
+    is a marker that reads as NaN and can be zeroed, but not scaled.
+
+    Attributes:
+        span: The elements of the flattened parameter that this rank steps.
+        shard: What the inner optimizer steps: their master weights, with any padding around them.
+        partial_boxes: The boxes whose sum over tp waits for the step.
+        final: The gradient may be on its way to other ranks, and can take no more.
+        used: Some data rank had a gradient at the last step.
+    """
+
+    def __init__(self, placement: Placement, bucket: Bucket, room: range) -> None:
+        self.placement, self.bucket = placement, bucket
+        self.name, self.parameter = placement.held.name, placement.held.tensor
+        self.start = start = room.start + placement.lead
+        shape, stop = self.parameter.shape, start + self.parameter.numel()
+        self.values, self.grad = (flat[start:stop].view(shape) for flat in (bucket.values, bucket.grads))
+        stepped = bucket.clip(room if bucket.sharded else range(start, stop), bucket.owned)
+        mine = bucket.clip(range(start, stop), stepped)
+        self.span = range(mine.start - start, mine.stop - start) if mine else range(0)
+        self._unpadded = slice(mine.start - stepped.start, mine.stop - stepped.start)
+        self.shard = bucket.masters[stepped.start - bucket.owned.start : stepped.stop - bucket.owned.start]
+        self.shard_grad = bucket.grads[stepped.start : stepped.stop]
+        if not bucket.sharded:
+            self.shard, self.shard_grad = self.shard.view(shape), self.grad
+
+        # The pipeline sums a tied weight's buffer across stages, so all of its gradient must be in there.
+        self.partial_boxes = [] if placement.tied else placement.held.sharding.partial_boxes
+        self._partials: list[Tensor] = []
+        self._marker = self.values.new_full((), math.nan).expand(shape)
+        self._marker_version = self._marker._version
+        whole = self.grad.dtype == self.values.dtype and not self.partial_boxes
+        self._token = self.grad if whole else self._marker
+        self._holds = 0
+        self.final = self.used = False
+        self.on_finish: Callable[[Slot], None] = lambda slot: None
+        self.close_optimizer: Callable[[], object] = lambda: None
+
+    def attach(self) -> None:
+        """Move the parameter into the bucket and start to take its gradients."""
+        self.values.copy_(self.parameter.detach())
+        self.parameter.data = self.values
+        # A linear that adds straight into the buffer returns no gradient, but this node runs all the same.
+        # It exists only while someone refers to it.
+        self._node = torch.autograd.graph.get_gradient_edge(self.parameter).node
+        self._hook = self._node.register_prehook(self._arrive)
+        set_owner(self.parameter, self)
+
+    def detach(self) -> None:
+        """Hand the parameter back to autograd."""
+        self._hook.remove()
+        if owner_of(self.parameter) is self:
+            set_owner(self.parameter, None)
+            self.clear()
+
+    def require_in_place(self) -> None:
+        """Adopt values that were assigned to `parameter.data`, and refuse a parameter that has left."""
+        parameter, values = self.parameter, self.values
+        if any(owner._parameters.get(name) is not parameter for owner, name in self.placement.held.places):
+            change = "was replaced by another Parameter, as load_state_dict(assign=True) does"
+        elif (parameter.dtype, parameter.device, parameter.shape) != (
+            values.dtype,
+            values.device,
+            values.shape,
+        ):
+            change = f"became {parameter.dtype} {tuple(parameter.shape)} on {parameter.device}"
+        else:
+            if parameter.data_ptr() != values.data_ptr():
+                values.copy_(parameter.detach())
+                parameter.data = values
+            return
+        raise ConfigError(
+            f"{self.name} {change} after the optimizer was built. Cast, move and wrap the model first, and "
+            "load weights in place."
+        )
+
+    def unpadded(self, state: Tensor) -> Tensor:
+        """The elements of `span`, flat, in a tensor shaped as `shard`."""
+        return state.detach().view(-1)[self._unpadded]
+
+    def has_grad(self) -> bool:
+        """Catch up with what the caller did to `parameter.grad`, and say whether the buffer is in use."""
+        grad = self.parameter.grad
+        if grad is None:
+            self._partials = []
+            return False
+        zeroed = grad is self._marker and grad._version != self._marker_version
+        if zeroed:
+            self._marker_version = self._marker.fill_(math.nan)._version
+        if zeroed and self.final:
+            self.parameter.grad = None
+            return False
+        if zeroed or (grad is not self._marker and grad is not self._token):
+            self._require_open()
+            self._partials = []
+            self.grad.zero_() if zeroed else self.grad.copy_(grad.detach().to_dense())
+            self.parameter.grad = self._token
+        return True
+
+    def buffer(self) -> Tensor:
+        self._require_open()
+        if not self.has_grad():
+            self.grad.zero_()
+            self.parameter.grad = self._token
+        return self.grad
+
+    def hold(self) -> None:
+        self._require_open()
+        self._holds += 1
+
+    def release(self) -> None:
+        self._holds = max(self._holds - 1, 0)
+        if not self._holds:
+            self.on_finish(self)
+
+    def defer(self, partial: Sequence[Box], grad: Tensor) -> bool:
+        parameter = self.parameter
+        if (
+            _geometry(partial) != _geometry(self.partial_boxes)
+            or parameter._backward_hooks
+            or not _accumulates(parameter)
+        ):
+            return False
+        # Partial sums are kept apart, since other uses of the parameter add complete gradients to the buffer.
+        buffer, grad = self.buffer(), grad.detach().to_dense()
+        for box, total in zip(self.partial_boxes, self.partials(), strict=True):
+            total.add_(box.view(grad))
+        for box in self.placement.held.sharding.boxes:
+            if box not in self.partial_boxes:
+                box.view(buffer).add_(box.view(grad))
+        return True
+
+    def partials(self) -> list[Tensor]:
+        """This rank's part of the gradient of each of `partial_boxes`."""
+        self._partials = self._partials or [self.grad.new_zeros(box.size) for box in self.partial_boxes]
+        return self._partials
+
+    def read(self, *, to_sum: bool) -> Tensor:
+        bucket, grad = self.bucket, torch.zeros_like(self.grad)
+        if bucket.reduction is not None:
+            if not to_sum and bucket.group.size > 1:
+                raise InputError(
+                    f"This rank's own gradient of {self.name} is gone: last_backward() has summed it with the "
+                    "other data ranks'. Pass mesh= to read the sum."
+                )
+            bucket.reduction.wait()
+            mine = bucket.clip(range(self.start, self.start + grad.numel()), bucket.share)
+            summed = bucket.grads[mine.start : mine.stop]
+            grad.view(-1)[mine.start - self.start : mine.stop - self.start] = summed
+            return grad
+        if self.has_grad():
+            grad.copy_(self.grad)
+        parts = [(box, part.clone()) for box, part in zip(self.partial_boxes, self.partials(), strict=True)]
+        sum_partial_boxes(parts)
+        for box, part in parts:
+            box.view(grad).add_(part)
+        return grad
+
+    def seal(self) -> None:
+        """Leave this rank's whole contribution in the buffer, once `partials` have been summed over tp."""
+        if self.has_grad():
+            for box, part in zip(self.partial_boxes, self._partials, strict=False):
+                box.view(self.grad).add_(part)
+            self.parameter.grad = self._marker
+        else:
+            self.grad.zero_()
+        self._partials, self.final = [], True
+
+    def clear(self) -> None:
+        self.parameter.grad = None
+        self._partials, self._holds, self.final = [], 0, False
+
+    def _arrive(self, grads: tuple[Tensor | None, ...]) -> tuple[None]:
+        self._require_open()
+        if (grad := grads[0]) is not None:
+            if self.has_grad() or grad.is_sparse:
+                self.buffer().add_(grad.detach())
+            else:
+                self.grad.copy_(grad.detach())
+                self.parameter.grad = self._token
+        if not self._holds:
+            self.on_finish(self)
+        return (None,)
+
+    def _require_open(self) -> None:
+        if self.final:
+            raise InputError(
+                f"{self.name} got a gradient after last_backward() had sent it to the other ranks. Put only "
+                "the step's last backward pass in that context, and follow it with optimizer.step() or "
+                "optimizer.zero_grad(). With reentrant checkpointing of shared weights, leave the context out."
+            )
