@@ -17,6 +17,7 @@ from parallel_core.group import Group
 from parallel_core.initialization import initialize
 from parallel_core.logical import held_tensors
 from parallel_core.mesh import Mesh
+from parallel_core.pipeline_parallel import Pipeline
 from parallel_core.randomness import Normal, derive_key, uniform
 from parallel_core.state import full_grads, full_state_dict, load_full_state_dict
 from parallel_core.testing.difference import DEFAULT_TOLERANCE, difference, largest
@@ -40,10 +41,14 @@ def assert_matches_single_process(
     part of every parameter's gradient, so that one wrong copy is found too. The message names the first that
     differs, and by what factor.
 
+    If `build` returns a `Pipeline`, or one of our models at pp > 1, it runs one `step` and compares the loss,
+    the metrics and the parameters' gradients. The stages must have the same logical names at both layouts.
+
     Args:
         build: Makes the model for a mesh. float64 gives the sharpest check.
         batch: A tensor, a tuple of arguments or a dict of keyword arguments, the same on every rank. With
-            dp > 1, each data rank takes its share of dimension 0 of every tensor.
+            dp > 1, each data rank takes its share of dimension 0 of every tensor. For a pipeline, a list of
+            microbatches, which data ranks take in turn.
         mesh: The layout to check.
         run: Called as `run(model, batch, mesh)` in place of the model, for instance to scatter and gather
             tokens. It returns tensors, in any nest of tuples and dicts, that are whole on every tp rank.
@@ -61,6 +66,16 @@ def assert_matches_single_process(
     load_full_state_dict(reference, weights)
     load_full_state_dict(model, weights)
 
+    dtype = max(
+        (p.dtype for p in reference.parameters()), key=DEFAULT_TOLERANCE.__getitem__, default=torch.float32
+    )
+    share = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
+    if isinstance(model, Pipeline) or (mesh.pp.size > 1 and hasattr(model, "pipeline")):
+        if run is not None or not isinstance(batch, list) or len(batch) < mesh.dp.size:
+            raise InputError("A pipeline needs a list of microbatches, one or more a data rank, and no run=.")
+        _compare_pipelines(model, reference, batch, mesh, share)
+        return
+
     expected, expected_inputs = _forward(reference, batch, alone, run or _call)
     if not any(output.requires_grad for output in expected.values()):
         raise ConfigError(
@@ -70,10 +85,6 @@ def assert_matches_single_process(
     _backward(expected, upstream)
 
     actual, inputs = _forward(model, batch, mesh, run or _call)
-    dtype = max(
-        (p.dtype for p in reference.parameters()), key=DEFAULT_TOLERANCE.__getitem__, default=torch.float32
-    )
-    share = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
     _raise_together(list(_output_faults(actual, expected, mesh, share)), mesh)
     _backward(actual, {name: _mine(grad, mesh.dp) for name, grad in upstream.items()})
 
@@ -83,6 +94,22 @@ def assert_matches_single_process(
         if fault := difference(_grad(inputs[name]), _mine(wanted, mesh.dp), share * largest(wanted)):
             faults.append(f"the gradient of input{name} {fault}")
     _raise_together(faults, mesh)
+
+
+def _compare_pipelines(model: Any, reference: Any, batch: list[Any], mesh: Mesh, share: float) -> None:
+    def step(module: Any, microbatches: list[Any]) -> dict[str, Tensor]:
+        result = (module if isinstance(module, Pipeline) else module.pipeline()).step(microbatches)
+        return {"loss": result.loss, **result.metrics}
+
+    batch = tree_map_only(Tensor, lambda tensor: tensor.to(mesh.device), batch)
+    expected, actual = step(reference, batch), step(model, batch[mesh.dp.rank :: mesh.dp.size])
+    faults = [f"the metric {name} is missing" for name in expected.keys() - actual.keys()]
+    for name in sorted(actual.keys() & expected.keys()):
+        wanted = expected[name]
+        allowed = share * largest(wanted) if wanted.is_floating_point() else 0
+        if fault := difference(_sum(actual[name], mesh.dp_cp), wanted, allowed):
+            faults.append(f"the pipeline's {name} {fault}")
+    _raise_together([*faults, *_gradient_faults(model, full_grads(reference), mesh, share)], mesh)
 
 
 def _prepare(model: nn.Module, mesh: Mesh, seed: int) -> nn.Module:
