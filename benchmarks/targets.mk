@@ -1,4 +1,4 @@
-# A benchmark is a target named bench-<topic> that is added to BENCHMARKS. ARGS reaches every script.
+# A benchmark is a target named bench-<topic> that is added to BENCHMARKS. ARGS holds the harness's options.
 RANKS ?= 2
 ALONE = $(PY) -m
 TOGETHER = OMP_NUM_THREADS=1 $(TORCHRUN) $(RANKS) -m
@@ -16,6 +16,10 @@ BENCHMARKS += bench-kernel-speed
 bench-kernel-speed: $(PEERS)
 	$(ALONE) benchmarks.kernel_speed $(ARGS)
 
+BENCHMARKS += bench-kernel-traffic
+bench-kernel-traffic: $(READY)
+	$(ALONE) benchmarks.kernel_traffic
+
 BENCHMARKS += bench-linear-loss
 bench-linear-loss: $(PEERS)
 	$(ALONE) benchmarks.linear_loss $(ARGS)
@@ -23,6 +27,11 @@ bench-linear-loss: $(PEERS)
 BENCHMARKS += bench-llama-step
 bench-llama-step: $(PEERS)
 	$(ALONE) benchmarks.llama_step $(ARGS)
+
+BENCHMARKS += bench-moe
+bench-moe: $(PEERS)
+	$(ALONE) benchmarks.moe $(ARGS)
+	$(TOGETHER) benchmarks.moe $(ARGS)
 
 # One at a time, even under make -j. A failure does not stop the others.
 bench:

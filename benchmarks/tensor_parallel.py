@@ -25,6 +25,7 @@ def _load(module: nn.Module) -> None:
 
 
 def _floor(workload: Workload) -> Contender:
+    workload.answers()  # As for the others, whose comparison is also their warm-up.
     return replace(workload.contender, role="reference", note="each rank's arithmetic, with nothing sent")
 
 
@@ -148,7 +149,7 @@ def time_gpt(bench: Bench, mesh: pc.Mesh, megatron: Worker, **sizes: int) -> Non
             pc.Mesh.single(mesh.device), _share(gpt_config(**sizes), mesh.tp.size), sequence_parallel=False
         )
     )
-    timing = bench.time(title, contenders, repeats=12, warmup=1)
+    timing = bench.time(title, contenders, repeats=12, warmup=0)
     bench.target("GPT: time over megatron-core's", timing.ratio(), at_most=0.70)
 
 
