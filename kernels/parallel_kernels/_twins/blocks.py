@@ -56,4 +56,4 @@ def can_adopt(out: Tensor) -> bool:
 
 def adopt(out: Tensor, result: Tensor) -> None:
     """Give a whole output the memory of a fresh, contiguous result."""
-    out.set_(result.view(out.shape))
+    out.set_(result.untyped_storage(), result.storage_offset(), out.shape, out.stride())
