@@ -29,7 +29,7 @@ _METADATA = {
 
 @cache
 def _arriving(settled: type) -> type:
-    class Arriving(settled):  # type: ignore[misc]
+    class Arriving(settled):
         _settled_class = settled
 
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from parallel_core.data_parallel.buckets import Bucket
 from parallel_core.data_parallel.slots import Slot
 from parallel_core.errors import InputError
 from parallel_core.group import Group
-from parallel_core.sharding import sum_partial_boxes
+from parallel_core.sharding import Box, sum_partial_boxes
 
 
 class Reducer:
@@ -73,13 +73,12 @@ class Reducer:
         if self._all_started:
             return
         self._all_started = True
-        parts = []
+        parts: list[tuple[Box, torch.Tensor]] = []
         for slot in self._deferring:
             slot.has_grad()
             parts += zip(slot.partial_boxes, slot.partials(), strict=True)
-        sum_partial_boxes(
-            sorted(parts, key=lambda part: -part[1].element_size())
-        )  # Sent in the first's dtype.
+        parts.sort(key=lambda part: -part[1].element_size())  # All are sent in the dtype of the first.
+        sum_partial_boxes(parts)
         for bucket in self.buckets:
             if bucket.reduction is None:
                 bucket.start_reduction()

@@ -25,7 +25,7 @@ def assert_copies_equal(module: nn.Module, *, mesh: Mesh) -> None:
     # Unless the module says that it is spread over stages, each has names of its own.
     stage = 0 if spread_groups(module) else mesh.pp.rank
     mine = [
-        [stage, box.name, str((box.start, box.size)), hashlib.sha256(values.numpy()).hexdigest()[:16]]
+        [stage, box.name, str((box.start, box.size)), hashlib.sha256(values.numpy().data).hexdigest()[:16]]
         for held in held_tensors(module)
         if held.persistent
         for box in held.sharding.boxes
