@@ -99,7 +99,7 @@ class Route:
     def deliver(self, compute: Compute) -> Tensor | None:
         """Returns what backward must return for the weight."""
         weight = self.weight
-        if weight is None or (not self._to_grad and owner_of(weight) is None) or not _accumulates(weight):
+        if weight is None or (not self._to_grad and owner_of(weight) is None) or not accumulates(weight):
             return compute(None)
         if self.queue is None:
             return _add_in_place(weight, compute, to_grad=self._to_grad)
@@ -172,7 +172,7 @@ def _add_in_place(weight: Tensor, compute: Compute, *, to_grad: bool) -> Tensor 
     return None
 
 
-def _accumulates(weight: Tensor) -> bool:
+def accumulates(weight: Tensor) -> bool:
     """False under `torch.autograd.grad`, or a `backward(inputs=...)` that leaves the weight out."""
     try:
         return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)

@@ -13,7 +13,7 @@ from parallel_core.data_parallel.copies import Placement
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.grad_owners import owner_of, set_owner
 from parallel_core.sharding import Box, sum_partial_boxes
-from parallel_core.weight_grads import _accumulates
+from parallel_core.weight_grads import accumulates
 
 if TYPE_CHECKING:
     from parallel_core.data_parallel.buckets import Bucket
@@ -147,7 +147,7 @@ class Slot:
         if (
             _geometry(partial) != _geometry(self.partial_boxes)
             or parameter._backward_hooks
-            or not _accumulates(parameter)
+            or not accumulates(parameter)
         ):
             return False
         # Partial sums are kept apart, since other uses of the parameter add complete gradients to the buffer.
