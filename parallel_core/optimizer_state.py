@@ -44,6 +44,10 @@ class ShardedOptimizer(Protocol):
 
     param_groups: list[dict[str, Any]]
 
+    @property
+    def optimizer_class(self) -> type:
+        """The plain optimizer whose state this one shards."""
+
     def parameter_states(self) -> dict[Tensor, ParameterState]:
         """The state of each trained parameter, keyed by the model's own `Parameter`."""
 

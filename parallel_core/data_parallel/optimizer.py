@@ -131,6 +131,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._publish()
 
     @property
+    def optimizer_class(self) -> type[torch.optim.Optimizer]:
+        """The class of the optimizer that steps this rank's share."""
+        return type(self._shards.inner)
+
+    @property
     def loss_scale(self) -> float:
         """What to multiply the loss by before backward. `step` divides the gradients by it."""
         return self._scaler.scale
