@@ -125,12 +125,20 @@ def _no_rule(entry: Held) -> ConfigError:
 
 
 def materialize(held: list[Held], device: torch.device | str | None) -> None:
-    """Give meta tensors zeroed memory. Unlike `Module.to_empty`, this keeps tied weights tied."""
+    """Give meta tensors zeroed memory. Each stays the same object, so ties and optimizers still hold it."""
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     for entry in held:
         if entry.tensor.is_meta:
-            entry.tensor = _like(entry.tensor, torch.zeros_like(entry.tensor, device=device))
-            _place(entry, entry.tensor)
+            real = _like(entry.tensor, torch.zeros_like(entry.tensor, device=device))
+            if type(real) is type(entry.tensor):
+                real.__dict__.update(entry.tensor.__dict__)
+            try:
+                torch.utils.swap_tensors(entry.tensor, real)
+            except RuntimeError as error:
+                raise ConfigError(
+                    f"{entry.name} can't leave the meta device while a view of it or a weak reference to it is "
+                    "alive. Initialise or load the module before anything else takes hold of its tensors."
+                ) from error
 
 
 def fill(tensor: Tensor, sharding: Sharding, seed: int) -> None:
