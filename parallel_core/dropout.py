@@ -91,15 +91,21 @@ class Dropout(nn.Module):
         stream = fold(self.group.ranks[0] + 1, _count_call(self._calls))
         return fold(stream, torch.arange(first, first + count, device=device))
 
-    def forward(self, x: Tensor, keys: Tensor | None = None, *, residual: Tensor | None = None) -> Tensor:
-        """Return `residual + dropout(x)`. `keys` has a key for each local token: the shape `x.shape[:-1]`."""
+    def forward(
+        self, x: Tensor, keys: Tensor | None = None, *, residual: Tensor | None = None, first_feature: int = 0
+    ) -> Tensor:
+        """Return `residual + dropout(x)`.
+
+        `keys` has a key for each local token: the shape `x.shape[:-1]`. Where features are split over the
+        group, `first_feature` is the index of this rank's first.
+        """
         if not self.active:
             return x if residual is None else residual + x
         if keys is None:
             rows = x.shape[:-1].numel()
             first = self.group.rank * rows if self.sequence_parallel else 0
             keys = self.next_keys(first, rows, x.device).view(x.shape[:-1])
-        return kernels.dropout(x, self.p, keys, key=self.key, residual=residual)
+        return kernels.dropout(x, self.p, keys, key=self.key, residual=residual, offset=first_feature)
 
     def extra_repr(self) -> str:
         return f"p={self.p}"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parallel_core.comm.differentiable import sum_partials
 from parallel_core.declared import DeclaredModule
-from parallel_core.errors import require_positive
+from parallel_core.errors import ConfigError, require_positive
 from parallel_core.group import Group, GroupLike
 from parallel_core.partition import split_ranges
 from parallel_core.randomness import Init, Normal
@@ -28,6 +28,7 @@ class VocabParallelEmbedding(DeclaredModule):
 
     The weight is split as that of a `ColumnParallelLinear(dim, num_embeddings)` is, so the two can be tied.
     An id out of range raises `InputError` on a CPU, and a device-side assertion on a GPU.
+    Looking up `padding_idx` gives that row no gradient; unlike in `nn.Embedding`, it does not start at zero.
 
     Attributes:
         ranges: Every rank's ids.
@@ -43,18 +44,23 @@ class VocabParallelEmbedding(DeclaredModule):
         *,
         group: GroupLike,
         sequence_parallel: bool = False,
+        padding_idx: int | None = None,
         init: Init | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         group = Group.of(group)
         require_positive(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        if padding_idx is not None and not 0 <= padding_idx < num_embeddings:
+            raise ConfigError(f"padding_idx={padding_idx} is not one of the {num_embeddings} ids.")
         record = Sharding.split((num_embeddings, embedding_dim), 0, group, init=init or Normal())
         super().__init__({"weight": record}, device=device, dtype=dtype)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.group, self.sequence_parallel = group, sequence_parallel
         self.ranges = split_ranges(num_embeddings, group.size)
         self.local_range = self.ranges[group.rank]
+        mine = padding_idx is not None and padding_idx in self.local_range
+        self._padding_row = self.local_range.index(padding_idx or 0) if mine else None
 
     def forward(self, ids: Tensor) -> Tensor:
         """Look up `ids`, which every rank of the group passes whole."""
@@ -62,7 +68,7 @@ class VocabParallelEmbedding(DeclaredModule):
         # A rank with no rows still looks one up, so that every rank builds the same backward graph.
         weight = self.weight if self.weight.shape[0] else F.pad(self.weight, (0, 0, 0, 1))
         local = ids - self.local_range.start
-        rows = F.embedding(local.clamp(0, weight.shape[0] - 1), weight)
+        rows = F.embedding(local.clamp(0, weight.shape[0] - 1), weight, self._padding_row)
         if self.group.size == 1:
             return rows
         foreign = (local < 0) | (local >= self.weight.shape[0])

@@ -3,7 +3,8 @@
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.block import Block
 from parallel_core.transformer.mlp import MLP
+from parallel_core.transformer.relative_bias import RelativeBias
 from parallel_core.transformer.rotary import Rotary
-from parallel_core.transformer.sequences import Sequences
+from parallel_core.transformer.sequences import Memory, Sequences
 
-__all__ = ["MLP", "Attention", "Block", "Rotary", "Sequences"]
+__all__ = ["MLP", "Attention", "Block", "Memory", "RelativeBias", "Rotary", "Sequences"]

@@ -1,28 +1,29 @@
-"""Self-attention with its heads split across a group."""
+"""Attention with its heads split across a group."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-import parallel_kernels as kernels
 from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
 from parallel_core.dropout import Dropout
-from parallel_core.errors import ConfigError, require_choice, require_positive
+from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
 from parallel_core.group import Group, GroupLike
 from parallel_core.randomness import Constant, Init, fold
 from parallel_core.transformer import masks, scores
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.rotary import Rotary
-from parallel_core.transformer.sequences import Sequences
+from parallel_core.transformer.sequences import Memory, Run, Sequences, paired_runs
+
+# The shape of the queries' tokens; their runs; q, k and v for each run; and each run's mask.
+_Operands = tuple[tuple[int, ...], list[Run], list[list[Tensor]], list[masks.Mask]]
 
 
 class Attention(nn.Module):
-    """Multi-head, grouped-query or multi-query self-attention: a column linear, attention, a row linear.
+    """Multi-head, grouped-query or multi-query attention: a column linear, attention, a row linear.
 
     Input and output are whole on every rank, or split on dimension 0 under sequence parallelism. Each rank
     attends over all tokens with its own heads, and the linears do all the sending. Key/value heads are split
@@ -35,7 +36,8 @@ class Attention(nn.Module):
         group: The ranks that share the heads.
         kv_heads: The number of key/value heads; by default `heads`.
         head_dim: The width of a head; by default `hidden / heads`.
-        causal: No token sees a later one, whatever masks are or are not passed.
+        cross: Take keys and values from a `Memory`, such as an encoder's output, and not from the input.
+        causal: By default, unless `cross` is set: no token sees a later one, whatever masks are or are not passed.
         rotary: Rotary positions, if any.
         qk_norm: Put each head's queries and keys through an RMSNorm, whose weights all heads share.
         qk_norm_eps: That norm's epsilon.
@@ -59,7 +61,8 @@ class Attention(nn.Module):
         group: GroupLike,
         kv_heads: int | None = None,
         head_dim: int | None = None,
-        causal: bool = True,
+        cross: bool = False,
+        causal: bool | None = None,
         rotary: Rotary | None = None,
         qk_norm: bool = False,
         qk_norm_eps: float = 1e-6,
@@ -86,13 +89,19 @@ class Attention(nn.Module):
             raise ConfigError(
                 f"Rotary positions turn pairs of features, so head_dim={head_dim} must be even."
             )
+        if cross and (causal or rotary):
+            raise ConfigError(
+                "Cross attention relates two sequences, so it can't be causal or have rotary positions."
+            )
         self.group, self.sequence_parallel = Group.of(group), sequence_parallel
         self.hidden, self.heads, self.kv_heads, self.head_dim = hidden, heads, kv_heads, head_dim
-        self.causal, self.rotary, self.scores = causal, rotary, scores
+        self.cross, self.causal = cross, not cross if causal is None else causal
+        self.rotary, self.scores = rotary, scores
         self.scale = head_dim**-0.5 if scale is None else scale
         self.selective = False
         queries, keys = split_heads(heads, kv_heads, self.group.size)
         self.local_heads, self.local_kv_heads = queries[self.group.rank], keys[self.group.rank]
+        self._heads = masks.Heads(heads, self.local_heads.start, self.local_heads.stop)
         self._head_counts = [len(self.local_heads), len(self.local_kv_heads), len(self.local_kv_heads)]
         q, kv = ([scaled(part, head_dim) for part in parts] for parts in (queries, keys))
         placed: dict[str, Any] = {"group": self.group, "device": device, "dtype": dtype}
@@ -102,10 +111,13 @@ class Attention(nn.Module):
             "bias_init": init and Constant(0),
             **placed,
         }
-        widths = {"q": heads * head_dim, "k": kv_heads * head_dim, "v": kv_heads * head_dim}
-        self.qkv = tp.ColumnParallelLinear(
-            hidden, widths, qkv_bias, ranges={"q": q, "k": kv, "v": kv}, **linear
-        )
+        widths, ranges = dict.fromkeys("kv", kv_heads * head_dim), dict.fromkeys("kv", kv)
+        if cross:
+            self.q = tp.ColumnParallelLinear(hidden, heads * head_dim, qkv_bias, ranges=q, **linear)
+            self.kv = tp.ColumnParallelLinear(hidden, widths, qkv_bias, ranges=ranges, **linear)
+        else:
+            widths, ranges = {"q": heads * head_dim, **widths}, {"q": q, **ranges}
+            self.qkv = tp.ColumnParallelLinear(hidden, widths, qkv_bias, ranges=ranges, **linear)
         # Each rank sees only its own heads, so these gradients are partial with or without sequence parallelism.
         self.q_norm = tp.SequenceParallelRMSNorm(head_dim, qk_norm_eps, **placed) if qk_norm else None
         self.k_norm = tp.SequenceParallelRMSNorm(head_dim, qk_norm_eps, **placed) if qk_norm else None
@@ -114,29 +126,49 @@ class Attention(nn.Module):
 
     def logical_names(self) -> dict[str, str]:
         """Fusing is no part of a name."""
-        return {"qkv": ""}
+        return {"qkv": "", "kv": ""}
 
-    def forward(self, x: Tensor, sequences: Sequences | None = None, *, keys: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        sequences: Sequences | None = None,
+        *,
+        memory: Memory | None = None,
+        keys: Tensor | None = None,
+    ) -> Tensor:
         """Attend within the sequences of `x`, which by default is `[batch, seq, hidden]` with no padding.
 
-        `keys` has a dropout key for every token, in place of those that `sequences` gives.
+        Cross attention takes `memory`, whose sequences pair up with those of `x`. `keys` has a dropout key
+        for every token, in place of those that `sequences` gives.
         """
+        if self.cross != (memory is not None):
+            raise InputError("Cross attention needs a memory, and self-attention takes none.")
         sequences = sequences or Sequences()
-        qkv = self.qkv(x)
-        tokens = tuple(qkv.shape[:-1])
-        runs = sequences.runs(tokens)
-        q, k, v = tp.split(qkv.unflatten(-1, (sum(self._head_counts), self.head_dim)), self._head_counts, -2)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-        if self.rotary is not None:
-            q, k, v = kernels.rope(q, k, v, *self._angles(self.rotary, sequences, tokens, v))
-        heads_first = [[batch.transpose(1, 2) for batch in sequences.batches(t, runs)] for t in (q, k, v)]
-        outputs = self._attend(heads_first, sequences, tokens, keys)
+        p = self.dropout.p if self.dropout.active else 0.0
+        explicit = self.scores == "explicit" or (self.scores == "auto" and p > 0 and x.device.type == "cpu")
+        if memory is None:
+            tokens, runs, qkv, run_masks = self._within(x, sequences, explicit)
+        else:
+            tokens, runs, qkv, run_masks = self._across(x, sequences, memory, explicit)
+
+        row_keys: list[Tensor | None] = [None] * len(runs)
+        if explicit and p > 0:
+            keys = sequences.keys_for(self.dropout, tokens, x.device) if keys is None else keys
+            heads = torch.arange(self._heads.first, self._heads.stop, device=x.device)[:, None]
+            row_keys = [fold(batch[:, None], heads) for batch in sequences.batches(keys, runs)]
+        outputs = []
+        for q, k, v, mask, rows in zip(qkv[0], qkv[1], qkv[2], run_masks, row_keys, strict=True):
+            args = (q, k, v, mask.allowed, mask.bias, rows, mask.causal, self.scale, p, self.dropout.key)
+            if not explicit:
+                outputs.append(scores.fused(q, k, v, mask.bias, mask.causal, self.scale, p))
+            elif self.selective:
+                outputs.append(recompute.checkpoint(scores.explicit, *args))
+            else:
+                outputs.append(scores.explicit(*args))
 
         def merge(*batches: Tensor) -> Tensor:
-            return (
-                sequences.join([batch.transpose(1, 2) for batch in batches], tokens).flatten(-2).contiguous()
-            )
+            joined = sequences.join([batch.transpose(1, 2) for batch in batches], tokens)
+            return joined.flatten(-2).contiguous()
 
         merged = merge(*outputs)
         # Fused attention keeps its own output. Where merging had to copy that, do not keep the copy as well.
@@ -144,83 +176,58 @@ class Attention(nn.Module):
         with recompute.rebuilt(copied, merged, merge, *outputs):
             return self.out(merged)
 
-    def _angles(
-        self, rotary: Rotary, sequences: Sequences, tokens: Sequence[int], like: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return sequences.remember(
-            (rotary, self.head_dim, tokens, like.dtype, like.device),
-            lambda: rotary.tables(sequences.token_positions(tokens, like.device), self.head_dim, like.dtype),
-        )
+    def _within(self, x: Tensor, sequences: Sequences, explicit: bool) -> _Operands:
+        q, k, v = self._split_heads(self.qkv(x), self._head_counts)
+        tokens = tuple(q.shape[:-2])
+        runs = sequences.runs(tokens)
+        q, k = _normed(self.q_norm, q), _normed(self.k_norm, k)
+        if self.rotary is not None:
+            q, k, v = self.rotary.turn(q, k, v, sequences, self.training)
+        qkv = [_heads_first(part, sequences, runs) for part in (q, k, v)]
+        if sequences.cache is not None:
+            qkv[1][0], qkv[2][0] = sequences.cache.extend(self, qkv[1][0], qkv[2][0])
 
-    def _attend(
-        self, qkv: list[list[Tensor]], sequences: Sequences, tokens: Sequence[int], keys: Tensor | None
-    ) -> list[Tensor]:
-        device, dtype = qkv[0][0].device, qkv[0][0].dtype
-        p = self.dropout.p if self.dropout.active else 0.0
-        explicit = self.scores == "explicit" or (self.scores == "auto" and p > 0 and device.type == "cpu")
-        pairs = sequences.remember(
-            (
-                self.causal,
-                explicit,
-                self.heads,
-                self.local_heads.start,
-                self.local_heads.stop,
-                tokens,
-                dtype,
-                device,
-            ),
-            lambda: self._masks(sequences, tokens, explicit, dtype, device),
-        )
-        row_keys = (
-            self._row_keys(sequences, tokens, keys, device) if explicit and p > 0 else [None] * len(pairs)
-        )
-        outputs = []
-        for q, k, v, (mask, bias), rows in zip(*qkv, pairs, row_keys, strict=True):
-            causal = self.causal and mask is None and bias is None  # Any mask has causality folded in.
-            if not explicit:
-                outputs.append(scores.fused(q, k, v, bias, causal, self.scale, p))
-                continue
-            args = (q, k, v, mask, bias, rows, causal, self.scale, p, self.dropout.key)
-            outputs.append(
-                recompute.checkpoint(scores.explicit, *args) if self.selective else scores.explicit(*args)
-            )
-        return outputs
+        def derive() -> list[masks.Mask]:
+            found = masks.for_self_attention(sequences, tokens, self.causal, self._heads, self.group, q)
+            return found if explicit else [mask.additive(q.dtype) for mask in found]
 
-    def _masks(
-        self,
-        sequences: Sequences,
-        tokens: Sequence[int],
-        explicit: bool,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> list[tuple[Tensor | None, Tensor | None]]:
-        """A boolean mask and an additive one for each run. The fused kernel gets all in the second."""
-        pairs: list[tuple[Tensor | None, Tensor | None]] = []
-        for mask in masks.allowed(sequences, tokens, self.causal, device):
-            bias = None
-            if mask is not None and sequences.mask is not None:
-                # Each rank's heads give a part of a learned mask's gradient.
-                given = (
-                    tp.sum_grads(sequences.mask, self.group)
-                    if sequences.mask.requires_grad
-                    else sequences.mask
-                )
-                given = masks.local_heads_of(
-                    given.to(device), sequences.runs(tokens), self.heads, self.local_heads
-                )
-                mask, bias = (mask & given, None) if given.dtype == torch.bool else (mask, given.to(dtype))
-            if mask is not None and not explicit:
-                blocked = masks.additive(mask, dtype)
-                mask, bias = None, blocked if bias is None else blocked + bias
-            pairs.append((mask, bias))
-        return pairs
+        key = (self.causal, explicit, self._heads, tokens, q.dtype, q.device)
+        return tokens, runs, qkv, sequences.remember(key, derive)
 
-    def _row_keys(
-        self, sequences: Sequences, tokens: Sequence[int], keys: Tensor | None, device: torch.device
-    ) -> list[Tensor | None]:
-        """For each run, a dropout key for each query of each head: `[count, heads, length]`."""
-        keys = sequences.keys_for(self.dropout, tokens, device) if keys is None else keys
-        heads = torch.arange(self.local_heads.start, self.local_heads.stop, device=device)
-        return [
-            fold(batch[:, None], heads[:, None]) for batch in sequences.batches(keys, sequences.runs(tokens))
-        ]
+    def _across(self, x: Tensor, sequences: Sequences, memory: Memory, explicit: bool) -> _Operands:
+        def project() -> tuple[Tensor, Tensor]:
+            k, v = self._split_heads(self.kv(memory.hidden), self._head_counts[1:])
+            return _normed(self.k_norm, k), v
+
+        q = _normed(self.q_norm, self.q(x).unflatten(-1, (self._head_counts[0], self.head_dim)))
+        k, v = project() if sequences.cache is None else sequences.cache.once(self, project)
+        tokens, theirs = tuple(q.shape[:-2]), tuple(k.shape[:-2])
+        runs, key_runs = paired_runs(sequences.runs(tokens), memory.sequences.runs(theirs))
+        kv = [_heads_first(part, memory.sequences, key_runs) for part in (k, v)]
+
+        def derive() -> list[masks.Mask]:
+            found = masks.for_cross_attention(memory, theirs, runs, key_runs, self._heads, q)
+            return found if explicit else [mask.additive(q.dtype) for mask in found]
+
+        key = (
+            memory.sequences,
+            memory.position_bias,
+            explicit,
+            self._heads,
+            tokens,
+            theirs,
+            q.dtype,
+            q.device,
+        )
+        return tokens, runs, [_heads_first(q, sequences, runs), *kv], sequences.remember(key, derive)
+
+    def _split_heads(self, fused: Tensor, counts: list[int]) -> tuple[Tensor, ...]:
+        return tp.split(fused.unflatten(-1, (sum(counts), self.head_dim)), counts, -2)
+
+
+def _normed(norm: nn.Module | None, x: Tensor) -> Tensor:
+    return x if norm is None else norm(x).to(x.dtype)
+
+
+def _heads_first(x: Tensor, sequences: Sequences, runs: list[Run]) -> list[Tensor]:
+    return [batch.transpose(1, 2) for batch in sequences.batches(x, runs)]

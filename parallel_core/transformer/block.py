@@ -12,12 +12,12 @@ from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.dropout import Dropout
-from parallel_core.errors import ConfigError, require_choice
+from parallel_core.errors import ConfigError, InputError, require_choice
 from parallel_core.group import Group
 from parallel_core.moe import Experts, MoE, MoEOutput
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.mlp import MLP, is_untouched
-from parallel_core.transformer.sequences import Sequences
+from parallel_core.transformer.sequences import Memory, Sequences
 
 Recompute: TypeAlias = Literal["none", "selective", "full"]
 _NORMS = {"layer": tp.SequenceParallelLayerNorm, "rms": tp.SequenceParallelRMSNorm}
@@ -42,7 +42,7 @@ def local_share(keys: Tensor, dropout: Dropout) -> Tensor:
 
 
 class Block(nn.Module):
-    """A pre-norm layer: `h = x + attention(norm(x))`, then `h + mlp(norm(h))`.
+    """Attention, optional cross attention and an MLP, each as `x + f(norm(x))`, or post-norm `norm(x + f(x))`.
 
     It takes its group, width, device, dtype and sequence parallelism from `attention`. With sequence
     parallelism, forward runs 2 all-gathers and 2 reduce-scatters, and backward 4 and 2, beside the small
@@ -52,9 +52,11 @@ class Block(nn.Module):
         attention: The attention layer.
         mlp: An `MLP`, or any module that takes and returns hidden states laid out in the same way. With a
             `moe.MoE`, the block returns a `moe.MoEOutput` whose `output` is the hidden states.
+        cross_attention: An `Attention(cross=True)`, which reads the `memory` of each call.
+        post_norm: Normalise after each residual sum, as BERT does.
         norm: `"layer"` or `"rms"`.
         eps: The norms' epsilon.
-        dropout: The probability of dropping an element of either branch, before it joins the residual.
+        dropout: The probability of dropping an element of a branch, before it joins the residual.
         recompute: What backward computes again in place of keeping it. `"selective"`: the norms' outputs, the
             activation's output and any explicit attention scores, but no linear. `"full"`: all but the
             input. Gradients and dropout masks are the same in every mode. It can be changed at any time.
@@ -65,6 +67,8 @@ class Block(nn.Module):
         attention: Attention,
         mlp: nn.Module,
         *,
+        cross_attention: Attention | None = None,
+        post_norm: bool = False,
         norm: Literal["layer", "rms"] = "layer",
         eps: float = 1e-5,
         dropout: float = 0.0,
@@ -72,25 +76,29 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         group, sequence_parallel = attention.group, attention.sequence_parallel
-        if isinstance(mlp, MLP | MoE):
-            theirs = mlp.tp_group if isinstance(mlp, MoE) else mlp.group
-            if (
-                theirs != group and theirs.size * group.size > 1
-            ) or mlp.sequence_parallel != sequence_parallel:
-                raise ConfigError(
-                    "attention and mlp must have the same group (for an MoE, its tp_group) and the same "
-                    "sequence_parallel."
-                )
+        for part in (mlp, cross_attention):
+            if isinstance(part, MLP | MoE | Attention):
+                theirs = part.tp_group if isinstance(part, MoE) else part.group
+                same_group = theirs == group or theirs.size == group.size == 1
+                if not same_group or part.sequence_parallel != sequence_parallel:
+                    raise ConfigError(
+                        "A block's parts must have the same group (for an MoE, its tp_group) and the same "
+                        "sequence_parallel."
+                    )
         like = next(attention.parameters())
         norms = partial(make_norm, norm, attention.hidden, eps, group, sequence_parallel)
         dropouts = partial(Dropout, dropout, group=group, sequence_parallel=sequence_parallel)
         self.attention_norm = norms(device=like.device, dtype=like.dtype)
         self.attention = attention
         self.attention_dropout = dropouts()
+        self.cross_attention = cross_attention
+        if cross_attention is not None:
+            self.cross_attention_norm = norms(device=like.device, dtype=like.dtype)
+            self.cross_attention_dropout = dropouts()
         self.mlp_norm = norms(device=like.device, dtype=like.dtype)
         self.mlp = mlp
         self.mlp_dropout = dropouts()
-        self.recompute = recompute
+        self.post_norm, self.recompute = post_norm, recompute
 
     @property
     def recompute(self) -> Recompute:
@@ -105,44 +113,67 @@ class Block(nn.Module):
             if isinstance(part, Attention | MLP | Experts):
                 part.selective = mode == "selective"
 
-    def forward(self, x: Tensor, sequences: Sequences | None = None) -> Tensor | MoEOutput:
-        """Apply the layer. `sequences` is as for `Attention`."""
-        sequences = sequences or Sequences()
-        keys = None
-        if self.attention_dropout.active or self.mlp_dropout.active or self.attention.dropout.active:
-            keys = sequences.keys_for(
-                self.attention_dropout, whole_tokens(x, self.attention_dropout), x.device
-            )
+    def forward(
+        self, x: Tensor, sequences: Sequences | None = None, *, memory: Memory | None = None
+    ) -> Tensor | MoEOutput:
+        """Apply the layer. `sequences` and `memory` are as for `Attention`."""
+        if memory is not None and self.cross_attention is None:
+            raise InputError("This block has no cross attention, so it takes no memory.")
+        sequences, keys = sequences or Sequences(), None
+        if self.training and any(isinstance(part, Dropout) and part.active for part in self.modules()):
+            site = self.attention_dropout
+            keys = sequences.keys_for(site, whole_tokens(x, site), x.device)
         if self._recompute == "full":
-            return recompute.checkpoint(self._layer, x, sequences, keys)
-        return self._layer(x, sequences, keys)
+            return recompute.checkpoint(self._layer, x, sequences, memory, keys)
+        return self._layer(x, sequences, memory, keys)
 
-    def _layer(self, x: Tensor, sequences: Sequences, keys: Tensor | None) -> Tensor | MoEOutput:
+    def _layer(
+        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None
+    ) -> Tensor | MoEOutput:
         selective = self._recompute == "selective"
         mine = None if keys is None else local_share(keys, self.attention_dropout)
-        first, second = partial(_normed, self.attention_norm), partial(_normed, self.mlp_norm)
+        branches: list[Any] = [lambda h: self.attention(h, sequences, keys=keys)]
+        norms, dropouts = [self.attention_norm, self.mlp_norm], [self.attention_dropout, self.mlp_dropout]
+        if self.cross_attention is not None:
+            cross = self.cross_attention
+            branches.append(lambda h: cross(h, sequences, memory=memory, keys=keys))
+            norms.insert(1, self.cross_attention_norm)
+            dropouts.insert(1, self.cross_attention_dropout)
+        branches.append(lambda h: self._feed_forward(h, sequences, keys))
+        # The two orders differ only in which norm stands before a branch, and in what the residual is.
+        before = [None, *norms[:-1]] if self.post_norm else norms
 
-        normed = recompute.cheap(selective, first, x)
-        with recompute.rebuilt(selective, normed, first, x):
-            branch = self.attention(normed, sequences, keys=keys)
+        out: Any = None
+        for index, (branch, norm) in enumerate(zip(branches, before, strict=True)):
+            if norm is None:
+                out = branch(x)
+                continue
+            if out is None:
+                normed, summed = recompute.cheap(selective, norm, x), x
+            else:
+                normed, summed = _add_and_norm(norm, dropouts[index - 1], out, x, mine, selective)
+            x = normed if self.post_norm else summed
+            # Under autocast, the 16-bit copy is the tensor that the next linear will save.
+            if normed.dtype != compute_dtype(normed):
+                normed = recompute.cheap(selective, _cast, normed)
+            with recompute.rebuilt(selective, normed, partial(_normed, norm), summed):
+                out = branch(normed)
 
-        fusable = not self.attention_dropout.active and branch.dtype == x.dtype == compute_dtype(x)
-        if (
-            fusable
-            and not torch.compiler.is_compiling()
-            and is_untouched(self.mlp_norm, tuple(_NORMS.values()))
-        ):
-            normed, x = self.mlp_norm.add_and_norm(branch, x)
+        hidden = out.output if isinstance(out, MoEOutput) else out
+        if self.post_norm:
+            x = _add_and_norm(self.mlp_norm, self.mlp_dropout, hidden, x, mine, False)[0]
         else:
-            x = self.attention_dropout(branch, mine, residual=x)
-            normed = recompute.cheap(selective, second, x)
+            x = self.mlp_dropout(hidden, mine, residual=x)
+        return out._replace(output=x) if isinstance(out, MoEOutput) else x
+
+    def _feed_forward(self, x: Tensor, sequences: Sequences, keys: Tensor | None) -> Tensor | MoEOutput:
         # Looked for in each call, since the mlp may have been wrapped or replaced.
-        routed = any(isinstance(part, MoE) for part in self.mlp.modules())
-        with recompute.rebuilt(selective, normed, second, x):
-            branch = self.mlp(normed, **self._membership(x, sequences)) if routed else self.mlp(normed)
-        if isinstance(branch, MoEOutput):
-            return branch._replace(output=self.mlp_dropout(branch.output, mine, residual=x))
-        return self.mlp_dropout(branch, mine, residual=x)
+        for part in self.mlp.modules():
+            if isinstance(part, MoE):
+                return self.mlp(x, **self._membership(x, sequences))
+            if isinstance(part, MLP):
+                return self.mlp(x) if part.dropout is None else self.mlp(x, keys=keys)
+        return self.mlp(x)
 
     def _membership(self, x: Tensor, sequences: Sequences) -> dict[str, Any]:
         """What an `MoE` needs to know of this rank's tokens."""
@@ -160,6 +191,20 @@ class Block(nn.Module):
         return f"recompute={self._recompute!r}"
 
 
+def _add_and_norm(
+    norm: Any, dropout: Dropout, branch: Tensor, residual: Tensor, keys: Tensor | None, selective: bool
+) -> tuple[Tensor, Tensor]:
+    """The normed sum and the sum, from one kernel where that is possible."""
+    fusable = not dropout.active and branch.dtype == residual.dtype and not torch.compiler.is_compiling()
+    if fusable and is_untouched(norm, tuple(_NORMS.values())):
+        return norm.add_and_norm(branch, residual)
+    summed = dropout(branch, keys, residual=residual)
+    return recompute.cheap(selective, norm, summed), summed
+
+
+def _cast(x: Tensor) -> Tensor:
+    return x.to(compute_dtype(x))
+
+
 def _normed(norm: nn.Module, x: Tensor) -> Tensor:
-    """The very tensor that the next linear will save: under autocast, the 16-bit one."""
-    return norm(x).to(compute_dtype(x))
+    return _cast(norm(x))

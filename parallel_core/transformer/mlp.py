@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
 from parallel_core.backends.activation import Activation, activate, inner_unit
+from parallel_core.dropout import Dropout
 from parallel_core.errors import require_choice, require_positive
 from parallel_core.group import Group, GroupLike
 from parallel_core.randomness import Constant, Init
@@ -40,6 +41,7 @@ class MLP(nn.Module):
         activation: `"gelu"`, `"gelu_tanh"`, `"silu"` or `"relu"`.
         gated: Compute `activation(gate(x)) * up(x)`, from one fused linear. With `"silu"` this is SwiGLU.
         bias: Whether the linears have biases.
+        dropout: The probability of dropping an element of the activation's output, as T5 does.
         sequence_parallel: See above.
         init: The weights' distribution, with which biases start at 0. By default, those of `nn.Linear`.
         device: As for `nn.Linear`.
@@ -55,6 +57,7 @@ class MLP(nn.Module):
         activation: Activation = "gelu",
         gated: bool = False,
         bias: bool = True,
+        dropout: float = 0.0,
         sequence_parallel: bool = False,
         init: Init | None = None,
         device: torch.device | str | None = None,
@@ -72,24 +75,32 @@ class MLP(nn.Module):
         widths = {"gate": ffn_hidden, "up": ffn_hidden} if gated else ffn_hidden
         self.up = tp.ColumnParallelLinear(hidden, widths, bias, **linear)
         self.down = tp.RowParallelLinear(ffn_hidden, hidden, bias, **linear)
+        self.dropout = Dropout(dropout, group=group) if dropout else None
+        self._first_feature = self.down.local_range.start
 
     def logical_names(self) -> dict[str, str]:
         """Fusing is no part of a name."""
         return {"up": ""} if self.gated else {}
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Apply the MLP."""
+    def forward(self, x: Tensor, *, keys: Tensor | None = None) -> Tensor:
+        """Apply the MLP. `keys` has a dropout key for every token, also those of other ranks."""
         fuse_bias = not self.gated and self.activation in ("gelu", "gelu_tanh")
         if fuse_bias and is_untouched(self.up, tp.ColumnParallelLinear) and self.up.bias is not None:
             inputs = [self.up._apply_with(x, None), self.up.bias]
         else:
             inputs = [self.up(x)]
-        inner = recompute.cheap(self.selective, self._activate, *inputs)
-        with recompute.rebuilt(self.selective, inner, self._activate, *inputs):
-            return self.down(inner)
+        dropout = self.dropout if self.dropout is not None and self.dropout.active else None
+        if dropout is not None and keys is None:
+            tokens = inputs[0].shape[:-1]
+            keys = dropout.next_keys(0, tokens.numel(), x.device).view(tokens)
 
-    def _activate(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return activate(self.activation, self.gated, x, bias)
+        def between(up: Tensor, bias: Tensor | None = None) -> Tensor:
+            inner = activate(self.activation, self.gated, up, bias)
+            return inner if dropout is None else dropout(inner, keys, first_feature=self._first_feature)
+
+        inner = recompute.cheap(self.selective, between, *inputs)
+        with recompute.rebuilt(self.selective, inner, between, *inputs):
+            return self.down(inner)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, gated={self.gated}"

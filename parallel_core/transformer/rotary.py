@@ -9,7 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+import parallel_kernels as kernels
 from parallel_core.errors import ConfigError, require_choice, require_positive
+from parallel_core.transformer.sequences import Sequences
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Rotary:
         slow_turns: Frequencies with fewer turns than this are slowed in full. By default 1.
         fast_turns: Those with more are left alone. By default 4 for llama3 and 32 for yarn.
         magnitude: Multiplies both queries and keys. By default 1, or 1 + 0.1 ln(factor) for yarn.
+        dynamic_ntk: Qwen 1.0's rule, in eval mode only. For a sequence or prompt of L real tokens, theta grows
+            by a^(d / (d - 2)), where d is a head's width and a = max(1, 2^ceil(log2(L / original_length) + 1) - 1).
+        log_n: Qwen 1.0's rule, in eval mode only. The query at position i, counted from 1, is multiplied by
+            log(i) / log(original_length) where that exceeds 1.
     """
 
     theta: float = 10_000.0
@@ -37,6 +43,8 @@ class Rotary:
     slow_turns: float = 1.0
     fast_turns: float | None = None
     magnitude: float | None = None
+    dynamic_ntk: bool = False
+    log_n: bool = False
 
     def __post_init__(self) -> None:
         require_choice("scaling", self.scaling, ("none", "linear", "llama3", "yarn"))
@@ -44,16 +52,54 @@ class Rotary:
             raise ConfigError(f"Rotary needs theta > 1, factor > 0 and 0 < slow_turns < fast_turns: {self}.")
         if self.scaling == "none" and self.factor != 1:
             raise ConfigError(f"factor={self.factor} would have no effect. Choose a scaling too.")
-        if self.scaling in ("llama3", "yarn"):
+        if self.dynamic_ntk and self.scaling != "none":
+            raise ConfigError(f"dynamic_ntk can't be combined with scaling={self.scaling!r}.")
+        if self.scaling in ("llama3", "yarn") or self.dynamic_ntk or self.log_n:
             require_positive(original_length=self.original_length)
 
     @property
     def _fast_turns(self) -> float:
         return self.fast_turns or (32.0 if self.scaling == "yarn" else 4.0)
 
-    def tables(self, positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, `[*positions.shape, head_dim / 2]`, in fp32 or, for float64 models, float64."""
-        angles = positions[..., None] * _frequencies(self, head_dim, positions.device)
+    def turn(
+        self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, training: bool
+    ) -> tuple[Tensor, ...]:
+        """Rotate `[..., heads, head_dim]` queries and keys. `v` passes through, to lie beside them."""
+        tokens, width = tuple(q.shape[:-2]), q.shape[-1]
+
+        def derive() -> tuple[Tensor, Tensor, Tensor | None]:
+            positions, gain = sequences.token_positions(tokens, q.device), None
+            lengths = sequences.token_lengths(tokens, q.device) if self.dynamic_ntk and not training else None
+            cos, sin = self.tables(positions, width, q.dtype, lengths=lengths)
+            if self.log_n and not training:
+                gain = (
+                    ((positions + 1).double().log() / math.log(self.original_length))
+                    .clamp(min=1)
+                    .to(cos.dtype)
+                )
+            return cos, sin, gain
+
+        cos, sin, gain = sequences.remember((self, training, width, tokens, q.dtype, q.device), derive)
+        q, k, v = kernels.rope(q, k, v, cos, sin)
+        return q if gain is None else (q * gain[..., None, None]).to(q.dtype), k, v
+
+    def tables(
+        self, positions: Tensor, head_dim: int, dtype: torch.dtype, *, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, `[*positions.shape, head_dim / 2]`, in fp32 or, for float64 models, float64.
+
+        `lengths` has each position's L, for `dynamic_ntk`.
+        """
+        frequencies = _frequencies(self, head_dim, positions.device)
+        if lengths is not None:
+            # Counting the doublings in integers keeps a length at an edge from falling on the wrong side.
+            powers = 2 ** torch.arange(32, device=positions.device)
+            stretch = 1 + 2 * ((lengths[..., None] > self.original_length * powers) * powers).sum(
+                -1, keepdim=True
+            )
+            pairs = torch.arange(head_dim // 2, dtype=torch.float64, device=positions.device)
+            frequencies = frequencies * stretch.double() ** (-2 * pairs / max(head_dim - 2, 1))
+        angles = positions[..., None] * frequencies
         magnitude = self.magnitude or (1 + 0.1 * math.log(max(self.factor, 1)) * (self.scaling == "yarn"))
         dtype = torch.promote_types(dtype, torch.float32)
         return (angles.cos() * magnitude).to(dtype), (angles.sin() * magnitude).to(dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from torch import Tensor
 from parallel_core.comm.host_syncs import host_list
 from parallel_core.dropout import Dropout, token_keys
 from parallel_core.errors import InputError, require_choice
+from parallel_core.transformer.cache import Cache
 
 T = TypeVar("T")
 
@@ -52,6 +54,8 @@ class Sequences:
         prefix_lengths: One for each sequence. So many tokens at its start all see each other.
         mask: Boolean (True = attend) or added to the scores, and broadcastable to `[batch, heads, seq, seq]`,
             with all the heads. It needs sequences of one length.
+        position_bias: Added to the scores of every sequence: `[local heads, seq, seq]`, from a `RelativeBias`.
+            Shorter sequences use its top left corner.
         positions: For rotary embeddings. By default each sequence counts from 0.
         sample_ids: int64, one for each row of the batch (for plain `thd`, each sequence), never repeated in a
             run. With them, dropout masks are the same at every layout and batch size.
@@ -66,6 +70,7 @@ class Sequences:
         padding_mask: Tensor | None = None,
         prefix_lengths: Tensor | None = None,
         mask: Tensor | None = None,
+        position_bias: Tensor | None = None,
         positions: Tensor | None = None,
         sample_ids: Tensor | None = None,
     ) -> None:
@@ -90,6 +95,10 @@ class Sequences:
         self.layout, self.shape = layout, shape
         self.padding_mask, self.prefix_lengths, self.mask = padding_mask, prefix_lengths, mask
         self.positions, self.sample_ids = positions, sample_ids
+        self.position_bias = position_bias
+        # Generation sets these: the earlier tokens, and each row's number of prompt tokens.
+        self.cache: Cache | None = None
+        self.prompt_lengths: Tensor | None = None
         self._bounds = None if cu_seqlens is None else _read_bounds(cu_seqlens, shape)
         self._derived: dict[Any, Any] = {}
 
@@ -171,6 +180,20 @@ class Sequences:
             [torch.arange(run.length, device=device).expand(run.count, -1) for run in runs], tokens
         )
 
+    def token_lengths(self, tokens: Sequence[int], device: torch.device) -> Tensor:
+        """For each token, how many real tokens its sequence (in generation, its prompt) has."""
+        runs = self.runs(tokens)
+        if self.prompt_lengths is not None:
+            counts = [self.prompt_lengths]
+        elif self.padding_mask is not None:
+            real = self.per_token("padding_mask", self.padding_mask.to(device) != 0, tokens)
+            counts = [batch.sum(1) for batch in self.batches(real, runs)]
+        else:
+            counts = [torch.full((run.count,), run.length, device=device) for run in runs]
+        return self.join(
+            [n[:, None].expand(-1, run.length) for n, run in zip(counts, runs, strict=True)], tokens
+        )
+
     def membership(self, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, int, Tensor | None]:
         """Each token's sequence, the number of sequences, and which tokens are real (`None` if all are)."""
         runs = self.runs(tokens)
@@ -200,6 +223,41 @@ class Sequences:
             for some, run in zip(self.per_sequence("sample_ids", ids, rows), rows, strict=True)
         ]
         return self.join(keys, tokens)
+
+
+class Memory(NamedTuple):
+    """What cross attention reads.
+
+    Attributes:
+        hidden: The other sequences' hidden states, split over the group as the queries' are.
+        sequences: Describes them. Of its masks, only the padding mask applies to cross attention.
+        position_bias: Added to the scores: `[local heads, queries, keys]`.
+    """
+
+    hidden: Tensor
+    sequences: Sequences
+    position_bias: Tensor | None = None
+
+
+def paired_runs(queries: list[Run], keys: list[Run]) -> tuple[list[Run], list[Run]]:
+    """Cut two lists of runs at the same sequences, so that each pair has one query length and one key length."""
+    ends = [[run.first_sequence + run.count for run in runs] for runs in (queries, keys)]
+    if ends[0][-1] != ends[1][-1]:
+        raise InputError(
+            f"Cross attention pairs sequences, but there are {ends[0][-1]} and, in the memory, {ends[1][-1]}."
+        )
+    if len(queries) == len(keys) == 1:
+        return queries, keys
+    edges = list(pairwise([0, *sorted({*ends[0], *ends[1]})]))
+
+    def cut(runs: list[Run], stops: list[int]) -> list[Run]:
+        within = [(runs[bisect_right(stops, first)], first, stop) for first, stop in edges]
+        return [
+            Run(run.first_token + (first - run.first_sequence) * run.length, first, stop - first, run.length)
+            for run, first, stop in within
+        ]
+
+    return cut(queries, ends[0]), cut(keys, ends[1])
 
 
 def _read_bounds(cu_seqlens: Tensor | Sequence[int], shape: tuple[int, int] | None) -> list[int]:
