@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 import parallel_kernels as kernels
+from parallel_core.comm.host_syncs import host_list
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.group import Group, GroupLike
 from parallel_core.logical import logical_modules
@@ -79,6 +80,11 @@ class Dropout(nn.Module):
         # No buffer: it must stay on the host, and out of the state dict.
         self._calls = torch.zeros(1 + _TICKETS, dtype=torch.int64, device="cpu")
         self._calls[0] = calls
+
+    @property
+    def calls(self) -> int:
+        """How many calls without keys have been counted. With `key`, it is all the state of this stream."""
+        return host_list(self._calls[0])
 
     @property
     def active(self) -> bool:
