@@ -6,6 +6,7 @@ import atexit
 import math
 import os
 import socket
+import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -128,7 +129,7 @@ def init_mesh(
         ep: Expert-parallel size.
         expert_tp: Tensor-parallel size within an expert. ep × expert_tp must divide dp × cp × tp.
         device: By default the GPU of this local rank, or the CPU where there is none.
-        timeout: Seconds that a rank waits for the others before it raises.
+        timeout: Seconds that a rank waits for the others. Then gloo raises, and NCCL ends the process.
     """
     require_positive(tp=tp, pp=pp, cp=cp, ep=ep, expert_tp=expert_tp)
     limit = _as_timedelta(timeout)
@@ -153,7 +154,10 @@ def init_mesh(
 
 
 def _shut_down() -> None:
-    if dist.is_initialized():
+    # NCCL's shutdown waits for the other ranks. After an uncaught exception they are inside a collective,
+    # and the launcher ends them only once this rank has exited.
+    crashed = getattr(sys, "last_value", None) is not None
+    if dist.is_initialized() and not (crashed and torch.cuda.is_initialized()):
         dist.destroy_process_group()
 
 
@@ -177,7 +181,7 @@ def _choose_device(device: torch.device | str | None) -> torch.device:
             f"device={device!r} is not available. Use 'cpu', or 'cuda' with an NVIDIA or AMD GPU."
         )
     if chosen.index is None:
-        rank = _local("LOCAL_RANK", dist.get_rank() if dist.is_initialized() else 0)
+        rank = _local("LOCAL_RANK", dist.get_rank() if dist.is_initialized() else _local("RANK", 0))
         chosen = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(chosen)
     return chosen

@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,31 @@ def test_one_process_needs_no_launcher():
     mesh = pc.init_mesh(device="cpu")
     assert [getattr(mesh, axis).size for axis in AXES] == [1] * 9
     assert not dist.is_initialized()
+
+
+def test_without_a_local_rank_the_global_rank_picks_the_gpu(monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    monkeypatch.setenv("RANK", "6")
+    with mock.patch.multiple(
+        torch.cuda, is_available=lambda: True, device_count=lambda: 4, set_device=mock.DEFAULT
+    ):
+        assert pc.init_mesh().device == torch.device("cuda", 2)
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_gpu_rank_that_crashes_exits_without_waiting_for_the_others(crashes):
+    program = f"""
+import os, torch, torch.distributed as dist, parallel_core as pc
+os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+pc.init_mesh(device="cpu")
+torch.cuda.is_initialized = lambda: True
+dist.destroy_process_group = lambda: print("shut down")
+1 / {int(not crashes)}
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
+    assert ("ZeroDivisionError" in run.stderr, "shut down" in run.stdout) == (crashes, not crashes), (
+        run.stderr
+    )
 
 
 def test_a_large_mesh_orders_ranks_tp_cp_dp_pp_and_folds_experts():
