@@ -66,9 +66,8 @@ def assert_matches_single_process(
     load_full_state_dict(reference, weights)
     load_full_state_dict(model, weights)
 
-    dtype = max(
-        (p.dtype for p in reference.parameters()), key=DEFAULT_TOLERANCE.__getitem__, default=torch.float32
-    )
+    dtypes = {parameter.dtype for parameter in reference.parameters()} & DEFAULT_TOLERANCE.keys()
+    dtype = max(dtypes, key=DEFAULT_TOLERANCE.__getitem__, default=torch.float32)
     share = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
     if isinstance(model, Pipeline) or (mesh.pp.size > 1 and hasattr(model, "pipeline")):
         if run is not None or not isinstance(batch, list) or len(batch) < mesh.dp.size:

@@ -135,3 +135,12 @@ def test_an_adapter_on_a_linear_with_a_fused_bias_is_not_bypassed():
     mlp = transformer.MLP(5, 7, group=None, dtype=torch.float64)
     mlp.up = LoRA(mlp.up)
     torch.testing.assert_close(mlp(X), mlp.down(nn.functional.gelu(mlp.up(X))))
+
+
+def test_the_check_takes_a_model_with_quantised_weights(mesh):
+    def build(layout):
+        layer = nn.Linear(4, 4)
+        layer.codes = nn.Parameter(torch.ones(3, dtype=torch.int8), requires_grad=False)
+        return layer
+
+    testing.assert_matches_single_process(build, torch.randn(6, 4), mesh=mesh)
