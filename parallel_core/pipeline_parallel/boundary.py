@@ -36,7 +36,7 @@ Layout: TypeAlias = tuple[Entry, ...]
 
 def flatten(value: object, *, training: bool, what: str = "A stage") -> tuple[Layout, list[Tensor]]:
     """Describe a tensor or a dict of tensors, and list them."""
-    items = list(value.items()) if isinstance(value, Mapping) else [(None, value)]
+    items: list[tuple[Any, Any]] = list(value.items()) if isinstance(value, Mapping) else [(None, value)]
     for name, tensor in items:
         if not isinstance(tensor, Tensor) or (isinstance(value, Mapping) and not isinstance(name, str)):
             given = type(tensor).__name__ + (f" under the key {name!r}" if isinstance(value, Mapping) else "")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import CommError
 from parallel_core.grad_owners import release_grads
+from parallel_core.pipeline_parallel import boundary
 from parallel_core.pipeline_parallel.passes import Passes
 from parallel_core.pipeline_parallel.program import Program, Step
 from parallel_core.pipeline_parallel.recording import Recording
@@ -26,16 +26,16 @@ def execute(
     passes: Passes,
     *,
     final: Mapping[Action, Sequence[Tensor]],
-    summarize: Callable[[], Any],
+    share: bool,
     recording: Recording | None,
-) -> list[Any]:
-    """Run the program, and return every rank's `summarize()`. If any rank fails, all raise.
+) -> list[boundary.Layout]:
+    """Run the program. If any rank fails, all raise.
 
     Args:
         program: This rank's.
         passes: Does the computing, and has the mailbox.
         final: The parameters whose gradients are final after each action.
-        summarize: Gives a JSON value once the program has ended.
+        share: Return the layouts of the last stage's results, on every rank.
         recording: Takes the time of each step.
     """
     mail, steps = passes.mailbox, iter(program)
@@ -52,14 +52,15 @@ def execute(
                     _fail(error, rank, _describe(step), steps, passes)
                     raise
     try:
-        summary = None if mail.broken else summarize()
+        results = passes.results() if share and not mail.broken else []
+        summary = [boundary.to_json(boundary.flatten(value, training=False)[0]) for value in results]
     except Exception as error:
         _fail(error, rank, "while sharing the outputs of the last stage", steps, passes)
         raise
     reports = gather_values([None, summary], mail.side)
     if failures := [failure for failure, _ in reports if failure]:
         raise CommError("\n".join(failures))
-    return [summary for _, summary in reports]
+    return [boundary.from_json(rows) for _, theirs in reports for rows in theirs]
 
 
 def _describe(action: Action) -> str:
@@ -94,7 +95,11 @@ def _fail(error: Exception, rank: int, where: str, rest: Iterator[Action | Step]
                 for step in rest:
                     if isinstance(step, Step):
                         _communicate(step, passes)
-                gather_values([report, None], mail.side)
+                reports = gather_values([report, None], mail.side)
+            # This error may only be a result of the zeros that another failed rank sent.
+            for theirs, _ in reports:
+                if theirs and theirs != report:
+                    error.add_note(f"Also: {theirs}")
         except CommError as second:
             error.add_note(f"The other ranks could not be told: {second}")
 

@@ -29,11 +29,7 @@ class Passes:
 
     Args:
         scale: The factor on each loss, or `None` for a run with no backward.
-        deferring: The stages whose layers may go around autograd with their weight gradients.
-
-    Attributes:
-        sums: On the last stage of a training step, the scaled loss and the metrics so far.
-        outputs: On the last stage of a forward-only run, what it returned for each microbatch.
+        headers: Whether shapes travel as headers.
     """
 
     def __init__(
@@ -44,14 +40,14 @@ class Passes:
         microbatches: Sequence[Any],
         *,
         scale: float | Tensor | None,
-        declared: bool,
-        deferring: set[int],
+        headers: bool,
     ) -> None:
         self.stages, self.mailbox, self.microbatches = stages, mailbox, microbatches
-        self.scale, self.declared, self.deferring = scale, declared, deferring
+        self.scale, self.headers = scale, headers
+        self._deferring = {stage for stage, module in stages.items() if not _is_under_fsdp(module)}
         self.last = len(schedule.placement) - 1
-        self.sums: dict[str, Tensor] = {}
-        self.outputs: dict[int, Any] = {}
+        self._sums: dict[str, Tensor] = {}
+        self._outputs: dict[int, Any] = {}
         self._split = {(s, index) for s, kind, index in schedule.actions[mailbox.group.rank] if kind == "W"}
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._queues: dict[tuple[int, int], WeightGradQueue] = {}
@@ -69,6 +65,10 @@ class Passes:
                     self._backward(stage, index)
             if kind != "I":
                 self._queues.pop((stage, index)).run()
+
+    def results(self) -> list[Any]:
+        """On the last stage's rank: one dict of the scaled loss and the metrics, or every output in order."""
+        return [self._sums] if self._sums else [output for _, output in sorted(self._outputs.items())]
 
     def forget(self) -> None:
         """Free the activations of a step that has failed, which may have run out of memory."""
@@ -91,13 +91,13 @@ class Passes:
             roots = [self._add_up(output)]
             mail.tensors[False, stage, index] = [torch.ones_like(roots[0])]
         else:
-            self.outputs[index] = output
+            self._outputs[index] = output
         if training:
             edges = [get_gradient_edge(root) if root.requires_grad else None for root in roots]
             self._graphs[stage, index] = _Graph(edges, input_grads)
 
     def _collecting(self, stage: int, index: int) -> AbstractContextManager[None]:
-        queue = self._queues.get((stage, index)) if stage in self.deferring else None
+        queue = self._queues.get((stage, index)) if stage in self._deferring else None
         return nullcontext() if queue is None else queue.collecting()
 
     def _pass_on(self, output: object, stage: int, index: int) -> list[Tensor]:
@@ -107,7 +107,7 @@ class Passes:
         if place in mail.layouts:
             layout, tensors = mail.layouts[place], boundary.meet_claim(mail.layouts[place], layout, tensors)
         tensors = [tensor.to(mail.device, non_blocking=mail.device.type != "cpu") for tensor in tensors]
-        if not self.declared and stage + 1 not in self.stages:
+        if self.headers and stage + 1 not in self.stages:
             mail.headers_to_send[place] = boundary.write_header(layout)
         mail.layouts[place], mail.tensors[True, stage, index] = layout, [t.detach() for t in tensors]
         return [tensor for entry, tensor in zip(layout, tensors, strict=True) if entry.needs_grad]
@@ -131,13 +131,13 @@ class Passes:
             if not isinstance(value, Tensor):
                 value = torch.full((), value, device=self.mailbox.device)
             value = _widen(value.detach()).to(self.mailbox.device)
-            total = self.sums.get(name)
+            total = self._sums.get(name)
             if total is not None and total.shape != value.shape:
                 raise InputError(
                     f"Metrics are summed over microbatches, but {name!r} has the shapes {tuple(total.shape)} "
                     f"and {tuple(value.shape)}. Reduce it to one shape."
                 )
-            self.sums[name] = value.clone() if total is None else total + value
+            self._sums[name] = value.clone() if total is None else total + value
         return loss
 
     def _backward(self, stage: int, index: int) -> None:
@@ -153,6 +153,11 @@ class Passes:
                 unused, mail.device, torch.zeros
             )
             input_grads.clear()
+
+
+def _is_under_fsdp(module: nn.Module) -> bool:
+    """FSDP2 reduces a gradient as soon as autograd has passed its layer, so none may come later."""
+    return any(hasattr(type(part), "set_requires_gradient_sync") for part in module.modules())
 
 
 def _widen(value: Tensor) -> Tensor:

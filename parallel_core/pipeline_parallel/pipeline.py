@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from parallel_core.comm.collectives import broadcast as broadcast_tensor
 from parallel_core.comm.point_to_point import warm_up
-from parallel_core.comm.values import fail_together, gather_values
-from parallel_core.errors import CommError, ConfigError, InputError, LayoutError
+from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.grad_owners import hold_grads, release_grads
 from parallel_core.group import Group, GroupLike
 from parallel_core.pipeline_parallel import boundary
+from parallel_core.pipeline_parallel.agreement import COUNT, agreeing
 from parallel_core.pipeline_parallel.boundary import Layout, Value
 from parallel_core.pipeline_parallel.executor import execute
 from parallel_core.pipeline_parallel.mailbox import Mailbox, Place
@@ -86,7 +86,7 @@ class Pipeline(nn.Module):
         self._shapes, self._batched, self._device = shapes, batched, device
         self._recording: Recording | None = None
         self._started = False
-        with fail_together(self._side):
+        with agreeing(self._side) as facts:
             self._placement = _check_stages(stages, schedule, self.group)
             if isinstance(tied, str) or (tied and not global_names):
                 raise ConfigError(
@@ -94,13 +94,10 @@ class Pipeline(nn.Module):
                 )
             if isinstance(schedule, Schedule):
                 verify(schedule, batched=batched, headers=shapes is None)
-        label = (
-            schedule if isinstance(schedule, str) else f"{schedule!r} #{zlib.crc32(str(schedule).encode()):x}"
-        )
-        options = {"schedule": label, "stage count": len(self._placement), "batched": batched}
-        self._agree(
-            options | {"shapes": shapes is not None, "global_names": global_names, "tied": sorted(tied)}
-        )
+                facts["the schedule"] = f"{schedule!r} #{zlib.crc32(str(schedule).encode()):x}"
+            facts.setdefault("the schedule", schedule)
+            facts |= {"the number of stages": len(self._placement), "whether shapes is given": bool(shapes)}
+            facts |= {"batched": batched, "global_names": global_names, "tied": sorted(tied)}
         ordered = dict(sorted(stages.items()))
         self._ties = Ties(ordered if global_names else {}, tied, self.group, self._side)
         self.stages = (_GloballyNamed if global_names else nn.ModuleDict)(
@@ -131,10 +128,11 @@ class Pipeline(nn.Module):
         """
         if not isinstance(scale, Tensor | int | float) or (isinstance(scale, Tensor) and scale.ndim):
             raise InputError(f"scale must be a number or a scalar tensor, but is {scale!r}.")
-        hold_grads(self.parameters())
-        passes, layouts = self._run(microbatches, scale, lambda passes: [passes.sums])
-        sums = self._share(layouts, [passes.sums] if passes else [])[0] if layouts else {}
-        return StepResult(sums.pop("loss") if sums else torch.zeros((), device=self._where()), sums)
+        sums, layouts = self._run(microbatches, scale, share=True)
+        metrics = (
+            self._share(layouts, sums)[0] if layouts else {"loss": torch.zeros((), device=self._where())}
+        )
+        return StepResult(metrics.pop("loss"), metrics)
 
     def evaluate(self, microbatches: Iterable[Any], *, broadcast: bool = False) -> list[Any]:
         """Collective. Run forward alone, with no gradients, and return the last stage's output for each.
@@ -144,13 +142,8 @@ class Pipeline(nn.Module):
             broadcast: Give every rank the outputs, which must then be tensors or dicts of tensors. Otherwise
                 ranks that do not hold the last stage get an empty list.
         """
-
-        def outputs(passes: Passes) -> list[Any]:
-            return [output for _, output in sorted(passes.outputs.items())]
-
-        passes, layouts = self._run(microbatches, None, outputs if broadcast else None)
-        mine = outputs(passes) if passes else []
-        return self._share(layouts, mine) if broadcast else mine
+        outputs, layouts = self._run(microbatches, None, share=broadcast)
+        return self._share(layouts, outputs) if broadcast else outputs
 
     @contextmanager
     def record(self) -> Iterator[Recording]:
@@ -166,86 +159,48 @@ class Pipeline(nn.Module):
         return f"schedule={self.schedule!r}, group={self.group}"
 
     def _run(
-        self, given: Iterable[Any], scale: float | Tensor | None, shared: Callable[[Passes], list[Any]] | None
-    ) -> tuple[Passes | None, list[Layout]]:
-        """Run a step. Returns its passes, and the layouts of the values that the last stage will share."""
-        if isinstance(given, Tensor | Mapping | str):
-            raise InputError(f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one.")
-        microbatches, training, device = list(given), scale is not None, self._where()
-        self._start(len(microbatches), "step" if training else f"evaluate(broadcast={bool(shared)})", device)
-        if not microbatches:
-            release_grads(self.parameters() if training else ())
-            return None, []
-        source = self.schedule if training else None
-        schedule, program = _prepare(
-            source, self._placement, len(microbatches), self.group.rank, self._batched, self._shapes is None
-        )
-        stages = {int(stage): module for stage, module in self.stages.items()}
-        mailbox = Mailbox(self.group, self._side, device, self._batched, self._claims(microbatches, training))
-        deferring = {stage for stage, module in stages.items() if not _is_sharded_by_fsdp(module)}
-        passes = Passes(
-            stages,
-            schedule,
-            mailbox,
-            microbatches,
-            scale=scale,
-            declared=bool(self._shapes),
-            deferring=deferring,
-        )
-
-        def summarize() -> list[Any]:
-            values = shared(passes) if shared else []
-            return [boundary.to_json(boundary.flatten(value, training=False)[0]) for value in values]
-
-        tied = [tensor for tensor, _ in self._ties.copies().values()] if training else []
-        final = _last_actions(stages, schedule.actions[self.group.rank], tied) if training else {}
-        with self._ties.summing() if training else nullcontext():
-            summaries = execute(program, passes, final=final, summarize=summarize, recording=self._recording)
-        release_grads(tied)
-        return passes, [boundary.from_json(rows) for rows in summaries[self._placement[-1]]]
-
-    def _start(self, count: int, call: str, device: torch.device) -> None:
-        trained = {name: tensor.requires_grad for name, (tensor, _) in self._ties.copies().items()}
-        facts = {"the call": call, "the number of microbatches": count}
-        self._agree(facts | {f"whether {name} needs a gradient": on for name, on in trained.items()})
+        self, given: Iterable[Any], scale: float | Tensor | None, *, share: bool
+    ) -> tuple[list[Any], list[Layout]]:
+        """Returns the last stage's results, on its rank; and with `share`, their layouts, on every rank."""
+        training, rank, copies = scale is not None, self.group.rank, self._ties.copies()
+        with agreeing(self._side, self._placement) as facts:
+            if isinstance(given, Tensor | Mapping | str):
+                raise InputError(
+                    f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one."
+                )
+            microbatches, device = list(given), self._where()
+            claims = self._claims(microbatches, training)
+            facts["the call"] = "step" if training else f"evaluate(broadcast={share})"
+            facts[COUNT] = len(microbatches)
+            facts |= {f"whether {name} needs a gradient": t.requires_grad for name, (t, _) in copies.items()}
         if not self._started:
             warm_up(self.group, device)
             self._ties.equalize()
             self._started = True
-
-    def _agree(self, facts: dict[str, Any]) -> None:
-        first: dict[str, tuple[int, Any]] = {}
-        for rank, theirs in zip(self.group.ranks, gather_values(facts, self._side), strict=True):
-            for fact, value in theirs.items():
-                other, expected = first.setdefault(fact, (rank, value))
-                if value != expected:
-                    raise CommError(
-                        f"The pipeline's ranks disagree on {fact}: rank {other} has {expected}, and rank {rank} "
-                        f"has {value}.{self._stranded(fact, {other: expected, rank: value})} Give all the same."
-                    )
-
-    def _stranded(self, fact: str, counts: dict[int, Any]) -> str:
-        if fact != "the number of microbatches":
-            return ""
-        rank = min(counts, key=counts.__getitem__)
-        stage = self._placement.index(self.group.ranks.index(rank))
-        return f" Stage {stage}, on rank {rank}, would never run microbatch {counts[rank]}."
+        if not microbatches:
+            return [], []
+        source, headers = self.schedule if training else None, self._shapes is None
+        schedule, program = _prepare(source, self._placement, len(microbatches), rank, self._batched, headers)
+        stages = {int(stage): module for stage, module in self.stages.items()}
+        mailbox = Mailbox(self.group, self._side, device, self._batched, claims)
+        passes = Passes(stages, schedule, mailbox, microbatches, scale=scale, headers=headers)
+        tied = [tensor for tensor, _ in copies.values() if training]
+        final = _last_actions(stages, schedule.actions[rank], tied) if training else {}
+        hold_grads(self.parameters() if training else ())
+        with self._ties.summing() if training else nullcontext():
+            layouts = execute(program, passes, final=final, share=share, recording=self._recording)
+        release_grads(tied)
+        return passes.results(), layouts
 
     def _claims(self, microbatches: list[Any], training: bool) -> dict[Place, Layout]:
         if self._shapes is None:
             return {}
-        mine = {int(stage) - before for stage in self.stages for before in (0, 1)} - {
-            -1,
-            len(self._placement) - 1,
+        adjacent = {int(stage) - before for stage in self.stages for before in (0, 1)}
+        return {
+            (stage, index): boundary.flatten(self._shapes(stage, item), training=training, what="shapes")[0]
+            for stage in adjacent - {-1, len(self._placement) - 1}
+            for index, item in enumerate(microbatches)
         }
-        with fail_together(self._side):
-            return {
-                (stage, index): boundary.flatten(self._shapes(stage, item), training=training, what="shapes")[
-                    0
-                ]
-                for stage in mine
-                for index, item in enumerate(microbatches)
-            }
 
     def _share(self, layouts: list[Layout], values: list[Any]) -> list[Any]:
         """The last stage's values, on every rank."""
@@ -263,7 +218,7 @@ class Pipeline(nn.Module):
 
     def _where(self) -> torch.device:
         tensor = next(self.parameters(), None)
-        if tensor is not None and tensor.is_meta:
+        if tensor is not None and tensor.device.type == "meta":
             raise ConfigError(
                 "The stages are on the meta device. Call pc.initialize(pipeline, seed=...) first."
             )
@@ -296,11 +251,6 @@ def _check_stages(stages: Mapping[int, nn.Module], schedule: str | Schedule, gro
             "not do. Use data_parallel.DistributedOptimizer."
         )
     return placement
-
-
-def _is_sharded_by_fsdp(module: nn.Module) -> bool:
-    """FSDP2 reduces a gradient as soon as autograd has passed its layer, so none may come later."""
-    return any(hasattr(type(part), "set_requires_gradient_sync") for part in module.modules())
 
 
 @lru_cache(maxsize=16)

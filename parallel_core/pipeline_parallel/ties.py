@@ -37,7 +37,7 @@ class Ties:
         _check(found, tied)
         first: dict[str, Held] = {}
         for entry in (entry for entries in held.values() for entry in entries):
-            for box in entry.sharding.boxes[:1]:
+            for box in entry.declared.boxes[:1]:
                 for module, attribute in entry.places:
                     setattr(module, attribute, first.setdefault(box.name, entry).tensor)
         # A place, not the tensor: `initialize` replaces those that are on the meta device.
@@ -86,12 +86,11 @@ class Ties:
 
 
 def _take_grad(parameter: Tensor) -> Tensor | None:
-    grad = accumulated_grad(parameter)
-    if grad is None or owner_of(parameter) is None:
-        parameter.grad = None
+    if parameter.grad is None or owner_of(parameter) is None:
+        grad, parameter.grad = parameter.grad, None
         return grad
-    earlier = grad.clone()
-    grad.zero_()
+    earlier = _grad(parameter).clone()
+    _grad(parameter).zero_()
     return earlier
 
 
@@ -103,8 +102,10 @@ def _grad(parameter: Tensor) -> Tensor:
 
 
 def _signature(entry: Held) -> list[object]:
-    boxes = [[box.name, box.shape, box.start, box.size] for box in entry.sharding.boxes]
-    return [[box.name for box in entry.sharding.boxes], [str(entry.tensor.dtype), entry.tensor.shape, boxes]]
+    """The logical names, and what copies must have in common: `None` for a tensor that can have none."""
+    boxes = [[box.name, box.shape, box.start, box.size] for box in entry.declared.boxes]
+    form = [str(entry.tensor.dtype), entry.tensor.shape, boxes]
+    return [[box.name for box in entry.declared.boxes], None if hasattr(entry.tensor, "to_local") else form]
 
 
 def _check(found: Mapping[str, list[tuple[int, int, list[object]]]], tied: Collection[str]) -> None:
@@ -118,6 +119,11 @@ def _check(found: Mapping[str, list[tuple[int, int, list[object]]]], tied: Colle
                 raise LayoutError(
                     f"Stages {first} and {stage} both have a tensor named {name!r}. If they share it, list the "
                     "name in tied=; otherwise name layers by their index in the whole model."
+                )
+            if stage != first and (form is None or other is None):
+                raise LayoutError(
+                    f"{name!r} is tied between stages {first} and {stage}, and is a DTensor, whose gradient is "
+                    "reduced before the stages could add theirs up. Untie it, or use DistributedOptimizer."
                 )
             if other != form:
                 raise LayoutError(

@@ -31,10 +31,11 @@ def verify(schedule: Schedule, *, batched: bool = False, headers: bool = True) -
 
 
 def replay_programs(programs: Sequence[Program], *, batched: bool) -> None:
-    replay({rank: list(_events(program, rank, batched)) for rank, program in enumerate(programs)})
+    waits = [Event("wait", handle) for handle in range(max(map(len, programs)))]  # One set serves all ranks.
+    replay({rank: list(_events(program, rank, batched, waits)) for rank, program in enumerate(programs)})
 
 
-def _events(program: Program, rank: int, batched: bool) -> Iterator[Event]:
+def _events(program: Program, rank: int, batched: bool, waits: Sequence[Event]) -> Iterator[Event]:
     """What the executor would post and wait for. A payload names its message, so a mix-up is a mismatch."""
     headers: dict[Message, int] = {}
     posted: dict[tuple[Message, ...], int] = {}
@@ -53,9 +54,9 @@ def _events(program: Program, rank: int, batched: bool) -> Iterator[Event]:
             continue
         for message in step.messages:
             if message in headers and (message.target == rank or step.kind == "wait"):
-                yield Event("wait", headers.pop(message))
+                yield waits[headers.pop(message)]
         if step.kind == "post":
             posted[step.messages] = handle
             yield start(handle, "pp", step.messages, batched)
         else:
-            yield Event("wait", posted.pop(step.messages))
+            yield waits[posted.pop(step.messages)]

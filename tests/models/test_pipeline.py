@@ -1,11 +1,13 @@
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import parallel_core as pc
-from parallel_core import comm, models
+from parallel_core import comm, data_parallel, models, testing
 from parallel_core import pipeline_parallel as pp
 from parallel_core.comm.values import gather_values
 from parallel_core.models.cutting import cut
@@ -107,6 +109,75 @@ def test_two_calls_give_the_gradients_of_one_and_tied_copies_stay_identical(make
     copies = gather_values(model.embedding.weight.tolist() if hasattr(model, "embedding") else None, mesh.pp)
     assert copies[0] == copies[-1]
     assert copies[1:-1] == [None] * (WORLD - 2)
+
+
+@pytest.mark.world(4)
+@pytest.mark.parametrize(
+    ("tp", "schedule", "overlap"),
+    [(1, "1f1b", False), (1, "zero_bubble", True), (1, "v_half", True), (2, "interleaved", True)],
+)
+def test_the_distributed_optimizer_takes_the_steps_of_plain_adamw(make_mesh, tp, schedule, overlap):
+    """The two copies of the embedding lie at different offsets in their buckets."""
+    mesh, config = make_mesh(pp=2, tp=tp), replace(GPT2, layers=3)
+    model = build(config, mesh, schedule=schedule)
+    weights, pipeline, settings = randomize(model), model.pipeline(), {"lr": 0.01, "eps": 1e-3}
+    plain = torch.optim.AdamW(weights.values(), **settings)
+    optimizer = data_parallel.DistributedOptimizer(
+        pipeline if overlap else model,
+        torch.optim.AdamW,
+        mesh=mesh,
+        max_grad_norm=1.0,
+        overlap_gather=overlap,
+        bucket_bytes=8000,
+        **settings,
+    )
+    for step in range(3):
+        batch = microbatches(5, step)
+        first, *rest = batch[mesh.dp.rank :: mesh.dp.size]
+        pipeline.step([first])
+        with optimizer.last_backward() if overlap else nullcontext(), comm.trace() as trace:
+            pipeline.step(rest)
+        assert (trace.count("reduce_scatter", axis="dp_cp") > 0) == (overlap and tp == 1)
+        reference_loss(weights, config, batch).backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
+        for each in (optimizer, plain):
+            each.step()
+            each.zero_grad()
+        assert optimizer.grad_norm == pytest.approx(norm.item(), rel=1e-10)
+    assert_exact(pc.full_state_dict(model), {name: tensor.detach() for name, tensor in weights.items()})
+    if hasattr(model, "embedding") and schedule != "v_half":
+        first, last = gather_values(model.embedding.weight.tolist(), mesh.pp)
+        assert first == last
+
+
+@pytest.mark.world(4)
+def test_the_gradient_norm_counts_a_tied_embedding_once(make_mesh):
+    mesh = make_mesh(pp=2, tp=2)
+    model = build(GPT2, mesh)
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    elements = sum(parameter.numel() for parameter in build(GPT2).parameters())
+    assert float(data_parallel.grad_norm(model, mesh=mesh)) == pytest.approx(elements**0.5, rel=1e-12)
+
+
+@pytest.mark.world(4)
+def test_the_checker_runs_a_model_as_a_pipeline(make_mesh):
+    mesh = make_mesh(pp=2)
+    testing.assert_matches_single_process(partial(build, GPT2, schedule="v_half"), microbatches(3), mesh=mesh)
+
+
+@pytest.mark.world(2)
+def test_pretrained_weights_load_into_stages(make_mesh, shared_path):
+    import transformers
+
+    mesh, ids = make_mesh(pp=2), torch.randint(37, (2, 6))
+    config = transformers.GPT2Config(vocab_size=37, n_embd=8, n_layer=3, n_head=2, n_positions=8)
+    theirs = transformers.GPT2LMHeadModel(config).double().eval()
+    theirs.save_pretrained(shared_path / str(mesh.pp.rank))
+    gather_values(None, mesh.pp)
+    model = models.from_pretrained(shared_path / "0", mesh=mesh, dtype=torch.float64, schedule="interleaved")
+    (output,) = model.pipeline().evaluate([{"input_ids": ids}], broadcast=True)
+    assert_exact(output.logits, theirs(ids).logits)
 
 
 @pytest.mark.world(1, 2)

@@ -19,19 +19,11 @@ from tests.pipeline_parallel.toys import (
     Link,
     assert_step_matches,
     chain,
+    declared,
     microbatches,
     pipeline_of,
     through,
 )
-
-
-@pytest.fixture
-def group(make_mesh):
-    return make_mesh(pp=WORLD).pp
-
-
-def declared(stage, microbatch):
-    return torch.empty_like(microbatch, device="meta", requires_grad=True)
 
 
 @pytest.mark.world(1, 2, 3, 4)
@@ -130,7 +122,7 @@ def test_own_schedules_and_searched_ones_run(group):
 class Watched(Link):
     """Counts the linears' inputs that are still in memory, and the outputs."""
 
-    inputs, outputs, peaks = [], [], {}  # noqa: RUF012
+    inputs, outputs, peaks = [], [], {}
 
     def forward(self, previous, microbatch):
         kept = (microbatch if previous is None else previous) + 1

@@ -48,6 +48,10 @@ def microbatches(count, seed=0):
     return [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
 
 
+def declared(stage, microbatch):
+    return torch.empty_like(microbatch, device="meta", requires_grad=True)
+
+
 def through(stages, microbatch):
     value = None
     for stage in stages:

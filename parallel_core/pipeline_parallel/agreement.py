@@ -1,0 +1,43 @@
+"""The meeting before a run, at which ranks that would hang each other raise instead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from parallel_core.comm.values import gather_values
+from parallel_core.errors import CommError
+from parallel_core.group import Group
+
+COUNT = "the number of microbatches"
+
+
+@contextmanager
+def agreeing(group: Group, placement: Sequence[int] = ()) -> Iterator[dict[str, Any]]:
+    """Yield a dict to fill with facts. All ranks raise if two state one differently, or if a body raises."""
+    facts: dict[str, Any] = {}
+    try:
+        yield facts
+    except Exception as error:
+        gather_values(f"{type(error).__name__}: {error}", group)
+        raise
+    everyone = gather_values(facts, group)
+    for rank, theirs in zip(group.ranks, everyone, strict=True):
+        if isinstance(theirs, str):
+            raise CommError(f"Rank {rank} raised {theirs}")
+    first: dict[str, int] = {}
+    for index, theirs in enumerate(everyone):
+        for fact, value in theirs.items():
+            other = first.setdefault(fact, index)
+            if value == (expected := everyone[other][fact]):
+                continue
+            message = (
+                f"The pipeline's ranks disagree on {fact}: rank {group.ranks[other]} has {expected}, and rank "
+                f"{group.ranks[index]} has {value}."
+            )
+            if fact == COUNT:
+                fewest, short = min((value, index), (expected, other))
+                message += f" Stage {placement.index(short)}, on rank {group.ranks[short]}, would never run"
+                message += f" microbatch {fewest}."
+            raise CommError(f"{message} Give all ranks the same.")

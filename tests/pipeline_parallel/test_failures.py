@@ -1,0 +1,126 @@
+import pytest
+import torch
+from torch import nn
+
+import parallel_core as pc
+from parallel_core import pipeline_parallel as pp
+from tests.conftest import WORLD
+from tests.pipeline_parallel.toys import Link, assert_step_matches, chain, declared, microbatches, pipeline_of
+
+
+class Faulty(Link):
+    """Raises in the pass `fault`, on microbatches of three rows."""
+
+    fault = None
+
+    def forward(self, previous, microbatch):
+        out = super().forward(previous, microbatch)
+        if len(microbatch) == 3 and self.fault == "forward":
+            self.explode()
+        if len(microbatch) == 3 and self.fault == "input-gradient":
+            out.register_hook(self.explode)
+        return out
+
+    def explode(self, *_):
+        raise ZeroDivisionError("on purpose")
+
+
+@pytest.mark.world(2, 3)
+@pytest.mark.parametrize("options", [{}, {"shapes": declared}, {"batched": True}])
+@pytest.mark.parametrize("fault", ["forward", "input-gradient"])
+def test_an_exception_reaches_every_rank_and_the_pipeline_goes_on(group, fault, options):
+    stages = chain(2 * WORLD, Faulty)
+    pipeline = pipeline_of(stages, group, "zero_bubble_v", **options)
+    for stage in (0, WORLD, 2 * WORLD - 1):
+        culprit = min(stage, 2 * WORLD - 1 - stage)
+        if group.rank == culprit:
+            pipeline.stages[str(stage)].fault = fault
+        where = f"in the {fault} pass of stage {stage}, microbatch 2"
+        kind, message = pc.CommError, f"Rank {culprit} raised ZeroDivisionError {where}: on purpose"
+        if group.rank == culprit:
+            kind, message = ZeroDivisionError, f"Raised on rank {culprit}, {where}"
+        with pytest.raises(kind, match=message):
+            pipeline.step(microbatches(5))
+        for module in pipeline.stages.values():
+            module.fault = None
+    pipeline.zero_grad()
+    assert_step_matches(pipeline, stages, microbatches(5))
+
+
+@pytest.mark.world(2, 3)
+def test_ranks_that_disagree_are_named(group):
+    stages = chain(WORLD)
+    pipeline, odd = pipeline_of(stages, group), group.rank == 1
+    message = "rank 0 has 4, and rank 1 has 3. Stage 1, on rank 1, would never run microbatch 3"
+    with pytest.raises(pc.CommError, match=message):
+        pipeline.step(microbatches(4 - odd))
+    with pytest.raises(pc.CommError, match="rank 0 has step, and rank 1 has evaluate"):
+        (pipeline.evaluate if odd else pipeline.step)(microbatches(2))
+    with pytest.raises(pc.CommError, match="schedule: rank 0 has 1f1b, and rank 1 has gpipe"):
+        pipeline_of(stages, group, "gpipe" if odd else "1f1b")
+    with pytest.raises(pc.ParallelCoreError, match=r"rank 1 of . holds stages \[1\], but it was given \[0\]"):
+        pp.Pipeline({0 if odd else group.rank: stages[0]}, group=group)
+    with pytest.raises(pc.ParallelCoreError, match="must be a list"):
+        pipeline.step(torch.ones(2, 5) if odd else microbatches(2))
+    assert_step_matches(pipeline, stages, microbatches(2))
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize(
+    "claim",
+    [
+        lambda like: declared(0, like[:, :1]),
+        lambda like: declared(0, like.float()),
+        lambda like: declared(0, like).detach(),
+        lambda like: {"hidden": declared(0, like)},
+    ],
+)
+def test_the_sender_checks_declared_shapes(group, claim):
+    pipeline = pipeline_of(chain(2), group, shapes=lambda stage, microbatch: claim(microbatch))
+    # The second stage may trip over what it was promised, and then raises its own error with a note.
+    with pytest.raises(
+        (pc.ParallelCoreError, RuntimeError, AttributeError),
+        match=r"returned float64\[2, 2, 5\] with a gradient, but shapes= declares",
+    ):
+        pipeline.step(microbatches(2)[1:])
+
+
+class Returning(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.value = value
+
+    def forward(self, previous, microbatch):
+        return self.value
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize(
+    ("first", "last", "message"),
+    [
+        ((torch.ones(1),), torch.ones(()), "a dict of tensors by name, but gave tuple"),
+        ({"count": 3}, torch.ones(()), "gave int under the key 'count'"),
+        ({f"{n:0100}": torch.ones(1) for n in range(50)}, torch.ones(()), "a header has 4096"),
+        ({}, torch.ones(2), r"scalar loss, .* but gave a tensor of shape \(2,\)"),
+        ({}, {"loss": torch.ones(()), "name": "text"}, "'name' is str"),
+    ],
+)
+def test_what_a_stage_may_not_return(group, first, last, message):
+    pipeline = pp.Pipeline({group.rank: Returning((first, last)[group.rank])}, group=group)
+    with pytest.raises(pc.ParallelCoreError, match=message):
+        pipeline.step([None, None])
+
+
+@pytest.mark.world(2)
+def test_outputs_that_can_not_be_broadcast(group):
+    pipeline = pp.Pipeline({group.rank: Returning(({}, "text")[group.rank])}, group=group)
+    assert pipeline.evaluate([None]) == ["text"] * group.rank
+    with pytest.raises(pc.ParallelCoreError, match="but gave str"):
+        pipeline.evaluate([None], broadcast=True)
+
+
+@pytest.mark.world(2)
+def test_ddp_is_refused(group):
+    stage = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    with pytest.raises(pc.ConfigError, match="DistributedOptimizer"):
+        pp.Pipeline({group.rank: stage}, group=group)

@@ -1,0 +1,113 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import parallel_core as pc
+from parallel_core import pipeline_parallel as pp
+from parallel_core import transformer
+from parallel_core.weight_grads import WeightGradQueue
+from tests.conftest import WORLD
+from tests.harness import reference
+from tests.harness.compare import assert_exact, assert_local_grads, randomize
+from tests.pipeline_parallel.toys import assert_same_grads, chain, microbatches, pipeline_of, through
+
+
+def plain():
+    return nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 6)).double()
+
+
+def split_passes(module, run, inputs, upstream):
+    """Forward and input gradient for all inputs, and only then the weight gradients."""
+    queues = [WeightGradQueue(module) for _ in inputs]
+    for queue, x, grad in zip(queues, inputs, upstream, strict=True):
+        with queue.collecting():
+            run(x).backward(grad)
+    assert all((p.grad is None) == (p.ndim == 2) for p in module.parameters())
+    for queue in queues:
+        queue.run()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda module: module,
+        lambda module: lambda x: checkpoint(module, x, use_reentrant=False),
+        lambda module: (
+            lambda x: checkpoint(torch.compile(module, backend="aot_eager"), x, use_reentrant=False)
+        ),
+        lambda module: torch.compile(module, fullgraph=True),
+    ],
+    ids=["eager", "recompute", "recompute-compiled", "inductor"],
+)
+def test_plain_linears_put_their_weight_gradients_off(wrap):
+    expected = plain()
+    module = pp.defer_weight_grads(copy.deepcopy(expected))
+    inputs, upstream = torch.randn(2, 3, 4, 6, dtype=torch.float64)
+    mine, theirs = [x.clone().requires_grad_() for x in inputs], inputs.clone().requires_grad_()
+    split_passes(module, wrap(module), mine, upstream)
+    expected(theirs).backward(upstream)
+    assert_exact(torch.stack([x.grad for x in mine]), theirs.grad)
+    assert_exact(pc.full_grads(module), pc.full_grads(expected))
+
+
+@pytest.mark.world(2)
+def test_compiled_sequence_parallel_linears_put_theirs_off(mesh):
+    module = transformer.MLP(
+        6, 9, group=mesh.tp, activation="silu", sequence_parallel=True, dtype=torch.float64
+    )
+    weights = randomize(module)
+    inputs, upstream = torch.randn(2, 3, 4, 6, dtype=torch.float64)
+    local = [whole.chunk(2, 1)[mesh.tp.rank].contiguous() for whole in (inputs, upstream)]
+    split_passes(module, torch.compile(module, fullgraph=True, backend="aot_eager"), *local)
+    reference.mlp(weights, inputs, "silu").backward(upstream)
+    assert_local_grads(module, weights)
+
+
+@pytest.mark.world(2)
+def test_compiled_stages_in_a_pipeline(make_mesh):
+    stages, batch = chain(2), microbatches(2)[1:] * 3
+    pipeline = pipeline_of(stages, make_mesh(pp=WORLD).pp, "zero_bubble")
+    for stage in pipeline.stages.values():
+        stage.compile(backend="aot_eager", fullgraph=True)
+    assert_exact(pipeline.evaluate(batch, broadcast=True), [through(stages, item) for item in batch])
+    pipeline.step(batch)
+    sum(through(stages, item) for item in batch).backward()
+    assert_same_grads(pipeline, stages)
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "zero_bubble"])
+def test_hooks_see_every_gradient_and_other_modules_compute_both_at_once(schedule):
+    stages, batch, seen = chain(3), microbatches(3), []
+    pipeline = pipeline_of(stages, pc.Group(), schedule)
+    pipeline.stages["2"].linear = copy.deepcopy(stages[2].linear)
+    for weight in (pipeline.stages["0"].linear.weight, stages[0].linear.weight):
+        weight.register_hook(lambda grad: 2 * grad)
+    pipeline.stages["1"].linear.weight.register_post_accumulate_grad_hook(
+        lambda weight: seen.append(None if weight.grad is None else weight.grad.clone())
+    )
+    pipeline.step(batch)
+    sum(through(stages, item) for item in batch).backward()
+    assert_same_grads(pipeline, stages)
+    assert_exact(seen[-1], stages[1].linear.weight.grad)
+
+
+@pytest.mark.world(4)
+def test_stages_under_fsdp2_send_their_gradients_through_autograd(make_mesh):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh, stages = make_mesh(pp=2), chain(2)
+    stage = pp.defer_weight_grads(copy.deepcopy(stages[mesh.pp.rank]))
+    fully_shard(stage, mesh=DeviceMesh.from_group(mesh.dp.process_group, "cpu"))
+    pipeline = pp.Pipeline({mesh.pp.rank: stage}, group=mesh.pp, schedule="zero_bubble")
+    batch = [item for item in microbatches(8) if item.numel()]
+    pipeline.step(batch[mesh.dp.rank :: 2], scale=2)  # FSDP2 averages.
+    sum(through(stages, item) for item in batch).backward()
+    assert_exact(stage.linear.weight.grad.full_tensor(), stages[mesh.pp.rank].linear.weight.grad)
+    with pytest.raises(pc.LayoutError, match="is a DTensor"):
+        pp.Pipeline(
+            {mesh.pp.rank: stage}, group=mesh.pp, global_names=True, tied=["linear.weight", "linear.bias"]
+        )
