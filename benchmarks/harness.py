@@ -177,7 +177,10 @@ class Bench:
         timing = Timing({n: [max(t) for t in zip(*(r[n] for r in ranks), strict=True)] for n in names})
         timing.ours = next((name for name in names if entries[name].role == "ours"), None)
         peers = [name for name in names if entries[name].role == "peer"]
-        timing.fastest_peer = min(peers, key=lambda name: timing.median(name) or 0, default=None)
+        # Medians can rank close peers differently from paired ratios. Take the one that flatters us least.
+        timing.fastest_peer = max(
+            peers, key=lambda name: timing.ratio(over=name) or -(timing.median(name) or 0), default=None
+        )
 
         rows = []
         for name, contender in entries.items():
