@@ -1,34 +1,37 @@
-"""Fine-tune a language model with tensor and sequence parallelism.
+"""Fine-tune a language model with tensor, sequence and data parallelism.
 
-    torchrun --nproc-per-node 2 examples/finetune.py
+    torchrun --nproc-per-node 2 examples/finetune.py --tp 2
 
-The losses are the same on any number of ranks.
+The ranks that --tp leaves over divide the batch. The losses are the same at every layout.
 """
 
 import argparse
-import os
 import time
 
 import torch
+import torch.distributed as dist
 from corpus import read_text, tokenize
 from tqdm import tqdm
 
 import parallel_core as pc
-from parallel_core import models
+from parallel_core import data_parallel, models
 
 parser = argparse.ArgumentParser(description="Fine-tune a language model across ranks.")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name, a folder, or 'tiny'")
 parser.add_argument("--text", help="a text file; by default, Python's reference manual")
+parser.add_argument("--tp", type=int, default=1, help="ranks that split each layer")
 parser.add_argument("--steps", type=int, default=30)
-parser.add_argument("--batch", type=int, default=4, help="sequences in each step")
+parser.add_argument("--batch", type=int, default=4, help="sequences in each step, over all ranks")
 parser.add_argument("--length", type=int, default=128, help="tokens in each sequence")
 parser.add_argument("--lr", type=float, help="the learning rate; by default 1e-4, or 3e-3 for 'tiny'")
 args = parser.parse_args()
-if min(args.steps, args.batch, args.length) < 1:
-    parser.error("--steps, --batch and --length must be at least 1")
+if min(args.tp, args.steps, args.batch, args.length) < 1:
+    parser.error("--tp, --steps, --batch and --length must be at least 1")
 
 # 1. The layout. It picks a GPU for each rank where there are some, and the kernels then run on Triton.
-mesh = pc.init_mesh(tp=int(os.environ.get("WORLD_SIZE", "1")))
+mesh = pc.init_mesh(tp=args.tp)
+if args.batch < mesh.dp.size:
+    parser.error(f"--batch {args.batch} leaves some of the {mesh.dp.size} data ranks idle; raise it, or --tp")
 log = tqdm.write if mesh.world.rank == 0 else lambda line: None
 
 # 2. The model. Each rank reads or draws only its own share of the weights.
@@ -39,7 +42,9 @@ if args.model == "tiny":
 else:
     model = models.from_pretrained(args.model, mesh=mesh, seed=0, **dropout)
 lr = args.lr or (3e-3 if args.model == "tiny" else 1e-4)
-optimizer = torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
+optimizer = data_parallel.DistributedOptimizer(
+    model, torch.optim.AdamW, mesh=mesh, max_grad_norm=1.0, lr=lr, fused=True
+)
 
 # 3. The data: shuffled windows of text, the first few held out. Every rank cuts the same ones.
 ids = tokenize(read_text(args.text), args.model)
@@ -51,24 +56,38 @@ held_out, training = windows[: args.batch], windows[args.batch :]
 num_targets = args.batch * args.length
 
 
+def my_share(batch: torch.Tensor) -> torch.Tensor:
+    return batch.tensor_split(mesh.dp.size)[mesh.dp.rank]
+
+
+def total(loss: torch.Tensor) -> float:
+    """The sum over the data ranks, for the log."""
+    loss = loss.detach().clone()
+    if mesh.dp_cp.size > 1:
+        dist.all_reduce(loss, group=mesh.dp_cp.process_group)
+    return loss.item()
+
+
 @torch.no_grad()
 def held_out_loss() -> float:
-    return model.eval()(held_out[:, :-1], targets=held_out[:, 1:]).loss_sum.item() / num_targets
+    batch = my_share(held_out)
+    return total(model.eval()(batch[:, :-1], targets=batch[:, 1:]).loss_sum) / num_targets
 
 
-# 4. The loop. After backward() every gradient is complete, so a plain optimizer will do.
+# 4. The loop. Gradients are summed over the data ranks, so each divides by the whole batch's targets.
 log(f"{args.model} on {mesh}")
 before = held_out_loss()
 model.train()
 for step in tqdm(range(args.steps), disable=mesh.world.rank > 0, unit="step"):
     start = time.perf_counter()
-    samples = torch.arange(step * args.batch, (step + 1) * args.batch)  # These ids fix the dropout masks.
+    samples = my_share(torch.arange(args.batch) + step * args.batch)  # These ids fix the dropout masks.
     batch = training[samples % len(training)]
     loss = model(batch[:, :-1], targets=batch[:, 1:], sample_ids=samples).loss_sum / num_targets
-    loss.backward()
+    with optimizer.last_backward():
+        (loss * optimizer.loss_scale).backward()
     optimizer.step()
     optimizer.zero_grad()
     log(
-        f"step {step + 1:3}  loss {loss.item():.4f}  {num_targets / (time.perf_counter() - start):,.0f} tokens/s"
+        f"step {step + 1:3}  loss {total(loss):.4f}  {num_targets / (time.perf_counter() - start):,.0f} tokens/s"
     )
 log(f"held-out loss {before:.4f} -> {held_out_loss():.4f}")

@@ -24,7 +24,7 @@ def test_the_loss_falls():
     assert after < before - 1
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, ())])
+@pytest.mark.parametrize(("ranks", "layout"), [(2, ("--tp", 2)), (2, ("--tp", 1))])
 def test_every_layout_gives_the_losses_of_one_process(ranks, layout):
     assert losses(ranks, *TINY, *layout)[0] == pytest.approx(losses(1, *TINY)[0], abs=2e-4)
 
@@ -32,7 +32,7 @@ def test_every_layout_gives_the_losses_of_one_process(ranks, layout):
 @pytest.mark.download
 def test_distilgpt2_learns_alike_on_one_rank_and_two():
     short = ("--steps", 3, "--batch", 2, "--length", 48)
-    (one, _), (two, (before, after)) = losses(1, *short), losses(2, *short)
+    (one, _), (two, (before, after)) = losses(1, *short), losses(2, *short, "--tp", 2)
     assert two == pytest.approx(one, abs=5e-4)
     assert after < before
 
