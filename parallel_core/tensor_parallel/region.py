@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from parallel_core.dropout import Dropout
 from parallel_core.errors import ConfigError
 from parallel_core.group import Group, GroupLike
 from parallel_core.logical import declared_shardings
@@ -22,7 +23,8 @@ class SequenceParallel(nn.Module):
 
     The module must treat each token on its own, as a norm, a gate or an adapter does. Its parameters stay
     whole on every rank and keep their logical names; backward all-reduces their gradients. Layers inside it
-    that declare a group look after their own. Use `pc.Dropout` in it, since torch's draws a mask for each rank.
+    that declare a group look after their own. Use `pc.Dropout` in it, which is given this group; torch's
+    draws a mask for each rank. The module may be changed after it is wrapped, as by adding an adapter.
 
     Attributes:
         module: The wrapped module.
@@ -31,30 +33,54 @@ class SequenceParallel(nn.Module):
     def __init__(self, module: nn.Module, *, group: GroupLike) -> None:
         super().__init__()
         self.module, self.group = module, Group.of(group)
-        declared = declared_shardings(module)
+        self._splits_tokens = group is not None
+        self._outline: list[tuple[str, str]] = []
+        self._records: dict[str, Sharding] = {}
+        self._survey()
+
+    def _survey(self) -> dict[str, Tensor]:
+        """The module's parameters by path. If it has changed, its records are made again."""
+        parts = list(self.module.named_modules())
+        # Not named_parameters(): a checkpoint wrapper leaves itself out of those paths.
+        parameters: dict[str, Tensor] = {
+            f"{path}.{name}" if path else name: parameter
+            for path, part in parts
+            for name, parameter in part._parameters.items()
+            if parameter is not None
+        }
+        outline = [(path, type(part).__name__) for path, part in parts]
+        outline += [(path, str(tuple(parameter.shape))) for path, parameter in parameters.items()]
+        if outline != self._outline:
+            self._adopt(dict(parts), parameters)
+            self._outline = outline
+        return parameters
+
+    def _adopt(self, parts: dict[str, nn.Module], parameters: dict[str, Tensor]) -> None:
+        for part in parts.values():
+            if isinstance(part, _NOT_TOKEN_WISE):
+                raise ConfigError(
+                    f"{type(part).__name__} mixes tokens, so it can't run on a share of them. Call "
+                    "gather_tokens before it and scatter_tokens after it instead."
+                )
+            if isinstance(part, Dropout) and self._splits_tokens:
+                part.group, part.sequence_parallel = self.group, True
+        declared = declared_shardings(self.module)
         parallel = {
             owner
             for (owner, _), record in declared.items()
             if any(other.process_group for other in record.split_over) or record.partial_boxes
         }
-        self._records: dict[str, Sharding] = {}
-        for path, owner in module.named_modules():
-            if isinstance(owner, _NOT_TOKEN_WISE):
-                raise ConfigError(
-                    f"{type(owner).__name__} mixes tokens, so it can't run on a share of them. Call "
-                    "gather_tokens before it and scatter_tokens after it instead."
-                )
-            if owner in parallel:
-                continue
-            for name, parameter in owner.named_parameters(path, recurse=False):
-                record = declared.get((owner, name.rpartition(".")[2])) or Sharding.replicated(
-                    parameter.shape
-                )
+        self._records = {}
+        for name, parameter in parameters.items():
+            path, _, attribute = name.rpartition(".")
+            if parts[path] not in parallel:
+                record = declared.get((parts[path], attribute)) or Sharding.replicated(parameter.shape)
                 boxes = tuple(replace(box, partial_over=self.group) for box in record.boxes)
                 self._records[name] = replace(record, boxes=boxes)
 
     def shardings(self) -> dict[str, Sharding]:
         """The wrapped module's plain parameters are replicated, with partial gradients."""
+        self._survey()
         return {f"module.{name}": record for name, record in self._records.items()}
 
     def logical_names(self) -> dict[str, str]:
@@ -65,6 +91,6 @@ class SequenceParallel(nn.Module):
         """Call the module."""
         if self.group.size == 1:
             return self.module(*args, **kwargs)
-        parameters = dict(self.module.named_parameters(remove_duplicate=False))
+        parameters = self._survey()
         completed = {name: record.complete_grad(parameters[name]) for name, record in self._records.items()}
         return torch.func.functional_call(self.module, completed, args, kwargs, tie_weights=False)

@@ -1,9 +1,11 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import parallel_core as pc
 from parallel_core import tensor_parallel as tp
+from parallel_core import testing
 from tests.harness.compare import assert_exact, assert_local_grads, randomize
 
 pytestmark = pytest.mark.world(1, 2, 3, 4)
@@ -49,6 +51,46 @@ def test_a_plain_module_in_a_sequence_parallel_region(mesh):
     )
     check_against_twin(ours, network(nn.RMSNorm(7, 1e-5), lambda m: m), mesh.tp)
     assert all(isinstance(parameter, nn.Parameter) for parameter in ours.parameters())
+
+
+def check_region(build, mesh):
+    testing.assert_matches_single_process(
+        lambda layout: build(layout.tp).double(),
+        torch.randn(12, 7, dtype=torch.float64),
+        mesh=mesh,
+        run=lambda model, x, layout: on_shards(model, x, layout.tp),
+    )
+
+
+def test_a_region_completes_parameters_that_are_added_later(mesh):
+    def build(group):
+        region = tp.SequenceParallel(nn.Sequential(nn.Linear(7, 7)), group=group)
+        region.module[0] = nn.Linear(7, 5)
+        region.module.append(nn.Linear(5, 7))
+        return region
+
+    check_region(build, mesh)
+
+
+def test_dropout_in_a_region_draws_the_mask_of_one_process(mesh):
+    def build(group):
+        layers = nn.Linear(7, 7), pc.Dropout(0.3), pc.Dropout(0.3, group=group)
+        return tp.SequenceParallel(nn.Sequential(*layers), group=group)
+
+    check_region(build, mesh)
+
+
+def test_a_region_takes_a_checkpointed_module(mesh):
+    check_region(lambda group: tp.SequenceParallel(checkpoint_wrapper(nn.Linear(7, 7)), group=group), mesh)
+
+
+@pytest.mark.world(2)
+def test_a_region_compiles_to_one_graph(mesh):
+    def build(group):
+        region = tp.SequenceParallel(nn.Sequential(nn.Linear(7, 7), nn.Tanh()), group=group)
+        return torch.compile(region, backend="aot_eager", fullgraph=True)
+
+    check_region(build, mesh)
 
 
 def test_a_module_that_mixes_tokens_is_refused(mesh):
