@@ -75,7 +75,7 @@ _opaque_fold = torch.library.custom_op(
 _opaque_fold.register_fake(_fold)
 
 
-def uniform(key: int, index: Tensor) -> Tensor:
+def uniform(key: Tensor | int, index: Tensor) -> Tensor:
     """A float64 in (0, 1) for each index."""
     return (fold(key, index) >> 12).double().add_(2**51 + 0.5).mul_(2.0**-52)
 

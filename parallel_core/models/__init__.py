@@ -1,9 +1,24 @@
 """Whole models, composed from the library's pieces, and their Hugging Face weights."""
 
+from parallel_core.models.bert import Bert
 from parallel_core.models.building import build
-from parallel_core.models.config import DecoderConfig
+from parallel_core.models.config import BertConfig, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
+from parallel_core.models.generation import Generation, generate
 from parallel_core.models.huggingface.loading import from_pretrained
 from parallel_core.models.output import ModelOutput
+from parallel_core.models.t5 import T5
 
-__all__ = ["Decoder", "DecoderConfig", "ModelOutput", "build", "from_pretrained"]
+__all__ = [
+    "T5",
+    "Bert",
+    "BertConfig",
+    "Decoder",
+    "DecoderConfig",
+    "Generation",
+    "ModelOutput",
+    "T5Config",
+    "build",
+    "from_pretrained",
+    "generate",
+]

@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from parallel_core.errors import ConfigError, LayoutError
 from parallel_core.initialization import initialize
 from parallel_core.mesh import Mesh
-from parallel_core.models.config import DecoderConfig
+from parallel_core.models.bert import Bert
+from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.huggingface.families import read_config
+from parallel_core.models.parts import Parts
+from parallel_core.models.t5 import T5
+
+Model: TypeAlias = Decoder | Bert | T5
+_CLASSES: dict[type, Any] = {DecoderConfig: Decoder, BertConfig: Bert, T5Config: T5}
+_PART_OPTIONS = {
+    "sequence_parallel": True,
+    "recompute": "none",
+    "recompute_layers": None,
+    "attention_scores": "auto",
+}
+_STAGE_OPTIONS = ("schedule", "chunks", "stage_layers")
 
 
 def build(
-    config: DecoderConfig | Mapping[str, Any],
+    config: Config | Mapping[str, Any],
     *,
     mesh: Mesh | None = None,
     seed: int = 0,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     **options: Any,
-) -> Decoder:
+) -> Model:
     """Make a model with fresh weights, in training mode. Each rank allocates and draws only its own share.
 
     Args:
-        config: A `DecoderConfig`, or the contents of a Hugging Face `config.json`.
+        config: A `DecoderConfig`, `BertConfig` or `T5Config`, or the contents of a Hugging Face `config.json`.
         mesh: The layout, or `None` for one process.
         seed: Fixes the weights and the dropout masks, at every layout.
         dtype: The weights' type; by default torch's.
@@ -41,7 +53,7 @@ def build(
             stages a rank builds; a `Schedule` may be given too. `stage_layers=[3, 2]` sets each stage's number
             of layers; by default costs are balanced, counting the embedding and the output layer.
     """
-    if not isinstance(config, DecoderConfig):
+    if not isinstance(config, Config):
         config = read_config(config.to_dict() if hasattr(config, "to_dict") else config)[0]
     model = skeleton(config, mesh, dtype, options)
     device = torch.device(device or model.mesh.device)
@@ -58,17 +70,15 @@ def check_mesh(mesh: object) -> Mesh:
     return mesh or Mesh.single()
 
 
-def skeleton(
-    config: DecoderConfig, mesh: Mesh | None, dtype: torch.dtype | None, options: dict[str, Any]
-) -> Decoder:
+def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, options: dict[str, Any]) -> Model:
     """The model on the meta device."""
-    known = [
-        name for name in inspect.signature(Decoder).parameters if name not in ("config", "mesh", "dtype")
-    ]
+    known = [*_PART_OPTIONS, *_STAGE_OPTIONS]
     if unknown := sorted(options.keys() - set(known)):
         raise ConfigError(f"Unknown option {', '.join(unknown)}. The model's options are {', '.join(known)}.")
     if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         raise ConfigError(
             f"dtype={dtype!r} is not supported. Use torch.float32, bfloat16, float16 or float64."
         )
-    return Decoder(config, mesh=check_mesh(mesh), dtype=dtype, **options)
+    chosen: list[Any] = [options.get(name, default) for name, default in _PART_OPTIONS.items()]
+    stages = {name: value for name, value in options.items() if name in _STAGE_OPTIONS}
+    return _CLASSES[type(config)](config, Parts(check_mesh(mesh), dtype, *chosen), **stages)

@@ -1,14 +1,31 @@
-"""What a decoder computes. Nothing here depends on the layout."""
+"""What each family of models computes. Nothing here depends on the layout."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal, get_args
+from dataclasses import dataclass, field, fields
+from typing import Literal, TypeAlias, get_args
 
+from parallel_core.backends.activation import Activation
 from parallel_core.errors import ConfigError, require_choice, require_positive
-from parallel_core.transformer.mlp import Activation
 from parallel_core.transformer.rotary import Rotary
+
+
+def _check_fields(config: Config) -> None:
+    """Integers are sizes, floats are not negative, and dropouts are probabilities."""
+    require_choice("activation", config.activation, get_args(Activation))
+    for entry in fields(config):
+        name, value = entry.name, getattr(config, entry.name)
+        if entry.type == "int" or (
+            entry.type == "int | None" and value is not None and not name.endswith("_id")
+        ):
+            require_positive(**{name: value})
+        elif entry.type == "bool":
+            require_choice(name, value, (False, True))
+        elif entry.type == "float":
+            most = 1 if name.endswith("dropout") else math.inf
+            if not isinstance(value, int | float) or not 0 <= value <= most:
+                raise ConfigError(f"{name} must be a number from 0 to {most}, but is {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,16 +83,91 @@ class DecoderConfig:
     family: str | None = None
 
     def __post_init__(self) -> None:
-        sizes = ("vocab_size", "hidden", "layers", "heads", "ffn_hidden", "max_positions")
-        given = [name for name in ("kv_heads", "head_dim") if getattr(self, name) is not None]
-        require_positive(**{name: getattr(self, name) for name in (*sizes, *given)})
+        _check_fields(self)
         require_choice("norm", self.norm, ("rms", "layer"))
-        require_choice("activation", self.activation, get_args(Activation))
-        for name in ("qk_norm", "gated", "qkv_bias", "out_bias", "mlp_bias", "tie_embeddings"):
-            require_choice(name, getattr(self, name), (False, True))
-        for name in ("embedding_dropout", "hidden_dropout", "attention_dropout", "norm_eps", "init_std"):
-            value, most = getattr(self, name), 1 if name.endswith("dropout") else math.inf
-            if not isinstance(value, int | float) or not 0 <= value <= most:
-                raise ConfigError(f"{name} must be a number from 0 to {most}, but is {value!r}.")
         if not isinstance(self.rotary, Rotary | None):
             raise ConfigError(f"rotary must be a transformer.Rotary or None, but is {self.rotary!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertConfig:
+    """The architecture of a BERT. Fields that are not listed mean what they do in `DecoderConfig`.
+
+    Attributes:
+        token_types: The number of segment types.
+        post_norm: The original order, with a norm on the embeddings. Otherwise blocks are pre-norm and a norm
+            follows the last, as in Megatron's BERT.
+        pooler: A linear and a tanh on each sequence's first token.
+        mlm_head: The masked-LM head.
+        pair_head: Two classes from the pooler, for next-sentence or sentence-order prediction.
+        pad_id: A token whose embedding gets no gradient from being looked up.
+        hidden_dropout: Dropout on the embeddings and on both branches of each block.
+    """
+
+    vocab_size: int
+    hidden: int
+    layers: int
+    heads: int
+    ffn_hidden: int
+    max_positions: int = 512
+    token_types: int = 2
+    post_norm: bool = True
+    pooler: bool = True
+    mlm_head: bool = True
+    pair_head: bool = True
+    pad_id: int | None = None
+    norm_eps: float = 1e-12
+    activation: Activation = "gelu"
+    tie_embeddings: bool = True
+    hidden_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    init_std: float = 0.02
+    family: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        if self.pair_head and not self.pooler:
+            raise ConfigError("The pair head reads the pooler. Set pooler=True, or pair_head=False.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class T5Config:
+    """The architecture of a T5. Fields that are not listed mean what they do in `DecoderConfig`.
+
+    The defaults are those of T5 1.0. For 1.1 and Flan, set `activation="gelu_tanh"`, `gated=True`,
+    `tie_embeddings=False` and `scale_output=False`.
+
+    Attributes:
+        layers: The number of encoder blocks.
+        decoder_layers: The number of decoder blocks.
+        buckets: As for `transformer.RelativeBias`.
+        max_distance: As for `transformer.RelativeBias`.
+        cross_attention_bias: Cross attention has a relative position bias too.
+        scale_output: Divide by the root of `hidden` before the output layer.
+        hidden_dropout: Dropout on each stack's input and output, on every branch, and inside the MLP.
+    """
+
+    vocab_size: int
+    hidden: int
+    layers: int
+    decoder_layers: int
+    heads: int
+    ffn_hidden: int
+    head_dim: int = 64
+    buckets: int = 32
+    max_distance: int = 128
+    cross_attention_bias: bool = False
+    norm_eps: float = 1e-6
+    activation: Activation = "relu"
+    gated: bool = False
+    tie_embeddings: bool = True
+    scale_output: bool = True
+    hidden_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    family: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+
+
+Config: TypeAlias = DecoderConfig | BertConfig | T5Config

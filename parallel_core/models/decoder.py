@@ -1,42 +1,20 @@
-"""One causal language model that covers GPT-2, Llama, Qwen2 and Qwen3."""
+"""One causal language model that covers GPT-2, Llama and the Qwens."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from parallel_core import tensor_parallel as tp
-from parallel_core.declared import DeclaredModule
-from parallel_core.dropout import Dropout
-from parallel_core.errors import ConfigError, InputError, LayoutError
-from parallel_core.group import Group
-from parallel_core.mesh import Mesh
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.parts import Parts, dropped, learned_positions
 from parallel_core.models.staged import Carried, StagedModel, Unit
-from parallel_core.models.tokens import Tokens
-from parallel_core.pipeline_parallel import Schedule
-from parallel_core.randomness import Normal
-from parallel_core.sharding import Sharding
+from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.transformer import MLP, Attention, Block
-from parallel_core.transformer.block import Recompute, local_share, make_norm
-from parallel_kernels.checks import check_ids
-
-
-class LearnedPositions(DeclaredModule):
-    """A table of positions, whole on every rank. The ranks of `group` look up different tokens."""
-
-    def __init__(self, count: int, hidden: int, *, group: Group | None, std: float, **placed: Any) -> None:
-        record = Sharding.replicated((count, hidden), partial_over=group, init=Normal(std))
-        super().__init__({"weight": record}, **placed)
-        self.count = count
-
-    def forward(self, positions: Tensor) -> Tensor:
-        return F.embedding(positions.clamp(0, self.count - 1), self._completed("weight"))
+from parallel_core.transformer.block import local_share
 
 
 class Decoder(StagedModel):
@@ -48,67 +26,21 @@ class Decoder(StagedModel):
         layers: This rank's blocks, keyed by their index in the whole model as a string.
     """
 
-    def __init__(
-        self,
-        config: DecoderConfig,
-        *,
-        mesh: Mesh,
-        dtype: torch.dtype | None = None,
-        sequence_parallel: bool = True,
-        recompute: Recompute = "none",
-        recompute_layers: int | None = None,
-        attention_scores: Literal["auto", "fused", "explicit"] = "auto",
-        schedule: str | Schedule = "1f1b",
-        chunks: int | None = None,
-        stage_layers: Sequence[int] | None = None,
-    ) -> None:
-        super().__init__(
-            _units(config), mesh=mesh, schedule=schedule, chunks=chunks, stage_layers=stage_layers
-        )
-        for axis in ("cp", "ep", "expert_tp"):
-            if getattr(mesh, axis).size > 1:
-                raise LayoutError(
-                    f"The mesh has {axis}={getattr(mesh, axis).size}, but this model is divided only over tp, "
-                    f"pp and dp. Make the mesh with {axis}=1."
-                )
-        if recompute_layers is not None and (
-            recompute == "none" or not 0 <= recompute_layers <= config.layers
-        ):
-            raise ConfigError(
-                f"recompute_layers={recompute_layers} needs a recompute mode, and a count from 0 to {config.layers}."
-            )
-        self.config = config
-        self.sequence_parallel = sequence_parallel and mesh.tp.size > 1
-        placed: dict[str, Any] = {"device": "meta", "dtype": dtype}
-        split = {"group": mesh.tp, "sequence_parallel": self.sequence_parallel}
-        weights: dict[str, Any] = {"init": Normal(config.init_std), **split, **placed}
-
+    def __init__(self, config: DecoderConfig, parts: Parts, **stages: Any) -> None:
+        parts.check(config.layers, unused_axes=("cp", "ep", "expert_tp"))
+        super().__init__(_units(config), mesh=parts.mesh, **stages)
+        self.config, self._layout = config, parts
+        hidden, std = config.hidden, config.init_std
         # A tied model has no second parameter, so no cast, copy or move can untie it. Its last stage holds
         # the embedding too.
-        if self._holds("embedding"):
-            self.embedding = tp.VocabParallelEmbedding(config.vocab_size, config.hidden, **weights)
-        self.positions = None
-        if self._holds("positions"):
-            group = mesh.tp if self.sequence_parallel else None
-            self.positions = LearnedPositions(
-                config.max_positions, config.hidden, group=group, std=config.init_std, **placed
-            )
-        if self._holds("dropout"):
-            self.dropout = Dropout(
-                config.embedding_dropout, group=mesh.tp, sequence_parallel=self.sequence_parallel
-            )
-        self.layers = nn.ModuleDict()
-        for index in range(config.layers):
-            if self._holds(f"layers.{index}"):
-                mode = recompute if recompute_layers is None or index < recompute_layers else "none"
-                self.layers[str(index)] = _block(config, mode, attention_scores, weights)
-        if self._holds("norm"):
-            self.norm = make_norm(
-                config.norm, config.hidden, config.norm_eps, mesh.tp, self.sequence_parallel, **placed
-            )
-        self.head = None
-        if self._holds("head"):
-            self.head = tp.ColumnParallelLinear(config.hidden, config.vocab_size, bias=False, **weights)
+        self._build_held(
+            embedding=lambda: tp.VocabParallelEmbedding(config.vocab_size, hidden, **parts.weights(std)),
+            positions=lambda: parts.table(config.max_positions, hidden, std),
+            dropout=lambda: parts.dropout(config.embedding_dropout),
+            **{f"layers.{i}": lambda i=i: _block(config, parts, i) for i in range(config.layers)},
+            norm=lambda: parts.norm(config.norm, hidden, config.norm_eps),
+            head=lambda: parts.head(hidden, config.vocab_size, std),
+        )
 
     def forward(
         self,
@@ -121,6 +53,7 @@ class Decoder(StagedModel):
         prefix_lengths: Tensor | None = None,
         sample_ids: Tensor | None = None,
         log_probs: bool = False,
+        _decoding: Decoding | None = None,
     ) -> ModelOutput:
         """Give the logits or, with targets, the loss. Every tp rank passes the same whole inputs, of any size.
 
@@ -145,11 +78,11 @@ class Decoder(StagedModel):
             prefix_lengths=prefix_lengths,
             sample_ids=sample_ids,
             log_probs=log_probs,
+            _decoding=_decoding,
         )
 
     def _prepare(self, **arguments: Any) -> Tokens:
-        shards = self.mesh.tp.size if self.sequence_parallel else 1
-        return Tokens(**arguments, shards=shards, device=self._device())
+        return Tokens(**arguments, shards=self._layout.shards, device=self._device())
 
     def _run_unit(self, index: int, carried: Carried, call: Tokens) -> Carried | ModelOutput:
         if index == 0:
@@ -159,32 +92,16 @@ class Decoder(StagedModel):
         return carried | {"hidden": self.layers[str(index - 1)](carried["hidden"], call.sequences)}
 
     def _embed(self, tokens: Tokens) -> Tensor:
-        sequences, count, device = tokens.sequences, tuple(tokens.ids.shape), tokens.ids.device
         hidden = self.embedding(tokens.ids)
         if self.positions is not None:
-            most = self.config.max_positions
-            longest = max([run.length for run in sequences.runs(count)])
-            if sequences.positions is None and longest > most:
-                raise InputError(
-                    f"A sequence has {longest} tokens, but the model has {most} positions. Cut it."
-                )
-            positions = sequences.token_positions(count, device)
-            check_ids(positions, most, what="position_ids")
+            positions = learned_positions(tokens, self.config.max_positions)
             hidden = hidden + self.positions(local_share(positions, self.dropout))
-        if not self.dropout.active:
-            return hidden
-        return self.dropout(
-            hidden, local_share(sequences.keys_for(self.dropout, count, device), self.dropout)
-        )
+        return dropped(hidden, self.dropout, tokens)
 
     def _predict(self, hidden: Tensor, tokens: Tokens) -> ModelOutput:
+        head = self.embedding if self.head is None else self.head
         return predict(
-            self.norm(hidden),
-            self.embedding if self.head is None else self.head,
-            tokens,
-            vocab_size=self.config.vocab_size,
-            group=self.mesh.tp,
-            sequence_parallel=self.sequence_parallel,
+            self.norm(hidden), head, tokens, vocab_size=self.config.vocab_size, **self._layout.split
         )
 
 
@@ -203,7 +120,8 @@ def _units(config: DecoderConfig) -> list[Unit]:
     ]
 
 
-def _block(config: DecoderConfig, recompute: Recompute, scores: Any, weights: dict[str, Any]) -> Block:
+def _block(config: DecoderConfig, parts: Parts, index: int) -> Block:
+    weights = parts.weights(config.init_std)
     attention = Attention(
         config.hidden,
         config.heads,
@@ -215,7 +133,7 @@ def _block(config: DecoderConfig, recompute: Recompute, scores: Any, weights: di
         qkv_bias=config.qkv_bias,
         out_bias=config.out_bias,
         dropout=config.attention_dropout,
-        scores=scores,
+        scores=parts.scores,
         **weights,
     )
     mlp = MLP(
@@ -232,5 +150,5 @@ def _block(config: DecoderConfig, recompute: Recompute, scores: Any, weights: di
         norm=config.norm,
         eps=config.norm_eps,
         dropout=config.hidden_dropout,
-        recompute=recompute,
+        recompute=parts.mode(index),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -24,25 +25,56 @@ class ModelOutput(NamedTuple):
         loss_sum: The cross entropy, summed over targets. Only with targets.
         aux_loss_sum: Auxiliary losses, already weighted; 0 if the model has none. Only with targets.
         log_probs: `[batch, seq]`: each target's log-probability, and 0 where it is ignored. Only on request.
+        hidden_states: BERT's last hidden states, `[batch, seq, hidden]`.
+        pooled: BERT's pooler output, `[sequences, hidden]`.
+        pair_logits: BERT's pair head, `[sequences, 2]`.
     """
 
     logits: Tensor | None = None
     loss_sum: Tensor | None = None
     aux_loss_sum: Tensor | None = None
     log_probs: Tensor | None = None
+    hidden_states: Tensor | None = None
+    pooled: Tensor | None = None
+    pair_logits: Tensor | None = None
 
 
 def predict(
-    hidden: Tensor, head: nn.Module, tokens: Tokens, *, vocab_size: int, group: Group, sequence_parallel: bool
+    hidden: Tensor,
+    head: nn.Module,
+    tokens: Tokens,
+    *,
+    vocab_size: int,
+    group: Group,
+    sequence_parallel: bool,
+    bias: Tensor | None = None,
 ) -> ModelOutput:
     """Apply the output layer, which is a column-parallel linear or the embedding that it is tied to."""
     # An adapter or a hook on the output layer must see its call, at the price of holding local logits.
     fused = isinstance(head, tp.VocabParallelEmbedding) or is_untouched(head, tp.ColumnParallelLinear)
     weight: Tensor = head.weight if fused else hidden  # type: ignore[assignment]
+
+    def local_logits(x: Tensor) -> Tensor:
+        if fused:
+            return column_linear(x, weight, bias, group, sequence_parallel)
+        return head(x) if bias is None else head(x) + bias
+
+    def logits(x: Tensor) -> Tensor:
+        return gather_features(local_logits(x), [split_ranges(vocab_size, group.size)], group)
+
+    output = ModelOutput()
+    if tokens.last is not None:
+        (rows, length), shards = tokens.shape, group if sequence_parallel else Group()
+        picked = tp.gather_tokens(hidden, shards)[
+            torch.arange(rows, device=hidden.device) * length + tokens.last
+        ]
+        picked = tp.scatter_tokens(F.pad(picked, (0, 0, 0, -rows % shards.size)), shards)
+        output = ModelOutput(logits=logits(picked)[:rows])
+    elif tokens.targets is None:
+        output = ModelOutput(logits=tokens.unflatten(logits(hidden)))
     if tokens.targets is None:
-        local = column_linear(hidden, weight, None, group, sequence_parallel) if fused else head(hidden)
-        logits = gather_features(local, [split_ranges(vocab_size, group.size)], group)
-        return ModelOutput(logits=tokens.unflatten(logits))
+        return output
+
     targets = F.pad(tokens.targets.flatten(), (0, tokens.filler), value=IGNORED)
     options: dict = {
         "vocab_size": vocab_size,
@@ -51,9 +83,9 @@ def predict(
     }
     if fused:
         loss = tp.linear_cross_entropy(
-            hidden, weight, targets, sequence_parallel=sequence_parallel, **options
+            hidden, weight, targets, bias=bias, sequence_parallel=sequence_parallel, **options
         )
     else:
-        loss = tp.cross_entropy(head(hidden), targets, **options)
+        loss = tp.cross_entropy(local_logits(hidden), targets, **options)
     log_probs = tokens.unflatten(0 - loss) if tokens.log_probs else None
-    return ModelOutput(loss_sum=loss.sum(), aux_loss_sum=loss.new_zeros(()), log_probs=log_probs)
+    return output._replace(loss_sum=loss.sum(), aux_loss_sum=loss.new_zeros(()), log_probs=log_probs)

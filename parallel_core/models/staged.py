@@ -1,6 +1,6 @@
 """A model as a line of units, of which each pipeline stage runs a consecutive range.
 
-A family lists its units, builds only the modules for which `_holds` is true, and says how to run one unit.
+A family lists its units, hands `_build_held` a maker for each module, and says how to run one unit.
 Units hand each other a dict of tensors, so whatever later units need travels with the hidden states.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from parallel_core.pipeline_parallel.named import placement_of
 
 Carried: TypeAlias = dict[str, Tensor]
 LossFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor | Mapping[str, Any]]
+_PER_SAMPLE = ("logits", "log_probs", "hidden_states", "pooled", "pair_logits")
 
 
 class Unit(NamedTuple):
@@ -45,20 +46,27 @@ class StagedModel(nn.Module):
 
     Attributes:
         mesh: The layout.
+        special_tokens: A pretrained model's `eos_token_id`, `pad_token_id` and `decoder_start_token_id`, where
+            it names them. They are `generate`'s defaults.
         stage_layers: How many layers each stage of the pipeline has.
     """
+
+    if TYPE_CHECKING:  # Children are added by name.
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(
         self,
         units: Sequence[Unit],
         *,
         mesh: Mesh,
-        schedule: str | Schedule,
-        chunks: int | None,
-        stage_layers: Sequence[int] | None,
+        schedule: str | Schedule = "1f1b",
+        chunks: int | None = None,
+        stage_layers: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.mesh, self._schedule, self._units = mesh, schedule, tuple(units)
+        self.special_tokens: dict[str, Any] = {}
         placement = placement_of(schedule, mesh.pp.size, chunks)
         self._cut = cut([unit.cost for unit in units], placement, stage_layers)
         self._stage_ids = [stage for stage, rank in enumerate(placement) if rank == mesh.pp.rank]
@@ -103,9 +111,20 @@ class StagedModel(nn.Module):
         """Return what the next unit gets, or from the last unit, the model's output. The first gets `{}`."""
         raise NotImplementedError
 
-    def _holds(self, path: str) -> bool:
-        """Whether one of this rank's units uses the module at `path`."""
-        return path in self._held
+    def _build_held(self, **makers: Callable[..., nn.Module]) -> None:
+        """Make the modules that this rank's units use; the others are `None`. `layers.3` goes in a `ModuleDict`.
+
+        List them in the order of use, which is the order that gradient buckets are filled by.
+        """
+        for path, make in makers.items():
+            name, _, index = path.partition(".")
+            if not index:
+                setattr(self, name, make() if path in self._held else None)
+                continue
+            if name not in self._modules:
+                self.add_module(name, nn.ModuleDict())
+            if path in self._held:
+                self.get_submodule(name).add_module(index, make())
 
     def _run_whole(self, **arguments: Any) -> Any:
         if self.mesh.pp.size > 1:
@@ -130,6 +149,14 @@ class StagedModel(nn.Module):
 
     def _modules_at(self, paths: Iterable[str]) -> dict[str, nn.Module]:
         return {path: self.get_submodule(path) for path in paths}
+
+
+def unwrap(module: nn.Module) -> StagedModel:
+    """The model inside DDP, `torch.compile` or any other wrapper, or behind its `Pipeline`."""
+    for part in module.modules():
+        if isinstance(part, StagedModel | _Stage):
+            return part if isinstance(part, StagedModel) else part.__dict__["model"]
+    raise ConfigError(f"{type(module).__name__} holds no model from models.build or models.from_pretrained.")
 
 
 class _Stage(nn.Module):
@@ -168,7 +195,7 @@ class _Stage(nn.Module):
             return fields
         if output.loss_sum is None:
             raise InputError("To train, a microbatch needs targets, or the pipeline a loss_fn.")
-        metrics = {name: value for name, value in fields.items() if name not in ("logits", "log_probs")}
+        metrics = {name: value for name, value in fields.items() if name not in _PER_SAMPLE}
         return {"loss": output.loss_sum + output.aux_loss_sum, **metrics}
 
 

@@ -9,9 +9,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core.errors import InputError
-from parallel_core.transformer.sequences import Sequences
+from parallel_core.transformer.cache import Cache
+from parallel_core.transformer.sequences import Run, Sequences
 
 IGNORED = -100
+
+
+class Decoding:
+    """What generation adds to a call.
+
+    Attributes:
+        cache: The earlier tokens, or `None` if no later call will follow.
+        prompt_lengths: `[batch]`, in real tokens.
+        last: `[batch]`: the one position of each row whose logits are wanted, or `None` for none.
+    """
+
+    def __init__(self, cache: Cache | None, prompt_lengths: Tensor, last: Tensor | None) -> None:
+        self.cache, self.prompt_lengths, self.last = cache, prompt_lengths, last
 
 
 class Tokens:
@@ -34,6 +48,7 @@ class Tokens:
         prefix_lengths: Tensor | None = None,
         sample_ids: Tensor | None = None,
         log_probs: bool = False,
+        _decoding: Decoding | None = None,
     ) -> None:
         if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
             given = f"has shape {tuple(input_ids.shape)}" if isinstance(input_ids, Tensor) else "is no tensor"
@@ -63,6 +78,20 @@ class Tokens:
             positions=position_ids,
             sample_ids=sample_ids,
         )
+        self.last = None
+        if _decoding is not None:
+            self.last = _decoding.last
+            self.sequences.cache, self.sequences.prompt_lengths = _decoding.cache, _decoding.prompt_lengths
+
+    @property
+    def runs(self) -> list[Run]:
+        return self.sequences.runs(self.ids.shape)
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest row or packed document."""
+        lengths = [run.length for run in self.runs]
+        return lengths[0] if len(lengths) == 1 else max(lengths)
 
     def unflatten(self, x: Tensor) -> Tensor:
         """`[tokens, ...]` as `[batch, seq, ...]`."""
