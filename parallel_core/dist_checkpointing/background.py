@@ -1,0 +1,181 @@
+"""Saves that finish on a thread while training goes on.
+
+The thread runs no collective, so it can't get in the way of the training step's. Each rank leaves its receipt in
+the job's key-value store, where the thread of rank 0 finds them all and commits.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel_core.comm.values import fail_together
+from parallel_core.dist_checkpointing.coordinator import world_of
+from parallel_core.dist_checkpointing.manifest import ShardFile
+from parallel_core.dist_checkpointing.progress import Report
+from parallel_core.dist_checkpointing.saving import Save, agree
+from parallel_core.errors import CheckpointError, ConfigError
+from parallel_core.group import Group
+from parallel_core.mesh import Mesh
+
+_ALIGNMENT = 64
+_LONGEST_NAP = 0.05  # Seconds between looks at the store.
+
+
+class AsyncSaver:
+    """Saves in the background, after one copy of this rank's share into host memory that it keeps and reuses.
+
+    A checkpoint is committed as soon as every rank has written, with no further call. Its errors surface on
+    every rank at the next `save` or `wait`, so call `wait` before the job ends, or use the saver in a `with`.
+
+    Args:
+        mesh: The layout, or `None` for this process alone.
+        timeout: Seconds that rank 0, having written its own share, waits for the others.
+    """
+
+    def __init__(self, *, mesh: Mesh | None, timeout: float = 3600.0) -> None:
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise ConfigError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
+        self._world, self._timeout = world_of(mesh), timeout
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._flight: _Flight | None = None
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        keep: int | None = None,
+        trainable_only: bool = False,
+        progress: Report | None = None,
+    ) -> None:
+        """Collective. Wait for the last save, then start one as `save` does. The state may change at once.
+
+        `progress` is called on the background thread.
+        """
+        self.wait()
+        job = agree(path, state, self._world, keep=keep, trainable_only=trainable_only, progress=progress)
+        with job.guarded(), fail_together(self._world):
+            job.pieces = self._stage(job.pieces)
+        self._flight = _Flight(job, self._world, self._timeout)
+
+    def wait(self) -> None:
+        """Collective. Return once the last save is committed, or raise its error."""
+        flight, self._flight = self._flight, None
+        if flight is not None:
+            flight.land()
+
+    def __enter__(self) -> AsyncSaver:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        # After an error the ranks may be out of step, so a collective could hang. The thread finishes by itself.
+        if kind is None:
+            self.wait()
+
+    def _stage(self, pieces: dict[str, Tensor]) -> dict[str, Tensor]:
+        sizes = [piece.nbytes + -piece.nbytes % _ALIGNMENT for piece in pieces.values()]
+        gpus = {piece.device for piece in pieces.values() if piece.is_cuda}
+        if sum(sizes) > len(self._memory):
+            self._memory = self._memory.new_empty(0)  # Free the old memory first.
+            # Plain values change in length, and some slack keeps that from costing a new allocation.
+            size = sum(sizes) + (1 << 16)
+            self._memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=bool(gpus))
+        staged, offset = {}, 0
+        for (key, piece), size in zip(pieces.items(), sizes, strict=True):
+            place = self._memory[offset : offset + piece.nbytes].view(piece.dtype).view(piece.shape)
+            staged[key] = place.copy_(piece, non_blocking=True)
+            offset += size
+        for gpu in gpus:
+            torch.cuda.current_stream(gpu).synchronize()
+        return staged
+
+
+class _Flight:
+    """One save on its thread. That is no daemon, so a process that ends finishes its checkpoint first."""
+
+    def __init__(self, job: Save, world: Group, timeout: float) -> None:
+        self._job, self._world, self._timeout = job, world, timeout
+        self._store = (
+            world.process_group.get_group_store() if world.process_group and world.size > 1 else None
+        )
+        self._written: Future[None] = Future()
+        self._committed: Future[None] = Future()
+        self._cancelled = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="parallel-core checkpoint")
+        self._thread.start()
+
+    def _key(self, rank: int | str) -> str:
+        return f"checkpoint/{self._job.identity}/{rank}"
+
+    def _run(self) -> None:
+        try:
+            with self._job.guarded():
+                file = self._write()
+                if self._world.rank == 0:
+                    self._job.commit(self._receipts(file))
+            self._committed.set_result(None)
+        except BaseException as error:
+            self._committed.set_exception(error)
+
+    def _write(self) -> ShardFile | None:
+        file, failure = None, None
+        try:
+            try:
+                file = self._job.write()
+            finally:
+                if self._store is not None and self._world.rank:
+                    self._store.set(self._key(self._world.rank), json.dumps(file))
+                    self._store.add(self._key("count"), 1)
+        except BaseException as error:
+            failure = error
+        if failure is None:
+            self._written.set_result(None)
+        else:
+            self._written.set_exception(failure)
+        return file
+
+    def _receipts(self, mine: ShardFile | None) -> list[ShardFile]:
+        """Every rank's file. This polls, since a blocking wait would hold up the store's other users."""
+        files = [mine]
+        if self._store is not None:
+            keys = [self._key(rank) for rank in range(1, self._world.size)]
+            deadline, nap = time.monotonic() + self._timeout, 0.001
+            while self._store.add(self._key("count"), 0) < len(keys):
+                if self._cancelled.wait(nap) or time.monotonic() > deadline:
+                    late = [rank for rank, key in enumerate(keys, 1) if not self._store.check([key])]
+                    raise CheckpointError(
+                        f"{self._job.folder} was not saved: ranks {late[:16]} had not written their shares "
+                        f"{self._timeout:g} s after rank 0. Look for an error there, or raise timeout=."
+                    )
+                nap = min(2 * nap, _LONGEST_NAP)
+            receipts = map(json.loads, self._store.multi_get(keys))
+            files += [receipt and ShardFile(*receipt) for receipt in receipts]
+            for key in (*keys, self._key("count")):
+                self._store.delete_key(key)
+        if None in files:
+            raise CheckpointError(
+                f"{self._job.folder} was not saved: rank {files.index(None)} could not write."
+            )
+        return [file for file in files if file is not None]
+
+    def land(self) -> None:
+        """Collective. A rank that died shows here as a failed collective, which ends the wait for its receipt."""
+        try:
+            with fail_together(self._world):
+                self._written.result()
+        except BaseException:
+            self._cancelled.set()
+            raise
+        finally:
+            self._thread.join()
+        with fail_together(self._world):
+            self._committed.result()

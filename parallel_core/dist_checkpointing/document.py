@@ -1,0 +1,140 @@
+"""The stored description of a state, and the plan of one rank's load from it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel_core.dist_checkpointing.contents import DOCUMENT, MAX_DOCUMENT_BYTES, TABLES
+from parallel_core.dist_checkpointing.regions import Region, Shape
+from parallel_core.dist_checkpointing.shard_reader import Request, Source
+from parallel_core.dist_checkpointing.shard_writer import memory_of
+from parallel_core.dist_checkpointing.values import decode, own_name
+from parallel_core.dtensors import is_dtensor, local_part, shard_of
+from parallel_core.errors import CheckpointError, ParallelCoreError
+
+
+class OtherWorldError(CheckpointError):
+    """Values that differed between ranks are asked for on another number of ranks."""
+
+
+@contextmanager
+def well_formed(source: Source) -> Iterator[None]:
+    """Checksums catch accidents, but anyone can compute one. So a description may still be nonsense."""
+    try:
+        yield
+    except ParallelCoreError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise CheckpointError(
+            f"The description of the state in {source.path} is malformed: {error!r:.200}."
+        ) from error
+
+
+def read_json(source: Source, name: str) -> Any:
+    dtype, shape = source.tensors.get(name, (None, ()))
+    if dtype != torch.uint8 or len(shape) != 1 or not 0 < shape[0] <= MAX_DOCUMENT_BYTES:
+        raise CheckpointError(
+            f"{source.path} has no text named {name}, of at most {MAX_DOCUMENT_BYTES:,} bytes."
+        )
+    data = torch.empty(shape, dtype=torch.uint8, device="cpu")
+    source.read([Request(name, Region.whole(shape), lambda: data)], lambda count: None)
+    with well_formed(source):
+        return json.loads(bytes(memory_of(data)))
+
+
+class Restoration:
+    """What one rank will do to load. Making it changes nothing, so faults are found while the state is intact.
+
+    Attributes:
+        entries: The stored entry of each key.
+        prepare: Allocations, which come before the reads.
+        requests: The reads.
+        finish: What comes after them.
+        problems: Why the load can't go ahead.
+        missing: What the state has and the checkpoint lacks.
+        offered: What the checkpoint has for the keys that are loaded. It is the same on all ranks.
+        used: The part of that which this rank has a place for.
+    """
+
+    def __init__(self, source: Source, rank: int, ranks: int) -> None:
+        self.source, self.rank, self.ranks = source, rank, ranks
+        self.prepare: list[Callable[[], object]] = []
+        self.requests: list[Request] = []
+        self.finish: list[Callable[[], object]] = []
+        self.problems: list[str] = []
+        self.missing: list[str] = []
+        self.offered: list[str] = []
+        self.used: set[str] = set()
+        self._whole: dict[str, Tensor] = {}
+        document = read_json(source, DOCUMENT)
+        with well_formed(source):
+            self.entries: dict[str, dict[str, Any]] = document["entries"]
+            self.saved_ranks, self._alike = document["ranks"], set(document["alike"])
+            for entry in self.entries.values():
+                _check_entry(entry)
+
+    def fits(self, name: str, shape: Shape) -> bool:
+        """Whether a stored tensor has this shape. If not, that is a problem."""
+        stored = self.source.tensors.get(name)
+        if stored is None:
+            self.problems.append(f"{name} is described, but not stored")
+        elif stored.shape != tuple(shape):
+            self.problems.append(f"{name} has shape {list(stored.shape)}, not {list(shape)}")
+        return stored is not None and stored.shape == tuple(shape)
+
+    def request(self, name: str, region: Region, target: Callable[[], Tensor]) -> None:
+        if region.numel:
+            self.requests.append(Request(name, region, target))
+
+    def into(self, name: str, tensor: Tensor) -> Tensor:
+        """Fill a plain tensor or a `DTensor` in place."""
+        if self.fits(name, tensor.shape):
+            held = shard_of(name, tensor)[0] if is_dtensor(tensor) else list(map(range, tensor.shape))
+            region = Region(tuple(part.start for part in held), tuple(map(len, held)))
+            self.request(name, region, lambda: local_part(tensor))
+        return tensor
+
+    def whole(self, name: str) -> Tensor:
+        """A new CPU tensor, which the reads will fill. However often it is named, it is made once."""
+        if name not in self._whole:
+            dtype, shape = self.source.tensors[name]
+            self.source.check([(name, Region.whole(shape))])
+            self._whole[name] = self.into(name, torch.empty(shape, dtype=dtype, device="cpu"))
+        return self._whole[name]
+
+    def decode(self, node: Any, like: Any = None) -> Any:
+        """A stored value. Where `like` has a `DTensor`, that is filled; other tensors come whole."""
+        seen = set()
+
+        def fetch(name: str, counterpart: Any) -> Tensor:
+            return self.into(name, counterpart) if is_dtensor(counterpart) else self.whole(name)
+
+        def own(path: str) -> Any:
+            if path in seen:
+                raise ValueError(f"{path} is named twice")
+            seen.add(path)
+            if self.saved_ranks != self.ranks and path not in self._alike:
+                raise OtherWorldError(
+                    f"{path} differs between the {self.saved_ranks} ranks that saved it, and there are {self.ranks}"
+                )
+            return read_json(self.source, own_name(path, self.rank if self.saved_ranks == self.ranks else 0))
+
+        with well_formed(self.source):
+            return decode(node, fetch, own, like)
+
+
+def _check_entry(entry: Mapping[str, Any]) -> None:
+    if entry["kind"] not in ("module", "optimizer", "object", "value"):
+        raise ValueError(f"{entry['kind']!r} is no known kind of entry")
+    if entry["kind"] in ("object", "value") and "value" not in entry:
+        raise ValueError("an entry has no value")
+    for table in TABLES:
+        for _, names in entry.get(table, ()):
+            if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+                raise ValueError(f"the table {table} has something other than names")

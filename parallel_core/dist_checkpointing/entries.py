@@ -1,0 +1,78 @@
+"""Sorts the entries of a state into modules, optimizers, other objects and plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallel_core.dist_checkpointing.contents import Contents
+from parallel_core.dist_checkpointing.modules import describe_module
+from parallel_core.dist_checkpointing.optimizers import Owned, describe_optimizer
+from parallel_core.dist_checkpointing.per_rank import PerRank
+from parallel_core.dist_checkpointing.values import Encoder
+from parallel_core.errors import ConfigError
+from parallel_core.logical import Held, held_tensors
+from parallel_core.optimizer_state import ShardedOptimizer
+
+
+def unwrapped(value: Any) -> Any:
+    return value.value if isinstance(value, PerRank) else value
+
+
+def kind_of(value: Any) -> str:
+    if isinstance(value, nn.Module):
+        return "module"
+    if isinstance(value, torch.optim.Optimizer | ShardedOptimizer):
+        return "optimizer"
+    inner = unwrapped(value)
+    return "object" if hasattr(inner, "state_dict") or isinstance(inner, torch.Generator) else "value"
+
+
+def get_state(value: Any) -> Any:
+    value = unwrapped(value)
+    return value.get_state() if isinstance(value, torch.Generator) else value.state_dict()
+
+
+def set_state(value: Any, state: Any) -> None:
+    value = unwrapped(value)
+    (value.set_state if isinstance(value, torch.Generator) else value.load_state_dict)(state)
+
+
+def survey(state: Mapping[str, Any]) -> tuple[dict[str, list[Held]], dict[int, Owned]]:
+    """Check the state. Returns the tensors of each module, and the owner of each tensor by its `id`."""
+    if not isinstance(state, Mapping):
+        raise ConfigError(f"state is a {type(state).__name__}. Pass a dict, such as {{'model': model}}.")
+    for key, value in state.items():
+        if not isinstance(key, str) or not key or "/" in key:
+            raise ConfigError(
+                f"The state has the key {key!r}. Its keys must be strings, with no slash, not empty."
+            )
+        inner = unwrapped(value)
+        if hasattr(inner, "state_dict") and not hasattr(inner, "load_state_dict"):
+            raise ConfigError(
+                f"{key} has state_dict() but no load_state_dict(). Give it one, or save the dict."
+            )
+    held = {key: held_tensors(value) for key, value in state.items() if kind_of(value) == "module"}
+    # A tensor of two modules goes by the first key in sorted order, so that the order of the dict has no effect.
+    owners = {id(e.tensor): Owned(key, e) for key in sorted(held, reverse=True) for e in held[key]}
+    return held, owners
+
+
+def describe(state: Mapping[str, Any], rank: int, *, trainable_only: bool = False) -> Contents:
+    """What this rank has of the state. Nothing is copied, and nothing is sent."""
+    held, owners = survey(state)
+    contents = Contents(rank)
+    for key, value in state.items():
+        kind = kind_of(value)
+        if kind == "module":
+            describe_module(contents, key, value, held[key], trainable_only=trainable_only)
+        elif kind == "optimizer":
+            describe_optimizer(contents, key, value, owners)
+        else:
+            if kind == "object":
+                value = PerRank(get_state(value)) if isinstance(value, PerRank) else get_state(value)
+            contents.entries[key] = {"kind": kind, "value": Encoder(contents, key).encode(value, key)}
+    return contents

@@ -1,0 +1,238 @@
+"""Checkpoint folders: how one comes into being in a single step, which is the newest, and which may go.
+
+A save writes files under names of its own, and then renames its manifest into place. Until that rename the
+folder is the checkpoint that it was before. Nothing here removes a file whose name is not of our making.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from parallel_core.dist_checkpointing.manifest import (
+    MANIFEST,
+    ForeignManifestError,
+    Manifest,
+    NewerManifestError,
+    open_regular,
+    read_manifest,
+)
+from parallel_core.dist_checkpointing.shard_reader import Shards, open_shard
+from parallel_core.dist_checkpointing.shard_writer import writing
+from parallel_core.errors import CheckpointError, ConfigError
+
+_OURS = re.compile(r"rank-\d{5,}\.[0-9a-f]{16}\.safetensors|manifest\.[0-9a-f]{16}\.partial")
+_SAVED_AT = re.compile(rb'"saved_at": (\d{1,16}),')
+_PATIENCE = 2.0  # Seconds for a network file system to show one machine what another has made.
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ConfigError(f"The path must be a string or a Path that names a folder, but is {path!r:.80}.")
+    if re.match(r"\w+://", os.fspath(path)):
+        raise ConfigError(f"{path} is a URL. Checkpoints need a mounted file system that all ranks see.")
+    return Path(os.path.abspath(Path(path).expanduser()))
+
+
+def shard_name(rank: int, identity: str) -> str:
+    return f"rank-{rank:05}.{identity}.safetensors"
+
+
+def _draft(folder: Path, identity: str) -> Path:
+    return folder / f"manifest.{identity}.partial"
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder and its parents, durably."""
+    with writing(folder):
+        new = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in new:
+            sync_folder(path.parent)
+
+
+def begin(folder: Path, identity: str) -> None:
+    """On rank 0: make the folder, clear what failed saves left in it, and leave a sign for the other ranks."""
+    make_folder(folder)
+    with writing(folder):
+        try:
+            _sweep(folder)
+        except CheckpointError as error:
+            ours = any(map(_OURS.fullmatch, os.listdir(folder)))
+            if isinstance(error, NewerManifestError) or not ours:
+                raise CheckpointError(f"{error} It is not overwritten: save to another folder.") from error
+        _draft(folder, identity).touch(exist_ok=False)
+
+
+def _appears(path: Path) -> bool:
+    deadline = time.monotonic() + _PATIENCE
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+        for folder in (path.parent.parent, path.parent):
+            with suppress(OSError):
+                os.listdir(folder)  # This renews what NFS has cached.
+    return True
+
+
+def require_shared(folder: Path, identity: str) -> None:
+    if not _appears(_draft(folder, identity)):
+        raise CheckpointError(
+            f"{folder} is not the folder that rank 0 is saving to. Give every rank the same path, on a file "
+            "system that they share."
+        )
+
+
+def next_time(folder: Path) -> int:
+    """Microseconds since 1970, but later than the rest of the series even if a clock has gone back."""
+    return max([time.time_ns() // 1000, *(_saved_at(other) + 1 for other in _series(folder))])
+
+
+def commit(folder: Path, manifest: Manifest) -> None:
+    """On rank 0, once every shard is durable: make the folder this checkpoint."""
+    for file in manifest.files:
+        _appears(folder / file.name)
+        with open_shard(folder, file):
+            pass
+    draft = _draft(folder, manifest.id)
+    with writing(folder / MANIFEST):
+        # If a rival save has swept the draft away, the shards may go next. So it is not made again.
+        with open(draft, "r+b") as stream:
+            stream.write(manifest.dump())
+            stream.flush()
+            os.fsync(stream.fileno())
+        sync_folder(folder)
+        os.replace(draft, folder / MANIFEST)
+        sync_folder(folder)
+    with suppress(OSError):
+        _remove_ours(folder, {file.name for file in manifest.files})
+
+
+def abandon(folder: Path) -> None:
+    """On rank 0, after a failure: give back the space. What the manifest names stays, whichever save's it is."""
+    with suppress(OSError, CheckpointError):
+        _sweep(folder)
+
+
+def _sweep(folder: Path) -> None:
+    files = read_manifest(folder).files if os.path.lexists(folder / MANIFEST) else []
+    _remove_ours(folder, {file.name for file in files})
+
+
+def _remove_ours(folder: Path, spare: set[str]) -> None:
+    for name in sorted(os.listdir(folder)):  # Drafts first.
+        if _OURS.fullmatch(name) and name not in spare:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _series(folder: Path) -> list[Path]:
+    """The folders beside this one whose names differ from its name only in their numbers, and itself."""
+    pattern = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", folder.name))))
+    with suppress(OSError):
+        return [folder.parent / name for name in os.listdir(folder.parent) if pattern.fullmatch(name)]
+    return [folder]
+
+
+def _saved_at(folder: Path) -> int:
+    """When a checkpoint was saved, or 0. Manifests can be large, and ours say it in their first lines."""
+    with suppress(CheckpointError):
+        with open_regular(folder / MANIFEST) as (descriptor, _):
+            found = _SAVED_AT.search(os.pread(descriptor, 512, 0))
+        return int(found[1]) if found else read_manifest(folder).saved_at
+    return 0
+
+
+def prune(folder: Path, keep: int) -> None:
+    """On rank 0, after `folder` was committed: remove all but the newest `keep` complete ones of its series."""
+    others = [path for path in _series(folder) if path != folder and path.is_dir() and not path.is_symlink()]
+    kept = 1
+    for other in sorted(others, key=_saved_at, reverse=True):
+        try:
+            if os.path.lexists(other / MANIFEST):
+                shards = Shards(other)
+                if kept < keep:
+                    shards.check_sizes()
+                    kept += 1
+                    continue
+                os.unlink(other / MANIFEST)
+                sync_folder(other)
+            elif not any(map(_OURS.fullmatch, os.listdir(other))):
+                continue
+            _remove_ours(other, set())
+            if not os.listdir(other):
+                other.rmdir()
+        except CheckpointError:
+            continue  # Not ours, or not understood: it neither counts nor goes.
+        except OSError as error:
+            warnings.warn(f"The old checkpoint {other} could not be removed: {error}", stacklevel=2)
+
+
+def _newest_first(root: Path, *, quiet: bool = False) -> Iterator[Path]:
+    try:
+        folders = [path for path in (root, *root.iterdir()) if os.path.lexists(path / MANIFEST)]
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise CheckpointError(f"{root} can't be listed: {error.strerror}.") from error
+    # One whose time can't be read goes first: it may be the newest, which the caller must hear of.
+    for folder in sorted(folders, key=lambda path: (_saved_at(path) or 1 << 60, path), reverse=True):
+        try:
+            Shards(folder).check_sizes()
+        except ForeignManifestError:
+            continue
+        except CheckpointError as error:
+            if isinstance(error, NewerManifestError) and not quiet:
+                raise
+            if not quiet:
+                warnings.warn(f"Passing over a damaged checkpoint: {error}", stacklevel=3)
+            continue
+        yield folder
+
+
+def list_checkpoints(root: str | os.PathLike[str]) -> list[Path]:
+    """The complete checkpoints among `root` and the folders in it, oldest first. No process group is needed.
+
+    Complete means that the manifest is valid and that every file has its size; `Checkpoint.verify` checks
+    the contents. Unfinished saves are left out, and damaged ones with a warning. One in a newer format raises.
+    """
+    return list(_newest_first(as_path(root)))[::-1]
+
+
+def latest(root: str | os.PathLike[str]) -> Path | None:
+    """The last of `list_checkpoints(root)`, or `None` if there is none or `root` does not exist."""
+    return next(_newest_first(as_path(root)), None)
+
+
+def open_checkpoint(folder: Path, *, checksums: bool = True, first: int = 0, step: int = 1) -> Shards:
+    """The folder's shards, with the sizes of every `step`th file checked, or an error that says what else to load."""
+    try:
+        if not folder.is_dir():
+            raise CheckpointError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
+        if not os.path.lexists(folder / MANIFEST):
+            raise CheckpointError(
+                f"{folder} has no {MANIFEST}: it is no checkpoint, or its save never finished."
+            )
+        shards = Shards(folder, checksums=checksums)
+        shards.check_sizes(first, step)
+    except CheckpointError as error:
+        other = None
+        for root in (folder, folder.parent):
+            with suppress(CheckpointError):
+                other = other or next(_newest_first(root, quiet=True), None)
+        advice = f" The newest complete checkpoint is {other}." if other else ""
+        raise CheckpointError(f"{error}{advice}") from error
+    return shards

@@ -1,0 +1,241 @@
+"""Loading, in two steps: every rank plans and checks with the state untouched, and then all read."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from parallel_core.comm.values import fail_together
+from parallel_core.dist_checkpointing.coordinator import announce, check_mesh, to_root
+from parallel_core.dist_checkpointing.document import OtherWorldError, Restoration, well_formed
+from parallel_core.dist_checkpointing.entries import get_state, kind_of, set_state, survey
+from parallel_core.dist_checkpointing.folders import as_path, open_checkpoint
+from parallel_core.dist_checkpointing.modules import Options, restore_module
+from parallel_core.dist_checkpointing.optimizers import OptimizerLoad, realign
+from parallel_core.dist_checkpointing.per_rank import RandomState
+from parallel_core.dist_checkpointing.progress import Progress, Report
+from parallel_core.dist_checkpointing.shard_reader import Source
+from parallel_core.errors import CheckpointError, ConfigError
+from parallel_core.mesh import Mesh
+from parallel_core.state import summarize
+
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
+
+
+class Loaded(dict[str, Any]):
+    """The plain values of a checkpoint, as a dict, with a report that is the same on all ranks.
+
+    Attributes:
+        missing: What the state has and the checkpoint could not give. It was left as it was.
+        unexpected: Stored tensors and optimizer state, under the keys that were loaded, that no rank has a
+            place for.
+    """
+
+    missing: tuple[str, ...] = ()
+    unexpected: tuple[str, ...] = ()
+
+
+def load(
+    path: str | os.PathLike[str],
+    state: Mapping[str, Any],
+    *,
+    mesh: Mesh | None,
+    strict: bool = True,
+    weights_only: bool = False,
+    convert_dtype: bool = False,
+    rename: Rename = None,
+    checksums: bool = True,
+    progress: Report | None = None,
+) -> Loaded:
+    """Collective. Load a checkpoint from any layout into `state`, and return its plain values.
+
+    Each rank reads only what it holds. Faults of name, shape, type, file size and version are found before
+    anything changes. A failed checksum is found while reading, and leaves a partial load. If one rank fails,
+    all raise.
+
+    Args:
+        path: The checkpoint's folder.
+        state: The modules, optimizers, objects and tensors to fill in place; stored ones that it leaves out
+            are not read. A module may be on the meta device, and an optimizer need not have stepped.
+        mesh: The layout, or `None` for this process alone. Meta tensors go to its device.
+        strict: With `False`, missing and unexpected names are reported in the result and do not raise.
+        weights_only: Load only the modules' tensors and extra state: no dropout stream, other entry or value.
+        convert_dtype: Accept weights that were saved in another type than the module's.
+        rename: From stored names, such as `"model/norm.weight"`, to today's. A function, or a dict whose keys
+            are whole names or their beginnings up to a dot or slash. The longest key that matches is used.
+        checksums: Verify each block that is read.
+        progress: As for `save`.
+    """
+    mesh = check_mesh(mesh)
+    with fail_together(mesh.world):
+        if path is None:
+            raise CheckpointError("The path is None, which latest() gives when there is no checkpoint yet.")
+        source = open_checkpoint(
+            as_path(path), checksums=checksums, first=mesh.world.rank, step=mesh.world.size
+        )
+        options = Options(renamer(rename), mesh.device, weights_only, convert_dtype)
+    return restore(source, state, mesh, options, strict=strict, progress=progress)
+
+
+def renamer(rename: Rename) -> Callable[[str], str]:
+    if callable(rename):
+        return rename
+    table = {} if rename is None else rename
+    if not isinstance(table, Mapping) or not all(isinstance(n, str) for pair in table.items() for n in pair):
+        raise ConfigError(f"rename must be a function or a dict of strings, but is {rename!r:.80}.")
+    longest_first = sorted(table, key=len, reverse=True)
+
+    def renamed(name: str) -> str:
+        for old in longest_first:
+            if name.startswith(old) and (name[len(old) : len(old) + 1] in "./" or old[-1:] in "./"):
+                return table[old] + name[len(old) :]
+        return name
+
+    return renamed
+
+
+def restore(
+    source: Source,
+    state: Mapping[str, Any],
+    mesh: Mesh,
+    options: Options,
+    *,
+    strict: bool,
+    progress: Report | None,
+) -> Loaded:
+    world = mesh.world
+    with fail_together(world):
+        plan = Restoration(source, world.rank, world.size)
+        loaded, optimizers = _arrange(plan, state, options)
+    used = sum(1 << bit for bit, name in enumerate(plan.offered) if name in plan.used)
+    choices = {key: optimizer.choices for key, optimizer in optimizers.items()}
+    mine = [[source.identity, sorted(state)], plan.problems[:16], plan.missing, f"{used:x}", choices]
+    reports, verdict = to_root(json.dumps(mine), world), ""
+    with fail_together(world):
+        if world.rank == 0:
+            verdict = json.dumps(_judge(plan, reports, strict))
+    missing, unexpected, choices = json.loads(announce(verdict, world))
+    for key, optimizer in optimizers.items():
+        if len(choices[key]) == len(optimizer.choices):
+            pairs = zip(optimizer.choices, choices[key], strict=True)
+            optimizer.choices = [theirs if own is None else own for own, theirs in pairs]
+    with fail_together(world):
+        source.check([(name, region) for name, region, _ in plan.requests])
+    with fail_together(world):
+        _carry_out(plan, progress)
+    loaded.missing, loaded.unexpected = (*missing, *loaded.missing), tuple(unexpected)
+    return loaded
+
+
+def _arrange(
+    plan: Restoration, state: Mapping[str, Any], options: Options
+) -> tuple[Loaded, dict[str, OptimizerLoad]]:
+    held, owners = survey(state)
+    stored_keys = options.renamed(plan.entries)
+    kinds = {key: kind_of(state[key]) for key in sorted(state)}
+    kinds = {key: kind for key, kind in kinds.items() if kind == "module" or not options.weights_only}
+    found = {}
+    for key, kind in kinds.items():
+        if key not in stored_keys:
+            plan.missing.append(key)
+            if any(entry.tensor.is_meta for entry in held.get(key, ())):
+                plan.problems.append(f"{key} is on the meta device and is not stored")
+        elif (stored_kind := plan.entries[stored_keys[key]]["kind"]) != kind:
+            plan.problems.append(f"{key} is of the kind {kind!r}, but was saved as {stored_kind!r}")
+        else:
+            found[key] = kind
+    loaded, names, optimizers = Loaded(), {}, {}
+    with well_formed(plan.source):
+        for key in (key for key, kind in found.items() if kind == "module"):
+            names |= restore_module(plan, key, stored_keys[key], state[key], held[key], options)
+        for key in (key for key, kind in found.items() if kind == "optimizer"):
+            optimizers[key] = OptimizerLoad(plan, key, stored_keys[key], state[key])
+            optimizers[key].arrange(owners, names)
+    for key, stored_key in () if options.weights_only else stored_keys.items():
+        entry = plan.entries[stored_key]
+        try:
+            if found.get(key) == "object":
+                value = plan.decode(entry["value"], get_state(state[key]))
+                plan.finish += [partial(set_state, state[key], value), partial(realign, state[key])]
+            elif entry["kind"] == "value":
+                loaded[key] = _value(plan, key, entry["value"], state.get(key), options)
+        except OtherWorldError as error:
+            if key in state and not isinstance(state[key], RandomState):
+                plan.missing.append(f"{key} ({error})")
+            else:
+                loaded.missing += (key,)
+                if plan.rank == 0:
+                    warnings.warn(f"{key} is not loaded: {error}.", stacklevel=4)
+    return loaded, optimizers
+
+
+def _value(plan: Restoration, key: str, node: Any, given: Any, options: Options) -> Any:
+    if not isinstance(given, Tensor):
+        return plan.decode(node, given)
+    match node:
+        case {"tensor": str(name)} if name in plan.source.tensors and not given.is_meta:
+            if plan.source.tensors[name].dtype != given.dtype and not options.convert_dtype:
+                plan.problems.append(f"{name} is {plan.source.tensors[name].dtype}, not {given.dtype}")
+            return plan.into(name, given)
+    plan.problems.append(f"{key} can't be filled in place: it is on the meta device, or no tensor was saved")
+    return given
+
+
+def _judge(plan: Restoration, reports: Iterator[str], strict: bool) -> list[Any]:
+    """On rank 0: what is missing anywhere, what nobody wants, and a choice of settings for each group."""
+    problems: dict[str, None] = {}
+    missing: dict[str, None] = {}
+    used, first, choices = 0, None, dict[str, list[int | None]]()
+    for rank, report in enumerate(reports):
+        subject, their_problems, their_missing, their_used, their_choices = json.loads(report)
+        first = first or subject
+        if subject[0] != first[0]:
+            raise CheckpointError(
+                f"Ranks 0 and {rank} see different checkpoints, where rank 0 has {plan.source.path}. Give every "
+                "rank the same path, on a file system that they share."
+            )
+        if subject[1] != first[1]:
+            raise CheckpointError(
+                f"Rank 0 loads {first[1]} and rank {rank} {subject[1]}. Give them the same keys."
+            )
+        problems |= dict.fromkeys(their_problems)
+        missing |= dict.fromkeys(their_missing)
+        used |= int(their_used, 16)
+        for key, theirs in their_choices.items():
+            if len(known := choices.setdefault(key, theirs)) == len(theirs):
+                choices[key] = [b if a is None else a for a, b in zip(known, theirs, strict=True)]
+    unexpected = [name for bit, name in enumerate(plan.offered) if not used >> bit & 1]
+    faults = list(problems)
+    if strict:
+        faults += [f"{name} is missing" for name in missing] + [f"{name} has no place" for name in unexpected]
+    if faults:
+        advice = "" if problems else " Use rename=, or strict=False to load the rest."
+        raise CheckpointError(
+            f"{plan.source.path} does not fit the state: {summarize(faults)}. Nothing was loaded.{advice}"
+        )
+    return [list(missing), unexpected, choices]
+
+
+def _carry_out(plan: Restoration, report: Report | None) -> None:
+    total = sum(region.numel * plan.source.tensors[name].dtype.itemsize for name, region, _ in plan.requests)
+    try:
+        for step in plan.prepare:
+            step()
+        plan.source.read(plan.requests, Progress(f"Loading {plan.source.path}", total, report, plan.rank))
+        for step in plan.finish:
+            step()
+    except Exception as error:
+        cause = (
+            str(error)
+            if isinstance(error, CheckpointError)
+            else f"Loading {plan.source.path} raised {error!r}."
+        )
+        raise CheckpointError(
+            f"{cause} The state is now partly loaded: load another checkpoint over it."
+        ) from error

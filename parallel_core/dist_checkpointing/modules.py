@@ -1,0 +1,169 @@
+"""The state of a module: its logical tensors, its dropout streams and its extra state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core.dist_checkpointing.contents import Contents, rows_of
+from parallel_core.dist_checkpointing.document import Restoration
+from parallel_core.dist_checkpointing.regions import Region
+from parallel_core.dist_checkpointing.values import Encoder
+from parallel_core.dropout import Dropout
+from parallel_core.errors import CheckpointError
+from parallel_core.initialization import materialize
+from parallel_core.logical import Held, logical_modules
+from parallel_core.sharding import Box
+
+
+def _parts(key: str, module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, part in logical_modules(module):
+        if wanted(part) and part not in seen:
+            seen.add(part)
+            yield f"{key}/{name}", part
+
+
+def _is_stream(part: nn.Module) -> bool:
+    return isinstance(part, Dropout)
+
+
+def _has_extra(part: nn.Module) -> bool:
+    return type(part).get_extra_state is not nn.Module.get_extra_state
+
+
+def _aliases(entry: Held) -> Iterator[tuple[str, str]]:
+    """The later names of a tied tensor's logical tensors, each with the first."""
+    boxes = entry.declared.boxes
+    return ((alias, boxes[index % len(boxes)].name) for index, alias in enumerate(entry.aliases))
+
+
+def describe_module(
+    contents: Contents, key: str, module: nn.Module, held: list[Held], *, trainable_only: bool
+) -> None:
+    contents.entries[key] = {"kind": "module"}
+    for entry in held:
+        if not entry.persistent:
+            continue
+        for alias, name in _aliases(entry):
+            if alias != name:
+                contents.note(key, "aliases", [f"{key}/{alias}"], f"{key}/{name}")
+        if trainable_only and isinstance(entry.tensor, nn.Parameter) and not entry.tensor.requires_grad:
+            contents.note(key, "frozen", [f"{key}/{box.name}" for box in entry.declared.boxes], None)
+            continue
+        local = entry.local
+        for box in entry.sharding.boxes:
+            contents.add(f"{key}/{box.name}", box.shape, box.start, box.view(local))
+    for name, site in _parts(key, module, _is_stream):
+        contents.note(key, "streams", [name], {"key": site.key, "calls": site.calls})
+    for name, part in _parts(key, module, _has_extra):
+        contents.note(
+            key, "extras", [name], Encoder(contents, key).encode(part.get_extra_state(), f"{name}/extra")
+        )
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `load` that concern modules."""
+
+    rename: Callable[[str], str]
+    device: torch.device
+    weights_only: bool
+    convert_dtype: bool
+
+    def renamed(self, names: Iterable[str]) -> dict[str, str]:
+        """The stored name for each name of today."""
+        found: dict[str, str] = {}
+        for name in names:
+            new = self.rename(name)
+            if found.setdefault(new, name) != name:
+                raise CheckpointError(f"rename gives {found[new]} and {name} the same name, {new}.")
+        return found
+
+
+def restore_module(
+    plan: Restoration, key: str, stored_key: str, module: nn.Module, held: list[Held], options: Options
+) -> dict[str, str]:
+    """Plan the load of a module. Returns the stored name of each of its logical tensors that has one."""
+    stored, prefix = plan.entries[stored_key], f"{stored_key}/"
+    extras = tuple(f"{name}/extra" for name, _ in rows_of(stored, "extras"))
+    tensors = [
+        name for name in plan.source.tensors if name.startswith(prefix) and not name.startswith(extras)
+    ]
+    plan.offered += tensors
+    frozen = dict(rows_of(stored, "frozen"))
+    aliases = dict(rows_of(stored, "aliases"))
+    known = options.renamed([*tensors, *frozen, *aliases])
+    found = {}
+    for entry in held:
+        filled = entry.persistent
+        for box in entry.declared.boxes if entry.persistent else ():
+            names = [box.name, *(alias for alias, first in _aliases(entry) if first == box.name)]
+            name = next((known[f"{key}/{n}"] for n in names if f"{key}/{n}" in known), "")
+            name = aliases.get(name, name)
+            if name and name not in frozen:
+                found[f"{key}/{box.name}"] = name
+                plan.used.add(name)
+                _check(plan, name, box, entry.tensor.dtype, options)
+                continue
+            filled = False
+            if not name:
+                plan.missing.append(f"{key}/{box.name}")
+        if entry.tensor.is_meta and not filled and entry.tensor.numel():
+            plan.problems.append(
+                f"{key}/{entry.name} is on the meta device and is not stored, so it would have no values "
+                "(call pc.initialize before loading)"
+            )
+        for box in entry.sharding.boxes:
+            if name := found.get(f"{key}/{box.name}", ""):
+                plan.request(name, Region(box.start, box.size), partial(_view, entry, box))
+    plan.prepare.append(partial(materialize, held, options.device))
+    for _, part, node in _match(plan, stored, "extras", _parts(key, module, _has_extra), options):
+        plan.finish.append(partial(part.set_extra_state, plan.decode(node)))
+    if not options.weights_only:
+        for name, site, node in _match(plan, stored, "streams", _parts(key, module, _is_stream), options):
+            plan.finish.append(
+                partial(site.reseed, _int64(name, node["key"]), calls=_int64(name, node["calls"]))
+            )
+    return found
+
+
+def _int64(name: str, value: Any) -> int:
+    if type(value) is not int or not -(1 << 63) <= value < 1 << 63:
+        raise ValueError(f"the stream of {name} is not made of 64-bit integers")
+    return value
+
+
+def _view(entry: Held, box: Box) -> Tensor:
+    return box.view(entry.local)
+
+
+def _check(plan: Restoration, name: str, box: Box, dtype: torch.dtype, options: Options) -> None:
+    if plan.fits(name, box.shape) and not options.convert_dtype and plan.source.tensors[name].dtype != dtype:
+        plan.problems.append(
+            f"{name} is {plan.source.tensors[name].dtype}, not {dtype} (pass convert_dtype=True)"
+        )
+
+
+def _match(
+    plan: Restoration,
+    stored: Mapping[str, Any],
+    table: str,
+    parts: Iterable[tuple[str, Any]],
+    options: Options,
+) -> Iterator[tuple[str, Any, Any]]:
+    """Each part that has a row in the table. A row that has no part does no harm, and is passed over."""
+    rows = dict(rows_of(stored, table))
+    known = options.renamed(rows)
+    for name, part in parts:
+        if name in known:
+            yield name, part, rows[known[name]]
+        elif table == "extras":
+            plan.missing.append(f"{name}/extra")
+        elif part.p > 0:
+            plan.missing.append(f"{name} (a dropout stream)")

@@ -1,0 +1,82 @@
+"""A look into a checkpoint from one process."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel_core.dist_checkpointing.document import Restoration
+from parallel_core.dist_checkpointing.folders import as_path, open_checkpoint
+from parallel_core.dist_checkpointing.manifest import Piece, TensorInfo
+from parallel_core.dist_checkpointing.progress import Progress, Report
+from parallel_core.dist_checkpointing.regions import Region
+from parallel_core.dist_checkpointing.shard_reader import Request
+from parallel_core.errors import CheckpointError, InputError
+
+
+class Checkpoint:
+    """Lists, verifies and reads a checkpoint, with no process group and no model.
+
+    Opening one checks its manifest and the sizes of its files.
+
+    Attributes:
+        path: Its folder.
+        tensors: The type and shape under each name, such as `"model/norm.weight"`.
+        saved_at: When it was committed.
+        library: The version of parallel-core that wrote it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._shards = open_checkpoint(as_path(path))
+        manifest = self._shards.manifest
+        self.path: Path = self._shards.path
+        self.tensors: Mapping[str, TensorInfo] = self._shards.tensors
+        self.saved_at: datetime = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=manifest.saved_at)
+        self.library: str = manifest.library
+
+    def read(self, name: str, *index: slice, progress: Report | None = None) -> Tensor:
+        """A tensor on the CPU: whole, or what slices of its first dimensions select. Only that is read."""
+        if name not in self.tensors:
+            raise CheckpointError(f"{self.path} has no tensor {name!r}. Its names are the keys of .tensors.")
+        dtype, shape = self.tensors[name]
+        if len(index) > len(shape) or not all(isinstance(s, slice) and s.step in (None, 1) for s in index):
+            raise InputError(f"{name} takes at most {len(shape)} slices with no step, but got {index}.")
+        spans = [
+            range(size)[index[dim]] if dim < len(index) else range(size) for dim, size in enumerate(shape)
+        ]
+        region = Region(tuple(span.start for span in spans), tuple(map(len, spans)))
+        self._shards.check([(name, region)])
+        values = torch.empty(region.size, dtype=dtype, device="cpu")
+        self._shards.read(
+            [Request(name, region, lambda: values)], Progress(f"Reading {name}", values.nbytes, progress)
+        )
+        return values
+
+    def values(self, *, rank: int = 0) -> dict[str, Any]:
+        """The plain values, and the `state_dict()` of each object, as the rank that saved them had them."""
+        plan = Restoration(self._shards, rank, 0)
+        plan.ranks = plan.saved_ranks
+        found = {key: plan.decode(entry["value"]) for key, entry in plan.entries.items() if "value" in entry}
+        self._shards.read(plan.requests, lambda count: None)
+        return found
+
+    def verify(self, *, progress: Report | None = None) -> None:
+        """Read every byte and check it, in a few MiB of memory. Raises `CheckpointError` at the first fault."""
+        manifest = self._shards.manifest
+        pieces: dict[int, list[tuple[str, Piece]]] = defaultdict(list)
+        total = 0
+        for name, (dtype, _) in self.tensors.items():
+            for piece in manifest.index.pieces(name):
+                pieces[piece.file].append((name, piece))
+                total += piece.region.numel * dtype.itemsize
+        advance = Progress(f"Verifying {self.path}", total, progress)
+        for number, file in enumerate(manifest.files):
+            self._shards.verify(file, pieces[number], advance)
+        Restoration(self._shards, 0, 0)
