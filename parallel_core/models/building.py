@@ -13,7 +13,7 @@ from parallel_core.mesh import Mesh
 from parallel_core.models.bert import Bert
 from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
-from parallel_core.models.huggingface.families import read_config
+from parallel_core.models.huggingface.families import read_config, special_tokens
 from parallel_core.models.parts import Parts
 from parallel_core.models.t5 import T5
 
@@ -53,9 +53,12 @@ def build(
             stages a rank builds; a `Schedule` may be given too. `stage_layers=[3, 2]` sets each stage's number
             of layers; by default costs are balanced, counting the embedding and the output layer.
     """
-    if not isinstance(config, Config):
-        config = read_config(config.to_dict() if hasattr(config, "to_dict") else config)[0]
-    model = skeleton(config, mesh, dtype, options)
+    if isinstance(config, Config):
+        model = skeleton(config, mesh, dtype, options)
+    else:
+        values = config.to_dict() if hasattr(config, "to_dict") else config
+        model = skeleton(read_config(values)[0], mesh, dtype, options)
+        model.special_tokens = special_tokens(values)
     device = torch.device(device or model.mesh.device)
     if device.type != "meta":
         initialize(model, seed=seed, device=device)

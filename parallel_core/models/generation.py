@@ -120,6 +120,11 @@ def generate(
         for step in range(max_new_tokens):
             if step:
                 found = run(request.next_call(found["tokens"]))
+            # Passes made only to keep other ranks company are no part of this rank's result.
+            if lockstep and not running.any():
+                if not _any(running, lockstep):
+                    break
+                continue
             sequences.append(found["tokens"].masked_fill(~running, pad)[:, None])
             if log_probs:
                 scores.append(found["scores"].masked_fill(~running, 0)[:, None])

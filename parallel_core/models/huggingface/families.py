@@ -1,58 +1,17 @@
-"""Each supported `model_type`: how its config maps to ours, and where its files keep each logical tensor."""
+"""The supported values of `model_type`, and the tables of the decoders among them."""
 
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from parallel_core.errors import ConfigError
-from parallel_core.models.config import DecoderConfig
+from parallel_core.models.config import Config, T5Config
+from parallel_core.models.huggingface import encoders
+from parallel_core.models.huggingface.family import ACTIVATIONS, Family, Stored
 from parallel_core.models.huggingface.settings import Settings
 from parallel_core.transformer.rotary import Rotary
-
-
-class Stored(NamedTuple):
-    """Where a logical tensor lies in the files: as part `part` of `parts` equal blocks of rows of `key`."""
-
-    key: str
-    transposed: bool = False
-    part: int = 0
-    parts: int = 1
-
-
-@dataclass(frozen=True)
-class Family:
-    """One architecture.
-
-    Attributes:
-        read: Makes our config from theirs.
-        modules: Their module for each of ours, with `#` for the layer's index.
-        prefix: What their keys begin with, except in files of a model that has no output layer.
-        derived: Matches keys of tensors that hold no weights, such as causal masks.
-    """
-
-    read: Callable[[Settings], dict[str, Any]]
-    modules: Mapping[str, Stored]
-    prefix: str
-    derived: str
-
-    def locate(self, name: str) -> Stored:
-        """Where the logical tensor `name` is stored."""
-        module, _, leaf = name.rpartition(".")
-        stored = self.modules[re.sub(r"\d+", "#", module)]
-        key = stored.key
-        for index in re.findall(r"\d+", module):
-            key = key.replace("#", index, 1)
-        return stored._replace(key=f"{key}.{leaf}", transposed=stored.transposed and leaf == "weight")
-
-
-_ACTIVATIONS = {
-    **{"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"},
-    **{"silu": "silu", "swish": "silu", "relu": "relu"},
-}
 
 
 def _gpt2(settings: Settings) -> dict[str, Any]:
@@ -68,7 +27,7 @@ def _gpt2(settings: Settings) -> dict[str, Any]:
         "rotary": None,
         "norm": "layer",
         "norm_eps": settings.get("layer_norm_epsilon", 1e-5),
-        "activation": settings.pick("activation_function", "gelu_new", _ACTIVATIONS),
+        "activation": settings.pick("activation_function", "gelu_new", ACTIVATIONS),
         "gated": False,
         "qkv_bias": True,
         "out_bias": True,
@@ -120,7 +79,7 @@ def _llama_like(settings: Settings, max_positions: int) -> dict[str, Any]:
         "max_positions": max_positions,
         "rotary": _rotary(settings, max_positions),
         "norm_eps": settings.get("rms_norm_eps", 1e-6),
-        "activation": settings.pick("hidden_act", "silu", _ACTIVATIONS),
+        "activation": settings.pick("hidden_act", "silu", ACTIVATIONS),
         "tie_embeddings": settings.get("tie_word_embeddings", False),
         "attention_dropout": settings.get("attention_dropout", 0.0),
     }
@@ -161,6 +120,43 @@ def _qwen3(settings: Settings) -> dict[str, Any]:
     )
 
 
+def _qwen1(settings: Settings) -> dict[str, Any]:
+    settings.fixed(scale_attn_weights=True, rotary_pct=1.0, use_cache_quantization=False)
+    for key in (
+        "bf16",
+        "fp16",
+        "fp32",
+        "use_flash_attn",
+        "onnx_safe",
+        "use_cache_kernel",
+        "softmax_in_fp32",
+        "auto_map",
+    ):
+        settings.get(key)  # These pick the precision and kernels of its own code.
+    rules = {
+        "dynamic_ntk": settings.get("use_dynamic_ntk", True),
+        "log_n": settings.get("use_logn_attn", True),
+    }
+    return {
+        "vocab_size": settings.need("vocab_size"),
+        "hidden": settings.need("hidden_size"),
+        "layers": settings.need("num_hidden_layers"),
+        "heads": settings.need("num_attention_heads"),
+        "ffn_hidden": settings.need("intermediate_size") // 2,
+        "head_dim": settings.get("kv_channels", 128),
+        "max_positions": settings.get("max_position_embeddings", 8192),
+        "rotary": Rotary(
+            settings.get("rotary_emb_base", 10_000), original_length=settings.get("seq_length", 8192), **rules
+        ),
+        "norm_eps": settings.get("layer_norm_epsilon", 1e-6),
+        "qkv_bias": True,
+        **dict.fromkeys(("out_bias", "mlp_bias"), not settings.get("no_bias", True)),
+        "tie_embeddings": settings.get("tie_word_embeddings", False),
+        "embedding_dropout": settings.get("emb_dropout_prob", 0.0),
+        "attention_dropout": settings.get("attn_dropout_prob", 0.0),
+    }
+
+
 _GPT2_MODULES = {
     "embedding": Stored("transformer.wte"),
     "positions": Stored("transformer.wpe"),
@@ -187,8 +183,15 @@ _LLAMA_MODULES = {
     "norm": Stored("model.norm"),
     "head": Stored("lm_head"),
 }
+_QWEN1_MODULES = {
+    **{ours: stored._replace(transposed=False) for ours, stored in _GPT2_MODULES.items()},
+    "layers.#.mlp.gate": Stored("transformer.h.#.mlp.w2"),
+    "layers.#.mlp.up": Stored("transformer.h.#.mlp.w1"),
+}
 
 FAMILIES = {
+    **encoders.FAMILIES,
+    "qwen": Family(_qwen1, _QWEN1_MODULES, "transformer.", r"inv_freq$|\.attn\.(masked_)?bias$|logn_tensor$"),
     "gpt2": Family(_gpt2, _GPT2_MODULES, "transformer.", r"\.attn\.(masked_)?bias$"),
     **{
         name: Family(read, _LLAMA_MODULES, "model.", r"rotary_emb\.inv_freq$")
@@ -197,18 +200,29 @@ FAMILIES = {
 }
 
 
-def read_config(values: object) -> tuple[DecoderConfig, Family]:
+def read_config(values: object) -> tuple[Config, Family]:
     """Our config for the contents of a `config.json`."""
     settings = Settings(values)
     family: Family = settings.pick("model_type", None, FAMILIES)
-    settings.fixed(
-        quantization_config=None, pruned_heads=None, add_cross_attention=False, is_encoder_decoder=False
-    )
+    settings.fixed(quantization_config=None, pruned_heads=None, add_cross_attention=False)
+    settings.fixed(is_encoder_decoder=family.config is T5Config)
     try:
         fields = family.read(settings)
     except TypeError as error:
         raise ConfigError(f"A value in the config has the wrong type: {error}.") from error
-    fields |= {"init_std": settings.get("initializer_range", 0.02), "family": settings.get("model_type")}
-    config = DecoderConfig(**fields)
+    if family.config is not T5Config:
+        fields["init_std"] = settings.get("initializer_range", 0.02)
+    config = family.config(**fields, family=settings.get("model_type"))
     settings.warn_of_unread()
-    return config, family
+    return config, family_of(settings.get("model_type"), config)
+
+
+def family_of(model_type: str, config: Config) -> Family:
+    gated_t5 = isinstance(config, T5Config) and config.gated
+    return encoders.t5_family(gated=True) if gated_t5 else FAMILIES[model_type]
+
+
+def special_tokens(*configs: Mapping[str, Any]) -> dict[str, Any]:
+    """The token ids that generation needs. A later config, such as `generation_config.json`, has the last word."""
+    names = ("eos_token_id", "pad_token_id", "decoder_start_token_id")
+    return {name: values[name] for values in configs for name in names if values.get(name) is not None}

@@ -54,7 +54,8 @@ class Folder:
             ) from error
         return path
 
-    def _json(self, name: str) -> dict[str, Any] | None:
+    def json(self, name: str) -> dict[str, Any] | None:
+        """A JSON file's object, or `None` if there is no such file."""
         path = self._find(name)
         if path is None:
             return None
@@ -71,7 +72,7 @@ class Folder:
         return values
 
     def config(self) -> dict[str, Any]:
-        values = self._json("config.json")
+        values = self.json("config.json")
         if values is None:
             raise CheckpointError(
                 f"{self.source} has no config.json. Pass the folder that save_pretrained wrote."
@@ -98,7 +99,7 @@ class Folder:
         return tensors
 
     def _shards(self) -> list[Path]:
-        index = self._json(_INDEX)
+        index = self.json(_INDEX)
         if index is None:
             raise CheckpointError(
                 f"{self.source} has neither {_SINGLE} nor {_INDEX}. Pickled weights (.bin) are not read: "

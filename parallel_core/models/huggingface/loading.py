@@ -17,17 +17,17 @@ from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.initialization import fill_box, materialize
 from parallel_core.logical import held_tensors
 from parallel_core.mesh import Mesh
-from parallel_core.models.building import check_mesh, skeleton
-from parallel_core.models.config import DecoderConfig
-from parallel_core.models.decoder import Decoder
-from parallel_core.models.huggingface.families import Family, read_config
+from parallel_core.models.building import Model, check_mesh, skeleton
+from parallel_core.models.config import Config
+from parallel_core.models.huggingface.families import read_config, special_tokens
+from parallel_core.models.huggingface.family import Family
 from parallel_core.models.huggingface.folder import Folder
 from parallel_core.randomness import Normal, derive_key
 from parallel_core.sharding import Box
 from parallel_core.state import summarize
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_BY_TOKEN = ("embedding.weight", "head.weight")
+_BY_TOKEN = ("embedding.weight", "head.weight", "logits.bias")
 
 
 def from_pretrained(
@@ -39,8 +39,8 @@ def from_pretrained(
     revision: str | None = None,
     seed: int = 0,
     **options: Any,
-) -> Decoder:
-    """Load a GPT-2, Llama, Qwen2 or Qwen3 model from safetensors files, in eval mode.
+) -> Model:
+    """Load a model from safetensors files, in eval mode. The manual lists the architectures.
 
     Each rank reads only its own slices. If any rank fails, all raise. `transformers` is not needed; a hub
     name needs `huggingface_hub`.
@@ -58,7 +58,12 @@ def from_pretrained(
     mesh = check_mesh(mesh)
     with fail_together(mesh.world):
         folder = Folder(name_or_folder, revision)
-        stored_config, family = read_config(folder.config())
+        values = folder.config()
+        files = _Files(folder, *read_config(values))
+        stored_config, tokens = (
+            files.config,
+            special_tokens(values, folder.json("generation_config.json") or {}),
+        )
         fields = {field.name for field in dataclasses.fields(stored_config)}
         config = dataclasses.replace(
             stored_config, **{key: options.pop(key) for key in fields & options.keys()}
@@ -67,7 +72,6 @@ def from_pretrained(
             raise ConfigError(
                 f"vocab_size={config.vocab_size} would drop tokens. It must be at least {stored_config.vocab_size}."
             )
-        files = _Files(folder, family, stored_config)
         files.check(config)
         chosen = files.dtype() if dtype == "auto" else dtype
     model = skeleton(config, mesh, chosen, options)
@@ -78,20 +82,18 @@ def from_pretrained(
             for box in entry.sharding.boxes:
                 files.load(box, box.view(entry.tensor.detach()), seed)
     seed_dropout(model, seed)
+    model.special_tokens = tokens
     return model.eval()
 
 
 class _Files:
     """A folder's tensors, seen under our logical names."""
 
-    def __init__(self, folder: Folder, family: Family, config: DecoderConfig) -> None:
-        self.source, self.family, self.config = folder.source, family, config
-        self.tensors = folder.tensors()
+    def __init__(self, folder: Folder, config: Config, family: Family) -> None:
+        self.source, self.family = folder.source, family
+        self.tensors = family.respell(folder.tensors())
+        self.config = config = dataclasses.replace(config, **family.found(config, self.tensors))
         self.head = family.locate("head.weight").key
-        if not any(key.startswith(family.prefix) for key in self.tensors):
-            self.tensors = {
-                key if key == self.head else family.prefix + key: t for key, t in self.tensors.items()
-            }
         # Tied weights are stored under either name, or both.
         embedding = family.locate("embedding.weight").key
         present = self.tensors.get(embedding, self.tensors.get(self.head))
@@ -102,17 +104,18 @@ class _Files:
         embedding = self.tensors.get(self.family.locate("embedding.weight").key)
         return None if embedding is None else _DTYPES.get(embedding.get_dtype())
 
-    def check(self, config: DecoderConfig) -> None:
+    def check(self, config: Config) -> None:
         """Compare names, shapes and types with those of the whole model, before anything is read."""
-        if config.layers > len(self.tensors):
+        layers = config.layers + getattr(config, "decoder_layers", 0)
+        if layers > len(self.tensors):
             raise CheckpointError(
-                f"{self.source} has {len(self.tensors)} tensors, too few for {config.layers} layers."
+                f"{self.source} has {len(self.tensors)} tensors, too few for {layers} layers."
             )
         whole_model = held_tensors(skeleton(config, None, None, {}))
-        problems, used = [], {self.head}
+        problems, used = [], set()
         for box in (box for entry in whole_model for box in entry.sharding.boxes):
             stored = self.family.locate(box.name)
-            if stored.key in used - {self.head}:
+            if stored.key in used:
                 continue
             used.add(stored.key)
             rows = self.config.vocab_size if box.name in _BY_TOKEN else box.shape[0] * stored.parts
@@ -126,9 +129,12 @@ class _Files:
                 problems.append(
                     f"{stored.key} is {tensor.get_dtype()}, and quantised weights are not supported"
                 )
+        used |= {self.head} if config.tie_embeddings else set()
         extra = [key for key in self.tensors if key not in used and not re.search(self.family.derived, key)]
         problems += [
-            f"{key} has no place in the model" for key in extra if key.startswith(self.family.prefix)
+            f"{key} has no place in the model"
+            for key in extra
+            if key.startswith(self.family.body or self.family.prefix)
         ]
         if problems:
             raise CheckpointError(
@@ -173,7 +179,12 @@ class _Files:
             (slice(first, min(first + step, known)), *box.slices[1:]) for first in range(0, known, step)
         )
         mean = sum(self._read(box.name, known, index).double().sum(0) for index in chunks) / known
+        spread = float(
+            self._read(box.name, known, (slice(0, min(step, known)), *box.slices[1:]))
+            .double()
+            .std(correction=0)
+        )
         noise = torch.empty(target.shape, dtype=torch.float64, device="cpu")
         added = Box(box.shape, (box.start[0] + skipped, *box.start[1:]), tuple(target.shape))
-        fill_box(noise, added, Normal(0.1 * self.config.init_std), derive_key(seed, box.name))
+        fill_box(noise, added, Normal(0.02 * spread), derive_key(seed, box.name))
         target.copy_(noise + mean)

@@ -1,0 +1,213 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import parallel_core as pc
+from parallel_core import models
+from parallel_core.models import generation
+from parallel_core.models.sampling import Sampler
+from tests.harness.compare import assert_exact, randomize
+from tests.harness.configs import BERT, GPT2, LLAMA, QWEN, T5
+
+CONFIGS = {
+    "gpt2": replace(GPT2, hidden_dropout=0.5),
+    "qwen": QWEN,
+    "t5": replace(T5, cross_attention_bias=True),
+}
+MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1], [1, 1, 0, 0, 0]])
+
+
+def build(config, mesh=None, dtype=torch.float64, **options):
+    model = models.build(config, mesh=mesh, dtype=dtype, **options)
+    randomize(model)
+    return model
+
+
+@torch.no_grad()
+def logits_alone(model, prompt, tokens):
+    """The whole forward pass of one row, with no padding and no cache."""
+    if isinstance(model, models.T5):
+        return model.eval()(prompt[None], decoder_input_ids=tokens[None]).logits[0]
+    return model.eval()(tokens[None]).logits[0]
+
+
+@pytest.mark.world(1, 2, 3)
+@pytest.mark.parametrize("axis", ["tp", "pp"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_greedy_step_equals_the_whole_forward_of_that_row_alone(make_mesh, mesh, name, axis):
+    model, alone = build(CONFIGS[name], make_mesh(**{axis: mesh.world.size})), build(CONFIGS[name])
+    ids, mask = torch.randint(37, (3, 5)), MASK.sort(descending=True).values if name == "t5" else MASK
+    sequences, log_probs = models.generate(model, ids, mask, max_new_tokens=6, log_probs=True)
+    assert model.training
+    real = torch.cat([torch.ones(3, 1) if name == "t5" else mask, torch.ones(3, 6)], 1).bool()
+    assert not log_probs[~real].any()
+    for row in range(3):
+        tokens = sequences[row, real[row]]
+        scores = logits_alone(alone, ids[row, mask[row] == 1], tokens[:-1]).log_softmax(-1)
+        assert torch.equal(tokens[-6:], scores.argmax(-1)[-6:])
+        assert_exact(log_probs[row, real[row]][1:], scores.gather(1, tokens[1:, None])[:, 0])
+
+
+@pytest.mark.world(2, 4)
+@pytest.mark.parametrize("name", ["qwen", "t5"])
+def test_seeded_sampling_gives_the_same_tokens_at_any_layout_and_batch(make_mesh, mesh, name):
+    ids, alone = torch.randint(37, (3, 5)), build(CONFIGS[name])
+    options = {"max_new_tokens": 8, "do_sample": True, "temperature": 2.0, "top_k": 20, "top_p": 0.95}
+    expected = models.generate(alone, ids, MASK, seed=1, **options)
+    assert not torch.equal(models.generate(alone, ids, MASK, seed=2, **options), expected)
+    assert torch.equal(
+        models.generate(alone, ids[1:], MASK[1:], seed=1, sample_ids=torch.tensor([1, 2]), **options),
+        expected[1:],
+    )
+    for sizes in ({"tp": 2}, {"pp": 2}) if mesh.world.size == 2 else ({"tp": 2, "pp": 2},):
+        model = build(CONFIGS[name], make_mesh(**sizes), schedule="interleaved")
+        assert torch.equal(models.generate(model, ids, MASK, seed=1, **options), expected)
+        torch.manual_seed(mesh.world.rank)
+        unseeded = models.generate(model, ids, MASK, **options)
+        everyones = pc.comm.values.gather_values(unseeded.tolist(), mesh.world)
+        assert everyones == everyones[:1] * mesh.world.size
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ((1.0, None, 1.0), 5),
+        ((0.5, 3, 1.0), 3),
+        ((1.0, None, 0.6), 2),
+        ((1.0, 3, 0.8), 2),
+        ((2.0, 50, 1e-9), 1),
+    ],
+)
+def test_samples_follow_the_truncated_distribution(options, kept):
+    probabilities, order = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.05]), torch.tensor([3, 0, 4, 1, 2])
+    logits = torch.empty(5).scatter(0, order, probabilities.log()).expand(40_000, 5)
+    counts = Sampler(True, *options).choose(logits, 0, torch.arange(40_000), 0).bincount(minlength=5)[order]
+    expected = probabilities ** (1 / options[0]) * (torch.arange(5) < kept)
+    assert not counts[kept:].any()
+    assert (counts / 40_000 - expected / expected.sum()).abs().max() < 0.01
+
+
+@pytest.mark.world(1, 2)
+def test_rows_end_on_their_own_and_the_call_ends_with_the_last(make_mesh, mesh):
+    model, ids = build(LLAMA, make_mesh(pp=mesh.world.size)), torch.randint(37, (2, 4))
+    options = {"max_new_tokens": 10, "do_sample": True, "seed": 0, "temperature": 9.0}
+    free = models.generate(model, ids, **options)[:, 4:]
+    ends = [int(free[0, 1]), int(free[1, 4])]
+    stops = [next(i for i, token in enumerate(row) if token in ends) + 1 for row in free.tolist()]
+    assert stops[0] != stops[1]
+    sequences, log_probs = models.generate(
+        model, ids, eos_token_id=ends, pad_token_id=-7, log_probs=True, **options
+    )
+    for row, stop in enumerate(stops):
+        assert sequences[row, 4:].tolist() == free[row, :stop].tolist() + [-7] * (max(stops) - stop)
+        assert (log_probs[row, 4:] < 0).tolist() == [i < stop for i in range(max(stops))]
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_no_new_tokens_scores_the_prompt_with_no_cache(make_mesh, mesh, monkeypatch, name):
+    monkeypatch.setattr(generation, "Cache", None)
+    model, ids = build(CONFIGS[name], make_mesh(pp=mesh.world.size)), torch.randint(37, (1, 9))
+    given = {"decoder_input_ids": ids} if name == "t5" else {}
+    sequences, log_probs = models.generate(model, ids, max_new_tokens=0, log_probs=True, **given)
+    assert torch.equal(sequences, ids)
+    scores = logits_alone(build(CONFIGS[name]), ids[0], ids[0]).log_softmax(-1)
+    assert_exact(log_probs[0, 1:], scores[:-1].gather(1, ids[0, 1:, None])[:, 0])
+    assert torch.equal(models.generate(model, ids, max_new_tokens=0, **given), ids)
+
+
+@pytest.mark.parametrize("name", ["qwen", "t5"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_each_step_in_half_precision_equals_the_whole_forward(name, dtype, autocast):
+    model, ids = build(CONFIGS[name], dtype=torch.float32 if autocast else dtype), torch.randint(37, (1, 5))
+    with torch.autocast("cpu", dtype, enabled=autocast):
+        (tokens,), (log_probs,) = models.generate(model, ids, max_new_tokens=8, log_probs=True)
+        logits = logits_alone(model, ids[0], tokens[:-1])[-8:].float()
+    rounding = 4 * torch.finfo(dtype).eps * logits.abs().max()
+    scores = logits.log_softmax(-1)
+    assert (log_probs[-8:] - scores.gather(1, tokens[-8:, None])[:, 0]).abs().max() <= rounding
+    assert (log_probs[-8:] - scores.max(-1).values).abs().max() <= rounding
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "compile", "pipeline"])
+def test_through_wrappers_with_data_ranks_that_end_at_different_steps(make_mesh, wrapper):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = make_mesh()
+    model, ids = build(LLAMA, mesh), torch.randint(37, (2, 4))[mesh.dp.rank][None]
+    free = models.generate(model, ids, max_new_tokens=5)
+    ends = int(free[0, 4]) if mesh.dp.rank else 99
+    if wrapper == "fsdp":
+        for part in (*model.layers.values(), model):
+            fully_shard(part)
+    if wrapper == "compile":
+        model.layers["0"].compile(backend=lambda graph, inputs: pytest.fail("compiled"))
+    wrap = {
+        "ddp": nn.parallel.DistributedDataParallel,
+        "compile": torch.compile,
+        "pipeline": models.Decoder.pipeline,
+    }
+    out = models.generate(wrap.get(wrapper, lambda m: m)(model), ids, max_new_tokens=5, eos_token_id=ends)
+    assert torch.equal(out, free[:, :5] if mesh.dp.rank else free)
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_new_tokens": 12}, "pass the model's length, 16"),
+        ({"token_budget": 17}, "takes 18 tokens"),
+        ({"max_new_tokens": -1}, "at least 0"),
+        ({"temperature": 0.5}, "do_sample=True"),
+        ({"do_sample": True, "temperature": 0}, "above 0"),
+        ({"do_sample": True, "top_k": 0}, "top_k"),
+        ({"attention_mask": torch.zeros(3, 5)}, "all padding"),
+        ({"attention_mask": torch.ones(3, 4)}, "has shape"),
+        ({"input_ids": torch.full((3, 5), 37)}, "holds 37"),
+        ({"input_ids": torch.ones(3, 0).long()}, "at least one token"),
+        ({"decoder_input_ids": torch.ones(3, 1).long()}, "for encoder-decoders"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_work(make_mesh, mesh, options, message):
+    model = models.build(LLAMA, mesh=make_mesh(pp=mesh.world.size))
+    with pc.comm.trace() as trace, pytest.raises(pc.ParallelCoreError, match=message):
+        models.generate(model, **{"input_ids": torch.ones(3, 5).long(), "max_new_tokens": 1, **options})
+    assert trace.events == []
+
+
+def test_an_encoder_can_not_generate():
+    with pytest.raises(pc.ConfigError, match="this is a Bert"):
+        models.generate(models.build(BERT), torch.ones(1, 2).long(), max_new_tokens=1)
+
+
+@pytest.mark.world(2)
+@pytest.mark.download
+@pytest.mark.deadline(600)
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"]
+)
+def test_real_models_give_the_tokens_of_transformers(make_mesh, name):
+    import transformers
+
+    kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        name, padding_side="right" if "t5" in name else "left"
+    )
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    prompts = [
+        "translate English to German: Thank you.",
+        "translate English to German: The house is very old and small.",
+    ]
+    batch = tokenizer(prompts, padding=True, return_tensors="pt")
+    expected = kind.from_pretrained(name, dtype=torch.float32).generate(
+        **batch, max_new_tokens=8, do_sample=False
+    )
+    for sizes in ({"tp": 2}, {"pp": 2}):
+        ours = models.from_pretrained(name, mesh=make_mesh(**sizes))
+        assert torch.equal(
+            models.generate(ours, batch.input_ids, batch.attention_mask, max_new_tokens=8), expected
+        )
