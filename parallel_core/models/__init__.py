@@ -6,6 +6,7 @@ from parallel_core.models.config import BertConfig, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.generation import Generation, generate
 from parallel_core.models.huggingface.loading import from_pretrained
+from parallel_core.models.mixture import MoEConfig
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.t5 import T5
 
@@ -16,6 +17,7 @@ __all__ = [
     "Decoder",
     "DecoderConfig",
     "Generation",
+    "MoEConfig",
     "ModelOutput",
     "T5Config",
     "build",

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias, get_args
 
 from parallel_core.backends.activation import Activation
 from parallel_core.errors import ConfigError, require_choice, require_positive
+from parallel_core.models.mixture import MoEConfig, check_mixture
 from parallel_core.transformer.rotary import Rotary
 
 
@@ -50,6 +51,7 @@ class DecoderConfig:
         qkv_bias: Whether the query, key and value projections have a bias.
         out_bias: Whether attention's output projection has one.
         mlp_bias: Whether the MLP's linears have one.
+        moe: Experts in place of the MLP, on all or some layers.
         tie_embeddings: The output layer uses the embedding's weight.
         embedding_dropout: Dropout on the embeddings.
         hidden_dropout: Dropout on both branches of each block.
@@ -75,6 +77,7 @@ class DecoderConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    moe: MoEConfig | None = None
     tie_embeddings: bool = False
     embedding_dropout: float = 0.0
     hidden_dropout: float = 0.0
@@ -85,6 +88,7 @@ class DecoderConfig:
     def __post_init__(self) -> None:
         _check_fields(self)
         require_choice("norm", self.norm, ("rms", "layer"))
+        check_mixture(self.moe, self.layers)
         if not isinstance(self.rotary, Rotary | None):
             raise ConfigError(f"rotary must be a transformer.Rotary or None, but is {self.rotary!r}.")
 

@@ -1,4 +1,4 @@
-"""One causal language model that covers GPT-2, Llama and the Qwens."""
+"""One causal language model that covers GPT-2, Llama, Mixtral and the Qwens."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from parallel_core import tensor_parallel as tp
+from parallel_core.models import mixture
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.output import ModelOutput, predict
 from parallel_core.models.parts import Parts, dropped, learned_positions
 from parallel_core.models.staged import Carried, StagedModel, Unit
 from parallel_core.models.tokens import Decoding, Tokens
-from parallel_core.transformer import MLP, Attention, Block
+from parallel_core.transformer import Attention, Block
 from parallel_core.transformer.block import local_share
 
 
@@ -27,7 +28,7 @@ class Decoder(StagedModel):
     """
 
     def __init__(self, config: DecoderConfig, parts: Parts, **stages: Any) -> None:
-        parts.check(config.layers, unused_axes=("cp", "ep", "expert_tp"))
+        parts.check(config.layers, unused_axes=("cp",) if config.moe else ("cp", "ep", "expert_tp"))
         super().__init__(_units(config), mesh=parts.mesh, **stages)
         self.config, self._layout = config, parts
         hidden, std = config.hidden, config.init_std
@@ -88,8 +89,8 @@ class Decoder(StagedModel):
         if index == 0:
             return {"hidden": self._embed(call)}
         if index > self.config.layers:
-            return self._predict(carried["hidden"], call)
-        return carried | {"hidden": self.layers[str(index - 1)](carried["hidden"], call.sequences)}
+            return self._predict(carried["hidden"], call)._replace(**mixture.statistics(carried))
+        return mixture.carry(carried, self.layers[str(index - 1)](carried["hidden"], call.sequences))
 
     def _embed(self, tokens: Tokens) -> Tensor:
         hidden = self.embedding(tokens.ids)
@@ -110,12 +111,14 @@ def _units(config: DecoderConfig) -> list[Unit]:
     width = config.head_dim or config.hidden // config.heads
     projections = 2 * config.hidden * width * (config.heads + (config.kv_heads or config.heads))
     scores = config.heads * width * min(config.max_positions, 2048)
-    layer = projections + scores + (2 + config.gated) * config.hidden * config.ffn_hidden
+    mlps = [
+        (2 + config.gated) * config.hidden * mixture.active_width(config, i) for i in range(config.layers)
+    ]
     table = config.vocab_size * config.hidden
     return [
         # A lookup multiplies nothing, but its backward writes a whole table for each microbatch.
         Unit(table / 10, ("embedding", *(() if config.rotary else ("positions",)), "dropout")),
-        *(Unit(layer, (f"layers.{index}",)) for index in range(config.layers)),
+        *(Unit(projections + scores + mlp, (f"layers.{index}",)) for index, mlp in enumerate(mlps)),
         Unit(table, ("norm", "embedding" if config.tie_embeddings else "head")),
     ]
 
@@ -136,17 +139,9 @@ def _block(config: DecoderConfig, parts: Parts, index: int) -> Block:
         scores=parts.scores,
         **weights,
     )
-    mlp = MLP(
-        config.hidden,
-        config.ffn_hidden,
-        activation=config.activation,
-        gated=config.gated,
-        bias=config.mlp_bias,
-        **weights,
-    )
     return Block(
         attention,
-        mlp,
+        mixture.feed_forward(config, parts, index),
         norm=config.norm,
         eps=config.norm_eps,
         dropout=config.hidden_dropout,

@@ -23,11 +23,13 @@ class ModelOutput(NamedTuple):
     Attributes:
         logits: `[batch, seq, vocab]`, whole on every rank. Only without targets.
         loss_sum: The cross entropy, summed over targets. Only with targets.
-        aux_loss_sum: Auxiliary losses, already weighted; 0 if the model has none. Only with targets.
+        aux_loss_sum: Auxiliary losses, already weighted; 0 if the model has none. Only with targets or experts.
         log_probs: `[batch, seq]`: each target's log-probability, and 0 where it is ignored. Only on request.
         hidden_states: BERT's last hidden states, `[batch, seq, hidden]`.
         pooled: BERT's pooler output, `[sequences, hidden]`.
         pair_logits: BERT's pair head, `[sequences, 2]`.
+        tokens_per_expert: int64 `[layers with experts, experts]`: how many real tokens chose each.
+        dropped: How many of those choices found their expert full.
     """
 
     logits: Tensor | None = None
@@ -37,6 +39,8 @@ class ModelOutput(NamedTuple):
     hidden_states: Tensor | None = None
     pooled: Tensor | None = None
     pair_logits: Tensor | None = None
+    tokens_per_expert: Tensor | None = None
+    dropped: Tensor | None = None
 
 
 def predict(
