@@ -133,6 +133,24 @@ def _split_then(split: Function, rope: Function, qkv: Tensor, cos: Tensor, sin: 
     return rope(*split(qkv, _head_counts(qkv.shape[-2]), -2), cos, sin)
 
 
+def _slots(s: Shape) -> Tensor:
+    """Two rows for each token, in random order."""
+    return torch.randperm(2 * s.rows, device=s.device).view(s.rows, 2)
+
+
+def _permute(tokens: Tensor, _: Tensor, owners: Tensor) -> Tensor:
+    return tokens.index_select(0, owners)
+
+
+def _permute_inputs(s: Shape) -> tuple[Tensor, ...]:
+    slots = _slots(s)
+    return s.normal(), slots, slots.flatten().argsort() // 2
+
+
+def _combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    return (rows.index_select(0, slots.flatten()).unflatten(0, slots.shape) * weights[..., None]).sum(1)
+
+
 _MLP_WIDTHS, _QKV_WIDTHS, _KEYS = (14336, 3072), (6144, 3072), (2048, 8192)
 
 CASES = (
@@ -240,6 +258,22 @@ CASES = (
         _causal_softmax,
         (1.5, 3),
         widths=_KEYS,
+    ),
+    Case(
+        "permute, top-2",
+        _permute_inputs,
+        lambda tokens, slots, _: kernels.permute(tokens, slots, slots.numel(), gaps=False),
+        _permute,
+        (3, 3),
+        widths=(4096, 2048),
+    ),
+    Case(
+        "combine, top-2",
+        lambda s: (s.normal(2 * s.rows, s.width), _slots(s), s.normal(s.rows, 2)),
+        partial(kernels.combine, gaps=False),
+        _combine,
+        (3, 5),
+        widths=(4096, 2048),
     ),
     Case(
         "cross_entropy",

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core.backends import matmul
+from parallel_kernels.pages import on_huge_pages
 
 _MAX_GROUPS = 1023  # The limit of torch's GPU kernel.
 
@@ -53,7 +54,7 @@ def output(x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments) -
     """`[R, in]` times `[groups, out, in]`, plus `[groups, out]`."""
     if bias is None and weight.shape[1] * x.itemsize % 16 == 0 and _in_one_call(segments, x, weight):
         return F.grouped_mm(x, weight.mT, offs=segments.ends)
-    out = x.new_empty(x.shape[0], weight.shape[1])
+    out = on_huge_pages(x.new_empty(x.shape[0], weight.shape[1]))
     for index, (rows, matrix, result) in enumerate(
         zip(segments.of(x), weight.mT, segments.of(out), strict=True)
     ):
@@ -67,7 +68,7 @@ def output(x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments) -
 def input_grad(grad: Tensor, weight: Tensor, segments: Segments) -> Tensor:
     if _in_one_call(segments, grad, weight):
         return F.grouped_mm(grad, weight, offs=segments.ends)
-    out = grad.new_empty(grad.shape[0], weight.shape[2])
+    out = on_huge_pages(grad.new_empty(grad.shape[0], weight.shape[2]))
     for rows, matrix, result in zip(segments.of(grad), weight, segments.of(out), strict=True):
         torch.mm(rows, matrix, out=result)
     return out
@@ -81,7 +82,7 @@ def weight_grad(grad: Tensor, x: Tensor, segments: Segments, into: Tensor | None
             if not size:  # torch does not promise to write a product over no rows.
                 out[index].zero_()
         return out if into is None else into.add_(out)
-    out = x.new_empty(len(segments.sizes), grad.shape[1], x.shape[1]) if into is None else into
+    out = on_huge_pages(x.new_empty(len(segments.sizes), grad.shape[1], x.shape[1])) if into is None else into
     for grad_rows, rows, result in zip(segments.of(grad), segments.of(x), out, strict=True):
         if into is None:
             torch.mm(grad_rows.t(), rows, out=result)

@@ -81,7 +81,9 @@ def test_an_export_has_standard_operators_only(case):
 
     example, inputs = (tuple(x.detach() for x in case.inputs(rows, 16)) for rows in (3, 4))
     rows = torch.export.Dim.AUTO
-    shapes = tuple({0: rows} if x.shape[0] == 3 else None for x in example)
+    shapes = tuple(
+        {0: rows} if x.shape[0] != y.shape[0] else None for x, y in zip(example, inputs, strict=True)
+    )
     with kernels.use_backend("triton"):
         program = torch.export.export(Model(), example, dynamic_shapes=(shapes,))
     assert not any("parallel_kernels" in str(node.target) for node in program.graph.nodes)
