@@ -24,7 +24,9 @@ def test_the_loss_falls():
     assert after < before - 1
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, ("--tp", 2)), (2, ("--tp", 1))])
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(2, ("--tp", 2)), (2, ("--tp", 1)), (2, ("--pp", 2, "--schedule", "zero_bubble_v"))]
+)
 def test_every_layout_gives_the_losses_of_one_process(ranks, layout):
     assert losses(ranks, *TINY, *layout)[0] == pytest.approx(losses(1, *TINY)[0], abs=2e-4)
 
