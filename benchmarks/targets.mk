@@ -33,6 +33,10 @@ bench-moe: $(PEERS)
 	$(ALONE) benchmarks.moe $(ARGS)
 	$(TOGETHER) benchmarks.moe $(ARGS)
 
+BENCHMARKS += bench-pipeline
+bench-pipeline:
+	$(TOGETHER) benchmarks.pipeline $(ARGS)
+
 # One at a time, even under make -j. A failure does not stop the others.
 bench:
 	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(BENCHMARKS)

@@ -52,3 +52,13 @@ def test_linear_loss(run):
 
 def test_llama_step(run):
     assert_measured(run("llama_step")()["cases"], "tokens/s", "TFLOP/s", "peak MB")
+
+
+@pytest.mark.world(2)
+@pytest.mark.lenient
+def test_pipeline(run, mesh):
+    results = run("pipeline")
+    if mesh.world.rank == 0:
+        steps, *planning = results()["cases"]
+        assert_measured([steps], "ms")
+        assert_measured(planning, "s")
