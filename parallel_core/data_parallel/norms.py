@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.host_syncs import host_list
 from parallel_core.comm.values import fail_together
 from parallel_core.data_parallel.buckets import Bucket
 from parallel_core.data_parallel.copies import Census, Placement, flat_offset
@@ -96,7 +97,7 @@ def _counted_grads(each: Placement) -> list[Tensor]:
     first = each.data_group.rank == 0
     if is_dtensor(tensor):
         ranks = tensor.device_mesh  # type: ignore[attr-defined]
-        if sorted(ranks.mesh.flatten().numpy()) != list(each.data_group.ranks):
+        if sorted(host_list(ranks.mesh.flatten())) != list(each.data_group.ranks):
             raise LayoutError(
                 f"{held.name} is a DTensor over {ranks}, but the mesh's data ranks are "
                 f"{list(each.data_group.ranks)}. Call fully_shard on those ranks."
