@@ -18,6 +18,7 @@ from parallel_core.pipeline_parallel.schedule import Action, Schedule
 from parallel_core.pipeline_parallel.simulation import Span, timeline
 
 _TICKS = {"F": 1.0, "I": 1.0, "W": 1.0, "B": 2.0}
+_SLACK = 2.0  # How long after its stamp a send is waited for: at least the longest action.
 
 
 class Message(NamedTuple):
@@ -80,7 +81,7 @@ class Plan:
             # might depend on that action. One that must read a header first would hold the action back.
             early, late = bisect_left(ends, batch[0].stamp), bisect_left(starts, batch[0].stamp)
             # By this gap the receiver has surely posted, so waiting for a send, to free it, costs nothing.
-            needed = bisect_left(starts, batch[0].stamp + _TICKS["B"])
+            needed = bisect_left(starts, batch[0].stamp + _SLACK)
             for message in batch:
                 sending, header = message.source == rank, headers and message.forward
                 if header:

@@ -106,7 +106,7 @@ def test_two_calls_give_the_gradients_of_one_and_tied_copies_stay_identical(make
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
-    copies = gather_values(model.embedding.weight.tolist() if hasattr(model, "embedding") else None, mesh.pp)
+    copies = gather_values(model.embedding.weight.tolist() if model.embedding is not None else None, mesh.pp)
     assert copies[0] == copies[-1]
     assert copies[1:-1] == [None] * (WORLD - 2)
 
@@ -145,7 +145,7 @@ def test_the_distributed_optimizer_takes_the_steps_of_plain_adamw(make_mesh, tp,
             each.zero_grad()
         assert optimizer.grad_norm == pytest.approx(norm.item(), rel=1e-10)
     assert_exact(pc.full_state_dict(model), {name: tensor.detach() for name, tensor in weights.items()})
-    if hasattr(model, "embedding") and schedule != "v_half":
+    if model.embedding is not None and schedule != "v_half":
         first, last = gather_values(model.embedding.weight.tolist(), mesh.pp)
         assert first == last
 

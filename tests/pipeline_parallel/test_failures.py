@@ -1,3 +1,6 @@
+import threading
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -124,3 +127,24 @@ def test_ddp_is_refused(group):
     stage = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
     with pytest.raises(pc.ConfigError, match="DistributedOptimizer"):
         pp.Pipeline({group.rank: stage}, group=group)
+
+
+@pytest.mark.world(2)
+def test_a_rank_that_is_stuck_elsewhere_does_not_hide_the_error(group, shared_path, monkeypatch):
+    monkeypatch.setattr("parallel_core.pipeline_parallel.executor._GRACE", 0.05)
+    pipeline, before = pipeline_of(chain(2, Faulty), group, shapes=declared), set(threading.enumerate())
+
+    def stuck(*_):
+        while not (shared_path / "raised").exists():
+            time.sleep(0.01)
+
+    if group.rank:
+        pipeline.stages["1"].register_forward_pre_hook(stuck)
+    else:
+        pipeline.stages["0"].fault = "forward"
+    message = "Rank 0 raised ZeroDivisionError" if group.rank else "Other ranks are still in this step"
+    with pytest.raises((pc.CommError, ZeroDivisionError), match=message):
+        pipeline.step(microbatches(3)[2:])
+    (shared_path / "raised").touch()
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
