@@ -77,7 +77,7 @@ def begin(folder: Path, identity: str) -> None:
         _draft(folder, identity).touch(exist_ok=False)
 
 
-def _appears(path: Path) -> bool:
+def appears(path: Path) -> bool:
     deadline = time.monotonic() + _PATIENCE
     while not path.exists():
         if time.monotonic() > deadline:
@@ -90,7 +90,7 @@ def _appears(path: Path) -> bool:
 
 
 def require_shared(folder: Path, identity: str) -> None:
-    if not _appears(_draft(folder, identity)):
+    if not appears(_draft(folder, identity)):
         raise CheckpointError(
             f"{folder} is not the folder that rank 0 is saving to. Give every rank the same path, on a file "
             "system that they share."
@@ -105,7 +105,7 @@ def next_time(folder: Path) -> int:
 def commit(folder: Path, manifest: Manifest) -> None:
     """On rank 0, once every shard is durable: make the folder this checkpoint."""
     for file in manifest.files:
-        _appears(folder / file.name)
+        appears(folder / file.name)
         with open_shard(folder, file):
             pass
     draft = _draft(folder, manifest.id)

@@ -62,7 +62,7 @@ class ShardFile(NamedTuple):
 
 @dataclass
 class Index:
-    """Where tensors lie. Those that are cut and placed alike share a tiling, which keeps large jobs' manifests small."""
+    """Where tensors lie. Those that are cut and placed alike share a tiling, which keeps manifests small."""
 
     tensors: dict[str, TensorInfo]
     tiling_of: dict[str, int]

@@ -61,17 +61,15 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class TensorFile:
-    """A new safetensors file. Append the tensors in the order of `keys`, then call `finish`.
+    """A new safetensors file. Append the tensors in their `order`, then call `finish`.
 
     The header is written last, so its metadata may change as long as its length does not.
     """
 
     def __init__(self, path: Path, tensors: Mapping[str, TensorInfo], metadata: dict[str, str]) -> None:
         self.path, self.metadata = path, metadata
-        # Wide types come first, which leaves every tensor aligned with no padding between them.
-        self.keys = sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize)
         self._entries, offset = {}, 0
-        for key in self.keys:
+        for key in self.order(tensors):
             dtype, shape = tensors[key]
             end = offset + math.prod(shape) * dtype.itemsize
             self._entries[key] = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [offset, end]}
@@ -84,6 +82,11 @@ class TensorFile:
             )
         with writing(path):
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    @staticmethod
+    def order(tensors: Mapping[str, TensorInfo]) -> list[str]:
+        """Wide types come first, which leaves every tensor aligned with no padding between them."""
+        return sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize)
 
     def _header(self) -> bytes:
         text = json.dumps({"__metadata__": self.metadata, **self._entries}, separators=(",", ":")).encode()
@@ -128,7 +131,7 @@ def write_shard(path: Path, pieces: Mapping[str, Tensor], advance: Callable[[int
     infos = {key: TensorInfo(tensor.dtype, tuple(tensor.shape)) for key, tensor in pieces.items()}
     file = TensorFile(path, infos, {"block_bytes": str(BLOCK_BYTES), **metadata})
     try:
-        for key in file.keys:
+        for key in file.order(infos):
             checksums = _BlockChecksums()
             for chunk in byte_chunks(pieces[key]):
                 checksums.update(chunk)

@@ -1,0 +1,249 @@
+"""A sharded model's weights under Hugging Face's keys, as a folder or one whole tensor at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import secrets
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core.comm.collectives import broadcast
+from parallel_core.comm.values import fail_together
+from parallel_core.dist_checkpointing import folders
+from parallel_core.dist_checkpointing.coordinator import announce
+from parallel_core.dist_checkpointing.gathering import Gatherer
+from parallel_core.dist_checkpointing.manifest import TensorInfo
+from parallel_core.dist_checkpointing.progress import Progress, Report
+from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunks, writing
+from parallel_core.errors import CheckpointError, ConfigError, require_choice, require_positive
+from parallel_core.logical import logical_modules
+from parallel_core.models.huggingface.writers import carried_over, write_config
+from parallel_core.models.staged import StagedModel
+
+_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json|\.[0-9a-f]{16}\.partial)?")
+
+
+class _Export:
+    """Constructing one is collective. Nothing is gathered until `tensor` is called."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None, model_type: str | None) -> None:
+        core: Any = next((m for n, m in logical_modules(model) if not n and isinstance(m, StagedModel)), None)
+        if core is None:
+            raise ConfigError(
+                f"Only a model from build or from_pretrained has a Hugging Face form, and this is a "
+                f"{type(model).__name__}. Save other modules with dist_checkpointing."
+            )
+        require_choice("dtype", dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
+        self.model, self.world, self._device = core, core.mesh.world, core._device()
+        self._gatherer = Gatherer(core, self.world, self._device)
+        self.config, self._family, self.left_out = write_config(
+            core.config, self._gatherer.tensors, model_type
+        )
+        self._names: dict[str, list[str]] = defaultdict(list)
+        for name in sorted(self._gatherer.tensors, key=_in_order):
+            self._names[self._family.locate(name).key].append(name)
+        for twin, key in self._family.twins.items():
+            # transformers ties the two names of an output bias only in a model whose embeddings are tied.
+            if twin.endswith(".bias") and key in self._names and not core.config.tie_embeddings:
+                self._names[twin] = self._names[key]
+        self.tensors = {}
+        for key, (name, *_) in self._names.items():
+            (own, (rows, *rest)), stored = self._gatherer.tensors[name], self._family.locate(name)
+            shape = (rows * stored.parts, *rest)[:: -1 if stored.transposed else 1]
+            self.tensors[key] = TensorInfo(dtype or own, shape)
+
+    def empty(self, key: str) -> Tensor:
+        return torch.empty(self.tensors[key].shape, dtype=self.tensors[key].dtype, device=self._device)
+
+    def tensor(self, key: str, to: int) -> Tensor | None:
+        """Collective. The whole tensor of a key, on the rank `to`."""
+        whole = self.empty(key) if self.world.rank == to else None
+        for name in self._names[key]:
+            stored, place = self._family.locate(name), None
+            if whole is not None:
+                place = (whole.t() if stored.transposed else whole).chunk(stored.parts)[stored.part]
+            self._gatherer.gather(name, to, place)
+        return whole
+
+
+def _in_order(name: str) -> list[Any]:
+    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def pretrained_weights(
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    rank: int | None = None,
+    model_type: str | None = None,
+) -> Iterator[tuple[str, Tensor]]:
+    """Collective. Yield what `save_pretrained` would write, as keys with whole tensors on the model's device.
+
+    Each tensor is gathered when it is asked for, into new memory, so every rank must run the iterator to its
+    end, with no step of the optimizer in between.
+
+    Args:
+        model: As for `save_pretrained`.
+        dtype: As for `save_pretrained`.
+        rank: The one global rank that gets the tensors; the others' iterators yield nothing. By default all do.
+        model_type: As for `save_pretrained`.
+    """
+    export = _Export(model, dtype, model_type)
+    if rank is not None and rank not in export.world.ranks:
+        raise ConfigError(f"rank={rank!r} is none of the model's {export.world.size} ranks.")
+    to = 0 if rank is None else export.world.ranks.index(rank)
+
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        for key in export.tensors:
+            whole = export.tensor(key, to)
+            if rank is None:
+                whole = broadcast(export.empty(key) if whole is None else whole, export.world).wait()
+            if whole is not None:
+                yield key, whole
+
+    return weights()
+
+
+def save_pretrained(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    model_type: str | None = None,
+    max_file_bytes: int = 4 << 30,
+    progress: Report | None = None,
+) -> None:
+    """Collective. Write a folder that `transformers` and `from_pretrained` load, from any layout.
+
+    Ranks take the files in turn, and hold one whole tensor at a time. Options that would change the logits and
+    that the family can't express are refused; those that act only in training are left out with a warning. A
+    loaded model keeps its token ids, labels and `generation_config.json`. The tokenizer is not written. Weights
+    that are in the folder are replaced once all the new ones are on the disk. If one rank fails, all raise.
+
+    Args:
+        model: One from `build` or `from_pretrained`, which may be compiled or wrapped.
+        folder: A folder that every rank sees.
+        dtype: The type to store; by default the model's.
+        model_type: The family, such as `"qwen2"`. By default the one that was loaded, or the first that fits.
+        max_file_bytes: Start a new file before one grows past this.
+        progress: Called with the bytes done and the bytes in all. By default rank 0 writes a line to stderr
+            every 10 seconds.
+    """
+    require_positive(max_file_bytes=max_file_bytes)
+    export = _Export(model, dtype, model_type)
+    world, suffix = export.world, f".{announce(secrets.token_hex(8), export.world)}.partial"
+    if export.left_out and world.rank == 0:
+        lost = ", ".join(export.left_out)
+        warnings.warn(
+            f"{export.config['model_type']} has no {lost}, which acts only in training.", stacklevel=2
+        )
+    sizes = {key: math.prod(shape) * kind.itemsize for key, (kind, shape) in export.tensors.items()}
+    files = _pack(sizes, max_file_bytes)
+    with fail_together(world):
+        path = folders.as_path(folder)
+        folders.make_folder(path)
+    advance = Progress(f"Saving {path}", sum(sizes.values()), progress, world.rank)
+    try:
+        for number, (name, keys) in enumerate(files.items()):
+            _write(export, path / (name + suffix), keys, number % world.size, advance)
+        with fail_together(world), writing(path):
+            if world.rank == 0:
+                _publish(path, files, suffix, _json_files(export, files, sum(sizes.values())))
+    except BaseException:
+        with suppress(OSError):
+            for draft in path.glob(f"*{suffix}"):
+                draft.unlink(missing_ok=True)
+        raise
+
+
+def _pack(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
+    groups, room = list[list[str]](), -1
+    for key, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(key)
+        room -= size
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {
+        f"model-{number:05}-of-{len(groups):05}.safetensors": keys for number, keys in enumerate(groups, 1)
+    }
+
+
+def _write(export: _Export, path: Path, keys: list[str], owner: int, advance: Progress) -> None:
+    """An owner that has failed goes on gathering to the end of its file, so that the ranks stay in step."""
+    infos, file, failure = {key: export.tensors[key] for key in keys}, None, None
+    with fail_together(export.world):
+        if export.world.rank == owner:
+            file = TensorFile(path, infos, {"format": "pt"})
+    try:
+        for key in TensorFile.order(infos):
+            whole = export.tensor(key, owner)
+            try:
+                if file is not None and whole is not None and failure is None:
+                    for chunk in byte_chunks(whole):
+                        file.append(chunk)
+                advance(math.prod(infos[key].shape) * infos[key].dtype.itemsize)
+            except Exception as error:
+                failure = error
+        with fail_together(export.world):
+            if failure is not None:
+                raise failure
+            if file is not None:
+                file.finish()
+    finally:
+        if file is not None:
+            file.close()
+
+
+def _json_files(export: _Export, files: dict[str, list[str]], total: int) -> dict[str, Any]:
+    source, tokens = export.model.source_files, export.model.special_tokens
+    dtype = str(next(iter(export.tensors.values())).dtype).removeprefix("torch.")
+    # Left unsaid, token ids would take the family's defaults, which may lie outside this vocabulary.
+    unsaid = {} if source else {"bos_token_id": None, "eos_token_id": None}
+    if export.config.get("is_encoder_decoder"):
+        unsaid = {"decoder_start_token_id": 0}
+    config = unsaid | tokens | carried_over(source.get("config.json", {})) | export.config
+    written = {"config.json": config | {"dtype": dtype, "torch_dtype": dtype}}
+    if generation := source.get("generation_config.json"):
+        written["generation_config.json"] = generation | tokens
+    else:
+        written["config.json"] |= {key: value for key, value in tokens.items() if key not in export.config}
+    if len(files) > 1:
+        weight_map = {key: name for name, keys in files.items() for key in keys}
+        written[_INDEX] = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    return written
+
+
+def _publish(folder: Path, files: dict[str, list[str]], suffix: str, texts: dict[str, Any]) -> None:
+    """The config goes first and comes back last, so no reader takes a mix of old and new files for a model."""
+    for name in files:
+        if not folders.appears(folder / (name + suffix)):
+            raise CheckpointError(
+                f"Rank 0 does not see the {name} that another rank wrote to {folder}. Give every rank the same "
+                "path, on a file system that they share."
+            )
+    for name, values in texts.items():
+        with open(folder / (name + suffix), "w", encoding="utf-8") as stream:
+            stream.write(json.dumps(values, indent=2, sort_keys=True) + "\n")
+            stream.flush()
+            os.fsync(stream.fileno())
+    (folder / "config.json").unlink(missing_ok=True)
+    for name in os.listdir(folder):
+        if _WEIGHT_FILES.fullmatch(name) and not name.endswith(suffix):
+            os.unlink(folder / name)
+    for name in sorted([*files, *texts], key="config.json".__eq__):
+        os.replace(folder / (name + suffix), folder / name)
+    folders.sync_folder(folder)
