@@ -62,6 +62,9 @@ class Family:
                 renamed[key] = renamed.pop(twin)
         return renamed
 
+    def has(self, name: str) -> bool:
+        return re.sub(r"\d+", "#", name.rpartition(".")[0]) in self.modules
+
     def locate(self, name: str) -> Stored:
         """Where the logical tensor `name` is stored."""
         module, _, leaf = name.rpartition(".")
