@@ -11,7 +11,7 @@ from parallel_core.models.huggingface.family import ACTIVATIONS, Family, Stored
 from parallel_core.models.huggingface.settings import Settings
 
 # Our field: their key, and its default.
-_BERT_FIELDS = {
+BERT_FIELDS = {
     "vocab_size": ("vocab_size", 30522),
     "hidden": ("hidden_size", 768),
     "layers": ("num_hidden_layers", 12),
@@ -24,7 +24,7 @@ _BERT_FIELDS = {
     "hidden_dropout": ("hidden_dropout_prob", 0.1),
     "attention_dropout": ("attention_probs_dropout_prob", 0.1),
 }
-_T5_FIELDS = {
+T5_FIELDS = {
     "vocab_size": ("vocab_size", 32128),
     "hidden": ("d_model", 512),
     "layers": ("num_layers", 6),
@@ -44,7 +44,7 @@ def _bert(settings: Settings, *, post_norm: bool) -> dict[str, Any]:
     settings.fixed(position_embedding_type="absolute", is_decoder=False)
     settings.get("classifier_dropout")
     return {
-        **{ours: settings.get(*theirs) for ours, theirs in _BERT_FIELDS.items()},
+        **{ours: settings.get(*theirs) for ours, theirs in BERT_FIELDS.items()},
         "activation": settings.pick("hidden_act", "gelu", ACTIVATIONS),
         "pad_id": settings.values.get("pad_token_id", 0),
         "post_norm": post_norm,
@@ -63,7 +63,7 @@ def _bert_heads(config: BertConfig, keys: Collection[str]) -> dict[str, Any]:
 def _t5(settings: Settings) -> dict[str, Any]:
     for key in ("n_positions", "classifier_dropout", "initializer_factor"):
         settings.get(key)
-    fields = {ours: settings.get(*theirs) for ours, theirs in _T5_FIELDS.items()}
+    fields = {ours: settings.get(*theirs) for ours, theirs in T5_FIELDS.items()}
     # For historical reasons "gated-gelu" means the tanh form.
     forms = {f"gated-{name}": (True, name) for name in ACTIVATIONS} | {"gated-gelu": (True, "gelu_new")}
     gated, name = settings.pick(
