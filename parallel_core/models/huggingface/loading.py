@@ -58,11 +58,11 @@ def from_pretrained(
     mesh = check_mesh(mesh)
     with fail_together(mesh.world):
         folder = Folder(name_or_folder, revision)
-        values = folder.config()
+        values, generation = folder.config(), folder.json("generation_config.json") or {}
         files = _Files(folder, *read_config(values))
         stored_config, tokens = (
             files.config,
-            special_tokens(values, folder.json("generation_config.json") or {}),
+            special_tokens(values, generation),
         )
         fields = {field.name for field in dataclasses.fields(stored_config)}
         config = dataclasses.replace(
@@ -83,6 +83,7 @@ def from_pretrained(
                 files.load(box, box.view(entry.tensor.detach()), seed)
     seed_dropout(model, seed)
     model.special_tokens = tokens
+    model.source_files = {"config.json": values, "generation_config.json": generation}
     return model.eval()
 
 
