@@ -153,6 +153,14 @@ def init_mesh(
     return _build(np.arange(world).reshape(pp, -1, cp, tp), ep, expert_tp, chosen, limit)
 
 
+def check_mesh(mesh: object) -> Mesh:
+    if not isinstance(mesh, Mesh | None):
+        raise LayoutError(
+            f"mesh is {mesh!r}. Pass one from pc.init_mesh or pc.Mesh.from_device_mesh, or None."
+        )
+    return mesh or Mesh.single()
+
+
 def _shut_down() -> None:
     # NCCL's shutdown waits for the other ranks. After an uncaught exception they are inside a collective,
     # and the launcher ends them only once this rank has exited.

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from parallel_core.errors import ConfigError, LayoutError
+from parallel_core.errors import ConfigError
 from parallel_core.initialization import initialize
-from parallel_core.mesh import Mesh
+from parallel_core.mesh import Mesh, check_mesh
 from parallel_core.models.bert import Bert
 from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
@@ -63,14 +63,6 @@ def build(
     if device.type != "meta":
         initialize(model, seed=seed, device=device)
     return model
-
-
-def check_mesh(mesh: object) -> Mesh:
-    if not isinstance(mesh, Mesh | None):
-        raise LayoutError(
-            f"mesh is {mesh!r}. Pass one from pc.init_mesh or pc.Mesh.from_device_mesh, or None."
-        )
-    return mesh or Mesh.single()
 
 
 def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, options: dict[str, Any]) -> Model:
