@@ -12,7 +12,7 @@ from parallel_core.backends.activation import Activation
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.differentiable import gather_tokens, scatter_tokens
-from parallel_core.errors import ConfigError, InputError
+from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.group import Group, GroupLike
 from parallel_core.moe.dispatcher import TokenDispatcher
 from parallel_core.moe.experts import Experts
@@ -175,6 +175,7 @@ class MoE(nn.Module):
     def _forward(
         self, x: Tensor, mask: Tensor | None, ids: Tensor | None, sequences: int | None
     ) -> MoEOutput:
+        self._check_ddp()
         if x.ndim not in (2, 3):
             raise InputError(f"The input has shape {list(x.shape)}. Give it two or three dimensions.")
         check_operand(mask, x.shape[:-1], x, what="padding_mask", dtypes=(torch.bool,))
@@ -213,6 +214,18 @@ class MoE(nn.Module):
         return MoEOutput(
             output + shared[0] if shared else output, aux_loss_sum, routing.tokens_per_expert, dropped
         )
+
+    def _check_ddp(self) -> None:
+        """DDP's one group is `expert_dp` too only if the experts are spread over exactly the tp ranks."""
+        ddp = nn.parallel.DistributedDataParallel._active_ddp_module
+        spread = self.experts.group.size * self.experts.expert_tp_group.size
+        if ddp is None or spread == self.tp_group.size:
+            return
+        if any(weight is self.experts.up_weight for weight in ddp._module_parameters):
+            raise LayoutError(
+                f"With ep × expert_tp = {spread} and tp = {self.tp_group.size}, DDP treats the wrong ranks' experts "
+                "as copies. Build the model again without it, and use data_parallel.DistributedOptimizer."
+            )
 
     def _rows_as_sequences(self, x: Tensor) -> tuple[Tensor, int]:
         if not self.batch_first:
