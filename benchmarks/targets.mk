@@ -37,6 +37,10 @@ BENCHMARKS += bench-pipeline
 bench-pipeline:
 	$(TOGETHER) benchmarks.pipeline $(ARGS)
 
+BENCHMARKS += bench-data-parallel
+bench-data-parallel:
+	$(TOGETHER) benchmarks.data_parallel $(ARGS)
+
 # One at a time, even under make -j. A failure does not stop the others.
 bench:
 	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(BENCHMARKS)
