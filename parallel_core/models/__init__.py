@@ -7,6 +7,7 @@ from parallel_core.models.decoder import Decoder
 from parallel_core.models.generation import Generation, generate
 from parallel_core.models.huggingface.loading import from_pretrained
 from parallel_core.models.mixture import MoEConfig
+from parallel_core.models.onnx_export import export_onnx
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.t5 import T5
 
@@ -21,6 +22,7 @@ __all__ = [
     "ModelOutput",
     "T5Config",
     "build",
+    "export_onnx",
     "from_pretrained",
     "generate",
 ]

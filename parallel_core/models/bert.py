@@ -14,7 +14,7 @@ from parallel_core.backends.activation import activate
 from parallel_core.declared import DeclaredModule
 from parallel_core.errors import InputError
 from parallel_core.models.config import BertConfig
-from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.output import ModelOutput, amended, predict
 from parallel_core.models.parts import Dense, Parts, dropped, learned_positions
 from parallel_core.models.staged import Carried, StagedModel, Unit
 from parallel_core.models.tokens import IGNORED, Tokens
@@ -152,19 +152,19 @@ class Bert(StagedModel):
             output = predict(features, head, tokens, **options)
         if call.hidden_states:
             whole = tp.gather_tokens(hidden, self._layout.token_group)
-            output = output._replace(hidden_states=tokens.unflatten(whole))
+            output = amended(output, hidden_states=tokens.unflatten(whole))
         if config.pooler:
-            output = output._replace(pooled=self.pooler(self._first_tokens(hidden, tokens)).tanh())
+            output = amended(output, pooled=self.pooler(self._first_tokens(hidden, tokens)).tanh())
         if config.pair_head:
-            output = output._replace(pair_logits=self.pair_head(output.pooled))
+            output = amended(output, pair_logits=self.pair_head(output.pooled))
         if call.pair_targets is None or output.pair_logits is None:
             return output
         loss = cross_entropy(output.pair_logits, call.pair_targets.to(hidden.device), reduction="none")
         if tokens.targets is None:
-            return output._replace(loss_sum=loss.new_zeros(()), aux_loss_sum=loss.sum())
+            return amended(output, loss_sum=loss.new_zeros(()), aux_loss_sum=loss.sum())
         wanted = F.pad(tokens.targets.flatten() != IGNORED, (0, tokens.filler))
         counts = torch.cat([batch.sum(1) for batch in tokens.sequences.batches(wanted, tokens.runs)])
-        return output._replace(aux_loss_sum=(loss * counts).sum())
+        return amended(output, aux_loss_sum=(loss * counts).sum())
 
     def _first_tokens(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         """`[sequences, hidden]` on every rank. Only those rows are sent."""

@@ -25,7 +25,7 @@ def _check_fields(config: Config) -> None:
             require_choice(name, value, (False, True))
         elif entry.type == "float":
             most = 1 if name.endswith("dropout") else math.inf
-            if not isinstance(value, int | float) or not 0 <= value <= most:
+            if not isinstance(value, int | float) or not 0 <= value <= most or value == math.inf:
                 raise ConfigError(f"{name} must be a number from 0 to {most}, but is {value!r}.")
 
 

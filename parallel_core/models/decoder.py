@@ -10,7 +10,7 @@ from torch import Tensor
 from parallel_core import tensor_parallel as tp
 from parallel_core.models import mixture
 from parallel_core.models.config import DecoderConfig
-from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.output import ModelOutput, amended, predict
 from parallel_core.models.parts import Parts, dropped, learned_positions
 from parallel_core.models.staged import Carried, StagedModel, Unit
 from parallel_core.models.tokens import Decoding, Tokens
@@ -89,7 +89,7 @@ class Decoder(StagedModel):
         if index == 0:
             return {"hidden": self._embed(call)}
         if index > self.config.layers:
-            return self._predict(carried["hidden"], call)._replace(**mixture.statistics(carried))
+            return amended(self._predict(carried["hidden"], call), **mixture.statistics(carried))
         return mixture.carry(carried, self.layers[str(index - 1)](carried["hidden"], call.sequences))
 
     def _embed(self, tokens: Tokens) -> Tensor:

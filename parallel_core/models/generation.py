@@ -120,14 +120,11 @@ def generate(
         for step in range(max_new_tokens):
             if step:
                 found = run(request.next_call(found["tokens"]))
-            # Passes made only to keep other ranks company are no part of this rank's result.
-            if lockstep and not running.any():
-                if not _any(running, lockstep):
-                    break
-                continue
-            sequences.append(found["tokens"].masked_fill(~running, pad)[:, None])
-            if log_probs:
-                scores.append(found["scores"].masked_fill(~running, 0)[:, None])
+            # A pass made only to keep other ranks company is no part of this rank's result.
+            if not lockstep or running.any():
+                sequences.append(found["tokens"].masked_fill(~running, pad)[:, None])
+                if log_probs:
+                    scores.append(found["scores"].masked_fill(~running, 0)[:, None])
             running = running & ~torch.isin(found["tokens"], end_ids)
             if ends and not _any(running, lockstep):
                 break

@@ -43,6 +43,11 @@ class ModelOutput(NamedTuple):
     dropped: Tensor | None = None
 
 
+def amended(output: ModelOutput, **fields: Tensor | None) -> ModelOutput:
+    """`output._replace`, whose result torch 2.11's compiler can't return."""
+    return ModelOutput(*[fields.get(name, output[index]) for index, name in enumerate(ModelOutput._fields)])
+
+
 def predict(
     hidden: Tensor,
     head: nn.Module,
@@ -54,6 +59,11 @@ def predict(
     bias: Tensor | None = None,
 ) -> ModelOutput:
     """Apply the output layer, which is a column-parallel linear or the embedding that it is tied to."""
+    # An adapter around a tied embedding changes the lookup, and leaves the output layer its table.
+    for part in head.modules():
+        if isinstance(part, tp.VocabParallelEmbedding) and part.embedding_dim == hidden.shape[-1]:
+            head = part
+            break
     # An adapter or a hook on the output layer must see its call, at the price of holding local logits.
     fused = isinstance(head, tp.VocabParallelEmbedding) or is_untouched(head, tp.ColumnParallelLinear)
     weight: Tensor = head.weight if fused else hidden  # type: ignore[assignment]
@@ -92,4 +102,4 @@ def predict(
     else:
         loss = tp.cross_entropy(local_logits(hidden), targets, **options)
     log_probs = tokens.unflatten(0 - loss) if tokens.log_probs else None
-    return output._replace(loss_sum=loss.sum(), aux_loss_sum=loss.new_zeros(()), log_probs=log_probs)
+    return amended(output, loss_sum=loss.sum(), aux_loss_sum=loss.new_zeros(()), log_probs=log_probs)

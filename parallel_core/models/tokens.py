@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core.comm.host_syncs import host_list
 from parallel_core.errors import InputError
 from parallel_core.transformer.cache import Cache
 from parallel_core.transformer.sequences import Run, Sequences
@@ -62,9 +63,16 @@ class Tokens:
             raise InputError("log_probs=True gives the log-probabilities of targets. Pass targets too.")
         self.shape = (input_ids.shape[0], input_ids.shape[1])
         self.filler = -input_ids.numel() % shards
-        self.ids = F.pad(input_ids.to(device, non_blocking=True).flatten(), (0, self.filler))
-        self.targets = None if targets is None else targets.to(device, non_blocking=True)
+        non_blocking = device.type != "cpu"  # Towards the host, such a copy could be read before it ends.
+        self.ids = F.pad(input_ids.to(device, non_blocking=non_blocking).flatten(), (0, self.filler))
+        self.targets = None if targets is None else targets.to(device, non_blocking=non_blocking)
         self.log_probs = log_probs
+        if (
+            attention_mask is not None
+            and attention_mask.shape == input_ids.shape
+            and _hides_nothing(attention_mask)
+        ):
+            attention_mask = None
         dense = attention_mask is not None and attention_mask.ndim > 2
         if attention_mask is not None and attention_mask.ndim == 3:
             attention_mask = attention_mask[:, None]
@@ -96,3 +104,9 @@ class Tokens:
     def unflatten(self, x: Tensor) -> Tensor:
         """`[tokens, ...]` as `[batch, seq, ...]`."""
         return (x[: -self.filler] if self.filler else x).unflatten(0, self.shape)
+
+
+def _hides_nothing(mask: Tensor) -> bool:
+    """Any mask rules out the fastest attention kernel. One on the host can be looked at with no stall."""
+    readable = mask.is_cpu and type(mask) is Tensor and not torch.compiler.is_compiling()
+    return readable and host_list((mask == 1).all())

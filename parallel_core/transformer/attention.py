@@ -167,12 +167,17 @@ class Attention(nn.Module):
                 outputs.append(scores.explicit(*args))
 
         def merge(*batches: Tensor) -> Tensor:
-            joined = sequences.join([batch.transpose(1, 2) for batch in batches], tokens)
+            seen = [
+                batch if mask.blind is None else batch.masked_fill(mask.blind, 0)
+                for batch, mask in zip(batches, run_masks, strict=True)
+            ]
+            joined = sequences.join([batch.transpose(1, 2) for batch in seen], tokens)
             return joined.flatten(-2).contiguous()
 
         merged = merge(*outputs)
         # Fused attention keeps its own output. Where merging had to copy that, do not keep the copy as well.
         copied = sequences.layout == "sbhd" or len(runs) > 1 or merged.numel() != outputs[0].numel()
+        copied = copied or run_masks[0].blind is not None
         with recompute.rebuilt(copied, merged, merge, *outputs):
             return self.out(merged)
 

@@ -164,7 +164,7 @@ class Block(nn.Module):
             x = _add_and_norm(self.mlp_norm, self.mlp_dropout, hidden, x, mine, False)[0]
         else:
             x = self.mlp_dropout(hidden, mine, residual=x)
-        return out._replace(output=x) if isinstance(out, MoEOutput) else x
+        return MoEOutput(x, *out[1:]) if isinstance(out, MoEOutput) else x
 
     def _feed_forward(self, x: Tensor, sequences: Sequences, keys: Tensor | None) -> Tensor | MoEOutput:
         # Looked for in each call, since the mlp may have been wrapped or replaced.

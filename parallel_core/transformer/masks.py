@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -16,19 +17,28 @@ from parallel_core.transformer.sequences import Memory, Run, Sequences
 class Mask(NamedTuple):
     """For one run of sequences. The tensors broadcast to `[count, local heads, queries, keys]`.
 
-    `causal` is set only where it says everything, which lets attention take its fastest kernel.
+    `causal` is set only where it says everything, which lets attention take its fastest kernel. `blind`
+    marks queries that may attend to nothing, where the caller must set the output to zero.
     """
 
     causal: bool = False
     allowed: Tensor | None = None
     bias: Tensor | None = None
+    may_be_blind: bool = False
+    blind: Tensor | None = None
 
     def additive(self, dtype: torch.dtype) -> Mask:
         """All in `bias`, as fused attention wants. From a boolean mask, every layer would save its own."""
-        if self.allowed is None:
-            return self
-        blocked = torch.zeros_like(self.allowed, dtype=dtype).masked_fill_(~self.allowed, -torch.inf)
-        return Mask(bias=blocked if self.bias is None else blocked + self.bias)
+        bias = self.bias
+        if self.allowed is not None:
+            blocked = torch.zeros_like(self.allowed, dtype=dtype).masked_fill_(~self.allowed, -torch.inf)
+            bias = blocked if bias is None else blocked + bias
+        if bias is None or not self.may_be_blind:
+            return Mask(self.causal, bias=bias)
+        # Some fused kernels, and ONNX, turn a row of -inf into NaN. Such a row is opened, and zeroed afterwards.
+        blind = (bias == -torch.inf).all(-1, keepdim=True)
+        with torch.autograd.graph.saved_tensors_hooks(_same, _same) if _shared(bias) else nullcontext():
+            return Mask(bias=bias.masked_fill(blind, 0), blind=blind)
 
 
 class Heads(NamedTuple):
@@ -58,6 +68,8 @@ def for_self_attention(
 
     masks = []
     for run, allowed, prefix in zip(runs, real, prefixes, strict=True):
+        # A token that is being generated always sees itself.
+        may_be_blind = given is not None or (allowed is not None and not past)
         bias = _corner(sequences.position_bias, heads, run.length, past + run.length, like)
         if given is not None and given.dtype == torch.bool:
             allowed = _both(allowed, given)
@@ -70,7 +82,7 @@ def for_self_attention(
             index = torch.arange(past + run.length, device=device)
             sees = (index <= index[past:, None])[None, None]
             allowed = _both(allowed, sees if prefix is None else sees | (index < prefix[:, None, None, None]))
-        masks.append(Mask(False, allowed, bias))
+        masks.append(Mask(False, allowed, bias, may_be_blind))
     return masks
 
 
@@ -80,9 +92,23 @@ def for_cross_attention(
     """One mask for each pair of runs. `tokens` is the shape of the memory's."""
     real = _real_keys(memory.sequences, tokens, key_runs, like.device)
     return [
-        Mask(False, allowed, _corner(memory.position_bias, heads, run.length, keys.length, like))
+        Mask(
+            False,
+            allowed,
+            _corner(memory.position_bias, heads, run.length, keys.length, like),
+            allowed is not None,
+        )
         for run, keys, allowed in zip(runs, key_runs, real, strict=True)
     ]
+
+
+def _shared(bias: Tensor) -> bool:
+    """A learned bias's graph serves all layers, so it must not be saved in the first one's checkpoint."""
+    return bias.requires_grad and not torch.compiler.is_compiling()
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _both(first: Tensor | None, second: Tensor) -> Tensor:

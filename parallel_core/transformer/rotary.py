@@ -48,8 +48,14 @@ class Rotary:
 
     def __post_init__(self) -> None:
         require_choice("scaling", self.scaling, ("none", "linear", "llama3", "yarn"))
-        if not (self.theta > 1 and self.factor > 0 and 0 < self.slow_turns < self._fast_turns):
-            raise ConfigError(f"Rotary needs theta > 1, factor > 0 and 0 < slow_turns < fast_turns: {self}.")
+        if not (
+            1 < self.theta < math.inf
+            and 0 < self.factor < math.inf
+            and 0 < self.slow_turns < self._fast_turns
+        ):
+            raise ConfigError(
+                f"Rotary needs finite theta > 1, factor > 0 and 0 < slow_turns < fast_turns: {self}."
+            )
         if self.scaling == "none" and self.factor != 1:
             raise ConfigError(f"factor={self.factor} would have no effect. Choose a scaling too.")
         if self.dynamic_ntk and self.scaling != "none":
@@ -99,6 +105,8 @@ class Rotary:
             )
             pairs = torch.arange(head_dim // 2, dtype=torch.float64, device=positions.device)
             frequencies = frequencies * stretch.double() ** (-2 * pairs / max(head_dim - 2, 1))
+        if torch.compiler.is_exporting():  # Few ONNX runtimes have a float64 cosine.
+            frequencies = frequencies.to(torch.promote_types(dtype, torch.float32))
         angles = positions[..., None] * frequencies
         magnitude = self.magnitude or (1 + 0.1 * math.log(max(self.factor, 1)) * (self.scaling == "yarn"))
         dtype = torch.promote_types(dtype, torch.float32)

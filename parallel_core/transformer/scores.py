@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import parallel_kernels as kernels
+from parallel_core.group import Group
+from parallel_core.randomness import derive_key, draw_seed
+
+_WITH_MASKS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def fused(
@@ -18,9 +26,28 @@ def fused(
     if groups > 1 and q.is_cuda and (bias is not None or q.element_size() > 2):
         # Only the flash kernel reads grouped heads, and it takes neither; torch would fall back to scores.
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
-    return F.scaled_dot_product_attention(
-        q, k, v, bias, dropout_p=p, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    # cuDNN's kernel has given NaN gradients for masked rows whose scores are all very negative.
+    kernel = sdpa_kernel(_WITH_MASKS) if bias is not None and q.is_cuda else nullcontext()
+    stream = _own_stream(q.device) if p and not torch.compiler.is_compiling() else nullcontext()
+    with kernel, stream:
+        return F.scaled_dot_product_attention(
+            q, k, v, bias, dropout_p=p, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+
+
+@contextmanager
+def _own_stream(device: torch.device) -> Iterator[None]:
+    """Ranks are often seeded alike, and would then drop the same weights in different heads and samples."""
+    key = derive_key(draw_seed(), f"attention/{Group().ranks[0]}")
+    generator = (
+        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     )
+    state = generator.get_state()
+    generator.manual_seed(key)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
 
 
 def explicit(

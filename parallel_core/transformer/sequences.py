@@ -83,14 +83,14 @@ class Sequences:
             raise InputError(
                 f"mask must be boolean (True = attend) or floating (added), but is {mask.dtype}."
             )
-        if padding_mask is not None and padding_mask.is_floating_point():
-            # Such a mask might be an additive one, in which 0 means the opposite.
+        if padding_mask is not None and padding_mask.dtype != torch.bool:
+            # It might be an additive mask, in which 0 means the opposite, or hold the ids of packed documents.
             valid = ((padding_mask == 0) | (padding_mask == 1)).all()
             try:
                 torch._assert_async(valid, "A padding mask holds only 0 and 1.")
             except RuntimeError as error:
                 raise InputError(
-                    "A padding mask holds 1 at real tokens and 0 elsewhere, nothing else."
+                    "A padding mask holds 1 at real tokens and 0 elsewhere. For packed documents, pass cu_seqlens."
                 ) from error
         self.layout, self.shape = layout, shape
         self.padding_mask, self.prefix_lengths, self.mask = padding_mask, prefix_lengths, mask

@@ -242,3 +242,17 @@ def test_an_axis_that_the_model_can_not_use_is_refused(make_mesh, axis):
 def test_bad_options_are_refused(make, message):
     with pytest.raises(pc.ConfigError, match=message):
         make()
+
+
+def test_an_adapter_around_a_tied_embedding_leaves_the_output_layer_its_table():
+    model, (ids, targets) = build(GPT2), batch()
+    expected = model(ids, targets=targets).loss_sum
+    model.embedding = torch.nn.Sequential(model.embedding)
+    assert_exact(model(ids, targets=targets).loss_sum, expected)
+
+
+def test_a_mask_of_ones_is_dropped_and_one_of_document_ids_is_refused():
+    model, (ids, _) = build(LLAMA), batch(1, 5)
+    assert model._prepare(input_ids=ids, attention_mask=torch.ones_like(ids)).sequences.padding_mask is None
+    with pytest.raises(pc.InputError, match="pass cu_seqlens"):
+        model(ids, torch.tensor([[1, 1, 2, 2, 2]]))

@@ -162,3 +162,21 @@ def test_casting_to_bf16_does_not_degrade_the_angles():
     cos, _ = layer.rotary.tables(torch.tensor([100_001]), 4, torch.bfloat16)
     assert cos.dtype == torch.float32
     assert torch.equal(cos[0], torch.tensor([100_001, 1000.01], dtype=torch.float64).cos().float())
+
+
+def test_no_fused_kernel_is_given_a_row_with_nothing_to_attend_to(monkeypatch):
+    def naive(q, k, v, bias, **options):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", naive)
+    layer, x = Attention(8, 2, out_bias=False, group=None), torch.randn(1, 4, 8, requires_grad=True)
+    out = layer(x, Sequences(padding_mask=torch.tensor([[0, 0, 1, 1]])))
+    out.sum().backward()
+    assert not out[0, :2].any()
+    assert x.grad.isfinite().all()
+
+
+@pytest.mark.world(2)
+def test_fused_dropout_differs_between_ranks_that_were_seeded_alike(mesh):
+    layer, x = Attention(8, 2, dropout=0.5, scores="fused", group=None), torch.randn(1, 16, 8)
+    assert not torch.equal(*tp.gather_tokens(layer(x), mesh.tp))

@@ -60,6 +60,10 @@ def _rotary(settings: Settings, max_positions: int) -> Rotary:
             magnitude = (1 + top * stretch) / (1 + bottom * stretch)
         options |= {"slow_turns": rope.get("beta_slow", 1.0), "fast_turns": rope.get("beta_fast", 32.0)}
         options["magnitude"] = magnitude
+    if any("rope_theta" in part.values and part.get("rope_theta") is None for part in (settings, rope)):
+        raise ConfigError(
+            "The config has rope_theta=null. Give it the model's value, or remove it for 10,000."
+        )
     theta = rope.get("rope_theta", settings.get("rope_theta", 10_000.0))
     if unknown := [key for key in rope.unread() if key != "finetuned"]:
         raise ConfigError(f"{rope.where} has {', '.join(unknown)}, which is not supported with {scaling!r}.")

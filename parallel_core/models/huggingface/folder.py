@@ -21,6 +21,7 @@ class Folder:
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self.source, self.revision = os.fspath(source), revision
+        self._unreachable = ""
         path = Path(source).expanduser()
         self._local = path if path.is_dir() else None
         hub_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
@@ -48,6 +49,8 @@ class Folder:
         except Exception as error:  # Each version of the hub's client has other network errors.
             missing = isinstance(error, hub.errors.EntryNotFoundError)
             if missing and name != "config.json":
+                if isinstance(error, hub.errors.LocalEntryNotFoundError):
+                    self._unreachable = f"The hub could not be reached, and {name} is not in its cache. "
                 return None
             raise CheckpointError(
                 f"{self.source} is no folder here, and its {name} could not be fetched from the hub: {error}"
@@ -102,7 +105,8 @@ class Folder:
         index = self.json(_INDEX)
         if index is None:
             raise CheckpointError(
-                f"{self.source} has neither {_SINGLE} nor {_INDEX}. Pickled weights (.bin) are not read: "
+                f"{self._unreachable}{self.source} has neither {_SINGLE} nor {_INDEX}. "
+                "Pickled weights (.bin) are not read: "
                 "save the model again with transformers, which writes safetensors."
             )
         files = index.get("weight_map")
@@ -118,6 +122,8 @@ class Folder:
                 )
             path = self._find(name)
             if path is None:
-                raise CheckpointError(f"{self.source} has no {name}, which its {_INDEX} lists.")
+                raise CheckpointError(
+                    f"{self._unreachable}{self.source} has no {name}, which its {_INDEX} lists."
+                )
             paths.append(path)
         return paths

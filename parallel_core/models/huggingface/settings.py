@@ -47,6 +47,8 @@ class Settings:
         """The value, with `null` taken as absent."""
         self._read.add(key)
         value = self.values.get(key)
+        if isinstance(value, str) and isinstance(default, int | float):
+            raise ConfigError(f"{self.where} has the text {value!r} for {key}. Write it with no quotes.")
         return default if value is None else value
 
     def need(self, key: str) -> Any:
