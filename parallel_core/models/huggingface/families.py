@@ -8,7 +8,7 @@ from typing import Any
 
 from parallel_core.errors import ConfigError
 from parallel_core.models.config import Config, T5Config
-from parallel_core.models.huggingface import encoders
+from parallel_core.models.huggingface import encoders, mixtures
 from parallel_core.models.huggingface.family import ACTIVATIONS, Family, Stored
 from parallel_core.models.huggingface.settings import Settings
 from parallel_core.transformer.rotary import Rotary
@@ -124,6 +124,15 @@ def _qwen3(settings: Settings) -> dict[str, Any]:
     )
 
 
+def _qwen3_moe(settings: Settings) -> dict[str, Any]:
+    return _qwen3(settings) | {"head_dim": settings.get("head_dim"), "moe": mixtures.qwen_experts(settings)}
+
+
+def _mixtral(settings: Settings) -> dict[str, Any]:
+    settings.values = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, **settings.values}
+    return _llama_like(settings, 131_072) | {"moe": mixtures.mixtral_experts(settings)}
+
+
 def _qwen1(settings: Settings) -> dict[str, Any]:
     settings.fixed(scale_attn_weights=True, rotary_pct=1.0, use_cache_quantization=False)
     for key in (
@@ -200,6 +209,13 @@ FAMILIES = {
     **{
         name: Family(read, _LLAMA_MODULES, "model.", r"rotary_emb\.inv_freq$")
         for name, read in (("llama", _llama), ("qwen2", _qwen2), ("qwen3", _qwen3))
+    },
+    **{
+        name: Family(read, _LLAMA_MODULES | experts, "model.", r"rotary_emb\.inv_freq$")
+        for name, read, experts in (
+            ("mixtral", _mixtral, mixtures.MIXTRAL_MODULES),
+            ("qwen3_moe", _qwen3_moe, mixtures.QWEN_MODULES),
+        )
     },
 }
 

@@ -15,7 +15,7 @@ from parallel_core.comm.values import fail_together
 from parallel_core.dropout import seed_dropout
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.initialization import fill_box, materialize
-from parallel_core.logical import held_tensors
+from parallel_core.logical import Held, held_tensors
 from parallel_core.mesh import Mesh
 from parallel_core.models.building import Model, check_mesh, skeleton
 from parallel_core.models.config import Config
@@ -78,13 +78,18 @@ def from_pretrained(
     with fail_together(mesh.world):
         held = held_tensors(model)
         materialize(held, device or mesh.device)
-        for entry in held:
+        for entry in _weights(held):
             for box in entry.sharding.boxes:
                 files.load(box, box.view(entry.tensor.detach()), seed)
     seed_dropout(model, seed)
     model.special_tokens = tokens
     model.source_files = {"config.json": values, "generation_config.json": generation}
     return model.eval()
+
+
+def _weights(held: list[Held]) -> list[Held]:
+    """The files have no buffers. The only one, a router's bias, starts at zero."""
+    return [entry for entry in held if isinstance(entry.tensor, torch.nn.Parameter)]
 
 
 class _Files:
@@ -108,11 +113,13 @@ class _Files:
     def check(self, config: Config) -> None:
         """Compare names, shapes and types with those of the whole model, before anything is read."""
         layers = config.layers + getattr(config, "decoder_layers", 0)
-        if layers > len(self.tensors):
-            raise CheckpointError(
-                f"{self.source} has {len(self.tensors)} tensors, too few for {layers} layers."
-            )
-        whole_model = held_tensors(skeleton(config, None, None, {}))
+        experts = getattr(getattr(config, "moe", None), "num_experts", 0)
+        for count, what in ((layers, "layers"), (experts, "experts")):
+            if count > len(self.tensors):
+                raise CheckpointError(
+                    f"{self.source} has {len(self.tensors)} tensors, too few for {count} {what}."
+                )
+        whole_model = _weights(held_tensors(skeleton(config, None, None, {})))
         problems, used = [], set()
         for box in (box for entry in whole_model for box in entry.sharding.boxes):
             stored = self.family.locate(box.name)
