@@ -34,6 +34,10 @@ _INERT_NAMES = {
 _INERT_PREFIXES = ("_", "summary_", "output_", "transformers")
 
 
+def is_inert(key: str) -> bool:
+    return key in _INERT_NAMES or key.startswith(_INERT_PREFIXES) or key.endswith("_token_id")
+
+
 class Settings:
     """One JSON object of a config."""
 
@@ -76,13 +80,7 @@ class Settings:
         return [key for key in self.values if key not in self._read]
 
     def warn_of_unread(self) -> None:
-        unknown = [
-            key
-            for key in self.unread()
-            if key not in _INERT_NAMES
-            and not key.startswith(_INERT_PREFIXES)
-            and not key.endswith("_token_id")
-        ]
+        unknown = [key for key in self.unread() if not is_inert(key)]
         if unknown:
             warnings.warn(
                 f"{self.where} has keys that have no effect here: {', '.join(unknown)}.", stacklevel=4
