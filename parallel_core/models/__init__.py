@@ -6,6 +6,7 @@ from parallel_core.models.config import BertConfig, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.generation import Generation, generate
 from parallel_core.models.huggingface.loading import from_pretrained
+from parallel_core.models.huggingface.saving import pretrained_weights, save_pretrained
 from parallel_core.models.mixture import MoEConfig
 from parallel_core.models.onnx_export import export_onnx
 from parallel_core.models.output import ModelOutput
@@ -25,4 +26,6 @@ __all__ = [
     "export_onnx",
     "from_pretrained",
     "generate",
+    "pretrained_weights",
+    "save_pretrained",
 ]
