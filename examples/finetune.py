@@ -4,6 +4,7 @@
     torchrun --nproc-per-node 2 examples/finetune.py --pp 2 --schedule zero_bubble_v
 
 The ranks that --tp and --pp leave over divide the batch. The losses are the same at every layout.
+With --checkpoints FOLDER a run saves there, and resumes from there at whatever layout it now has.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from tqdm import tqdm
 
 import parallel_core as pc
 from parallel_core import data_parallel, models
+from parallel_core import dist_checkpointing as ckpt
 
 parser = argparse.ArgumentParser(description="Fine-tune a language model across ranks.")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name, a folder, or 'tiny'")
@@ -28,7 +30,11 @@ parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--batch", type=int, default=4, help="sequences in each step, over all ranks")
 parser.add_argument("--length", type=int, default=128, help="tokens in each sequence")
 parser.add_argument("--lr", type=float, help="the learning rate; by default 1e-4, or 3e-3 for 'tiny'")
+parser.add_argument("--checkpoints", help="a folder to save to, and to resume from")
+parser.add_argument("--save-every", type=int, default=10, help="steps between checkpoints")
 args = parser.parse_args()
+if args.save_every < 1:
+    parser.error("--save-every must be at least 1")
 if args.microbatch is None:
     args.microbatch = 1 if args.pp > 1 else args.batch
 if min(args.tp, args.pp, args.microbatch, args.steps, args.batch, args.length) < 1:
@@ -86,9 +92,14 @@ def held_out_loss() -> float:
 
 # 4. The loop. Gradients are summed over the data ranks, so each divides by the whole batch's targets.
 log(f"{args.model} on {mesh}")
+state, done = {"model": model, "optimizer": optimizer}, 0
+saver = ckpt.AsyncSaver(mesh=mesh)
+if args.checkpoints and (latest := ckpt.latest(args.checkpoints)):
+    done = ckpt.load(latest, state, mesh=mesh)["step"]
+    log(f"resumed from {latest}, with its learning rate")
 before = held_out_loss()
 model.train()
-for step in tqdm(range(args.steps), disable=mesh.world.rank > 0, unit="step"):
+for step in tqdm(range(done, args.steps), disable=mesh.world.rank > 0, unit="step"):
     start = time.perf_counter()
     batch = microbatches(training, torch.arange(args.batch) + step * args.batch)
     with optimizer.last_backward():
@@ -99,4 +110,7 @@ for step in tqdm(range(args.steps), disable=mesh.world.rank > 0, unit="step"):
     log(
         f"step {step + 1:3}  loss {total(loss):.4f}  {num_targets / (time.perf_counter() - start):,.0f} tokens/s"
     )
+    if args.checkpoints and ((step + 1) % args.save_every == 0 or step + 1 == args.steps):
+        saver.save(f"{args.checkpoints}/step-{step + 1}", state | {"step": step + 1}, keep=2)
+saver.wait()
 log(f"held-out loss {before:.4f} -> {held_out_loss():.4f}")

@@ -31,6 +31,13 @@ def test_every_layout_gives_the_losses_of_one_process(ranks, layout):
     assert losses(ranks, *TINY, *layout)[0] == pytest.approx(losses(1, *TINY)[0], abs=2e-4)
 
 
+def test_a_run_resumes_on_another_layout_with_the_same_losses(tmp_path):
+    first, _ = losses(2, *TINY, "--pp", 2, "--steps", 5, "--checkpoints", tmp_path)
+    rest, _ = losses(2, *TINY, "--tp", 2, "--checkpoints", tmp_path)
+    assert first + rest == pytest.approx(losses(1, *TINY)[0], abs=2e-4)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["step-10", "step-12"]
+
+
 @pytest.mark.download
 def test_distilgpt2_learns_alike_on_one_rank_and_two():
     short = ("--steps", 3, "--batch", 2, "--length", 48)
