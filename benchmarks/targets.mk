@@ -41,6 +41,10 @@ BENCHMARKS += bench-data-parallel
 bench-data-parallel:
 	$(TOGETHER) benchmarks.data_parallel $(ARGS)
 
+BENCHMARKS += bench-checkpoint
+bench-checkpoint: $(READY)
+	$(TOGETHER) benchmarks.checkpoint $(ARGS)
+
 # One at a time, even under make -j. A failure does not stop the others.
 bench:
 	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(BENCHMARKS)
