@@ -18,13 +18,12 @@ import torch
 from torch import Tensor
 
 from parallel_core.comm.values import fail_together
-from parallel_core.dist_checkpointing.coordinator import world_of
 from parallel_core.dist_checkpointing.manifest import ShardFile
 from parallel_core.dist_checkpointing.progress import Report
 from parallel_core.dist_checkpointing.saving import Save, agree
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.group import Group
-from parallel_core.mesh import Mesh
+from parallel_core.mesh import Mesh, check_mesh
 
 _ALIGNMENT = 64
 _LONGEST_NAP = 0.05  # Seconds between looks at the store.
@@ -44,7 +43,7 @@ class AsyncSaver:
     def __init__(self, *, mesh: Mesh | None, timeout: float = 3600.0) -> None:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise ConfigError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
-        self._world, self._timeout = world_of(mesh), timeout
+        self._world, self._timeout = check_mesh(mesh).world, timeout
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._flight: _Flight | None = None
 

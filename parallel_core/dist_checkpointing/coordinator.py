@@ -10,19 +10,7 @@ from torch import Tensor
 
 from parallel_core.comm.collectives import all_gather, all_to_all, broadcast
 from parallel_core.comm.host_syncs import host_list
-from parallel_core.errors import LayoutError
 from parallel_core.group import Group
-from parallel_core.mesh import Mesh
-
-
-def check_mesh(mesh: object) -> Mesh:
-    if not isinstance(mesh, Mesh | None):
-        raise LayoutError(f"mesh is {mesh!r}. Pass one from pc.init_mesh, or None.")
-    return mesh or Mesh.single()
-
-
-def world_of(mesh: Mesh | None) -> Group:
-    return check_mesh(mesh).world
 
 
 def _pack(text: str) -> bytes:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from parallel_core.comm.values import fail_together
-from parallel_core.dist_checkpointing.coordinator import announce, check_mesh, to_root
+from parallel_core.dist_checkpointing.coordinator import announce, to_root
 from parallel_core.dist_checkpointing.document import OtherWorldError, Restoration, well_formed
 from parallel_core.dist_checkpointing.entries import get_state, kind_of, set_state, survey
 from parallel_core.dist_checkpointing.folders import as_path, open_checkpoint
@@ -22,7 +22,7 @@ from parallel_core.dist_checkpointing.per_rank import RandomState
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_reader import Source
 from parallel_core.errors import CheckpointError, ConfigError
-from parallel_core.mesh import Mesh
+from parallel_core.mesh import Mesh, check_mesh
 from parallel_core.state import summarize
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None

@@ -16,7 +16,7 @@ from torch import Tensor
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing import folders
 from parallel_core.dist_checkpointing.contents import DOCUMENT, Contents, merge_notes
-from parallel_core.dist_checkpointing.coordinator import announce, from_root, to_root, world_of
+from parallel_core.dist_checkpointing.coordinator import announce, from_root, to_root
 from parallel_core.dist_checkpointing.entries import describe
 from parallel_core.dist_checkpointing.manifest import Index, Manifest, ShardFile
 from parallel_core.dist_checkpointing.planning import plan
@@ -25,7 +25,7 @@ from parallel_core.dist_checkpointing.regions import Region
 from parallel_core.dist_checkpointing.shard_writer import piece_key, write_shard
 from parallel_core.errors import require_positive
 from parallel_core.group import Group
-from parallel_core.mesh import Mesh
+from parallel_core.mesh import Mesh, check_mesh
 
 
 def divide(contents: Contents, world: Group) -> tuple[list[tuple[str, Region, Tensor]], Index]:
@@ -143,7 +143,7 @@ def save(
         progress: Called with this rank's bytes done and bytes in all. By default rank 0 writes a line to
             stderr every 10 seconds.
     """
-    world = world_of(mesh)
+    world = check_mesh(mesh).world
     job = agree(path, state, world, keep=keep, trainable_only=trainable_only, progress=progress)
     with job.guarded():
         with fail_together(world):
