@@ -62,3 +62,9 @@ def test_pipeline(run, mesh):
         steps, *planning = results()["cases"]
         assert_measured([steps], "ms")
         assert_measured(planning, "s")
+
+
+def test_moe(run):
+    cases = run("moe")()["cases"]
+    assert len(cases) == 4
+    assert_measured(cases, "ms", "over fastest peer")
