@@ -11,7 +11,7 @@ export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 .PHONY: example test lint format docs gpu-check bench
 
 example: $(READY)
-	$(TORCHRUN) 2 examples/finetune.py $(ARGS)
+	$(TORCHRUN) 2 examples/finetune.py $(or $(ARGS),--tp 2)
 
 # One launch for each world size; a failure at one size does not stop the others.
 test: $(READY)

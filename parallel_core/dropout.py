@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
@@ -108,7 +110,7 @@ class Dropout(nn.Module):
         if not self.active:
             return x if residual is None else residual + x
         if keys is None:
-            rows = x.shape[:-1].numel()
+            rows = math.prod(x.shape[:-1])
             first = self.group.rank * rows if self.sequence_parallel else 0
             keys = self.next_keys(first, rows, x.device).view(x.shape[:-1])
         return kernels.dropout(x, self.p, keys, key=self.key, residual=residual, offset=first_feature)

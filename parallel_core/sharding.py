@@ -60,7 +60,8 @@ class Box:
         origin = self.local_start or (0,) * len(self.size)
         stacked = len(origin) - len(self.size)
         spans = [slice(at, at + size) for at, size in zip(origin[stacked:], self.size, strict=True)]
-        return local[(*origin[:stacked], *spans)]
+        index: tuple[int | slice, ...] = (*origin[:stacked], *spans)
+        return local[index]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -111,7 +112,7 @@ def _rows(x: Tensor, weight: Tensor, sequence_parallel: bool) -> Tensor:
         raise InputError(
             f"The input is {x.dtype} and the weight is {weight.dtype}. Cast one, or use autocast."
         )
-    return x.to(dtype).reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x.to(dtype).reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def column_linear(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, get_args
 
 import torch
@@ -92,7 +93,7 @@ class MLP(nn.Module):
         dropout = self.dropout if self.dropout is not None and self.dropout.active else None
         if dropout is not None and keys is None:
             tokens = inputs[0].shape[:-1]
-            keys = dropout.next_keys(0, tokens.numel(), x.device).view(tokens)
+            keys = dropout.next_keys(0, math.prod(tokens), x.device).view(tokens)
 
         def between(up: Tensor, bias: Tensor | None = None) -> Tensor:
             inner = activate(self.activation, self.gated, up, bias)
