@@ -62,7 +62,7 @@ def export_onnx(
 
 def _input_names(model: Any, part: str, inputs: Sequence[str] | None) -> list[str]:
     require_choice("part", part, ("whole", "encoder", "decoder") if isinstance(model, T5) else ("whole",))
-    if any(entry.sharding.expert for entry in held_tensors(model)) or getattr(model.config, "experts", None):
+    if getattr(model.config, "moe", None):
         raise ConfigError(
             "A mixture of experts can't be exported: the shapes of its matmuls depend on the data."
         )
