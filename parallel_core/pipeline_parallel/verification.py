@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator, Sequence
 
 from parallel_core.comm.replay import replay
@@ -25,9 +26,16 @@ def verify(schedule: Schedule, *, batched: bool = False, headers: bool = True) -
     """
     if not isinstance(schedule, Schedule):
         raise ConfigError(f"verify needs a Schedule, as from build_schedule, but got {schedule!r}.")
-    plan = Plan(schedule)
-    programs = [plan.program(rank, batched=batched, headers=headers) for rank in range(schedule.ranks)]
-    replay_programs(programs, batched=batched)
+    # Millions of small objects, none in a cycle: the collector would scan them again and again for nothing.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        plan = Plan(schedule)
+        programs = [plan.program(rank, batched=batched, headers=headers) for rank in range(schedule.ranks)]
+        replay_programs(programs, batched=batched)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def replay_programs(programs: Sequence[Program], *, batched: bool) -> None:

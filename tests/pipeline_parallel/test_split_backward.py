@@ -15,8 +15,17 @@ from tests.harness.compare import assert_exact, assert_local_grads, randomize
 from tests.pipeline_parallel.toys import assert_same_grads, chain, microbatches, pipeline_of, through
 
 
-def plain():
-    return nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 6)).double()
+class Plain(nn.Module):
+    """Layers of one width on a residual stream, whose gradient Inductor keeps in one buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(6, 6, dtype=torch.float64) for _ in range(4))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x.tanh())
+        return x
 
 
 def split_passes(module, run, inputs, upstream):
@@ -43,7 +52,7 @@ def split_passes(module, run, inputs, upstream):
     ids=["eager", "recompute", "recompute-compiled", "inductor"],
 )
 def test_plain_linears_put_their_weight_gradients_off(wrap):
-    expected = plain()
+    expected = Plain()
     module = pp.defer_weight_grads(copy.deepcopy(expected))
     inputs, upstream = torch.randn(2, 3, 4, 6, dtype=torch.float64)
     mine, theirs = [x.clone().requires_grad_() for x in inputs], inputs.clone().requires_grad_()
