@@ -42,7 +42,7 @@ class Contents:
         self._tensors: dict[str, _Local] = {}
         self._tables: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._tensors
 
     def add(

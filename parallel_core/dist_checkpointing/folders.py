@@ -16,6 +16,7 @@ from pathlib import Path
 
 from parallel_core.dist_checkpointing.manifest import (
     MANIFEST,
+    MAX_TIME,
     ForeignManifestError,
     Manifest,
     NewerManifestError,
@@ -99,7 +100,9 @@ def require_shared(folder: Path, identity: str) -> None:
 
 def next_time(folder: Path) -> int:
     """Microseconds since 1970, but later than the rest of the series even if a clock has gone back."""
-    return max([time.time_ns() // 1000, *(_saved_at(other) + 1 for other in _series(folder))])
+    # A damaged manifest may give any time, and must not push ours past what readers accept.
+    earlier = [at for at in map(_saved_at, _series(folder)) if at < MAX_TIME // 2]
+    return max(time.time_ns() // 1000, max(earlier, default=0) + 1)
 
 
 def commit(folder: Path, manifest: Manifest) -> None:

@@ -17,7 +17,7 @@ from parallel_core.dist_checkpointing.document import OtherWorldError, Restorati
 from parallel_core.dist_checkpointing.entries import get_state, kind_of, set_state, survey
 from parallel_core.dist_checkpointing.folders import as_path, open_checkpoint
 from parallel_core.dist_checkpointing.modules import Options, restore_module
-from parallel_core.dist_checkpointing.optimizers import OptimizerLoad, realign
+from parallel_core.dist_checkpointing.optimizer_loading import OptimizerLoad, realign
 from parallel_core.dist_checkpointing.per_rank import RandomState
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_reader import Source
@@ -32,7 +32,8 @@ class Loaded(dict[str, Any]):
     """The plain values of a checkpoint, as a dict, with a report that is the same on all ranks.
 
     Attributes:
-        missing: What the state has and the checkpoint could not give. It was left as it was.
+        missing: What the state has and the checkpoint could not give. It was left as it was, except that a
+            `DistributedOptimizer` starts such a parameter's moments afresh.
         unexpected: Stored tensors and optimizer state, under the keys that were loaded, that no rank has a
             place for.
     """
@@ -150,7 +151,7 @@ def _arrange(
             plan.problems.append(f"{key} is of the kind {kind!r}, but was saved as {stored_kind!r}")
         else:
             found[key] = kind
-    loaded, names, optimizers = Loaded(), {}, {}
+    loaded, names, optimizers = Loaded(), dict[str, str](), {}
     with well_formed(plan.source):
         for key in (key for key, kind in found.items() if kind == "module"):
             names |= restore_module(plan, key, stored_keys[key], state[key], held[key], options)

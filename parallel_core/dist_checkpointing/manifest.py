@@ -23,6 +23,7 @@ MANIFEST = "manifest.json"
 FORMAT, VERSION = "parallel-core checkpoint", 1
 MAX_MANIFEST_BYTES = 128 << 20
 MAX_DIMENSIONS = 32
+MAX_TIME = 1 << 53  # Exact in any JSON parser.
 DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "C64": torch.complex64},
@@ -186,7 +187,7 @@ def parse_manifest(data: bytes, path: Path) -> Manifest:
         needed = sum([math.prod(shape) * dtype.itemsize for dtype, shape in index.tensors.values()])
         if needed > (stored := sum([file.size for file in files])):
             raise ValueError(f"its tensors take {needed:,} bytes, and its files have only {stored:,}")
-        saved_at = _count(values.get("saved_at"), "saved_at", 1 << 53)
+        saved_at = _count(values.get("saved_at"), "saved_at", MAX_TIME)
         return Manifest(_matching(values.get("id"), _HEX, "id"), saved_at, files, index, library)
     except ValueError as error:
         raise CheckpointError(f"{path} is damaged: {error}.") from error

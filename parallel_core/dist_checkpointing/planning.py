@@ -195,7 +195,7 @@ def _spread(tasks: list[_Task], load: list[int]) -> None:
 
 def _index(batches: list[_Batch]) -> Index:
     numbers: dict[tuple[Piece, ...], int] = {}
-    found = {}
+    found: dict[str, tuple[TensorInfo, int]] = {}
     for batch in batches:
         number = numbers.setdefault(tuple(sorted(batch.pieces, key=lambda piece: piece.region)), len(numbers))
         found |= dict.fromkeys(batch.names, (batch.statements[0].info, number))

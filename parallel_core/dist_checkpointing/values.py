@@ -6,7 +6,7 @@ import base64
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,13 @@ _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 def own_name(path: str, rank: int) -> str:
     """The name of the text that holds one rank's part of a `PerRank`."""
     return f"{path}/rank.{rank}"
+
+
+def _free(name: str, taken: Container[str]) -> str:
+    """Keys such as 1 and "1" give one path."""
+    while name in taken:
+        name += "'"
+    return name
 
 
 class Encoder:
@@ -82,14 +89,8 @@ class Encoder:
             )
         )
 
-    def _free(self, name: str, taken: Callable[[str], bool]) -> str:
-        """Keys such as 1 and "1" give one path."""
-        while taken(name):
-            name += "'"
-        return name
-
     def _tensor(self, tensor: Tensor, path: str) -> str:
-        name, local = self._free(path, self._contents.__contains__), local_part(tensor)
+        name, local = _free(path, self._contents), local_part(tensor)
         if is_dtensor(tensor) and self._own is None:
             start = tuple(part.start for part in shard_of(name, tensor)[0])
             self._contents.add(name, tensor.shape, start, local)
@@ -105,7 +106,7 @@ class Encoder:
         return name
 
     def _per_rank(self, value: Any, path: str, depth: int) -> str:
-        path = self._free(path, self._contents.own_digests.__contains__)
+        path = _free(path, self._contents.own_digests)
         name, self._own = own_name(path, self._contents.rank), []
         node = self.encode(value, f"{name}/value", depth + 1)
         self._contents.add_text(name, json.dumps(node))

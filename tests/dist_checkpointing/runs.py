@@ -1,6 +1,6 @@
 """Small training runs at any layout, and whole copies of their state that do not go through a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -23,6 +23,8 @@ DENSE = models.DecoderConfig(
     tie_embeddings=True,
     hidden_dropout=0.2,
 )
+# With ep=4 one rank holds no expert.
+SPARSE = replace(DENSE, moe=models.MoEConfig(num_experts=3, top_k=2, layers=(1, 2)))
 SAMPLES, LENGTH = 12, 5
 
 
@@ -84,7 +86,7 @@ class Run:
         return whole
 
     def snapshot(self):
-        rates = {name: torch.tensor(sorted(self.scheduler.get_last_lr())) for name in ["rates"]}
+        rates = {"rates": torch.tensor(sorted(self.scheduler.get_last_lr()))}
         return pc.full_state_dict(self.model) | self.moments() | rates
 
 

@@ -14,13 +14,13 @@ from parallel_core import models
 from parallel_core import tensor_parallel as tp
 from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel import DistributedOptimizer, DynamicLossScale
-from tests.dist_checkpointing.runs import DENSE, assert_same, start
+from tests.dist_checkpointing.runs import DENSE, SPARSE, assert_same, start
 from tests.harness.compare import assert_exact
 
 LAYOUTS = {
-    2: [{}, {"tp": 2}, {"pp": 2}],
-    3: [{}, {"pp": 3}],
-    4: [{}, {"tp": 4}, {"tp": 2}, {"pp": 2}, {"tp": 2, "pp": 2}, {"pp": 4}],
+    2: [{}, {"tp": 2}, {"ep": 2}, {"tp": 2, "expert_tp": 2}, {"pp": 2}],
+    3: [{}, {"ep": 3}, {"pp": 3}],
+    4: [{}, {"tp": 4}, {"tp": 2, "ep": 2}, {"ep": 4}, {"pp": 4}, {"pp": 2, "ep": 2}, {"tp": 2, "pp": 2}],
 }
 
 
@@ -29,10 +29,10 @@ def side(mesh):
     return st.tuples(st.sampled_from([*LAYOUTS[mesh.world.size], None]), st.booleans(), st.booleans())
 
 
-def resume(make_mesh, path, before, after, config=DENSE):
+def resume(make_mesh, path, before, after):
     def run(layout, sharded, swap_groups, seed):
         mesh = pc.Mesh.single() if layout is None else make_mesh(**layout)
-        return start(mesh, sharded=sharded, seed=seed, swap_groups=swap_groups, config=config)
+        return start(mesh, sharded=sharded, seed=seed, swap_groups=swap_groups, config=SPARSE)
 
     unbroken, resumed = run(*before, seed=0), run(*after, seed=1)
     unbroken.step(0), unbroken.step(1)
@@ -50,7 +50,7 @@ def resume(make_mesh, path, before, after, config=DENSE):
 @pytest.mark.world(2, 3, 4)
 @pytest.mark.lenient
 def test_a_run_resumes_at_any_other_layout(mesh, make_mesh, shared_path):
-    @settings(max_examples=6)
+    @settings(max_examples=5)
     @example(({}, True, False), ({}, True, False))
     @example((LAYOUTS[mesh.world.size][-1], True, False), ({}, False, True))
     @given(side(mesh), side(mesh))
@@ -60,9 +60,29 @@ def test_a_run_resumes_at_any_other_layout(mesh, make_mesh, shared_path):
     check()
 
 
+@pytest.mark.world(3)
+def test_a_run_of_two_ranks_resumes_on_three(make_mesh, shared_path):
+    stages = make_mesh(pp=3)
+    pair = torch.distributed.new_group([0, 1])
+    unbroken = start(pc.Mesh.single(), sharded=False, seed=0)
+    unbroken.step(0)
+    if stages.world.rank < 2:
+        axes = dict.fromkeys(("dp", "dp_cp", "expert_dp", "world"), pc.Group(pair))
+        saved = start(dataclasses.replace(pc.Mesh.single(), **axes), sharded=True, seed=0)
+        saved.step(0)
+        ckpt.save(shared_path, saved.state, mesh=saved.mesh)
+    gather_values(None, stages.world)
+    unbroken.step(1)
+    for mesh in (stages, make_mesh()):
+        resumed = start(mesh, sharded=True, seed=1)
+        ckpt.load(shared_path, resumed.state, mesh=mesh)
+        resumed.step(1)
+        assert_exact(resumed.snapshot(), unbroken.snapshot())
+
+
 @pytest.mark.world(4)
 def test_a_resume_obeys_the_rules_of_nccl(make_mesh, shared_path):
-    resume(make_mesh, shared_path / "step", ({"tp": 2, "pp": 2}, False, False), ({"tp": 2}, True, True))
+    resume(make_mesh, shared_path / "step", ({"ep": 4}, True, False), ({"tp": 2, "pp": 2}, True, True))
 
 
 @pytest.mark.world(2, 4)
@@ -164,6 +184,7 @@ def test_dropout_without_sample_ids_goes_on_with_the_same_masks(mesh, shared_pat
 
 @pytest.mark.world(2, 4)
 @pytest.mark.lenient
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 def test_our_layers_under_fsdp2_exchange_state_with_one_process(mesh, shared_path):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

@@ -212,7 +212,7 @@ def _json_files(export: _Export, files: dict[str, list[str]], total: int) -> dic
     source, tokens = export.model.source_files, export.model.special_tokens
     dtype = str(next(iter(export.tensors.values())).dtype).removeprefix("torch.")
     # Left unsaid, token ids would take the family's defaults, which may lie outside this vocabulary.
-    unsaid = {} if source else {"bos_token_id": None, "eos_token_id": None}
+    unsaid: dict[str, Any] = {} if source else {"bos_token_id": None, "eos_token_id": None}
     if export.config.get("is_encoder_decoder"):
         unsaid = {"decoder_start_token_id": 0}
     config = unsaid | tokens | carried_over(source.get("config.json", {})) | export.config

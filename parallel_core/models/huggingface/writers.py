@@ -201,8 +201,8 @@ def _meaning(config: Config) -> dict[str, Any]:
         fields |= {f"rotary.{name}": value for name, value in turning.items()}
     if moe is not None:
         routing = dataclasses.asdict(moe) | {"ffn_hidden": moe.ffn_hidden or config.ffn_hidden}
-        routing["layers"] = moe.layers or tuple(range(config.layers))
-        if len(routing["layers"]) == config.layers:
+        routing["layers"] = sparse = moe.layers or tuple(range(config.layers))
+        if len(sparse) == config.layers:
             del fields["ffn_hidden"]
         fields |= {f"moe.{name}": value for name, value in routing.items()}
     return fields

@@ -1,0 +1,177 @@
+"""Puts stored state into an optimizer, plain or sharded, matching parameters and groups by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel_core.dist_checkpointing.contents import canonical, rows_of
+from parallel_core.dist_checkpointing.document import Restoration
+from parallel_core.dist_checkpointing.optimizers import (
+    MASTER,
+    Owned,
+    Part,
+    algorithm_of,
+    find_owner,
+    parts_of,
+)
+from parallel_core.errors import CheckpointError
+from parallel_core.optimizer_state import ShardedOptimizer
+
+
+class OptimizerLoad:
+    """Plans the load of one optimizer.
+
+    Attributes:
+        choices: For each of its groups, which stored settings it takes. A group that has no named parameter on
+            this rank has `None`, and the caller fills in another rank's choice.
+    """
+
+    def __init__(self, plan: Restoration, key: str, stored_key: str, optimizer: Any) -> None:
+        self._plan, self._key, self._stored_key, self._optimizer = plan, key, stored_key, optimizer
+        self._stored = plan.entries[stored_key]
+        self._sharded = isinstance(optimizer, ShardedOptimizer)
+        self._shares = optimizer.parameter_states() if self._sharded else {}
+        self._live = cache(optimizer.parameter_states) if self._sharded else lambda: optimizer.state
+        self._fields = dict(rows_of(self._stored, "fields"))
+        self._settings = [dict(plan.decode(node)) for node, _ in self._stored.get("groups", ())]
+        self._stepped: dict[Tensor, dict[str, torch.dtype | None]] = {}
+        self._matched: list[Tensor] = []
+        self._mastered: set[Tensor] = set()
+        self.choices: list[int | None] = []
+
+    def arrange(self, owners: Mapping[int, Owned], stored_names: Mapping[str, str]) -> None:
+        plan, optimizer = self._plan, self._optimizer
+        if self._stored["algorithm"] != algorithm_of(optimizer):
+            plan.problems.append(
+                f"{self._stored_key} is the state of {self._stored['algorithm']}, not of {algorithm_of(optimizer)} "
+                "(leave it out of the state to start it afresh)"
+            )
+            return
+        plan.offered += [f"{self._stored_key}/{name}" for name in self._fields]
+        group_of = {name: i for i, (_, names) in enumerate(self._stored.get("groups", ())) for name in names}
+        for group in optimizer.param_groups:
+            chosen: dict[int, str] = {}
+            for parameter in group["params"]:
+                owned = find_owner(self._key, parameter, owners)
+                names = {name: stored_names.get(name, "") for name in owned.names}
+                if absent := [name for name, stored in names.items() if stored not in group_of]:
+                    plan.missing += [f"{self._key}/{name}" for name in absent if parameter.requires_grad]
+                    continue
+                self._matched.append(parameter)
+                chosen |= {group_of[stored]: name for name, stored in names.items()}
+                if any(stored in self._fields for stored in names.values()):
+                    self._parameter(owned, names, group)
+            if len(chosen) > 1:
+                plan.problems.append(
+                    f"{' and '.join(list(chosen.values())[:2])} are in one group of {self._key}, but were saved "
+                    "with different settings"
+                )
+            self.choices.append(next(iter(chosen), None))
+        plan.prepare.append(self._allocate)
+        if self._sharded:
+            plan.finish.append(self._refresh_masters)
+            if "extra" in self._stored:
+                plan.finish.append(partial(optimizer.load_extra_state, plan.decode(self._stored["extra"])))
+
+    def _parameter(self, owned: Owned, names: dict[str, str], group: Mapping[str, Any]) -> None:
+        plan, parameter = self._plan, owned.held.tensor
+        if self._sharded and parameter not in self._shares:
+            return
+        plan.used.update(f"{self._stored_key}/{stored}" for stored in names.values())
+        fields, *others = (self._fields.get(stored, {}) for stored in names.values())
+        if any(other != fields and canonical(other) != canonical(fields) for other in others):
+            plan.problems.append(f"{', '.join(names)} are one parameter, but were saved with different state")
+            return
+        share = self._shares.get(parameter)
+        parts, types = parts_of(owned.held, share.span if share else None), {}
+        first = f"{self._stored_key}/{next(iter(names.values()))}"
+        for field, kind in fields.items():
+            if kind == "master" and (share is None or share.master is None):
+                continue
+            if kind in ("elements", "typed_elements", "master"):
+                keeps_type = kind == "typed_elements" and not self._sharded
+                types[field] = plan.source.tensors[f"{first}/{field}"].dtype if keeps_type else None
+                for part in parts:
+                    name = f"{self._stored_key}/{names[f'{owned.key}/{part.box.name}']}/{field}"
+                    if plan.fits(name, part.box.shape):
+                        plan.request(name, part.region, partial(self._target, parameter, field, part))
+                continue
+            value = plan.whole(f"{first}/{field}") if kind == "whole" else plan.decode(kind["value"])
+            if kind == "whole" and value.ndim and not owned.is_whole:
+                plan.problems.append(
+                    f"{first}/{field} is for a whole parameter, but this one is split or fused"
+                )
+            on_host = field == "step" and not (group.get("fused") or group.get("capturable"))
+            plan.finish.append(partial(self._set, parameter, field, value, on_host))
+        if fields.keys() - {MASTER} or not self._sharded:
+            self._stepped[parameter] = types
+        if MASTER in types:
+            self._mastered.add(parameter)
+
+    def _allocate(self) -> None:
+        for group, choice in zip(self._optimizer.param_groups, self.choices, strict=True):
+            for name, value in () if choice is None else self._settings[choice].items():
+                group[name] = _assign(group.get(name), value)
+        if not self._sharded:
+            for parameter in self._matched:
+                self._optimizer.state.pop(parameter, None)
+            for parameter, types in self._stepped.items():
+                state = {field: torch.zeros_like(parameter, dtype=dtype) for field, dtype in types.items()}
+                self._optimizer.state[parameter] = state
+            return
+        self._optimizer.allocate_state(self._stepped)
+        for parameter, types in self._stepped.items():
+            if odd := (types.keys() - {MASTER}) ^ self._live()[parameter].moments.keys():
+                raise CheckpointError(
+                    f"Only one of {self._key} and the checkpoint has {', '.join(sorted(odd))}."
+                )
+
+    def _target(self, parameter: Tensor, field: str, part: Part) -> Tensor:
+        state = self._live()[parameter]
+        if not self._sharded:
+            return part.view(state[field])
+        return part.view(state.master if field == MASTER else state.moments[field])
+
+    def _set(self, parameter: Tensor, field: str, value: Any, on_host: bool) -> None:
+        state = self._live()[parameter].scalars if self._sharded else self._live()[parameter]
+        if isinstance(value, Tensor):
+            like = state.get(field)
+            device = like.device if isinstance(like, Tensor) else "cpu" if on_host else parameter.device
+            value = value.to(device, like.dtype if isinstance(like, Tensor) else value.dtype, copy=True)
+        state[field] = value
+
+    def _refresh_masters(self) -> None:
+        """A master that was not stored starts from the loaded weight, with no trace of the earlier one."""
+        for parameter, state in self._live().items():
+            if state.master is not None and parameter not in self._mastered:
+                state.master.copy_(parameter.detach().flatten()[state.span.start : state.span.stop])
+
+
+def _assign(old: Any, new: Any) -> Any:
+    """A setting that is a tensor stays one, as compiled steps and CUDA graphs need."""
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        return tuple(map(_assign, old, new))
+    return old.fill_(new) if isinstance(old, Tensor) and isinstance(new, int | float) else new
+
+
+def _schedulers_in(scheduler: Any) -> Iterator[Any]:
+    if isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
+        yield scheduler
+        for inner in getattr(scheduler, "_schedulers", ()):
+            yield from _schedulers_in(inner)
+
+
+def realign(scheduler: Any) -> None:
+    """torch's schedulers keep rates by the position of the group, and the groups may now be in another order."""
+    for part in _schedulers_in(scheduler):
+        groups = part.optimizer.param_groups
+        for attribute, setting in (("base_lrs", "initial_lr"), ("_last_lr", "lr")):
+            if hasattr(part, attribute) and all(setting in group for group in groups):
+                kept, now = list(map(float, getattr(part, attribute))), [float(g[setting]) for g in groups]
+                if kept != now and set(kept) == set(now):
+                    setattr(part, attribute, now)

@@ -1,0 +1,123 @@
+"""Two real processes that save over a checkpoint, while one of them is killed or runs out of room.
+
+    python -m tests.dist_checkpointing.crashes FOLDER
+
+Each case forks its ranks from this process, so that torch is imported once. The outcomes go to stdout as JSON.
+"""
+
+import json
+import os
+import resource
+import signal
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import parallel_core as pc
+from parallel_core import dist_checkpointing as ckpt
+from parallel_core.comm.pending import Pending
+from parallel_core.comm.values import gather_values
+
+DISK_CALLS = ("mkdir", "open", "pwrite", "fsync", "replace", "unlink", "rmdir")
+
+
+def state(step):
+    return {"step": step, "a": torch.full((4096,), step), "b": torch.full((4096,), -step)}
+
+
+def die_at(number):
+    """Kill this process before its `number`th call that touches the disk, or that follows a collective."""
+    calls, after_collective = [], [False]
+
+    def count(name):
+        calls.append(name)
+        if len(calls) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def disk(name, call):
+        def counted(*arguments, **options):
+            if name != "open" or arguments[1] & os.O_WRONLY:
+                after_collective[0] = False
+                count(name)
+            return call(*arguments, **options)
+
+        return counted
+
+    def wait(self, wait=Pending.wait):
+        if not after_collective[0]:
+            after_collective[0] = True
+            count("collective")
+        return wait(self)
+
+    for name in DISK_CALLS:
+        setattr(os, name, disk(name, getattr(os, name)))
+    Pending.wait = wait
+
+
+def fill_disk(_):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, resource.RLIM_INFINITY))
+
+
+def work(folder, rank, case, harm):
+    store = dist.FileStore(str(folder / "store"), 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=30))
+    world = pc.Group(dist.group.WORLD, name="world")
+    mesh = pc.Mesh(**vars(pc.Mesh.single()) | {"world": world, "dp": world})
+    gather_values(None, world)
+    if rank == case["victim"]:
+        harm(case["number"])
+    try:
+        if case["background"]:
+            with ckpt.AsyncSaver(mesh=mesh) as saver:
+                saver.save(folder / "run" / case["name"], state(2), keep=1)
+        else:
+            ckpt.save(folder / "run" / case["name"], state(2), mesh=mesh, keep=1)
+    except pc.ParallelCoreError as error:
+        return f"{type(error).__name__}: {error}"
+    return "saved"
+
+
+def run(root, harm, **case):
+    folder = root / "-".join(map(str, [harm.__name__, *case.values()]))
+    ckpt.save(folder / "run" / "step-1", state(1), mesh=None)
+    ranks = []
+    for rank in range(2):
+        reading, writing = os.pipe()
+        if (pid := os.fork()) == 0:
+            try:
+                signal.alarm(60)
+                os.write(writing, work(folder, rank, case, harm).encode())
+            except BaseException as error:
+                os.write(writing, repr(error).encode())
+            finally:
+                os._exit(0)
+        os.close(writing)
+        ranks.append((pid, reading))
+    outcomes = []
+    for pid, reading in ranks:
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with open(reading) as pipe:
+            outcomes.append(pipe.read() or signal.Signals(-status).name)
+    return case | {"harm": harm.__name__, "outcomes": outcomes, "root": str(folder / "run")}
+
+
+def main(root):
+    torch.set_num_threads(1)
+    results = []
+    for name, background in (("step-1", False), ("step-2", True)):
+        for victim in (0, 1):
+            case = {"name": name, "background": background, "victim": victim}
+            results.append(run(root, fill_disk, **case, number=0))
+            for number in range(1, 100):
+                results.append(run(root, die_at, **case, number=number))
+                if results[-1]["outcomes"][victim] != "SIGKILL":
+                    break
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

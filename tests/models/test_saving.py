@@ -1,0 +1,161 @@
+import dataclasses
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import parallel_core as pc
+from parallel_core import comm, models
+from parallel_core.dist_checkpointing.shard_writer import TensorFile
+from parallel_core.transformer import Rotary
+from tests.harness.compare import assert_relative, randomize
+
+replace = dataclasses.replace
+SIZES = {"vocab_size": 37, "hidden": 16, "layers": 2, "heads": 4, "ffn_hidden": 24}
+LLAMA = models.DecoderConfig(**SIZES, kv_heads=2, head_dim=8, max_positions=64)
+BIASES = dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias"), True)
+GPT2 = models.DecoderConfig(
+    **SIZES, **BIASES, rotary=None, norm="layer", activation="gelu_tanh", gated=False, tie_embeddings=True
+)
+T5 = models.T5Config(**SIZES, decoder_layers=2, head_dim=6, buckets=8)
+STRETCHED = {"factor": 4.0, "original_length": 16}
+EXPERTS = models.MoEConfig(num_experts=3, top_k=2, ffn_hidden=8)
+CONFIGS = {
+    "gpt2": GPT2,
+    "llama": replace(LLAMA, **BIASES, rotary=Rotary(50.0, scaling="llama3", **STRETCHED)),
+    "qwen2": replace(LLAMA, qkv_bias=True, tie_embeddings=True, rotary=Rotary(scaling="yarn", **STRETCHED)),
+    "qwen3": replace(LLAMA, qk_norm=True, rotary=Rotary(scaling="linear", factor=2)),
+    "mixtral": replace(LLAMA, moe=EXPERTS),
+    "qwen3_moe": replace(LLAMA, qk_norm=True, moe=replace(EXPERTS, layers=(1,), renormalize=False)),
+    "bert": models.BertConfig(**SIZES),
+    "megatron-bert": models.BertConfig(**SIZES, post_norm=False, tie_embeddings=False),
+    "t5": T5,
+    "t5 1.1": replace(T5, activation="gelu_tanh", gated=True, tie_embeddings=False, scale_output=False),
+    "qwen": replace(LLAMA, kv_heads=None, qkv_bias=True, rotary=Rotary(original_length=4, log_n=True)),
+}
+IDS = torch.arange(18).view(2, 9) + 1
+
+
+def random_model(name, mesh=None):
+    model = models.build(CONFIGS[name], mesh=mesh).eval()
+    randomize(model)
+    return model
+
+
+def logits(model, name):
+    output = model(IDS, **({"decoder_input_ids": IDS[:, :5]} if name.startswith("t5") else {}))
+    return output.prediction_logits if hasattr(output, "prediction_logits") else output.logits
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "qwen"])
+def test_transformers_loads_every_key_and_gives_our_logits(tmp_path, name):
+    import transformers
+
+    model = random_model(name)
+    models.save_pretrained(model, tmp_path, max_file_bytes=9000)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["model_type"] == name.split()[0]
+    kind = getattr(transformers, config["architectures"][0])
+    theirs, report = kind.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()), report
+    assert_relative(logits(theirs, name), logits(model, name), 1e-4)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_our_loader_reads_it_back(tmp_path, name):
+    model = random_model(name)
+    models.save_pretrained(model, tmp_path)
+    assert torch.equal(logits(models.from_pretrained(tmp_path), name), logits(model, name))
+
+
+@pytest.mark.world(4)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("gpt2", {"tp": 2, "pp": 2}), ("llama", {"tp": 4}), ("mixtral", {"ep": 4}), ("t5", {"pp": 2})],
+)
+def test_any_layout_writes_and_yields_what_one_process_does(make_mesh, shared_path, tmp_path, name, layout):
+    alone, model = random_model(name), random_model(name, make_mesh(**layout))
+    models.save_pretrained(alone, tmp_path / "alone", dtype=torch.bfloat16)
+    expected = load_file(tmp_path / "alone" / "model.safetensors")
+    models.save_pretrained(model, shared_path / "all", dtype=torch.bfloat16, max_file_bytes=3000)
+    files = list((shared_path / "all").glob("model-*"))
+    assert len(files) > 2
+    written = {key: tensor for file in files for key, tensor in load_file(file).items()}
+    yielded = dict(models.pretrained_weights(model, dtype=torch.bfloat16))
+    torch.testing.assert_close([written, yielded], [expected, expected], rtol=0, atol=0)
+
+
+@pytest.mark.world(2)
+def test_the_iterator_gathers_one_tensor_at_a_time_and_only_where_it_is_wanted(mesh):
+    model = random_model("llama", mesh)
+    weights = models.pretrained_weights(model, rank=1)
+    with comm.trace() as traced:
+        first = next(weights, None)
+    if mesh.world.rank == 0:
+        assert first is None
+        assert traced.bytes_sent() <= sum(parameter.nbytes for parameter in model.parameters())
+    else:
+        assert (first[0], first[1].shape, traced.count("all_to_all")) == (
+            "model.embed_tokens.weight",
+            (37, 16),
+            1,
+        )
+        assert len(list(weights)) > 10
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (replace(LLAMA, norm="layer"), "llama can't express norm='layer'"),
+        (replace(LLAMA, out_bias=True), "llama can't express out_bias=True"),
+        (replace(GPT2, kv_heads=2), "gpt2 can't express kv_heads=2"),
+        (replace(LLAMA, rotary=Rotary(magnitude=2.0)), r"rotary\.magnitude=2"),
+        (replace(LLAMA, qk_norm=True, family="llama"), "llama can't express qk_norm=True. Choose"),
+        (replace(LLAMA, moe=replace(EXPERTS, scores="sigmoid")), r"mixtral can't express moe\.scores"),
+        (replace(T5, cross_attention_bias=True), "cross_attention_bias"),
+    ],
+)
+def test_what_a_family_cannot_express_is_refused(tmp_path, config, message):
+    with pytest.raises(pc.ConfigError, match=message):
+        models.save_pretrained(models.build(config), tmp_path)
+    assert not os.listdir(tmp_path)
+
+
+def test_options_of_training_are_left_out_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"llama has no hidden_dropout=0\.1"):
+        models.save_pretrained(models.build(replace(LLAMA, hidden_dropout=0.1)), tmp_path)
+
+
+def test_a_loaded_model_keeps_its_token_ids_and_replaces_its_own_files(tmp_path):
+    models.save_pretrained(random_model("llama"), tmp_path, max_file_bytes=9000)
+    inert = {"bos_token_id": 3, "eos_token_id": 4, "id2label": {"0": "a"}, "use_cache": False}
+    generation = {"eos_token_id": [4, 5], "temperature": 0.6}
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | inert))
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    (tmp_path / "tokenizer.json").write_text("{}")
+    models.save_pretrained(torch.compile(models.from_pretrained(tmp_path, vocab_size=40)), tmp_path)
+    assert json.loads(path.read_text()).items() >= (inert | {"vocab_size": 40}).items()
+    assert json.loads((tmp_path / "generation_config.json").read_text()) == generation
+    assert sorted(os.listdir(tmp_path)) == [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+    ]
+
+
+@pytest.mark.world(2)
+def test_a_rank_that_cannot_write_makes_all_raise_and_the_old_weights_stay(mesh, shared_path, monkeypatch):
+    def full(*_):
+        raise pc.CheckpointError("No space left.")
+
+    model = random_model("gpt2", mesh)
+    models.save_pretrained(model, shared_path)
+    if mesh.world.rank == 1:
+        monkeypatch.setattr(TensorFile, "append", full)
+    with pytest.raises(pc.CheckpointError, match="No space left"):
+        models.save_pretrained(model, shared_path, max_file_bytes=9000)
+    assert sorted(os.listdir(shared_path)) == ["config.json", "model.safetensors"]
