@@ -45,6 +45,10 @@ BENCHMARKS += bench-checkpoint
 bench-checkpoint: $(READY)
 	$(TOGETHER) benchmarks.checkpoint $(ARGS)
 
+BENCHMARKS += bench-generation
+bench-generation: $(READY)
+	$(ALONE) benchmarks.generation $(ARGS)
+
 # One at a time, even under make -j. A failure does not stop the others.
 bench:
 	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(BENCHMARKS)
