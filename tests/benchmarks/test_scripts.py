@@ -34,6 +34,14 @@ def test_tensor_parallel(run, mesh):
         assert_measured(results()["cases"], "ms")
 
 
+@pytest.mark.world(2)
+@pytest.mark.lenient
+def test_checkpoint(run, mesh):
+    results = run("checkpoint")
+    if mesh.world.rank == 0:
+        assert_measured(results()["cases"][:4], "ms")
+
+
 def test_activation_memory(run):
     assert_measured(run("activation_memory")()["cases"], "bytes / (tokens × hidden)")
 
