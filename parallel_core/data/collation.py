@@ -1,0 +1,75 @@
+"""Joins samples into a microbatch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parallel_core.errors import InputError
+
+Arrays = dict[str, np.ndarray]
+_PER_DOCUMENT = ("prefix_lengths", "pair_targets")
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+
+
+def collate(samples: Sequence[Mapping[str, Any]], *, trim: int | None = None) -> dict[str, Tensor]:
+    """A model's keyword arguments from some samples. It can be the `collate_fn` of a plain `DataLoader`.
+
+    Rows are stacked, `cu_seqlens` are counted on through the rows, and per-document values are joined. An
+    attention mask that hides nothing is left out, which lets attention take its fastest path.
+
+    Args:
+        samples: Dicts of arrays or tensors.
+        trim: Cut off the padding that all rows share, leaving a multiple of this many tokens.
+    """
+    return {key: torch.from_numpy(value) for key, value in join(samples, trim).items()}
+
+
+def join(samples: Sequence[Mapping[str, Any]], trim: int | None) -> Arrays:
+    """`collate`, as arrays."""
+    for sample in samples:
+        if not isinstance(sample, Mapping):
+            raise InputError(
+                f"A sample must be a dict of the model's arguments, but is a {type(sample).__name__}. Wrap a "
+                "TokenFile in an objective, such as CausalLM."
+            )
+        if sample.keys() != samples[0].keys():
+            raise InputError(
+                f"One sample has the keys {sorted(samples[0])} and another {sorted(sample)}. Blend only datasets "
+                "of one architecture and packing."
+            )
+    columns = {key: [np.asarray(sample[key]) for sample in samples] for key in samples[0]}
+    batch = {key: _joined(key, rows) for key, rows in columns.items() if not key.endswith("cu_seqlens")}
+    for prefix in ("", "decoder_"):
+        mask, ids, bounds = (f"{prefix}{name}" for name in ("attention_mask", "input_ids", "cu_seqlens"))
+        if trim and mask in batch and batch[mask].ndim == 2:
+            used = batch[mask].any(0).nonzero()[0].max(initial=0) + 1
+            has_targets = bool(prefix) or "decoder_input_ids" not in batch
+            for key in batch.keys() & {*(prefix + name for name in _PER_TOKEN), *["targets"] * has_targets}:
+                batch[key] = np.ascontiguousarray(batch[key][:, : -(-used // trim) * trim])
+        if bounds in columns:
+            width = batch[ids].shape[1]
+            starts = [row[:-1] + index * width for index, row in enumerate(columns[bounds])]
+            batch[bounds] = np.concatenate([*starts, [len(samples) * width]]).astype(np.int32)
+        if mask in batch and batch[mask].all():
+            del batch[mask]
+    return batch
+
+
+def emptied(batch: Arrays) -> Arrays:
+    """A microbatch of no rows, with the widths of `batch`."""
+    return {key: value[:0] for key, value in batch.items() if not key.endswith("cu_seqlens")}
+
+
+def _joined(key: str, rows: list[np.ndarray]) -> np.ndarray:
+    if key in _PER_DOCUMENT:
+        return np.concatenate([row.reshape(-1) for row in rows])
+    if len(shapes := {row.shape for row in rows}) > 1:
+        raise InputError(
+            f"{key} has the shapes {sorted(shapes)} in one microbatch. Pad samples to one length."
+        )
+    return np.stack(rows)

@@ -1,0 +1,72 @@
+"""Divides each step's samples among the data ranks and their microbatches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch.utils import data
+
+from parallel_core.data.ramp import BatchRamp
+from parallel_core.errors import require_positive
+from parallel_core.group import Group, GroupLike
+from parallel_core.partition import split_ranges
+
+
+class Step(NamedTuple):
+    """The sample ids of one optimizer step. An id is a position in the run's order.
+
+    Attributes:
+        samples: Those of all ranks.
+        microbatches: This rank's, for each of its microbatches.
+    """
+
+    samples: range
+    microbatches: tuple[range, ...]
+
+
+class Sampler(data.Sampler[Step]):
+    """Yields a `Step` for each optimizer step. It does not communicate.
+
+    Every rank gets the same number of microbatches, the fewest that `micro_batch_size` allows, so that all run
+    the same collectives. Where sizes do not divide, the first ranks and microbatches take one sample more, and a
+    microbatch may be empty.
+
+    Args:
+        batch_size: The samples of a step over all ranks, or a `BatchRamp`.
+        micro_batch_size: The most samples in a microbatch; by default, all of this rank's.
+        group: The data ranks: `mesh.dp`.
+        start: The first sample id.
+        stop: The id to stop before. The last step may be short.
+    """
+
+    def __init__(
+        self,
+        batch_size: int | BatchRamp,
+        *,
+        micro_batch_size: int | None = None,
+        group: GroupLike,
+        start: int = 0,
+        stop: int,
+    ) -> None:
+        if not isinstance(batch_size, BatchRamp):
+            require_positive(batch_size=batch_size)
+        if micro_batch_size is not None:
+            require_positive(micro_batch_size=micro_batch_size)
+        self.ramp = batch_size if isinstance(batch_size, BatchRamp) else BatchRamp({0: batch_size})
+        self.micro_batch_size, self.group = micro_batch_size, Group.of(group)
+        self.start, self.stop = start, stop
+
+    def __len__(self) -> int:
+        return self.ramp.steps_between(self.start, self.stop)
+
+    def __iter__(self) -> Iterator[Step]:
+        for first, size, steps in self.ramp.stages(self.start, self.stop):
+            for start in range(first, first + steps * size, size):
+                yield self._divide(range(start, min(start + size, self.stop)))
+
+    def _divide(self, samples: range) -> Step:
+        shares = split_ranges(len(samples), self.group.size)
+        count = -(-len(shares[0]) // (self.micro_batch_size or len(samples)))
+        mine = samples[shares[self.group.rank].start : shares[self.group.rank].stop]
+        return Step(samples, tuple(mine[part.start : part.stop] for part in split_ranges(len(mine), count)))

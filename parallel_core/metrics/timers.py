@@ -1,0 +1,123 @@
+"""Named timers that never make the host wait for the device, until they are read."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict, deque
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from parallel_core.comm.values import gather_values
+from parallel_core.errors import ConfigError
+from parallel_core.group import Group, GroupLike
+
+_DISABLED = nullcontext()
+
+
+class Timing(NamedTuple):
+    """One timer's total seconds, over the ranks that used it.
+
+    Attributes:
+        min: On the fastest rank.
+        max: On the slowest.
+        mean: On average.
+        slowest_rank: The global rank of the slowest.
+        calls: How many times that rank timed it.
+    """
+
+    min: float
+    max: float
+    mean: float
+    slowest_rank: int
+    calls: int
+
+
+class Stopwatch:
+    """Adds up the time inside `with` blocks: between events on a GPU's current stream, or by the host's clock."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._name, self._device = name, device
+        self._began: Any = None
+        self._pending: deque[tuple[Any, Any]] = deque()
+        self._seconds, self._calls = 0.0, 0
+
+    def __enter__(self) -> None:
+        if self._began is not None:
+            raise ConfigError(
+                f"The timer {self._name!r} is already running. Give the inner block another name."
+            )
+        self._began = self._now()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        began, self._began = self._began, None
+        if kind is not None:
+            return
+        self._calls += 1
+        if self._device.type != "cuda":
+            self._seconds += self._now() - began
+            return
+        self._pending.append((began, self._now()))
+        while self._pending and self._pending[0][1].query():  # Or events would pile up until the next read.
+            self._add_oldest()
+
+    def take(self) -> tuple[float, int]:
+        """The seconds and the number of the blocks that have ended since the last call. It waits for them."""
+        while self._pending:
+            self._pending[0][1].synchronize()
+            self._add_oldest()
+        result, self._seconds, self._calls = (self._seconds, self._calls), 0.0, 0
+        return result
+
+    def _add_oldest(self) -> None:
+        began, ended = self._pending.popleft()
+        self._seconds += began.elapsed_time(ended) / 1e3
+
+    def _now(self) -> Any:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+
+class Timers:
+    """Times blocks by name, as in `with timers("forward", level=1):`.
+
+    A timer above the chosen level reads no clock, records nothing and allocates nothing. The others neither
+    communicate nor wait for the device until `report`. A block that raises is not counted.
+
+    Args:
+        level: The highest level that is timed. It may be changed at any time; -1 turns all off.
+        group: The ranks that `report` compares, usually `mesh.world`.
+        device: Whose time to take: by default the current GPU's, or the host's where there is none.
+    """
+
+    def __init__(
+        self, *, level: int = 0, group: GroupLike = None, device: torch.device | str | None = None
+    ) -> None:
+        self.level, self._group = level, Group.of(group)
+        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._watches: dict[str, Stopwatch] = {}
+
+    def __call__(self, name: str, *, level: int = 0) -> AbstractContextManager[None]:
+        """A context that adds its time to the timer `name`, if `level` is on."""
+        if level > self.level:
+            return _DISABLED
+        if name not in self._watches:
+            self._watches[name] = Stopwatch(name, self._device)
+        return self._watches[name]
+
+    def report(self) -> dict[str, Timing]:
+        """Collective. The timers that any rank has used since the last report, which start again from 0."""
+        mine = {name: watch.take() for name, watch in self._watches.items()}
+        used = defaultdict(list)
+        for rank, theirs in zip(self._group.ranks, gather_values(mine, self._group), strict=True):
+            for name, (seconds, calls) in theirs.items():
+                if calls:
+                    used[name].append((seconds, rank, calls))
+        return {
+            name: Timing(min(rows)[0], max(rows)[0], sum(row[0] for row in rows) / len(rows), *max(rows)[1:])
+            for name, rows in used.items()
+        }

@@ -1,0 +1,255 @@
+import json
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import parallel_core as pc
+from parallel_core import data, dist_checkpointing, models
+from parallel_core.data import BatchRamp
+from parallel_core.data.order import permuted
+from tests.data.corpora import END, counting, vocabulary, write
+
+RAMP = BatchRamp.linear(2, 6, increment=2, samples=12)
+
+
+def numbered(count, first=0):
+    return [{"input_ids": [first + index], "targets": [0]} for index in range(count)]
+
+
+def taken(batch):
+    return [row[0] for microbatch in batch.microbatches for row in microbatch["input_ids"].tolist()]
+
+
+def flat(loader):
+    return [item for batch in loader for item in taken(batch)]
+
+
+def rows(batch):
+    """Each of this rank's sample ids, with its row."""
+    pairs = (zip(m["sample_ids"].tolist(), m["input_ids"].tolist(), strict=True) for m in batch.microbatches)
+    return {sample: row for pair in pairs for sample, row in pair}
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    lengths = np.random.default_rng(0).integers(3, 40, 8)
+    return write(tmp_path, counting(lengths), sentence=5, end_id=END)
+
+
+@given(st.integers(1, 600), st.integers(0, 2**64 - 1))
+def test_the_shuffle_is_a_permutation(count, seed):
+    assert sorted(permuted(index, count, seed, 3) for index in range(count)) == list(range(count))
+
+
+def test_the_shuffle_favours_no_place():
+    places = Counter((index, permuted(index, 5, seed, 0)) for seed in range(2000) for index in range(5))
+    assert all(330 < count < 470 for count in places.values())
+
+
+def test_each_epoch_has_every_sample_in_a_new_order():
+    order = flat(data.Loader(numbered(50), group=None, batch_size=8, micro_batch_size=3, epochs=2))
+    assert sorted(order[:50]) == sorted(order[50:]) == list(range(50))
+    assert list(range(50)) != order[:50] != order[50:]
+    assert flat(data.Loader(numbered(50), group=None, batch_size=8, seed=1)) != order[:50]
+
+
+def test_a_validation_loader_starts_over_and_leaves_torchs_generator_alone():
+    loader, state = data.Loader(numbered(5), group=None, batch_size=2, shuffle=False), torch.get_rng_state()
+    assert flat(loader) == flat(loader) == list(range(5))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@given(st.lists(st.floats(0.01, 100), min_size=1, max_size=8))
+def test_every_prefix_of_a_blend_keeps_the_weights(weights):
+    blend, counts = data.Blend([numbered(1)] * len(weights), weights), np.zeros(len(weights))
+    for position in range(300):
+        source, before = blend.locate(position)
+        assert before == counts[source]
+        counts[source] += 1
+        assert np.abs(counts - (position + 1) * np.array(weights) / sum(weights)).max() <= 1.5
+
+
+def test_each_dataset_of_a_blend_runs_through_its_own_epochs():
+    blend = data.Blend([numbered(10), numbered(60, first=100)], [1, 3])
+    order = flat(data.Loader(blend, group=None, batch_size=4, samples=80))
+    small = [item for item in order if item < 100]
+    assert sorted(small[:10]) == sorted(small[10:]) == list(range(10))
+    assert sorted(item for item in order if item >= 100) == list(range(100, 160))
+
+
+@pytest.mark.parametrize(
+    ("ramp", "sizes"),
+    [
+        (RAMP, [2, 2, 2, 4, 4, 6, 6, 6]),
+        (BatchRamp.linear(4, 4, increment=2, samples=100), [4] * 8),
+        (BatchRamp.linear(1, 9, increment=1, samples=4), [1, 3, 9, 9, 9, 9, 9, 9]),
+        (BatchRamp.by_steps({0: 3, 2: 5, 3: 1}), [3, 3, 5, 1, 1, 1, 1, 1]),
+        (BatchRamp({0: 4, 5: 2, 9: 7}), [4, 4, 2, 7, 7, 7, 7, 7]),
+    ],
+)
+def test_a_ramp_gives_its_sizes_and_says_when_they_change(ramp, sizes):
+    loader = data.Loader(numbered(7), group=None, batch_size=ramp, micro_batch_size=2, steps=8)
+    assert (len(loader), loader.planned_samples) == (8, sum(sizes))
+    batches = list(loader)
+    assert [(batch.step, batch.num_samples) for batch in batches] == list(enumerate(sizes, 1))
+    assert [len(batch.microbatches) for batch in batches] == [-(-size // 2) for size in sizes]
+    assert [batch.size_changes for batch in batches] == [
+        a != b for a, b in zip(sizes, sizes[1:] + sizes[-1:], strict=True)
+    ]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_size_that_will_not_fit_is_announced_before_it_raises(workers):
+    options = {"group": None, "batch_size": BatchRamp.by_steps({0: 4, 2: 6}), "steps": 4, "uneven": False}
+    loader = data.Loader(numbered(30), micro_batch_size=4, workers=workers, **options)
+    batches = iter(loader)
+    with pytest.warns(UserWarning, match="will stop early"):
+        assert [batch.size_changes for batch in islice(batches, 2)] == [False, True]
+    with pytest.raises(pc.LayoutError, match="After 8 samples the batch has 6"):
+        next(batches)
+    resumed = data.Loader(numbered(30), micro_batch_size=3, **options)
+    resumed.load_state_dict(loader.state_dict())
+    assert [min(rows(batch)) for batch in resumed] == [8, 14]
+
+
+@pytest.mark.world(1, 2, 4)
+def test_a_resume_at_any_step_and_another_dp_gives_the_unbroken_runs_samples(tmp_path, make_mesh):
+    corpus = write(tmp_path, counting([295]))
+    dataset, dp = data.UL2(corpus, vocabulary(), length=32), make_mesh().dp
+    assert len(dataset) == 2 + 2 + 2 + 4, "one resume is at an epoch's end"
+    alone = data.Loader(dataset, group=None, batch_size=RAMP, samples=41)
+    states = [alone.state_dict()]
+    whole = [(batch, states.append(json.loads(json.dumps(alone.state_dict()))))[0] for batch in alone]
+    for done, state in enumerate(states):
+        loader = data.Loader(dataset, group=dp, batch_size=RAMP, micro_batch_size=1 + done % 2, samples=41)
+        loader.load_state_dict(state)
+        assert len(loader) == len(whole)
+        for batch, wanted in zip(loader, whole[done:], strict=True):
+            ids = np.array_split(list(rows(wanted)), dp.size)[dp.rank]
+            assert rows(batch) == {sample: rows(wanted)[sample] for sample in ids}
+            assert batch.num_targets == (wanted.microbatches[0]["targets"] != -100).sum()
+            assert (batch.num_tokens, batch.step) == (wanted.num_tokens, wanted.step)
+        assert loader.state_dict() == states[-1]
+
+
+@pytest.mark.world(2)
+def test_a_checkpoint_of_two_ranks_resumes_on_one(shared_path, make_mesh):
+    mesh = make_mesh()
+    loader, alone = (data.Loader(numbered(40), group=group, batch_size=RAMP) for group in (mesh.dp, None))
+    unbroken = flat(alone)
+    list(islice(loader, 4))
+    dist_checkpointing.save(shared_path / "step-4", {"loader": loader}, mesh=mesh)
+    dist_checkpointing.load(shared_path / "step-4", {"loader": alone}, mesh=None)
+    assert flat(alone) == unbroken[10:]
+
+
+def test_a_resume_far_into_a_run_builds_only_the_next_batch():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    dataset = Counted(numbered(9))
+    loader = data.Loader(data.Blend([dataset, dataset]), group=None, batch_size=RAMP, samples=10**16)
+    loader.load_state_dict(loader.state_dict() | {"samples": 10**15, "steps": 10**14})
+    assert min(rows(next(iter(loader)))) == 10**15
+    assert dataset.reads == 6
+
+
+def test_a_state_of_other_data_is_refused():
+    state = data.Loader(numbered(9), group=None, batch_size=2).state_dict()
+    for other in ({"dataset": numbered(8)}, {"dataset": numbered(9), "seed": 1}):
+        with pytest.raises(pc.CheckpointError, match="repeated or skipped"):
+            data.Loader(group=None, batch_size=2, **other).load_state_dict(state)
+
+
+def test_workers_change_neither_the_batches_nor_the_state(corpus):
+    dataset = data.MaskedLM(corpus, vocabulary(), length=24)
+    plain, ahead = (data.Loader(dataset, group=None, batch_size=3, steps=6, workers=n) for n in (0, 2))
+    for ours, theirs in zip(plain, ahead, strict=True):
+        torch.testing.assert_close(ours.microbatches, theirs.microbatches)
+        assert plain.state_dict() == ahead.state_dict()
+
+
+@pytest.mark.world(2)
+def test_one_ranks_bad_sample_raises_on_all(make_mesh):
+    loader = data.Loader([*numbered(1), "text"], group=make_mesh().dp, batch_size=2, shuffle=False)
+    with pytest.raises(pc.InputError, match="must be a dict"):
+        next(iter(loader))
+    assert loader.samples_done == 0
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 30), st.integers(1, 5), st.integers(1, 5))
+def test_all_ranks_get_as_many_microbatches_and_together_the_whole_batch(size, micro, ranks):
+    steps = []
+    for rank in range(ranks):
+        group = pc.Group()
+        group.rank, group.size = rank, ranks
+        steps.append(next(iter(data.Sampler(size, micro_batch_size=micro, group=group, start=7, stop=99))))
+    assert len({len(step.microbatches) for step in steps}) == 1
+    assert all(len(ids) <= micro for step in steps for ids in step.microbatches)
+    assert [at for step in steps for ids in step.microbatches for at in ids] == list(range(7, 7 + size))
+
+
+SIZES = {"vocab_size": 400, "hidden": 8, "layers": 1, "heads": 2, "ffn_hidden": 16}
+TASKS = {
+    "causal": (models.DecoderConfig(**SIZES), lambda file, _, **options: data.CausalLM(file, **options)),
+    "prefix": (
+        models.DecoderConfig(**SIZES),
+        lambda *given, **rest: data.UL2(*given, architecture="prefix_lm", **rest),
+    ),
+    "bert": (
+        models.BertConfig(**SIZES),
+        lambda *given, **rest: data.MaskedLM(*given, replace=(0.9, 0), **rest),
+    ),
+    "t5": (models.T5Config(**SIZES, decoder_layers=1, head_dim=4), data.UL2),
+}
+
+
+def alone_and_unpadded(sample):
+    """A row's documents, each as a call of its own with no mask and no packing."""
+    sides = {"": "input_ids", "decoder_": "decoder_input_ids"}
+    bounds = {
+        side: [*sample.get(f"{side}cu_seqlens", [0, 0])[:-1], sample[f"{side}attention_mask"].sum()]
+        for side, ids in sides.items()
+        if ids in sample
+    }
+    for index in range(len(bounds[""]) - 1):
+        call = {
+            key: sample[key][index : index + 1] for key in sample.keys() & {"prefix_lengths", "pair_targets"}
+        }
+        for key in sample.keys() & {*sides.values(), "targets", "token_type_ids"}:
+            edges = bounds["" if key == "input_ids" else list(bounds)[-1]]
+            call[key] = sample[key][None, edges[index] : edges[index + 1]]
+        yield {key: torch.from_numpy(value) for key, value in call.items()}
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize(("packed", "trim"), [(False, None), (True, None), (True, 1), (False, 4)])
+@pytest.mark.parametrize("task", TASKS)
+def test_the_training_loop_gives_the_gradients_of_each_document_alone(corpus, make_mesh, task, packed, trim):
+    (config, objective), mesh = TASKS[task], make_mesh()
+    dataset = objective(corpus, vocabulary(), length=48, packed=packed)
+    model, reference = (models.build(config, mesh=layout, dtype=torch.float64) for layout in (mesh, None))
+    # Three samples in microbatches of one leave the second of two ranks an empty microbatch.
+    options = {"batch_size": 3, "micro_batch_size": 3 - mesh.dp.size, "shuffle": False, "trim": trim}
+    batch = next(iter(data.Loader(dataset, group=mesh.dp, **options)))
+    model.pipeline().step(batch.microbatches, scale=1 / batch.num_targets)
+
+    calls = [call for index in range(3) for call in alone_and_unpadded(dataset[index])]
+    loss = sum((output := reference(**call)).loss_sum + output.aux_loss_sum for call in calls)
+    (loss / sum((call["targets"] != -100).sum() for call in calls)).backward()
+    torch.testing.assert_close(
+        pc.full_grads(model, mesh=mesh), pc.full_grads(reference), rtol=1e-9, atol=1e-12
+    )
+    assert batch.num_tokens == sum(
+        call[key].numel() for call in calls for key in call if key.endswith("input_ids")
+    )
