@@ -20,6 +20,7 @@ from parallel_core.group import Group
 from parallel_core.logical import held_tensors
 from parallel_core.mesh import Mesh
 from parallel_core.models.cutting import cut
+from parallel_core.models.flops import multiplications
 from parallel_core.models.output import ModelOutput
 from parallel_core.pipeline_parallel import Pipeline, Schedule
 from parallel_core.pipeline_parallel.named import placement_of
@@ -77,6 +78,19 @@ class StagedModel(nn.Module):
     def spread_over(self) -> tuple[Group, ...]:
         """Pipeline ranks hold different layers."""
         return (self.mesh.pp,)
+
+    def flops(self, batch: int, length: float, *, decoder_length: float | None = None) -> int:
+        """The FLOPs of the whole model's forward and backward pass, for MFU. They are the same at every layout.
+
+        Only matrix products count. Attention counts as a full square, as in the PaLM paper, and recompute is
+        left out.
+
+        Args:
+            batch: The number of sequences.
+            length: The tokens in each; a mean will do.
+            decoder_length: For an encoder-decoder, the tokens in each target.
+        """
+        return round(6 * batch * multiplications(self.config, length, decoder_length))
 
     def pipeline(self, loss_fn: LossFn | None = None, *, batched: bool = False) -> Pipeline:
         """Collective. A `Pipeline` over this model's own parameters, at any pp.
