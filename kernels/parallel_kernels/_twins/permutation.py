@@ -1,6 +1,7 @@
 """The twins of `parallel_kernels.permutation`."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_kernels._twins.blocks import row_blocks, widen
@@ -66,7 +67,11 @@ def sum_rows(out: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -
         out.zero_()
         return
     skipped = _skipped(slots, rows.shape[0])
-    factors = None if weights is None else weights.to(wide_dtype(rows))
+    factors = None if weights is None else weights.detach().to(wide_dtype(rows))
+    if skipped is None and rows.dtype == torch.float32 and out.numel():
+        # One pass with no temporaries. In 16 bits it would round the weights.
+        out.copy_(F.embedding_bag(slots, rows.detach(), per_sample_weights=factors, mode="sum"))
+        return
     if factors is not None and skipped is not None:
         factors = factors.masked_fill(skipped, 0)
     for block, places, factor, skip in row_blocks(out, slots.clamp(0, rows.shape[0] - 1), factors, skipped):
