@@ -16,6 +16,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from parallel_core.backends.native import Served
 from parallel_core.errors import InputError
 
 T = TypeVar("T")
@@ -26,6 +27,17 @@ def checkpoint(function: Callable[..., T], *args: Any) -> T:
     if not torch.is_grad_enabled():
         return function(*args)
     return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+
+
+def checkpoint_layers(module: torch.nn.Module, function: Callable[..., T], *args: Any) -> T:
+    """`checkpoint` for a function that runs the linears of `module`, whose back end may have its own."""
+    linears = [
+        part._backend for part in module.modules() if isinstance(part, Served) and part._role == "linear"
+    ]
+    for backend in linears:
+        if backend.recomputes and torch.is_grad_enabled():
+            return backend.checkpoint(linears, function, *args)
+    return checkpoint(function, *args)
 
 
 def cheap(enabled: bool, function: Callable[..., T], *args: Any) -> T:

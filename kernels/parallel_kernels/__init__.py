@@ -3,6 +3,7 @@
 from parallel_kernels.activations import bias_gelu, geglu, swiglu
 from parallel_kernels.backend import backend_for, use_backend
 from parallel_kernels.drop import dropout
+from parallel_kernels.fp8 import to_fp8
 from parallel_kernels.linear_loss import linear_cross_entropy
 from parallel_kernels.losses import VocabShard, cross_entropy
 from parallel_kernels.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -27,5 +28,6 @@ __all__ = [
     "rms_norm",
     "rope",
     "swiglu",
+    "to_fp8",
     "use_backend",
 ]

@@ -15,12 +15,14 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
+def output(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    if out is None:
+        return F.linear(x, weight, bias)
+    return torch.mm(x, weight.t(), out=out) if bias is None else torch.addmm(bias, x, weight.t(), out=out)
 
 
-def input_grad(grad: Tensor, weight: Tensor) -> Tensor:
-    return grad @ weight
+def input_grad(grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    return grad @ weight if out is None else torch.mm(grad, weight, out=out)
 
 
 def weight_grad(grad: Tensor, x: Tensor, into: Tensor | None = None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from parallel_core.comm.differentiable import gather_tokens, scatter_tokens, sum_grads, sum_partials
 from parallel_core.tensor_parallel.embedding import VocabParallelEmbedding
-from parallel_core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear
+from parallel_core.tensor_parallel.linear import ColumnParallelLinear, RowParallelLinear, set_overlap
 from parallel_core.tensor_parallel.losses import cross_entropy, linear_cross_entropy
 from parallel_core.tensor_parallel.norms import SequenceParallelLayerNorm, SequenceParallelRMSNorm
 from parallel_core.tensor_parallel.region import SequenceParallel
@@ -19,6 +19,7 @@ __all__ = [
     "gather_tokens",
     "linear_cross_entropy",
     "scatter_tokens",
+    "set_overlap",
     "split",
     "sum_grads",
     "sum_partials",

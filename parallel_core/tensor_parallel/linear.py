@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core.backends.choice import Choice, use
+from parallel_core.backends.native import Served
 from parallel_core.comm.differentiable import gather_tokens
 from parallel_core.declared import DeclaredModule
 from parallel_core.errors import ConfigError, LayoutError, require_positive
@@ -16,7 +18,7 @@ from parallel_core.group import Group, GroupLike
 from parallel_core.partition import check_ranges, split_ranges
 from parallel_core.randomness import Init, Uniform
 from parallel_core.sharding import Sharding, box_along
-from parallel_core.tensor_parallel.products import column_linear, row_linear
+from parallel_core.tensor_parallel.products import WHOLE, Overlap, column_linear, row_linear
 
 T = TypeVar("T")
 
@@ -43,7 +45,26 @@ def gather_features(x: Tensor, ranges: Sequence[Sequence[range]], group: Group) 
     return torch.cat([theirs[part] for part in range(len(ranges)) for theirs in pieces], -1)
 
 
-class ColumnParallelLinear(DeclaredModule):
+class _Linear(DeclaredModule, Served):
+    _role = "linear"
+    _overlap = WHOLE
+    group: Group
+    sequence_parallel: bool
+
+
+def set_overlap(module: torch.nn.Module, *, gather: bool = True, scatter: bool = True) -> None:
+    """Set `overlap_gather` and `overlap_scatter` of every parallel linear in `module`. All ranks must agree."""
+    linears = [layer for layer in module.modules() if isinstance(layer, _Linear)]
+    if (gather or scatter) and any(each.group.size > 1 and not each.sequence_parallel for each in linears):
+        raise ConfigError(
+            "Overlap cuts up the all-gather and the reduce-scatter of sequence parallelism, but a linear has "
+            "sequence_parallel=False. Turn that on, or the overlap off."
+        )
+    for layer in linears:
+        layer._overlap = Overlap(bool(gather), bool(scatter))
+
+
+class ColumnParallelLinear(_Linear):
     """A linear layer whose output features are split across a group.
 
     |          | plain          | sequence parallel                  |
@@ -67,6 +88,10 @@ class ColumnParallelLinear(DeclaredModule):
         unit: How many features stay together on one rank, such as a head's; one number, or one for each part.
         ranges: Every rank's features, in place of an even split; for a fused layer, by part. Neighbours with
             the same range hold copies, and each must send back only its own share of the output's gradient.
+        overlap_gather: Under sequence parallelism, run an all-gather and its matmul as a ring of n chunks, each
+            of which travels while another is multiplied.
+        overlap_scatter: The same for a matmul and its reduce-scatter.
+        backend: Who does the local matmuls, as for `backends.use`.
         init: The weight's distribution. By default, that of `nn.Linear`.
         bias_init: The bias's distribution. By default, that of `nn.Linear`.
         device: As for `nn.Linear`.
@@ -92,6 +117,9 @@ class ColumnParallelLinear(DeclaredModule):
         gather_output: bool = False,
         unit: int | Mapping[str, int] = 1,
         ranges: Sequence[range] | Mapping[str, Sequence[range]] | None = None,
+        overlap_gather: bool = False,
+        overlap_scatter: bool = False,
+        backend: Choice = "native",
         init: Init | None = None,
         bias_init: Init | None = None,
         device: torch.device | str | None = None,
@@ -141,6 +169,8 @@ class ColumnParallelLinear(DeclaredModule):
         self.ranges = shares.get("", shares)
         self.local_ranges = {name: share[group.rank] for name, share in shares.items()}
         self.local_sizes = [len(mine) for mine in self.local_ranges.values()]
+        set_overlap(self, gather=overlap_gather, scatter=overlap_scatter)
+        use(self, backend)
 
     @property
     def local_range(self) -> range:
@@ -157,14 +187,22 @@ class ColumnParallelLinear(DeclaredModule):
 
     def _apply_with(self, x: Tensor, bias: Tensor | None) -> Tensor:
         self._check_width(x, self.in_features)
-        out = column_linear(x, self._completed("weight"), bias, self.group, self.sequence_parallel)
+        out = column_linear(
+            x,
+            self._completed("weight"),
+            bias,
+            self.group,
+            self.sequence_parallel,
+            self._overlap,
+            self._backend,
+        )
         return gather_features(out, self._shares, self.group) if self.gather_output else out
 
     def extra_repr(self) -> str:
         return _describe(self)
 
 
-class RowParallelLinear(DeclaredModule):
+class RowParallelLinear(_Linear):
     """A linear layer whose input features are split across a group. The bias is whole on every rank.
 
     |          | plain          | sequence parallel  |
@@ -195,6 +233,9 @@ class RowParallelLinear(DeclaredModule):
         sequence_parallel: bool = False,
         unit: int = 1,
         ranges: Sequence[range] | None = None,
+        overlap_gather: bool = False,
+        overlap_scatter: bool = False,
+        backend: Choice = "native",
         init: Init | None = None,
         bias_init: Init | None = None,
         device: torch.device | str | None = None,
@@ -216,12 +257,16 @@ class RowParallelLinear(DeclaredModule):
         self.group, self.sequence_parallel = group, sequence_parallel
         self.ranges, self.local_range = shares, shares[group.rank]
         self._width = len(self.local_range)
+        set_overlap(self, gather=overlap_gather, scatter=overlap_scatter)
+        use(self, backend)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer."""
         advice = " It takes this rank's share of them, as a ColumnParallelLinear with the same unit gives."
         self._check_width(x, self._width, advice if self.group.size > 1 else "")
-        return row_linear(x, self.weight, self.bias, self.group, self.sequence_parallel)
+        return row_linear(
+            x, self.weight, self.bias, self.group, self.sequence_parallel, self._overlap, self._backend
+        )
 
     def extra_repr(self) -> str:
         return _describe(self)

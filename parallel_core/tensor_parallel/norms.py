@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core.backends.choice import Choice, use
+from parallel_core.backends.native import Served
 from parallel_core.declared import DeclaredModule
 from parallel_core.errors import require_positive
 from parallel_core.group import Group, GroupLike
@@ -13,7 +15,8 @@ from parallel_core.randomness import Constant
 from parallel_core.sharding import Sharding, complete_grads
 
 
-class _Norm(DeclaredModule):
+class _Norm(DeclaredModule, Served):
+    _role = "norm"
     weight: torch.nn.Parameter
 
     def __init__(
@@ -22,6 +25,7 @@ class _Norm(DeclaredModule):
         eps: float,
         starts: dict[str, float | None],
         group: GroupLike,
+        backend: Choice,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
@@ -35,6 +39,11 @@ class _Norm(DeclaredModule):
         }
         super().__init__(records, device=device, dtype=dtype)
         self.hidden, self.eps, self.group = hidden, eps, group
+        use(self, backend)
+
+    def _in_two_passes(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        summed = x + residual
+        return self.forward(summed), summed
 
     def extra_repr(self) -> str:
         return f"{self.hidden}, eps={self.eps}, group={self.group}"
@@ -45,6 +54,7 @@ class SequenceParallelLayerNorm(_Norm):
 
     The parameters are whole on every rank. Forward sends nothing, and backward all-reduces their gradients.
     If all ranks have the same rows, pass `group=None`: the gradients are then complete as they are.
+    `backend` is as for `backends.use`.
     """
 
     bias: torch.nn.Parameter | None
@@ -56,19 +66,24 @@ class SequenceParallelLayerNorm(_Norm):
         *,
         group: GroupLike,
         bias: bool = True,
+        backend: Choice = "native",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(hidden, eps, {"weight": 1.0, "bias": 0.0 if bias else None}, group, device, dtype)
+        super().__init__(
+            hidden, eps, {"weight": 1.0, "bias": 0.0 if bias else None}, group, backend, device, dtype
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalise `x`."""
         self._check_width(x, self.hidden)
-        return kernels.layer_norm(x, *self._affine(), self.eps)
+        return self._backend.layer_norm(x, *self._affine(), self.eps)
 
     def add_and_norm(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Return `norm(x + residual)` and `x + residual`, from one pass."""
         self._check_width(x, self.hidden)
+        if not self._backend.adds_residual:
+            return self._in_two_passes(x, residual)
         return kernels.add_layer_norm(x, residual, *self._affine(), self.eps)
 
     def _affine(self) -> tuple[Tensor, Tensor | None]:
@@ -90,17 +105,20 @@ class SequenceParallelRMSNorm(_Norm):
         eps: float = 1e-5,
         *,
         group: GroupLike,
+        backend: Choice = "native",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(hidden, eps, {"weight": 1.0}, group, device, dtype)
+        super().__init__(hidden, eps, {"weight": 1.0}, group, backend, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalise `x`."""
         self._check_width(x, self.hidden)
-        return kernels.rms_norm(x, self._completed("weight"), self.eps)
+        return self._backend.rms_norm(x, self._completed("weight"), self.eps)
 
     def add_and_norm(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Return `norm(x + residual)` and `x + residual`, from one pass."""
         self._check_width(x, self.hidden)
+        if not self._backend.adds_residual:
+            return self._in_two_passes(x, residual)
         return kernels.add_rms_norm(x, residual, self._completed("weight"), self.eps)

@@ -24,12 +24,15 @@ from triton.runtime.jit import JITFunction
 # These are defined now, so that they are compilable functions and not bound to the interpreter for good.
 import parallel_kernels._triton.activations
 import parallel_kernels._triton.drop
+import parallel_kernels._triton.fp8
 import parallel_kernels._triton.losses
 import parallel_kernels._triton.norms
 import parallel_kernels._triton.permutation
 import parallel_kernels._triton.rotary  # noqa: F401
 
 _truncating_cast = interpreter.InterpreterBuilder.cast_impl
+_narrowing_cast = interpreter.InterpreterBuilder.create_fp_to_fp
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _patch_tensor = interpreter._patch_lang_tensor
 _rewritten = functools.cache(lambda function: interpreter.InterpretedFunction(function).rewrite())
 
@@ -42,6 +45,14 @@ def _rounding_cast(builder, source, dtype):
         data = (source.data.astype(np.uint32) << 16).view(np.float32)
     else:
         return _truncating_cast(builder, source, dtype)
+    return interpreter.TensorHandle(data, dtype.scalar)
+
+
+def _rounding_to_fp8(builder, source, dtype, rounding):
+    """The interpreter rounds ties away from zero and drops the carry, where a GPU rounds to the nearest even."""
+    if dtype.scalar.name not in _FP8:
+        return _narrowing_cast(builder, source, dtype, rounding)
+    data = torch.from_numpy(np.array(source.data)).to(_FP8[dtype.scalar.name]).view(torch.uint8).numpy()
     return interpreter.TensorHandle(data, dtype.scalar)
 
 
@@ -77,6 +88,7 @@ def interpreted(on_launch=None):
         mock.patch.object(JITFunction, "run", run),
         mock.patch.object(JITFunction, "__call__", call),
         mock.patch.object(interpreter.InterpreterBuilder, "cast_impl", _rounding_cast),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_fp_to_fp", _rounding_to_fp8),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_with_index),
     ):
         yield launches

@@ -1,0 +1,92 @@
+"""FP8 linears on torch's scaled matmul, after Micikevicius et al. 2022. Each factor is scaled as it is now."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import parallel_kernels as kernels
+from parallel_core.backends.native import NATIVE, PLAIN, Backend, Factor, Products, Role
+from parallel_core.errors import ConfigError
+
+_MULTIPLE = 16
+
+
+def formats(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+    """The types of the forward factors and of the gradients."""
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        if torch.version.hip is not None:
+            chip = properties.gcnArchName.partition(":")[0]
+            if chip == "gfx942":
+                return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+            capable = chip.startswith(("gfx95", "gfx12"))
+        else:
+            capable = (properties.major, properties.minor) >= (8, 9)
+        if not capable:
+            raise ConfigError(
+                f"{properties.name} has no FP8 matmul, which needs compute capability 8.9 or gfx942. "
+                'Use backend="native".'
+            )
+    return torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def _multiply(
+    a: Tensor, b: Tensor, scales: tuple[Tensor, Tensor], dtype: torch.dtype, out: Tensor | None, **more: Any
+) -> Tensor:
+    """`a @ b.T`, the one layout that FP8 tensor cores take."""
+    if out is not None:
+        more["out"] = out
+    return torch._scaled_mm(a, b.t(), *scales, out_dtype=dtype, **more)
+
+
+class _Scaled(Products):
+    """A factor is its FP8 values, their transpose, its scale and its original type."""
+
+    def factor(self, x: Tensor, kind: Factor, *, rows: bool = False, columns: bool = False) -> Any:
+        dtype = formats(x.device)[1 if kind == "grad" else 0]
+        return *kernels.to_fp8(x, dtype, plain=rows, transposed=columns), x.dtype
+
+    def output(self, x: Any, weight: Any, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        (values, _, scale, dtype), (weights, _, weight_scale, _) = x, weight
+        inside = None if dtype == torch.float32 else bias  # cuBLAS adds no bias to an fp32 result.
+        result = _multiply(
+            values, weights, (scale, weight_scale), dtype, out, bias=inside, use_fast_accum=values.is_cuda
+        )
+        return result if bias is None or inside is not None else result.add_(bias)
+
+    def input_grad(self, grad: Any, weight: Any, out: Tensor | None = None) -> Tensor:
+        (values, _, scale, dtype), (_, weights, weight_scale, _) = grad, weight
+        return _multiply(values, weights, (scale, weight_scale), dtype, out)
+
+    def weight_grad(self, grad: Any, x: Any, into: Tensor | None) -> Tensor:
+        (_, values, scale, dtype), (_, inputs, input_scale, _) = grad, x
+        wide = into is not None and into.element_size() > 2
+        result = _multiply(values, inputs, (scale, input_scale), torch.float32 if wide else dtype, None)
+        return result if into is None else into.add_(result)
+
+
+_SCALED = _Scaled()
+
+
+class Fp8(Backend):
+    roles = ("linear",)
+
+    def for_linear(self, shape: Sequence[int]) -> tuple[Backend, int]:
+        if 0 in shape:
+            return NATIVE, 0
+        return (NATIVE, _MULTIPLE) if any(side % _MULTIPLE for side in shape) else (self, 0)
+
+    def describe(self, role: Role, like: Tensor) -> str:
+        types = " and ".join(str(dtype).removeprefix("torch.float8_") for dtype in formats(like.device))
+        return f"fp8: torch scaled matmul in {types}, {kernels.backend_for(like)} cast"
+
+    def products(self, x: Tensor) -> Products:
+        if x.dtype == torch.float64:
+            raise ConfigError(
+                'FP8 linears take 16 or 32 bits, but the input is float64. Use backend="native".'
+            )
+        return _SCALED if x.shape[0] else PLAIN

@@ -1,0 +1,100 @@
+"""What a back end does, as the native one does it. The others override the parts that they serve."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import torch.utils.checkpoint
+from torch import Tensor
+
+import parallel_kernels as kernels
+from parallel_core.backends import matmul
+
+Role: TypeAlias = Literal["linear", "norm", "attention"]
+Factor: TypeAlias = Literal["input", "weight", "grad"]
+
+
+class Products:
+    """The matmuls of one call of a linear. Each takes what `factor` has made, so that a cast is shared."""
+
+    def factor(self, x: Tensor, kind: Factor, *, rows: bool = False, columns: bool = False) -> Any:
+        """A matrix, ready for products that sum along its `rows`, along its `columns`, or both."""
+        return x
+
+    def output(self, x: Any, weight: Any, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        return matmul.output(x, weight, bias, out)
+
+    def input_grad(self, grad: Any, weight: Any, out: Tensor | None = None) -> Tensor:
+        return matmul.input_grad(grad, weight, out)
+
+    def weight_grad(self, grad: Any, x: Any, into: Tensor | None) -> Tensor:
+        return matmul.weight_grad(grad, x, into)
+
+
+PLAIN = Products()
+
+
+class Backend:
+    """torch's matmul and attention, and the norms of `parallel_kernels`.
+
+    Attributes:
+        roles: The kinds of layer that it serves.
+        traceable: Whether `torch.compile` can follow its linears.
+        adds_residual: Whether the norms that add a residual in the same pass are its own.
+        recomputes: Whether a recomputed region must go through its `checkpoint`.
+        has_history: Whether it has `magnitudes` for a checkpoint to keep.
+    """
+
+    roles: ClassVar[tuple[Role, ...]] = ("linear", "norm", "attention")
+    traceable: ClassVar[bool] = True
+    adds_residual: ClassVar[bool] = True
+    recomputes = False
+    has_history = False
+
+    def for_linear(self, shape: Sequence[int]) -> tuple[Backend, int]:
+        """What serves a local weight of this shape; and, if that is a fallback, what its sides must divide by."""
+        return self, 0
+
+    def describe(self, role: Role, like: Tensor) -> str:
+        """The back end and the kernels of a layer whose parameters are like this one."""
+        if role == "norm":
+            return f"native: {kernels.backend_for(like)} kernel"
+        return "native: torch matmul" if role == "linear" else "native: torch attention"
+
+    def products(self, x: Tensor) -> Products:
+        """Called once for each forward of a linear."""
+        return PLAIN
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        return kernels.layer_norm(x, weight, bias, eps)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return kernels.rms_norm(x, weight, eps)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, p: float
+    ) -> Tensor | None:
+        """Attention with no bias on `[batch, heads, length, head_dim]`, or `None` to leave it to torch."""
+        return None
+
+    def checkpoint(self, linears: Sequence[Backend], function: Callable[..., Any], *args: Any) -> Any:
+        """Recompute `function`, whose linears have these back ends, in backward."""
+        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+
+    def magnitudes(self) -> list[float]:
+        """The state of delayed scaling: the largest input, weight and gradient that it remembers."""
+        return []
+
+    def restore_magnitudes(self, magnitudes: Sequence[float]) -> None:
+        """Take what `magnitudes` gave. A back end with no such state has no use for it."""
+
+
+NATIVE = Backend()
+
+
+class Served:
+    """A layer whose local arithmetic a back end does."""
+
+    _role: ClassVar[Role]
+    _backend: Backend = NATIVE
