@@ -124,7 +124,7 @@ class Block(nn.Module):
             site = self.attention_dropout
             keys = sequences.keys_for(site, whole_tokens(x, site), x.device)
         if self._recompute == "full":
-            return recompute.checkpoint(self._layer, x, sequences, memory, keys)
+            return recompute.checkpoint_layers(self, self._layer, x, sequences, memory, keys)
         return self._layer(x, sequences, memory, keys)
 
     def _layer(
