@@ -18,7 +18,7 @@ from parallel_core.errors import CheckpointError
 
 DOCUMENT = "/state"  # No key of a state is empty or has a slash, so no other tensor can have this name.
 MAX_DOCUMENT_BYTES = 128 << 20
-TABLES = ("streams", "aliases", "frozen", "extras", "groups", "fields")
+TABLES = ("streams", "aliases", "frozen", "extras", "groups", "fields", "magnitudes")
 _DIGESTS = "digests"  # A table that is compared between ranks, and not stored.
 
 
@@ -161,6 +161,10 @@ def _merge_row(
         if table == "streams":
             # A stage may hold a dropout site that only another stage runs.
             rows[name] = max(known, row, key=lambda candidate: candidate[2]["calls"])
+        elif table == "magnitudes":
+            # Each rank has seen its own shards and tokens. The largest is safe at every layout.
+            largest = list(map(max, known[2], row[2]))
+            rows[name] = canonical(largest), known[1], largest
         elif table == _DIGESTS:
             raise _unequal(name, (known[1], "one tensor"), (row[1], "another"))
         else:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parallel_core.backends.native import Served
 from parallel_core.dist_checkpointing.contents import Contents, rows_of
 from parallel_core.dist_checkpointing.document import Restoration
 from parallel_core.dist_checkpointing.regions import Region
@@ -31,6 +32,10 @@ def _parts(key: str, module: nn.Module, wanted: Callable[[nn.Module], bool]) -> 
 
 def _is_stream(part: nn.Module) -> bool:
     return isinstance(part, Dropout)
+
+
+def _is_scaled(part: nn.Module) -> bool:
+    return isinstance(part, Served) and part._backend.has_history
 
 
 def _has_extra(part: nn.Module) -> bool:
@@ -61,6 +66,8 @@ def describe_module(
             contents.add(f"{key}/{box.name}", box.shape, box.start, box.view(local))
     for name, site in _parts(key, module, _is_stream):
         contents.note(key, "streams", [name], {"key": site.key, "calls": site.calls})
+    for name, part in _parts(key, module, _is_scaled):
+        contents.note(key, "magnitudes", [name], part._backend.magnitudes())
     for name, part in _parts(key, module, _has_extra):
         contents.note(
             key, "extras", [name], Encoder(contents, key).encode(part.get_extra_state(), f"{name}/extra")
@@ -125,12 +132,20 @@ def restore_module(
     plan.prepare.append(partial(materialize, held, options.device))
     for _, part, node in _match(plan, stored, "extras", _parts(key, module, _has_extra), options):
         plan.finish.append(partial(part.set_extra_state, plan.decode(node)))
+    for name, part, node in _match(plan, stored, "magnitudes", _parts(key, module, _is_scaled), options):
+        plan.finish.append(partial(part._backend.restore_magnitudes, _magnitudes(name, node)))
     if not options.weights_only:
         for name, site, node in _match(plan, stored, "streams", _parts(key, module, _is_stream), options):
             plan.finish.append(
                 partial(site.reseed, _int64(name, node["key"]), calls=_int64(name, node["calls"]))
             )
     return found
+
+
+def _magnitudes(name: str, values: Any) -> list[float]:
+    if len(values) != 3 or not all(type(value) is float and 0 <= value < 3.5e38 for value in values):
+        raise ValueError(f"the magnitudes of {name} are not three numbers that fp32 holds")
+    return values
 
 
 def _int64(name: str, value: Any) -> int:
@@ -165,5 +180,5 @@ def _match(
             yield name, part, rows[known[name]]
         elif table == "extras":
             plan.missing.append(f"{name}/extra")
-        elif part.p > 0:
+        elif table == "streams" and part.p > 0:
             plan.missing.append(f"{name} (a dropout stream)")
