@@ -4,6 +4,7 @@ PYTHON ?= python3
 PY ?= .venv/bin/python
 READY := $(if $(filter .venv/bin/python,$(PY)),.venv/.ready)
 PEERS := $(if $(READY),.venv/.peers)
+SOURCES := $(if $(READY),.venv/sources/.ready)
 TORCHRUN = $(PY) -m torch.distributed.run --standalone --nproc-per-node
 WORLDS ?= 1 2 3 4
 export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
@@ -14,7 +15,7 @@ example: $(READY)
 	$(TORCHRUN) 2 examples/finetune.py $(or $(ARGS),--tp 2)
 
 # One launch for each world size; a failure at one size does not stop the others.
-test: $(READY)
+test: $(READY) $(SOURCES)
 	@failed=0; for world in $(WORLDS); do \
 	  echo "World size $$world"; \
 	  if [ $$world = 1 ]; then $(PY) -m pytest -q $(ARGS); \
@@ -43,6 +44,12 @@ docs: $(READY)
 # The benchmarks' peers. Their own requirements would replace torch, and they run without them.
 .venv/.peers: .venv/.ready benchmarks/peers.txt
 	$(PY) -m pip install -q --no-deps -r benchmarks/peers.txt
+	touch $@
+
+# Source that the tests read and never import: Transformer Engine does not import without CUDA.
+.venv/sources/.ready: .venv/.ready
+	rm -rf $(@D)
+	$(PY) -m pip install -q --no-deps --no-compile --only-binary :all: --target $(@D) -c constraints.txt transformer-engine
 	touch $@
 
 include benchmarks/targets.mk
