@@ -35,6 +35,7 @@ STAGES = (
     Stage("tests in one process", _TESTS, 3),
     Stage("tests on 2 ranks", (*_TORCHRUN, *_TESTS), 1.5),
     Stage("linear_loss", ("-m", "benchmarks.linear_loss"), 1, benchmark=True),
+    Stage("fp8", ("-m", "benchmarks.fp8"), 0.7, benchmark=True),
     Stage("llama_step", ("-m", "benchmarks.llama_step"), 2.5, benchmark=True),
     Stage("kernel_speed", ("-m", "benchmarks.kernel_speed"), 2, benchmark=True),
 )

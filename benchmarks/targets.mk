@@ -49,6 +49,14 @@ BENCHMARKS += bench-generation
 bench-generation: $(READY)
 	$(ALONE) benchmarks.generation $(ARGS)
 
+BENCHMARKS += bench-overlap
+bench-overlap: $(READY)
+	$(TOGETHER) benchmarks.overlap $(ARGS)
+
+BENCHMARKS += bench-fp8
+bench-fp8: $(READY)
+	$(ALONE) benchmarks.fp8 $(ARGS)
+
 # One at a time, even under make -j. A failure does not stop the others.
 bench:
 	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(BENCHMARKS)
