@@ -57,6 +57,10 @@ BENCHMARKS += bench-fp8
 bench-fp8: $(READY)
 	$(ALONE) benchmarks.fp8 $(ARGS)
 
+BENCHMARKS += bench-data
+bench-data: $(PEERS)
+	$(ALONE) benchmarks.data $(ARGS)
+
 # One at a time, even under make -j. A failure does not stop the others.
 bench:
 	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(BENCHMARKS)
