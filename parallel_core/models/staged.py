@@ -131,15 +131,17 @@ class StagedModel(nn.Module):
 
         List them in the order of use, which is the order that gradient buckets are filled by.
         """
-        for path, make in makers.items():
-            name, _, index = path.partition(".")
-            if not index:
-                setattr(self, name, make() if path in self._held else None)
-                continue
-            if name not in self._modules:
-                self.add_module(name, nn.ModuleDict())
-            if path in self._held:
-                self.get_submodule(name).add_module(index, make())
+        # Ranks build different modules. Their draws must not leave the caller's generators out of step.
+        with torch.random.fork_rng([]):
+            for path, make in makers.items():
+                name, _, index = path.partition(".")
+                if not index:
+                    setattr(self, name, make() if path in self._held else None)
+                    continue
+                if name not in self._modules:
+                    self.add_module(name, nn.ModuleDict())
+                if path in self._held:
+                    self.get_submodule(name).add_module(index, make())
 
     def _run_whole(self, **arguments: Any) -> Any:
         if self.mesh.pp.size > 1:

@@ -211,3 +211,10 @@ def test_real_models_give_the_tokens_of_transformers(make_mesh, name):
         assert torch.equal(
             models.generate(ours, batch.input_ids, batch.attention_mask, max_new_tokens=8), expected
         )
+
+
+def test_building_a_model_leaves_torchs_generator_alone():
+    # Pipeline ranks that were seeded alike must go on to draw the same prompts.
+    state = torch.get_rng_state()
+    models.build(GPT2)
+    assert torch.equal(torch.get_rng_state(), state)
