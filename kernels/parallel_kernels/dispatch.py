@@ -21,7 +21,6 @@ from torch import Tensor
 
 from parallel_kernels.backend import exporting, resolve
 from parallel_kernels.errors import ConfigError
-from parallel_kernels.pages import on_huge_pages
 
 _LIBRARY = torch.library.Library("parallel_kernels", "DEF")
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
@@ -108,7 +107,5 @@ class Kernel(Operator):
 
     def _allocate_and_fill(self, backend: str, *args: Any) -> Any:
         outputs = self._allocate(*args)
-        each = outputs if isinstance(outputs, tuple) else (outputs,)
-        on_huge_pages(each[0])
-        self.fill(backend, each, *args)
+        self.fill(backend, outputs if isinstance(outputs, tuple) else (outputs,), *args)
         return outputs

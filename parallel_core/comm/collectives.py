@@ -16,7 +16,6 @@ from torch import Tensor
 from parallel_core.comm.pending import Pending, as_bytes, carrier, done, launch, payload
 from parallel_core.errors import LayoutError
 from parallel_core.group import Group
-from parallel_kernels.pages import on_huge_pages
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 # torch 2.13 renamed these two, and warns on the old names.
@@ -148,7 +147,7 @@ def all_to_all(
     description = payload(x) if send is None else f"rows of {payload(x.new_empty(0, *x.shape[1:]))}"
     if send is None or receive is None:
         send = receive = [rows_per_rank(x.shape[0], group)] * group.size
-    out = on_huge_pages(x.new_empty(sum(receive), *x.shape[1:]))
+    out = x.new_empty(sum(receive), *x.shape[1:])
     row_bytes = x.shape[1:].numel() * x.element_size()
     leaving, arriving = ([rows * row_bytes for rows in counts] for counts in (send, receive))
     return launch(

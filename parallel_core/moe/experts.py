@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, get_args
 
@@ -21,6 +22,10 @@ from parallel_core.partition import split_ranges
 from parallel_core.randomness import Constant, Init, Uniform
 from parallel_core.sharding import Sharding, box_along
 from parallel_core.weight_grads import Route
+
+# From here up, a CPU keeps each expert's inner activations in a tensor of their own. The allocator reuses small
+# blocks, but maps a large one afresh each time, and its page faults cost more than the activation does.
+_APART_BYTES = 8 << 20
 
 
 class Experts(DeclaredModule):
@@ -131,12 +136,14 @@ class Experts(DeclaredModule):
                 f"The input is {rows.dtype}, but the experts are {self.up_weight.dtype}. Cast one, or use autocast."
             )
         segments, function = Segments(sizes, rows.device), partial(activate, self.activation, self.gated)
-        widened = _GroupedLinear.apply(rows.to(dtype), self.up_weight, self.up_bias, segments, True)
-        inner = function(widened)
-        with recompute.rebuilt(self.selective, inner, function, widened):
+        large = rows.shape[0] * self.up_weight.shape[1] * dtype.itemsize >= _APART_BYTES
+        apart = large and rows.is_cpu and not self.selective
+        widened = _GroupedLinear.apply(self.up_weight, self.up_bias, segments, True, apart, rows.to(dtype))
+        inner = [function(piece) for piece in widened]
+        with recompute.rebuilt(self.selective, inner[0], function, widened[0]):
             # Every rank gets the whole gradient of the sum, so the copies of the bias need no reduction.
             first = self.expert_tp_group.rank == 0
-            return _GroupedLinear.apply(inner, self.down_weight, self.down_bias, segments, first)
+            return _GroupedLinear.apply(self.down_weight, self.down_bias, segments, first, False, *inner)[0]
 
     def extra_repr(self) -> str:
         return (
@@ -148,22 +155,29 @@ class Experts(DeclaredModule):
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, add_bias: bool
-    ) -> Tensor:
+        ctx: Any,
+        weight: Tensor,
+        bias: Tensor | None,
+        segments: Segments,
+        add_bias: bool,
+        apart: bool,
+        *x: Tensor,
+    ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(
-            x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None
+            weight if ctx.needs_input_grad[-1] else None, *(x if ctx.needs_input_grad[0] else ())
         )
-        ctx.segments, ctx.route = segments, Route(weight)
-        bias = bias.to(x.dtype) if bias is not None and add_bias else None
-        return grouped_matmul.output(x, weight.to(x.dtype), bias, segments)
+        ctx.segments, ctx.route, ctx.pieces = segments, Route(weight), len(x)
+        bias = bias.to(x[0].dtype) if bias is not None and add_bias else None
+        return tuple(grouped_matmul.output(x, weight.to(x[0].dtype), bias, segments, apart=apart))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        segments, grad = ctx.segments, grad.contiguous()
-        grad_x = None if weight is None else grouped_matmul.input_grad(grad, weight.to(grad.dtype), segments)
-        compute = partial(grouped_matmul.weight_grad, grad, x, segments)
-        grad_weight = None if x is None else ctx.route.deliver(compute)
-        grad_bias = grouped_matmul.bias_grad(grad, segments) if ctx.needs_input_grad[2] else None
-        return grad_x, grad_weight, grad_bias, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *x = ctx.saved_tensors
+        segments, grad = ctx.segments, [piece.contiguous() for piece in grads]
+        grad_x: Sequence[Tensor | None] = [None] * ctx.pieces
+        if weight is not None:
+            grad_x = grouped_matmul.input_grad(grad, weight.to(grad[0].dtype), segments, apart=ctx.pieces > 1)
+        grad_weight = ctx.route.deliver(partial(grouped_matmul.weight_grad, grad, x, segments)) if x else None
+        grad_bias = grouped_matmul.bias_grad(grad, segments) if ctx.needs_input_grad[1] else None
+        return grad_weight, grad_bias, None, None, None, *grad_x

@@ -17,7 +17,7 @@ from parallel_core import comm, moe, transformer
 from parallel_core.backends import grouped_matmul
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.weight_grads import WeightGradQueue
-from tests.harness.compare import assert_exact, assert_relative, randomize
+from tests.harness.compare import assert_exact, assert_local_grads, assert_relative, randomize
 from tests.harness.experts import mixture
 
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))
@@ -266,6 +266,19 @@ def test_grouped_mm_equals_the_loop(monkeypatch, device):
     for actual, expected in zip(results(True), results(False), strict=True):
         assert_relative(actual, expected, 2**-6)
     assert len(calls) == 6
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("experts", [1, 9])
+def test_activations_kept_apart_equal_the_loop(monkeypatch, experts, options):
+    monkeypatch.setattr("parallel_core.moe.experts._APART_BYTES", 1)
+    layer, x = build(pc.Mesh.single(), experts, 1, **options), tokens(5)
+    weights = randomize(layer)
+    outputs = layer(x).output, mixture(weights, x, 1, **options)[0]
+    x_grads = [torch.autograd.grad(out.sum(), x, retain_graph=True) for out in outputs]
+    sum(outputs).sum().backward()
+    assert_exact([outputs[0], x_grads[0]], [outputs[1], x_grads[1]])
+    assert_local_grads(layer, weights)
 
 
 def test_autocast_leaves_the_router_in_fp32():
