@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
+import parallel_kernels as kernels
 from parallel_kernels._triton.launch import Device
 from tests.kernels.cases import CASES, Case, as_tuple
 from tests.kernels.interpreter import interpreted
@@ -75,6 +76,13 @@ def ratios(case: Case, width: int, rows: int = ROWS_PER_PROCESSOR) -> tuple[floa
     return forward / (read + written), backward / (saved + written + read - shared_grad)
 
 
+def cast_ratio(width: int) -> float:
+    """The same for `to_fp8` into both layouts. It must read twice, since the scale depends on every element."""
+    x = torch.randn(ROWS_PER_PROCESSOR, width, dtype=torch.bfloat16)
+    _, moved = bytes_moved(lambda: kernels.to_fp8(x, torch.float8_e4m3fn, transposed=True), width)
+    return moved / (2 * x.nbytes + 2 * x.numel())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--widths", type=int, nargs="+", default=[768, 8192, 16_384])
@@ -92,6 +100,7 @@ def main() -> None:
             if over and width <= ONE_READ_WIDTH:
                 missed.append(f"{case.name} at {width}")
         print(f"| `{case.name}` |", " | ".join(cells), "|", flush=True)
+    print("| `to_fp8` |", " | ".join(f"{cast_ratio(width):.3f}" for width in widths), "|")
     if missed:
         sys.exit(f"Above {TARGET}: {', '.join(missed)}")
 

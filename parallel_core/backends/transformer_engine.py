@@ -28,6 +28,7 @@ _INSTALL = (
     "On a machine with CUDA, run `pip install --no-build-isolation 'transformer-engine[pytorch]>={}.{}'`."
 ).format(*OLDEST)
 _RECIPES = ("DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling", "MXFP8BlockScaling")
+_UNSUPPORTED = ("fp8_dpa", "fp8_mha", "backward_override", "scaling_factor_compute_algo")
 _KINDS = ("input", "weight", "grad")
 
 
@@ -159,8 +160,7 @@ def _multiple(recipe: Any) -> int:
 def _check_recipe(recipe: Any) -> None:
     if not any(kind.__name__ in _RECIPES for kind in type(recipe).__mro__):
         raise ConfigError(f"recipe is {recipe!r}. Pass an instance of one of {', '.join(_RECIPES)}.")
-    unsupported = ["fp8_dpa", "fp8_mha", "backward_override", "scaling_factor_compute_algo"]
-    found = [name for name in unsupported if getattr(recipe, name, None)]
+    found = [name for name in _UNSUPPORTED if getattr(recipe, name, None)]
     if recipe.delayed() and recipe.amax_compute_algo not in ("max", "most_recent"):
         found.append("amax_compute_algo")
     if found:

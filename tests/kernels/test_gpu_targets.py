@@ -4,6 +4,7 @@ By default sm_90 gets the widths at which the settings change most, and the othe
 `KERNEL_MATRIX=full` compiles every width for every target, and fp32 and fp16 for sm_90.
 """
 
+import contextlib
 import os
 import re
 import subprocess
@@ -39,8 +40,9 @@ else:
     MATRIX += [(target, 4096, "bfloat16") for target in TARGETS if target != "sm_90"]
 
 
-def compile_launches(case, name, width, dtype):
-    """Each kernel of a forward and a backward, specialised on its arguments as a real launch would be."""
+@contextlib.contextmanager
+def compiling(name):
+    """Yields a list that gets each kernel launched, specialised on its arguments as a real launch would be."""
     target, device, _ = TARGETS[name]
     backend, compiled = make_backend(target), []
 
@@ -57,6 +59,12 @@ def compile_launches(case, name, width, dtype):
         mock.patch.object(JITFunction, "run", run),
         mock.patch("parallel_kernels._triton.launch.describe", return_value=device),
     ):
+        yield compiled
+
+
+def compile_launches(case, name, width, dtype):
+    """Each kernel of a forward and a backward."""
+    with compiling(name) as compiled:
         inputs = case.inputs(4 if case.name == "linear_cross_entropy" else 8192, width, dtype, "meta")
         outputs = as_tuple(case.kernel(*inputs))
         torch.autograd.grad(outputs, inputs, [torch.empty_like(out) for out in outputs])

@@ -1,0 +1,101 @@
+"""How much of a slow link's time the rings of chunks hide, for each of the two overlapped patterns.
+
+The link is slowed inside these processes. It carries one operation at a time, for a time in proportion to
+the bytes that this rank sends, and `wait()` sleeps until then. The bytes still travel, over the real link. The
+share hidden is (whole - ring) / (whole - matmul alone). One chunk's matmul has no transfer beside it, so with
+n ranks a ring hides at most (n - 1) / n of a transfer that is as long as the matmul.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+import parallel_core as pc
+from benchmarks.harness import Bench, Contender, synchronize
+from parallel_core import tensor_parallel as tp
+from parallel_core.comm import collectives, point_to_point
+from parallel_core.comm.pending import Pending, launch
+
+
+@contextmanager
+def slowed(seconds_per_byte: float) -> Iterator[None]:
+    free_at = 0.0
+
+    def slow_launch(*args: Any, bytes_sent: int = 0, **notes: Any) -> Pending[Any]:
+        nonlocal free_at
+        free_at = ends = max(free_at, time.perf_counter()) + bytes_sent * seconds_per_byte
+        pending = launch(*args, bytes_sent=bytes_sent, **notes)
+
+        def finish() -> Any:
+            time.sleep(max(0.0, ends - time.perf_counter()))
+            return pending.wait()
+
+        return Pending(finish)
+
+    with ExitStack() as stack:
+        for module in (collectives, point_to_point):
+            stack.enter_context(mock.patch.object(module, "launch", slow_launch))
+        yield
+
+
+def time_pattern(bench: Bench, mesh: pc.Mesh, name: str, *, tokens: int, hidden: int) -> None:
+    title = f"{name}: hidden {hidden}, {tokens:,} tokens, fp32, tp={mesh.tp.size}"
+    if not bench.wants(title):
+        return
+    ranks, gathers = mesh.tp.size, name.startswith("All-gather")
+    options = {"bias": False, "group": mesh.tp, "sequence_parallel": True, "device": mesh.device}
+    if gathers:
+        make = partial(tp.ColumnParallelLinear, hidden, 4 * hidden, **options)
+    else:
+        make = partial(tp.RowParallelLinear, 4 * hidden, hidden, **options)
+    whole, ring = make(), make(overlap_gather=gathers, overlap_scatter=not gathers)
+    rows = torch.randn(tokens, whole.weight.shape[1], device=mesh.device)
+    x = rows[: tokens // ranks] if gathers else rows
+    floor = Contender(partial(F.linear, rows, whole.weight), role="reference")
+    matmul = bench.time(f"{title}, to set the link", {"matmul": floor}, repeats=9).median("matmul")
+    sent = (ranks - 1) * (tokens // ranks) * hidden * x.itemsize
+
+    def on_link(layer: torch.nn.Module, seconds: float) -> Callable[[], None]:
+        def run() -> None:
+            with slowed(seconds / sent):
+                layer(x)
+                synchronize(mesh.device)
+
+        return run
+
+    # First a transfer as long as the whole matmul, then one as long as the part that it can hide behind.
+    for label, share in (("the whole matmul", 1.0), ("all chunks but one", 1 - 1 / ranks)):
+        contenders = {"ring": on_link(ring, share * matmul), "whole": on_link(whole, share * matmul)}
+        timing = bench.time(
+            f"{title}; the transfer takes {1e3 * share * matmul:.1f} ms, as {label}",
+            contenders | {"matmul alone": floor},
+            repeats=21,
+        )
+        seconds = zip(*(timing.seconds[each] for each in ("whole", "ring", "matmul alone")), strict=True)
+        hidden_share = statistics.median((a - b) / (a - alone) for a, b, alone in seconds)
+        bench.target(f"{name}, a transfer as long as {label}: share hidden", hidden_share, at_least=0.5)
+
+
+def main() -> None:
+    bench = Bench("overlap", __doc__)
+    mesh = pc.init_mesh(tp=bench.world.size)
+    if mesh.tp.size == 1:
+        raise SystemExit("Overlap needs at least 2 ranks: run make bench-overlap.")
+    tokens, hidden = (8 * mesh.tp.size, 16) if bench.quick else (512 * mesh.tp.size, 1024)
+    with torch.no_grad():
+        for name in ("All-gather and matmul", "Matmul and reduce-scatter"):
+            time_pattern(bench, mesh, name, tokens=tokens, hidden=hidden)
+    bench.finish()
+
+
+if __name__ == "__main__":
+    main()
