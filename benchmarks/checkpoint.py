@@ -140,7 +140,7 @@ class Cases:
             self.clear(folder)
 
         contenders = {
-            "ours": Contender(lambda: saver.save(folder, {"model": model}), settle),
+            "ours": Contender(lambda: saver.save(folder / "step", {"model": model}), settle),
             "one memory copy": Contender(copy, settle, "reference"),
         }
         timing = self.bench.time(f"Pause of a background save, {self.size}", contenders, repeats=7, warmup=1)
@@ -232,10 +232,10 @@ def main() -> None:
             cases.time_pause(model, root / "a")
         if bench.wants("Extra memory"):
             cases.measure_memory(model, root / "a")
-        if bench.wants("Growth"):
-            cases.measure_growth(model, root / "a")
         if bench.wants("Planning"):
             cases.time_planning()
+        if bench.wants("Growth"):
+            cases.measure_growth(model, root / "a")
         gather_values(None, bench.world)
     finally:
         if made:

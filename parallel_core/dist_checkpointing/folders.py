@@ -56,26 +56,25 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def make_folder(folder: Path) -> None:
-    """Make a folder and its parents, durably."""
+def make_folder(folder: Path) -> list[Path]:
+    """Make a folder and its parents. Returns the folders to sync before that is durable."""
     with writing(folder):
         new = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
-        for path in new:
-            sync_folder(path.parent)
+    return [path.parent for path in new]
 
 
-def begin(folder: Path, identity: str) -> None:
+def begin(folder: Path, identity: str) -> list[Path]:
     """On rank 0: make the folder, clear what failed saves left in it, and leave a sign for the other ranks."""
-    make_folder(folder)
+    parents = make_folder(folder)
     with writing(folder):
         try:
             _sweep(folder)
         except CheckpointError as error:
-            ours = any(map(_OURS.fullmatch, os.listdir(folder)))
-            if isinstance(error, NewerManifestError) or not ours:
+            if isinstance(error, NewerManifestError) or not _has_ours(folder):
                 raise CheckpointError(f"{error} It is not overwritten: save to another folder.") from error
         _draft(folder, identity).touch(exist_ok=False)
+    return parents
 
 
 def appears(path: Path) -> bool:
@@ -105,8 +104,8 @@ def next_time(folder: Path) -> int:
     return max(time.time_ns() // 1000, max(earlier, default=0) + 1)
 
 
-def commit(folder: Path, manifest: Manifest) -> None:
-    """On rank 0, once every shard is durable: make the folder this checkpoint."""
+def commit(folder: Path, manifest: Manifest, parents: list[Path]) -> None:
+    """On rank 0, once every shard is durable: make the folder this checkpoint. `begin` gave `parents`."""
     for file in manifest.files:
         appears(folder / file.name)
         with open_shard(folder, file):
@@ -118,7 +117,8 @@ def commit(folder: Path, manifest: Manifest) -> None:
             stream.write(manifest.dump())
             stream.flush()
             os.fsync(stream.fileno())
-        sync_folder(folder)
+        for changed in (folder, *parents):
+            sync_folder(changed)
         os.replace(draft, folder / MANIFEST)
         sync_folder(folder)
     with suppress(OSError):
@@ -134,6 +134,12 @@ def abandon(folder: Path) -> None:
 def _sweep(folder: Path) -> None:
     files = read_manifest(folder).files if os.path.lexists(folder / MANIFEST) else []
     _remove_ours(folder, {file.name for file in files})
+
+
+def _has_ours(folder: Path) -> bool:
+    with suppress(OSError):
+        return any(map(_OURS.fullmatch, os.listdir(folder)))
+    return False
 
 
 def _remove_ours(folder: Path, spare: set[str]) -> None:
@@ -173,7 +179,7 @@ def prune(folder: Path, keep: int) -> None:
                     continue
                 os.unlink(other / MANIFEST)
                 sync_folder(other)
-            elif not any(map(_OURS.fullmatch, os.listdir(other))):
+            elif not _has_ours(other):
                 continue
             _remove_ours(other, set())
             if not os.listdir(other):
@@ -195,9 +201,9 @@ def _newest_first(root: Path, *, quiet: bool = False) -> Iterator[Path]:
     for folder in sorted(folders, key=lambda path: (_saved_at(path) or 1 << 60, path), reverse=True):
         try:
             Shards(folder).check_sizes()
-        except ForeignManifestError:
-            continue
         except CheckpointError as error:
+            if isinstance(error, ForeignManifestError) and not _has_ours(folder):
+                continue
             if isinstance(error, NewerManifestError) and not quiet:
                 raise
             if not quiet:

@@ -7,7 +7,7 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,7 @@ class Save:
     index: Index
     keep: int | None
     report: Report | None
+    parents: list[Path] = field(default_factory=list)
 
     def write(self) -> ShardFile:
         total = sum(piece.nbytes for piece in self.pieces.values())
@@ -75,7 +76,7 @@ class Save:
     def commit(self, files: Sequence[ShardFile]) -> None:
         """On rank 0, given what `write` returned on each rank."""
         manifest = Manifest(self.identity, folders.next_time(self.folder), list(files), self.index)
-        folders.commit(self.folder, manifest)
+        folders.commit(self.folder, manifest, self.parents)
         if self.keep is not None:
             folders.prune(self.folder, self.keep)
 
@@ -111,7 +112,7 @@ def agree(
     job = Save(folder, identity, world.rank, keyed, index, keep, progress)
     with fail_together(world):
         if world.rank == 0:
-            folders.begin(folder, identity)
+            job.parents = folders.begin(folder, identity)
     with job.guarded(), fail_together(world):
         folders.require_shared(folder, identity)
     return job

@@ -82,7 +82,10 @@ def test_another_programs_manifest_is_not_overwritten(tmp_path):
 
 def test_a_damaged_checkpoint_can_be_saved_over(tmp_path):
     save(tmp_path)
-    (tmp_path / "manifest.json").write_text("{")
+    path = tmp_path / "manifest.json"
+    path.write_text(path.read_text().replace("format", "fOrmat"))
+    with pytest.warns(UserWarning, match="damaged"):
+        assert ckpt.latest(tmp_path) is None
     save(tmp_path)
     ckpt.Checkpoint(tmp_path).verify()
     assert len(os.listdir(tmp_path)) == 2

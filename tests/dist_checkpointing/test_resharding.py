@@ -267,3 +267,24 @@ def test_torchs_checkpoints_carry_our_state_to_another_layout(mesh, make_mesh, s
         shutil.move(shared_path / "__1_0.distcp", shared_path / "gone")
     with pytest.raises(pc.CheckpointError, match=r"__1_0\.distcp"):
         ckpt.from_torch(shared_path, resumed.state, mesh=mesh)
+
+
+@pytest.mark.world(2)
+@pytest.mark.lenient
+def test_wrappers_add_nothing_to_the_names(make_mesh, shared_path):
+    staged = models.build(DENSE, mesh=make_mesh(pp=2), schedule="zero_bubble_v")
+    ckpt.save(shared_path, {"model": staged.pipeline()}, mesh=staged.mesh)
+    model = models.build(DENSE, mesh=make_mesh(), seed=1)
+    ckpt.load(shared_path, {"model": nn.parallel.DistributedDataParallel(model)}, mesh=model.mesh)
+    assert_same(pc.full_state_dict(model), pc.full_state_dict(staged))
+
+
+@pytest.mark.world(2)
+def test_a_save_waits_for_weights_that_are_still_being_gathered(make_mesh, shared_path):
+    model, mesh = nn.Linear(9, 9), make_mesh()
+    optimizer = DistributedOptimizer(model, torch.optim.SGD, mesh=mesh, lr=1.0, overlap_gather=True)
+    expected = model.weight.detach() - 2
+    model.weight.sum().backward()
+    optimizer.step()
+    ckpt.save(shared_path, {"model": model}, mesh=mesh)
+    assert_same(ckpt.Checkpoint(shared_path).read("model/weight"), expected)

@@ -152,7 +152,7 @@ def save_pretrained(
     files = _pack(sizes, max_file_bytes)
     with fail_together(world):
         path = folders.as_path(folder)
-        folders.make_folder(path)
+        parents = folders.make_folder(path)
     advance = Progress(f"Saving {path}", sum(sizes.values()), progress, world.rank)
     try:
         for number, (name, keys) in enumerate(files.items()):
@@ -160,6 +160,8 @@ def save_pretrained(
         with fail_together(world), writing(path):
             if world.rank == 0:
                 _publish(path, files, suffix, _json_files(export, files, sum(sizes.values())))
+            for parent in parents:
+                folders.sync_folder(parent)
     except BaseException:
         with suppress(OSError):
             for draft in path.glob(f"*{suffix}"):
