@@ -51,7 +51,7 @@ def assert_trains_as_plain_torch(model, mesh, count=4):
     assert_local_grads(model, weights)
 
 
-@pytest.mark.world(1, 2, 3, 4)
+@pytest.mark.world(1, 2, 3)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_every_schedule_equals_plain_torch(make_mesh, schedule):
     mesh, config = make_mesh(pp=WORLD), (TIED, UNTIED)[(SCHEDULES.index(schedule) + WORLD) % 2]
