@@ -166,9 +166,10 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.save_for_backward(
             weight if ctx.needs_input_grad[-1] else None, *(x if ctx.needs_input_grad[0] else ())
         )
+        matrix = weight.to(x[0].dtype)  # First, since a weight that is still in flight gets no direct route.
         ctx.segments, ctx.route, ctx.pieces = segments, Route(weight), len(x)
         bias = bias.to(x[0].dtype) if bias is not None and add_bias else None
-        return tuple(grouped_matmul.output(x, weight.to(x[0].dtype), bias, segments, apart=apart))
+        return tuple(grouped_matmul.output(x, matrix, bias, segments, apart=apart))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
