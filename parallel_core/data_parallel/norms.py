@@ -19,6 +19,8 @@ from parallel_core.errors import ConfigError, LayoutError
 from parallel_core.grad_owners import owner_of
 from parallel_core.mesh import Mesh
 
+_DOT_LENGTH = 1 << 18  # A longer fp32 sum loses digits, and how many would depend on the layout.
+
 
 def mesh_or_single(mesh: Mesh | None, model: nn.Module) -> Mesh:
     if not isinstance(model, nn.Module):
@@ -43,7 +45,7 @@ def global_norm(pieces: Sequence[Tensor], mesh: Mesh) -> Tensor:
     for piece in pieces:
         if piece.is_cpu:
             flat = piece.reshape(-1).to(torch.promote_types(piece.dtype, torch.float32))
-            squares.append(torch.dot(flat, flat).to(mesh.device))
+            squares += [torch.dot(part, part).to(mesh.device) for part in flat.split(_DOT_LENGTH)]
     for wide in (True, False):
         some = [p for p in pieces if not p.is_cpu and (p.dtype == torch.float64) == wide]
         if some:

@@ -105,9 +105,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
             refusals.check_model(model, census.placements, chosen)
             trained = {parameter for parameter in chosen if parameter.requires_grad}
             placements = [each for each in census.placements if each.held.tensor in trained]
+            refusals.check_experts(placements, mesh)
             refusals.check_optimizer(optimizer_class, placements, shard_state=shard_state)
             buckets = make_buckets(placements, limit=bucket_bytes, sharded=shard_state)
             self._shards = ShardOptimizer(make, self.param_groups, buckets)
+            # A function does not say what it makes until it has been called.
+            refusals.check_optimizer(self.optimizer_class, placements, shard_state=shard_state)
         census.require_same_on_data_ranks(trained)
 
         for parameter in trained:
@@ -199,6 +202,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._reducer.clear()
         for slot in kept:
             slot.buffer()
+        for held in self._frozen:
+            held.tensor.grad = None
 
     def synchronize(self) -> None:
         """Wait for parameters that `overlap_gather` left in flight. Using them from Python does so too."""
@@ -262,7 +267,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
 
     def _catch_up(self) -> None:
-        """Take in whatever the caller has done to the weights and to `param_groups`."""
+        """Take in whatever the caller has done to the weights, `param_groups` and `state`."""
         self._require_open()
         self.synchronize()
         for bucket in self._buckets:
@@ -270,6 +275,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 slot.require_in_place()
             bucket.refresh_masters()
         copy_settings(self.param_groups, self._shards.inner.param_groups)
+        self._shards.adopt(self.state)
 
     def _publish(self) -> None:
         copy_settings(self._shards.inner.param_groups, self.param_groups)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from weakref import WeakSet
 
 import torch
 
@@ -20,6 +21,8 @@ from parallel_core.data_parallel.slots import Slot
 from parallel_core.errors import InputError
 from parallel_core.group import Group
 from parallel_core.sharding import Box, sum_partial_boxes
+
+_live: WeakSet[Reducer] = WeakSet()
 
 
 class Reducer:
@@ -35,6 +38,7 @@ class Reducer:
             slot.attach()
             slot.on_finish = self._finish
         self._rewind()
+        _live.add(self)
 
     def _rewind(self) -> None:
         self._queues: dict[Group, deque[Bucket]] = {}
@@ -51,6 +55,11 @@ class Reducer:
                 "last_backward() was entered twice in one step. Put only the last backward pass in it, and "
                 "follow it with optimizer.step() or optimizer.zero_grad()."
             )
+        shared = {group for group in self._queues if group.size > 1}
+        if any(other._overlapping and shared & other._queues.keys() for other in _live):
+            # Data would decide how two optimizers' buckets interleave on one group. These go in `step`.
+            yield
+            return
         self._overlapping = True
         try:
             yield
@@ -87,6 +96,8 @@ class Reducer:
 
     def complete(self) -> None:
         """Finish every sum, and learn which parameters have a gradient on any data rank."""
+        for slot in self.slots:
+            slot.has_grad()  # It may refuse an edit, and the step can be taken again if nothing has been sent.
         self._start_all()
         votes = []
         for group in self._queues:

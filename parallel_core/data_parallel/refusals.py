@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from parallel_core.data_parallel.copies import Placement
 from parallel_core.dtensors import is_dtensor
-from parallel_core.errors import ConfigError
+from parallel_core.errors import ConfigError, LayoutError
+from parallel_core.logical import Held
+from parallel_core.mesh import Mesh
 
 _NEED_MATRICES = ("Adafactor", "Muon")
 _UNSUPPORTED = {"LBFGS": "runs a line search of its own", "SparseAdam": "needs sparse gradients"}
@@ -40,6 +42,31 @@ def check_model(model: nn.Module, placements: Sequence[Placement], chosen: Seque
             )
 
 
+def check_experts(trained: Sequence[Placement], mesh: Mesh) -> None:
+    """The ranks of ep and expert_tp have different tokens, and no reduction joins their experts' gradients."""
+    experts = [each.held for each in trained if each.held.sharding.expert]
+    # Over expert_tp, a bias may be a copy beside weights that are split.
+    for axis, enough in ((mesh.ep, all), (mesh.expert_tp, any)):
+        if axis.size > 1 and experts and not enough(_spans(held, axis.ranks) for held in experts):
+            name = next(held.name for held in experts if not _spans(held, axis.ranks))
+            raise LayoutError(
+                f"The mesh has {axis.name}={axis.size}, but the expert weight {name} is not split over those "
+                f"ranks, so its copies would drift apart. Build the layer with mesh.{axis.name}, or make a "
+                f"mesh with {axis.name}=1."
+            )
+
+
+def _spans(held: Held, ranks: Sequence[int]) -> bool:
+    groups = [*held.sharding.split_over, *(box.partial_over for box in held.sharding.partial_boxes)]
+    return any(group is not None and set(group.ranks).issuperset(ranks) for group in groups)
+
+
+def _is_whole(held: Held) -> bool:
+    """A stack of whole experts is not: its height, and so any statistic over it, depends on ep."""
+    boxes, split = held.sharding.boxes, any(group.size > 1 for group in held.sharding.split_over)
+    return all(box.size == box.shape and not (split and box.shape != held.tensor.shape) for box in boxes)
+
+
 def check_optimizer(optimizer_class: object, trained: Sequence[Placement], *, shard_state: bool) -> None:
     if not callable(optimizer_class) or isinstance(optimizer_class, torch.optim.Optimizer):
         raise ConfigError(
@@ -59,8 +86,8 @@ def check_optimizer(optimizer_class: object, trained: Sequence[Placement], *, sh
         if shard_state:
             raise ConfigError(f"{name} needs whole matrices, not flat shares. Pass shard_state=False.")
         for held in (each.held for each in trained):
-            if any(box.size != box.shape for box in held.sharding.boxes):
+            if not _is_whole(held):
                 raise ConfigError(
-                    f"{name} needs whole matrices, but {held.name} is split across ranks. Use tp=1, or an "
-                    "element-wise optimizer such as AdamW."
+                    f"{name} needs whole matrices, but {held.name} is split across ranks. Use tp=1 and ep=1, "
+                    "or an element-wise optimizer such as AdamW."
                 )

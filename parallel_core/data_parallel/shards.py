@@ -84,6 +84,11 @@ class ShardOptimizer:
             parameter: state[slot.shard] for parameter, slot in self.slots.items() if state.get(slot.shard)
         }
 
+    def adopt(self, states: Mapping[Tensor, dict[str, Any]]) -> None:
+        """The inverse of `states`, so that a caller can reset a parameter by deleting its entry."""
+        self.inner.state.clear()
+        self.inner.state.update({self.slots[p].shard: own for p, own in states.items() if p in self.slots})
+
     def parameter_state(self, slot: Slot) -> ParameterState:
         state = self.inner.state.get(slot.shard, {})
         moments = {
@@ -109,8 +114,10 @@ class ShardOptimizer:
         copy_settings(settings, self.inner.param_groups)
 
     def _layout(self) -> list[list[Any]]:
+        # The boxes tell tp and ep ranks apart, whose names and spans are the same.
         return [
             [slot.name, slot.span.start, slot.span.stop, slot.shard.numel(), slot.bucket.has_masters]
+            + [[box.name, *box.start, *box.size] for box in slot.placement.held.sharding.boxes]
             for slot in sorted(self.slots.values(), key=lambda slot: slot.name)
         ]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from parallel_core.data_parallel.copies import Placement
+from parallel_core.data_parallel.markers import Marker
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.grad_owners import owner_of, set_owner
 from parallel_core.sharding import Box, sum_partial_boxes
@@ -28,7 +28,7 @@ class Slot:
 
     `parameter.grad` says whether there is a gradient, so `model.zero_grad()` and assignments to it keep their
     meaning. It is the bucket's own memory where that holds the gradient in the parameter's dtype. Elsewhere it
-    is a marker that reads as NaN and can be zeroed, but not scaled.
+    is a marker that reads as NaN and can be zeroed as a whole, but not edited.
 
     Attributes:
         span: The elements of the flattened parameter that this rank steps.
@@ -56,10 +56,8 @@ class Slot:
         # The pipeline sums a tied weight's buffer across stages, so all of its gradient must be in there.
         self.partial_boxes = [] if placement.tied else placement.held.sharding.partial_boxes
         self._partials: list[Tensor] = []
-        self._marker = self.values.new_full((), math.nan).expand(shape)
-        self._marker_version = self._marker._version
-        whole = self.grad.dtype == self.values.dtype and not self.partial_boxes
-        self._token = self.grad if whole else self._marker
+        self._marker = Marker(self.values)
+        self._visible = self.grad.dtype == self.values.dtype and not self.partial_boxes
         self._holds = 0
         self.final = self.used = False
         self.on_finish: Callable[[Slot], None] = lambda slot: None
@@ -95,8 +93,9 @@ class Slot:
             change = f"became {parameter.dtype} {tuple(parameter.shape)} on {parameter.device}"
         else:
             if parameter.data_ptr() != values.data_ptr():
-                values.copy_(parameter.detach())
-                parameter.data = values
+                # A trip to another dtype or device also gives the parameter a new node.
+                self._hook.remove()
+                self.attach()
             return
         raise ConfigError(
             f"{self.name} {change} after the optimizer was built. Cast, move and wrap the model first, and "
@@ -113,24 +112,34 @@ class Slot:
         if grad is None:
             self._partials = []
             return False
-        zeroed = grad is self._marker and grad._version != self._marker_version
-        if zeroed:
-            self._marker_version = self._marker.fill_(math.nan)._version
-        if zeroed and self.final:
+        marked = grad is self._marker.tensor
+        if marked and not self._marker.touched:
+            return True
+        if marked and not self._marker.zeroed:
+            self._marker.fresh()
+            raise InputError(
+                f"The .grad of {self.name} was written to, but it is only a placeholder for a gradient that "
+                "the optimizer keeps, and the write was not applied. Edit gradients in parameter.register_hook()."
+            )
+        if marked and self.final:
             self.parameter.grad = None
             return False
-        if zeroed or (grad is not self._marker and grad is not self._token):
+        if marked or grad.is_sparse or not grad.is_set_to(self.grad):
             self._require_open()
             self._partials = []
-            self.grad.zero_() if zeroed else self.grad.copy_(grad.detach().to_dense())
-            self.parameter.grad = self._token
+            self.grad.zero_() if marked else self.grad.copy_(grad.detach().to_dense())
+            self._show()
         return True
+
+    def _show(self) -> None:
+        # An alias, so that an assignment to `.grad.data` can't lead the slot away from its bucket.
+        self.parameter.grad = self.grad.detach() if self._visible else self._marker.fresh()
 
     def buffer(self) -> Tensor:
         self._require_open()
         if not self.has_grad():
             self.grad.zero_()
-            self.parameter.grad = self._token
+            self._show()
         return self.grad
 
     def hold(self) -> None:
@@ -190,7 +199,7 @@ class Slot:
         if self.has_grad():
             for box, part in zip(self.partial_boxes, self._partials, strict=False):
                 box.view(self.grad).add_(part)
-            self.parameter.grad = self._marker
+            self.parameter.grad = self._marker.fresh()
         else:
             self.grad.zero_()
         self._partials, self.final = [], True
@@ -206,7 +215,7 @@ class Slot:
                 self.buffer().add_(grad.detach())
             else:
                 self.grad.copy_(grad.detach())
-                self.parameter.grad = self._token
+                self._show()
         if not self._holds:
             self.on_finish(self)
         return (None,)

@@ -9,11 +9,11 @@ from torch import nn
 from parallel_core.comm.pending import as_bytes
 from parallel_core.comm.values import gather_values
 from parallel_core.logical import held_tensors, spread_groups
-from parallel_core.mesh import Mesh
+from parallel_core.mesh import Mesh, check_mesh
 from parallel_core.state import summarize
 
 
-def assert_copies_equal(module: nn.Module, *, mesh: Mesh) -> None:
+def assert_copies_equal(module: nn.Module, *, mesh: Mesh | None) -> None:
     """Collective. Check that all copies of each parameter and persistent buffer agree, bit for bit.
 
     Copies are the ranks' boxes that have the same name and place: on data ranks, replicated over tp, or tied
@@ -22,6 +22,7 @@ def assert_copies_equal(module: nn.Module, *, mesh: Mesh) -> None:
     Raises:
         AssertionError: On every rank, naming each logical tensor that has drifted and the ranks that agree.
     """
+    mesh = check_mesh(mesh)
     # Unless the module says that it is spread over stages, each has names of its own.
     stage = 0 if spread_groups(module) else mesh.pp.rank
     mine = [

@@ -1,0 +1,57 @@
+"""What stands in `parameter.grad` while the gradient is somewhere that `.grad` can't show."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+_ZEROING = (Tensor.zero_, torch._foreach_zero_)
+_ALIASING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+
+
+class _Hidden(Tensor):
+    """All its elements are one, so only the operation tells `grad.zero_()` from `grad[0].zero_()`."""
+
+    zeroed_at = -1
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ALIASING:
+            return args[0]  # A write through a real `.data` would leave no trace.
+        with torch._C.DisableTorchFunctionSubclass():
+            if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
+                return None if args[1] is args[0] else torch.autograd.graph.increment_version(args[0])
+            result = func(*args, **(kwargs or {}))
+            if func in _ZEROING:
+                for tensor in tree_leaves(args):
+                    if isinstance(tensor, cls):
+                        tensor.zeroed_at = tensor._version
+        return result
+
+
+class Marker:
+    """A tensor that reads as NaN, takes one element of memory, and remembers what was done to it."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._value = like.new_full((), math.nan)
+        self.tensor = self._value.expand(like.shape).as_subclass(_Hidden)
+        self._version = self._value._version
+
+    @property
+    def touched(self) -> bool:
+        return self._value._version != self._version
+
+    @property
+    def zeroed(self) -> bool:
+        """The last write zeroed all of it."""
+        return self._value._version == self.tensor.zeroed_at
+
+    def fresh(self) -> Tensor:
+        """The tensor, with its writes forgotten."""
+        if self.touched:
+            self._version = self._value.fill_(math.nan)._version
+        return self.tensor
