@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from torch import nn
 
@@ -45,7 +45,7 @@ def use(module: nn.Module, backend: Choice) -> None:
     Raises:
         ConfigError: The name is unknown, or its package is missing or too old. No layer has changed then.
     """
-    choices = backend if isinstance(backend, list | tuple) else [backend]
+    choices: Sequence[Any] = backend if isinstance(backend, list | tuple) else [backend]
     for chosen in [_resolve(choice) for choice in choices]:
         unfit = []
         for layer in module.modules():
@@ -67,7 +67,7 @@ def use(module: nn.Module, backend: Choice) -> None:
 def report(module: nn.Module) -> dict[str, str]:
     """The back end and the kernels of each linear, norm and attention on this rank, by its path in `module`."""
     return {
-        name: layer._backend.describe(layer._role, next(layer.parameters()))
+        name: layer._backend.describe(layer._role, next(nn.Module.parameters(layer)))
         for name, layer in module.named_modules()
         if isinstance(layer, Served)
     }

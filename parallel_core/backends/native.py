@@ -78,6 +78,12 @@ class Backend:
         """Attention with no bias on `[batch, heads, length, head_dim]`, or `None` to leave it to torch."""
         return None
 
+    def packed_attention(
+        self, qkv: Sequence[Sequence[Tensor]], causal: bool, scale: float, p: float
+    ) -> list[Tensor] | None:
+        """The same for several batches of different lengths in one call, or `None` to take them one by one."""
+        return None
+
     def checkpoint(self, linears: Sequence[Backend], function: Callable[..., Any], *args: Any) -> Any:
         """Recompute `function`, whose linears have these back ends, in backward."""
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
