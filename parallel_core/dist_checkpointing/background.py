@@ -26,6 +26,9 @@ from parallel_core.group import Group
 from parallel_core.mesh import Mesh, check_mesh
 
 _ALIGNMENT = 64
+_HEAD_START = (
+    0.01  # Seconds. Where cores are few, a busy thread would hold up ranks that are still in save().
+)
 _LONGEST_NAP = 0.05  # Seconds between looks at the store.
 
 
@@ -61,9 +64,15 @@ class AsyncSaver:
         `progress` is called on the background thread.
         """
         self.wait()
-        job = agree(path, state, self._world, keep=keep, trainable_only=trainable_only, progress=progress)
-        with job.guarded(), fail_together(self._world):
-            job.pieces = self._stage(job.pieces)
+        job = agree(
+            path,
+            state,
+            self._world,
+            keep=keep,
+            trainable_only=trainable_only,
+            progress=progress,
+            stage=self._stage,
+        )
         self._flight = _Flight(job, self._world, self._timeout)
 
     def wait(self) -> None:
@@ -116,6 +125,7 @@ class _Flight:
         return f"checkpoint/{self._job.identity}/{rank}"
 
     def _run(self) -> None:
+        time.sleep(_HEAD_START)
         try:
             with self._job.guarded():
                 file = self._write()

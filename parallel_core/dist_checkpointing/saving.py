@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ from torch import Tensor
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing import folders
 from parallel_core.dist_checkpointing.contents import DOCUMENT, Contents, merge_notes
-from parallel_core.dist_checkpointing.coordinator import announce, from_root, to_root
+from parallel_core.dist_checkpointing.coordinator import from_root, to_root
 from parallel_core.dist_checkpointing.entries import describe
-from parallel_core.dist_checkpointing.manifest import Index, Manifest, ShardFile
+from parallel_core.dist_checkpointing.manifest import Index, Manifest, Piece, ShardFile
 from parallel_core.dist_checkpointing.planning import plan
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.regions import Region
@@ -28,31 +28,45 @@ from parallel_core.group import Group
 from parallel_core.mesh import Mesh, check_mesh
 
 
-def divide(contents: Contents, world: Group) -> tuple[list[tuple[str, Region, Tensor]], Index]:
-    """Collective. The pieces that this rank is to store, and on rank 0 the index of all."""
-    messages = to_root(f"{contents.notes()}\n{json.dumps(contents.own_digests)}", world)
-    with fail_together(world):
-        if world.rank == 0:
-            contents.add_text(DOCUMENT, _document(messages, contents.own_digests, world.size))
+def divide(
+    contents: Contents, world: Group, begin: Callable[[], str] = str
+) -> tuple[list[tuple[str, Region, Tensor]], Index, str]:
+    """Collective. The pieces that this rank is to store, on rank 0 the index of all, and what `begin` gave.
+
+    Rank 0 calls `begin` once the state is known to be sound. Training waits for every round of messages, so
+    all of this shares one.
+    """
     claim, index, answers = contents.claim(), Index({}, {}, []), list[str]()
-    claims = to_root(claim.text, world)
+    messages = to_root(f"{contents.notes()}\n{json.dumps(contents.own_digests)}\n{claim.text}", world)
+
+    def claims() -> Iterator[str]:
+        notes: dict[str, int] = {}
+        alike = set(contents.own_digests.items())
+        for rank, message in enumerate(messages):
+            shared, own, theirs = message.split("\n", 2)
+            notes.setdefault(shared, rank)
+            alike &= set(json.loads(own).items())
+            yield theirs
+        contents.add_text(DOCUMENT, _document(notes, alike, world.size))
+
+    share = []
     with fail_together(world):
         if world.rank == 0:
-            index, answers = plan(claims)
-    share = claim.share(from_root(answers, world))
-    return [(name, region, contents.view(name, region)) for name, region in share], index
+            index, answers = plan(claims())
+            whole = Region.whole(contents.info(DOCUMENT).shape)
+            index.tensors[DOCUMENT], index.tiling_of[DOCUMENT] = contents.info(DOCUMENT), len(index.tilings)
+            index.tilings.append((Piece(0, whole),))
+            share.append((DOCUMENT, whole))
+            begun = begin()
+            answers = [f"{begun}\n{answer}" for answer in answers]
+    begun, _, answer = from_root(answers, world).partition("\n")
+    share += claim.share(answer)
+    return [(name, region, contents.view(name, region)) for name, region in share], index, begun
 
 
-def _document(messages: Iterator[str], own_digests: dict[str, str], ranks: int) -> str:
-    notes: dict[str, int] = {}
-    alike = set(own_digests.items())
-    for rank, message in enumerate(messages):
-        shared, _, own = message.rpartition("\n")
-        notes.setdefault(shared, rank)
-        alike &= set(json.loads(own).items())
-    return json.dumps(
-        {"ranks": ranks, "alike": sorted(path for path, _ in alike), "entries": merge_notes(notes)}
-    )
+def _document(notes: dict[str, int], alike: set[tuple[str, str]], ranks: int) -> str:
+    paths = sorted(path for path, _ in alike)
+    return json.dumps({"ranks": ranks, "alike": paths, "entries": merge_notes(notes)})
 
 
 @dataclass
@@ -66,7 +80,7 @@ class Save:
     index: Index
     keep: int | None
     report: Report | None
-    parents: list[Path] = field(default_factory=list)
+    parents: list[Path]
 
     def write(self) -> ShardFile:
         total = sum(piece.nbytes for piece in self.pieces.values())
@@ -99,22 +113,27 @@ def agree(
     keep: int | None,
     trainable_only: bool,
     progress: Report | None,
+    stage: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
 ) -> Save:
-    """Collective. Check the state, divide the work, and make sure that all the ranks see the folder."""
+    """Collective. Check the state, divide the work, check that all the ranks see the folder, and `stage` the pieces."""
     with fail_together(world):
         folder = folders.as_path(path)
         if keep is not None:
             require_positive(keep=keep)
         contents = describe(state, world.rank, trainable_only=trainable_only)
-    pieces, index = divide(contents, world)
-    identity = announce(secrets.token_hex(8), world)
+    parents: list[Path] = []
+
+    def begin() -> str:
+        identity = secrets.token_hex(8)
+        parents.extend(folders.begin(folder, identity))
+        return identity
+
+    pieces, index, identity = divide(contents, world, begin)
     keyed = {piece_key(name, region): view for name, region, view in pieces}
-    job = Save(folder, identity, world.rank, keyed, index, keep, progress)
-    with fail_together(world):
-        if world.rank == 0:
-            job.parents = folders.begin(folder, identity)
+    job = Save(folder, identity, world.rank, keyed, index, keep, progress, parents)
     with job.guarded(), fail_together(world):
         folders.require_shared(folder, identity)
+        job.pieces = stage(job.pieces)
     return job
 
 

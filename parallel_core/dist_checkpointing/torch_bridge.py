@@ -78,7 +78,7 @@ def to_torch(
     world = check_mesh(mesh).world
     with fail_together(world):
         contents = describe(state, world.rank, trainable_only=trainable_only)
-    pieces, index = divide(contents, world)
+    pieces, index, _ = divide(contents, world)
     views: dict[str, dict[Region, Tensor]] = defaultdict(dict)
     for name, region, view in pieces:
         views[name][region] = view
