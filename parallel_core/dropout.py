@@ -93,10 +93,11 @@ class Dropout(nn.Module):
         """Whether a call would drop anything."""
         return self.training and self.p > 0
 
-    def next_keys(self, first: int, count: int, device: torch.device) -> Tensor:
+    def next_keys(self, first: int, count: int, device: torch.device, *, behind: int = 0) -> Tensor:
         """Count one call, and return keys for `count` tokens that start at index `first` of the whole input."""
-        # The first rank of a tensor-parallel group stands for its share of the data.
-        stream = fold(self.group.ranks[0] + 1, _count_call(self._calls))
+        # The first rank of a tensor-parallel group stands for its share of the data. Under context
+        # parallelism, the rank that does so is `behind` ranks earlier.
+        stream = fold(self.group.ranks[0] - behind + 1, _count_call(self._calls))
         return fold(stream, torch.arange(first, first + count, device=device))
 
     def forward(

@@ -24,6 +24,7 @@ _PART_OPTIONS = {
     "recompute": "none",
     "recompute_layers": None,
     "attention_scores": "auto",
+    "context_parallel": "ring",
 }
 _STAGE_OPTIONS = ("schedule", "chunks", "stage_layers")
 
@@ -49,6 +50,7 @@ def build(
             `sequence_parallel=True` splits the tokens between layers over tp.
             `recompute="none"` is as for `transformer.Block`, and `recompute_layers=n` limits it to the first n
             layers. `attention_scores="auto"` is `scores` of `transformer.Attention`.
+            `context_parallel="ring"` or `"all_to_all"` is how attention reaches the other tokens at cp > 1.
             `schedule="1f1b"` and `chunks=None` are as for `pipeline_parallel.build_schedule`, and fix which
             stages a rank builds; a `Schedule` may be given too. `stage_layers=[3, 2]` sets each stage's number
             of layers; by default costs are balanced, counting the embedding and the output layer.

@@ -12,6 +12,7 @@ from parallel_core.models import mixture
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.output import ModelOutput, amended, predict
 from parallel_core.models.parts import Parts, dropped, learned_positions
+from parallel_core.models.split_tokens import SplitTokens, check_context
 from parallel_core.models.staged import Carried, StagedModel, Unit
 from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.transformer import Attention, Block
@@ -28,7 +29,8 @@ class Decoder(StagedModel):
     """
 
     def __init__(self, config: DecoderConfig, parts: Parts, **stages: Any) -> None:
-        parts.check(config.layers, unused_axes=("cp",) if config.moe else ("cp", "ep", "expert_tp"))
+        parts.check(config.layers, unused_axes=() if config.moe else ("ep", "expert_tp"))
+        check_context(config, parts)
         super().__init__(_units(config), mesh=parts.mesh, **stages)
         self.config, self._layout = config, parts
         hidden, std = config.hidden, config.init_std
@@ -56,7 +58,7 @@ class Decoder(StagedModel):
         log_probs: bool = False,
         _decoding: Decoding | None = None,
     ) -> ModelOutput:
-        """Give the logits or, with targets, the loss. Every tp rank passes the same whole inputs, of any size.
+        """Give the logits or, with targets, the loss. All tp and cp ranks pass the same whole inputs, of any size.
 
         Args:
             input_ids: `[batch, seq]`.
@@ -83,6 +85,8 @@ class Decoder(StagedModel):
         )
 
     def _prepare(self, **arguments: Any) -> Tokens:
+        if self.mesh.cp.size > 1:
+            return SplitTokens(self.config, self._layout, **arguments, device=self._device())
         return Tokens(**arguments, shards=self._layout.shards, device=self._device())
 
     def _run_unit(self, index: int, carried: Carried, call: Tokens) -> Carried | ModelOutput:

@@ -22,7 +22,7 @@ class ModelOutput(NamedTuple):
 
     Attributes:
         logits: `[batch, seq, vocab]`, whole on every rank. Only without targets.
-        loss_sum: The cross entropy, summed over targets. Only with targets.
+        loss_sum: The cross entropy, summed over targets; with cp > 1, over this rank's. Only with targets.
         aux_loss_sum: Auxiliary losses, already weighted; 0 if the model has none. Only with targets or experts.
         log_probs: `[batch, seq]`: each target's log-probability, and 0 where it is ignored. Only on request.
         hidden_states: BERT's last hidden states, `[batch, seq, hidden]`.
@@ -89,7 +89,7 @@ def predict(
     if tokens.targets is None:
         return output
 
-    targets = F.pad(tokens.targets.flatten(), (0, tokens.filler), value=IGNORED)
+    targets = tokens.flatten(tokens.targets, IGNORED)
     options: dict = {
         "vocab_size": vocab_size,
         "group": group,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +12,14 @@ from torch import Tensor
 from parallel_core import tensor_parallel as tp
 from parallel_core.declared import DeclaredModule
 from parallel_core.dropout import Dropout
-from parallel_core.errors import ConfigError, InputError, LayoutError
+from parallel_core.errors import ConfigError, InputError, LayoutError, require_choice
 from parallel_core.group import Group
 from parallel_core.mesh import Mesh
 from parallel_core.models.tokens import Tokens
 from parallel_core.randomness import Constant, Normal
 from parallel_core.sharding import Sharding
 from parallel_core.transformer.block import Recompute, local_share, make_norm
+from parallel_core.transformer.split_sequences import Method
 from parallel_kernels.checks import check_ids
 
 Scores = Literal["auto", "fused", "explicit"]
@@ -60,8 +61,10 @@ class Parts:
     recompute: Recompute
     recompute_layers: int | None
     scores: Scores
+    context: Method
 
     def check(self, layers: int, *, unused_axes: tuple[str, ...]) -> None:
+        require_choice("context_parallel", self.context, get_args(Method))
         for axis in unused_axes:
             if getattr(self.mesh, axis).size > 1:
                 raise LayoutError(

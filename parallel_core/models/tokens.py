@@ -101,6 +101,10 @@ class Tokens:
         lengths = [run.length for run in self.runs]
         return lengths[0] if len(lengths) == 1 else max(lengths)
 
+    def flatten(self, x: Tensor, fill: int) -> Tensor:
+        """`[batch, seq]` as `[tokens]`, with `fill` in the filler."""
+        return F.pad(x.flatten(), (0, self.filler), value=fill)
+
     def unflatten(self, x: Tensor) -> Tensor:
         """`[tokens, ...]` as `[batch, seq, ...]`."""
         return (x[: -self.filler] if self.filler else x).unflatten(0, self.shape)

@@ -51,14 +51,15 @@ def assert_matches_single_process(
             microbatches, which data ranks take in turn.
         mesh: The layout to check.
         run: Called as `run(model, batch, mesh)` in place of the model, for instance to scatter and gather
-            tokens. It returns tensors, in any nest of tuples and dicts, that are whole on every tp rank.
-            Scalars are summed over data ranks.
+            tokens. It returns tensors, in any nest of tuples and dicts, that are whole on every tp and cp
+            rank. Scalars are summed over dp and cp, and the gradients of inputs over cp.
         tolerance: The error allowed, as a share of each tensor's largest magnitude. By default 1e-10 in
             float64, 1e-4 in fp32, 1e-2 in fp16 and 5e-2 in bf16.
         seed: For dropout, for a model on the meta device, and for the gradients sent into non-scalar outputs.
     """
     alone = Mesh.single(mesh.device)
-    alone.tp.ranks = mesh.tp.ranks[:1]  # The same data rank, so that dropout with no sample ids agrees.
+    # The same data rank, so that dropout with no sample ids agrees.
+    alone.tp.ranks = (mesh.tp.ranks[0] - mesh.cp.ranks[mesh.cp.rank] + mesh.cp.ranks[0],)
     reference, model = (_prepare(build(layout), mesh, seed) for layout in (alone, mesh))
     weights = full_state_dict(reference)
     for tensor in weights.values():
@@ -89,8 +90,8 @@ def assert_matches_single_process(
 
     faults = list(_gradient_faults(model, full_grads(reference), mesh, share))
     for name, whole in expected_inputs.items():
-        wanted = _grad(whole)
-        if fault := difference(_grad(inputs[name]), _mine(wanted, mesh.dp), share * largest(wanted)):
+        wanted, got = _grad(whole), _sum(_grad(inputs[name]), mesh.cp)
+        if fault := difference(got, _mine(wanted, mesh.dp), share * largest(wanted)):
             faults.append(f"the gradient of input{name} {fault}")
     _raise_together(faults, mesh)
 

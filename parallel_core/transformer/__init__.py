@@ -6,5 +6,6 @@ from parallel_core.transformer.mlp import MLP
 from parallel_core.transformer.relative_bias import RelativeBias
 from parallel_core.transformer.rotary import Rotary
 from parallel_core.transformer.sequences import Memory, Sequences
+from parallel_core.transformer.split_sequences import SplitSequences
 
-__all__ = ["MLP", "Attention", "Block", "Memory", "RelativeBias", "Rotary", "Sequences"]
+__all__ = ["MLP", "Attention", "Block", "Memory", "RelativeBias", "Rotary", "Sequences", "SplitSequences"]

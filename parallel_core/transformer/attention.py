@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
+from parallel_core.context_parallel.heads import over_heads
+from parallel_core.context_parallel.ring import Ring, WeightDropout
 from parallel_core.dropout import Dropout
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
 from parallel_core.group import Group, GroupLike
@@ -17,6 +20,7 @@ from parallel_core.transformer import masks, scores
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.rotary import Rotary
 from parallel_core.transformer.sequences import Memory, Run, Sequences, paired_runs
+from parallel_core.transformer.split_sequences import SplitSequences
 
 # The shape of the queries' tokens; their runs; q, k and v for each run; and each run's mask.
 _Operands = tuple[tuple[int, ...], list[Run], list[list[Tensor]], list[masks.Mask]]
@@ -139,23 +143,46 @@ class Attention(nn.Module):
         """Attend within the sequences of `x`, which by default is `[batch, seq, hidden]` with no padding.
 
         Cross attention takes `memory`, whose sequences pair up with those of `x`. `keys` has a dropout key
-        for every token, in place of those that `sequences` gives.
+        for every token, in place of those that `sequences` gives. With `SplitSequences`, `x` is this rank's
+        part of the sequences, and the call is collective over their group too.
         """
         if self.cross != (memory is not None):
             raise InputError("Cross attention needs a memory, and self-attention takes none.")
         sequences = sequences or Sequences()
         p = self.dropout.p if self.dropout.active else 0.0
         explicit = self.scores == "explicit" or (self.scores == "auto" and p > 0 and x.device.type == "cpu")
-        if memory is None:
-            tokens, runs, qkv, run_masks = self._within(x, sequences, explicit)
+        if memory is not None:
+            operands = self._across(x, sequences, memory, explicit)
+        elif isinstance(sequences, SplitSequences):
+            return self.out(
+                self._split(*self._project(x, sequences), sequences, keys, explicit, p).flatten(-2)
+            )
         else:
-            tokens, runs, qkv, run_masks = self._across(x, sequences, memory, explicit)
+            operands = self._within(*self._project(x, sequences), sequences, self._heads, explicit)
+        merge, outputs = self._attend(operands, sequences, keys, self._heads, explicit, p)
+        merged, (_, runs, _, run_masks) = merge(*outputs), operands
+        # Fused attention keeps its own output. Where merging had to copy that, do not keep the copy as well.
+        copied = sequences.layout == "sbhd" or len(runs) > 1 or merged.numel() != outputs[0].numel()
+        copied = copied or run_masks[0].blind is not None
+        with recompute.rebuilt(copied, merged, merge, *outputs):
+            return self.out(merged)
 
+    def _attend(
+        self,
+        operands: _Operands,
+        sequences: Sequences,
+        keys: Tensor | None,
+        heads: masks.Heads,
+        explicit: bool,
+        p: float,
+    ) -> tuple[Callable[..., Tensor], list[Tensor]]:
+        """The function that lays the runs' outputs out as hidden states, and those outputs."""
+        tokens, runs, qkv, run_masks = operands
         row_keys: list[Tensor | None] = [None] * len(runs)
         if explicit and p > 0:
-            keys = sequences.keys_for(self.dropout, tokens, x.device) if keys is None else keys
-            heads = torch.arange(self._heads.first, self._heads.stop, device=x.device)[:, None]
-            row_keys = [fold(batch[:, None], heads) for batch in sequences.batches(keys, runs)]
+            keys = sequences.keys_for(self.dropout, tokens, qkv[0][0].device) if keys is None else keys
+            index = torch.arange(heads.first, heads.stop, device=keys.device)[:, None]
+            row_keys = [fold(batch[:, None], index) for batch in sequences.batches(keys, runs)]
         outputs = []
         for q, k, v, mask, rows in zip(qkv[0], qkv[1], qkv[2], run_masks, row_keys, strict=True):
             args = (q, k, v, mask.allowed, mask.bias, rows, mask.causal, self.scale, p, self.dropout.key)
@@ -174,32 +201,65 @@ class Attention(nn.Module):
             joined = sequences.join([batch.transpose(1, 2) for batch in seen], tokens)
             return joined.flatten(-2).contiguous()
 
-        merged = merge(*outputs)
-        # Fused attention keeps its own output. Where merging had to copy that, do not keep the copy as well.
-        copied = sequences.layout == "sbhd" or len(runs) > 1 or merged.numel() != outputs[0].numel()
-        copied = copied or run_masks[0].blind is not None
-        with recompute.rebuilt(copied, merged, merge, *outputs):
-            return self.out(merged)
+        return merge, outputs
 
-    def _within(self, x: Tensor, sequences: Sequences, explicit: bool) -> _Operands:
+    def _split(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sequences: SplitSequences,
+        keys: Tensor | None,
+        explicit: bool,
+        p: float,
+    ) -> Tensor:
+        """Attention under context parallelism, as `[tokens, heads, head_dim]`."""
+        sequences.runs(q.shape[:-2])  # Refuses tokens that are not this rank's.
+        mine, whole, dropout = self._heads, sequences.whole, None
+        if p > 0 and keys is None:
+            keys = sequences.keys_for(self.dropout, q.shape[:1], q.device)
+        if sequences.method == "ring":
+            if p > 0 and keys is not None:
+                rows = fold(keys[:, None], torch.arange(mine.first, mine.stop, device=q.device))
+                dropout = WeightDropout(p, self.dropout.key, rows)
+            return Ring(sequences.visibility(self.causal, q.device), self.scale, explicit, dropout)(q, k, v)
+        all_keys = sequences.split.gather(keys) if explicit and p > 0 and keys is not None else None
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, part: range) -> Tensor:
+            heads = masks.Heads(mine.total, mine.first + part.start, mine.first + part.stop)
+            operands = self._within(q, k, v, whole, heads, explicit)
+            merge, outputs = self._attend(operands, whole, all_keys, heads, explicit, p)
+            return merge(*outputs).view(q.shape)
+
+        return over_heads(attend, q, k, v, sequences.split)
+
+    def _project(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self._split_heads(self.qkv(x), self._head_counts)
-        tokens = tuple(q.shape[:-2])
-        runs = sequences.runs(tokens)
         q, k = _normed(self.q_norm, q), _normed(self.k_norm, k)
         if self.rotary is not None:
             q, k, v = self.rotary.turn(q, k, v, sequences, self.training)
+        return q, k, v
+
+    def _within(
+        self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, heads: masks.Heads, explicit: bool
+    ) -> _Operands:
+        tokens = tuple(q.shape[:-2])
+        runs = sequences.runs(tokens)
         qkv = [_heads_first(part, sequences, runs) for part in (q, k, v)]
         if sequences.cache is not None:
             qkv[1][0], qkv[2][0] = sequences.cache.extend(self, qkv[1][0], qkv[2][0])
 
         def derive() -> list[masks.Mask]:
-            found = masks.for_self_attention(sequences, tokens, self.causal, self._heads, self.group, q)
+            found = masks.for_self_attention(sequences, tokens, self.causal, heads, self.group, q)
             return found if explicit else [mask.additive(q.dtype) for mask in found]
 
-        key = (self.causal, explicit, self._heads, tokens, q.dtype, q.device)
+        key = (self.causal, explicit, heads, tokens, q.dtype, q.device)
         return tokens, runs, qkv, sequences.remember(key, derive)
 
     def _across(self, x: Tensor, sequences: Sequences, memory: Memory, explicit: bool) -> _Operands:
+        if isinstance(sequences, SplitSequences) or isinstance(memory.sequences, SplitSequences):
+            raise InputError("Cross attention can't take sequences that are split across ranks. Use cp=1.")
+
         def project() -> tuple[Tensor, Tensor]:
             k, v = self._split_heads(self.kv(memory.hidden), self._head_counts[1:])
             return _normed(self.k_norm, k), v

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_core.comm.host_syncs import host_list
 from parallel_core.dropout import Dropout, token_keys
 from parallel_core.errors import InputError, require_choice
+from parallel_core.packing import read_bounds
 from parallel_core.transformer.cache import Cache
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ class Sequences:
         # Generation sets these: the earlier tokens, and each row's number of prompt tokens.
         self.cache: Cache | None = None
         self.prompt_lengths: Tensor | None = None
-        self._bounds = None if cu_seqlens is None else _read_bounds(cu_seqlens, shape)
+        self._bounds = None if cu_seqlens is None else read_bounds(cu_seqlens, shape)
         self._derived: dict[Any, Any] = {}
 
     def remember(self, key: Any, compute: Callable[[], T]) -> T:
@@ -258,25 +258,3 @@ def paired_runs(queries: list[Run], keys: list[Run]) -> tuple[list[Run], list[Ru
         ]
 
     return cut(queries, ends[0]), cut(keys, ends[1])
-
-
-def _read_bounds(cu_seqlens: Tensor | Sequence[int], shape: tuple[int, int] | None) -> list[int]:
-    bounds = host_list(cu_seqlens) if isinstance(cu_seqlens, Tensor) else list(cu_seqlens)
-    if (
-        not isinstance(bounds, list)
-        or len(bounds) < 2
-        or not all(hasattr(bound, "__index__") for bound in bounds)
-        or bounds[0] != 0
-        or any(end < start for start, end in pairwise(bounds))
-    ):
-        raise InputError(
-            f"cu_seqlens must be integers that start at 0 and never fall, as in [0, 5, 12]: {bounds}."
-        )
-    if shape is not None and shape[1]:
-        batch, length = shape
-        if bounds[-1] != batch * length or not set(range(0, batch * length, length)) <= set(bounds):
-            raise InputError(
-                f"cu_seqlens counts through all {batch} rows of {length} tokens, so it must hold every multiple "
-                f"of {length} and end at {batch * length}, but is {bounds}."
-            )
-    return [int(bound) for bound in bounds]

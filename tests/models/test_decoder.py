@@ -220,7 +220,7 @@ def test_bad_inputs_raise_on_every_rank(mesh, arguments, message):
 
 
 @pytest.mark.world(2)
-@pytest.mark.parametrize("axis", ["cp", "ep", "expert_tp"])
+@pytest.mark.parametrize("axis", ["ep", "expert_tp"])
 def test_an_axis_that_the_model_can_not_use_is_refused(make_mesh, axis):
     with pytest.raises(pc.LayoutError, match=f"{axis}=2"):
         build(GPT2, make_mesh(**{axis: 2}))

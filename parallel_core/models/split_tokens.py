@@ -1,0 +1,51 @@
+"""A decoder's call under context parallelism."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from parallel_core.context_parallel.heads import require_heads
+from parallel_core.errors import LayoutError
+from parallel_core.models.config import DecoderConfig
+from parallel_core.models.parts import Parts, learned_positions
+from parallel_core.models.tokens import IGNORED, Tokens
+from parallel_core.transformer.heads import split_heads
+from parallel_core.transformer.split_sequences import SplitSequences
+from parallel_kernels.checks import check_ids
+
+
+def check_context(config: DecoderConfig, parts: Parts) -> None:
+    """Refuse at construction what the first call would."""
+    if parts.context == "all_to_all":
+        shares = split_heads(config.heads, config.kv_heads or config.heads, parts.mesh.tp.size)[0]
+        require_heads(min(map(len, shares)), parts.mesh.cp.size)
+
+
+class SplitTokens(Tokens):
+    """`Tokens` of which this rank works on its part of every sequence. `targets` and `shape` stay whole."""
+
+    def __init__(self, config: DecoderConfig, parts: Parts, **arguments: Any) -> None:
+        if arguments.get("_decoding") is not None:
+            raise LayoutError(
+                f"Generation can't split its sequences, but the mesh has cp={parts.mesh.cp.size}. Load the "
+                "model on a mesh with cp=1."
+            )
+        super().__init__(**arguments, shards=1)
+        # The layers see only this rank's values, so a bad one would leave the other ranks waiting.
+        check_ids(self.ids, config.vocab_size, what="input_ids")
+        if self.targets is not None:
+            check_ids(self.targets, config.vocab_size, what="targets", ignore_index=IGNORED)
+        if not config.rotary:
+            learned_positions(self, config.max_positions)
+        mine = SplitSequences(
+            self.sequences, group=parts.mesh.cp, method=parts.context, multiple=parts.shards
+        )
+        self.sequences, self.split, self.ids = mine, mine.split, mine.split.shard(self.ids)
+
+    def flatten(self, x: Tensor, fill: int) -> Tensor:
+        return self.split.shard(x.flatten(), fill=fill)
+
+    def unflatten(self, x: Tensor) -> Tensor:
+        return self.split.gather(x).unflatten(0, self.shape)
