@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
+from parallel_core.backends.native import Served
 from parallel_core.context_parallel.heads import over_heads
 from parallel_core.context_parallel.ring import Ring, WeightDropout
 from parallel_core.dropout import Dropout
@@ -26,7 +27,7 @@ from parallel_core.transformer.split_sequences import SplitSequences
 _Operands = tuple[tuple[int, ...], list[Run], list[list[Tensor]], list[masks.Mask]]
 
 
-class Attention(nn.Module):
+class Attention(nn.Module, Served):
     """Multi-head, grouped-query or multi-query attention: a column linear, attention, a row linear.
 
     Input and output are whole on every rank, or split on dimension 0 under sequence parallelism. Each rank
@@ -56,6 +57,8 @@ class Attention(nn.Module):
         device: As for `nn.Linear`.
         dtype: As for `nn.Linear`.
     """
+
+    _role = "attention"
 
     def __init__(
         self,
@@ -183,15 +186,16 @@ class Attention(nn.Module):
             keys = sequences.keys_for(self.dropout, tokens, qkv[0][0].device) if keys is None else keys
             index = torch.arange(heads.first, heads.stop, device=keys.device)[:, None]
             row_keys = [fold(batch[:, None], index) for batch in sequences.batches(keys, runs)]
-        outputs = []
-        for q, k, v, mask, rows in zip(qkv[0], qkv[1], qkv[2], run_masks, row_keys, strict=True):
-            args = (q, k, v, mask.allowed, mask.bias, rows, mask.causal, self.scale, p, self.dropout.key)
-            if not explicit:
-                outputs.append(scores.fused(q, k, v, mask.bias, mask.causal, self.scale, p))
-            elif self.selective:
-                outputs.append(recompute.checkpoint(scores.explicit, *args))
-            else:
-                outputs.append(scores.explicit(*args))
+        if explicit:
+            outputs = []
+            for q, k, v, mask, rows in zip(qkv[0], qkv[1], qkv[2], run_masks, row_keys, strict=True):
+                args = (q, k, v, mask.allowed, mask.bias, rows, mask.causal, self.scale, p, self.dropout.key)
+                if self.selective:
+                    outputs.append(recompute.checkpoint(scores.explicit, *args))
+                else:
+                    outputs.append(scores.explicit(*args))
+        else:
+            outputs = scores.fused_runs(qkv, run_masks, self.scale, p, self._backend)
 
         def merge(*batches: Tensor) -> Tensor:
             seen = [

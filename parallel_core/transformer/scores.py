@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import parallel_kernels as kernels
+from parallel_core.backends.native import Backend
 from parallel_core.group import Group
 from parallel_core.randomness import derive_key, draw_seed
+from parallel_core.transformer.masks import Mask
 
 _WITH_MASKS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -48,6 +50,21 @@ def _own_stream(device: torch.device) -> Iterator[None]:
         yield
     finally:
         generator.set_state(state)
+
+
+def fused_runs(
+    qkv: list[list[Tensor]], masks: list[Mask], scale: float, p: float, backend: Backend
+) -> list[Tensor]:
+    """Fused attention for each run. The back end has the first choice of those that need no bias."""
+    if len(masks) > 1 and all(mask.bias is None and mask.causal == masks[0].causal for mask in masks):
+        together = backend.packed_attention(qkv, masks[0].causal, scale, p)
+        if together is not None:
+            return together
+    outputs = []
+    for q, k, v, mask in zip(qkv[0], qkv[1], qkv[2], masks, strict=True):
+        out = backend.attention(q, k, v, mask.causal, scale, p) if mask.bias is None else None
+        outputs.append(fused(q, k, v, mask.bias, mask.causal, scale, p) if out is None else out)
+    return outputs
 
 
 def explicit(
