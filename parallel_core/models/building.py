@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from parallel_core import backends
+from parallel_core import tensor_parallel as tp
 from parallel_core.errors import ConfigError
 from parallel_core.initialization import initialize
 from parallel_core.mesh import Mesh, check_mesh
@@ -26,6 +28,7 @@ _PART_OPTIONS = {
     "attention_scores": "auto",
     "context_parallel": "ring",
 }
+_LAYER_OPTIONS = ("backend", "overlap_gather", "overlap_scatter")
 _STAGE_OPTIONS = ("schedule", "chunks", "stage_layers")
 
 
@@ -51,6 +54,8 @@ def build(
             `recompute="none"` is as for `transformer.Block`, and `recompute_layers=n` limits it to the first n
             layers. `attention_scores="auto"` is `scores` of `transformer.Attention`.
             `context_parallel="ring"` or `"all_to_all"` is how attention reaches the other tokens at cp > 1.
+            `overlap_gather=False` and `overlap_scatter=False` are those of `ColumnParallelLinear`, and
+            `backend="native"` is as for `backends.use`; the output layer takes neither. FP8 does round the result.
             `schedule="1f1b"` and `chunks=None` are as for `pipeline_parallel.build_schedule`, and fix which
             stages a rank builds; a `Schedule` may be given too. `stage_layers=[3, 2]` sets each stage's number
             of layers; by default costs are balanced, counting the embedding and the output layer.
@@ -69,7 +74,7 @@ def build(
 
 def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, options: dict[str, Any]) -> Model:
     """The model on the meta device."""
-    known = [*_PART_OPTIONS, *_STAGE_OPTIONS]
+    known = [*_PART_OPTIONS, *_LAYER_OPTIONS, *_STAGE_OPTIONS]
     if unknown := sorted(options.keys() - set(known)):
         raise ConfigError(f"Unknown option {', '.join(unknown)}. The model's options are {', '.join(known)}.")
     if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
@@ -78,4 +83,11 @@ def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, optio
         )
     chosen: list[Any] = [options.get(name, default) for name, default in _PART_OPTIONS.items()]
     stages = {name: value for name, value in options.items() if name in _STAGE_OPTIONS}
-    return _CLASSES[type(config)](config, Parts(check_mesh(mesh), dtype, *chosen), **stages)
+    model = _CLASSES[type(config)](config, Parts(check_mesh(mesh), dtype, *chosen), **stages)
+    # The output layer is multiplied inside the loss, in the model's own type.
+    body = torch.nn.ModuleList(part for name, part in model.named_children() if name != "head")
+    backends.use(body, options.get("backend", "native"))
+    tp.set_overlap(
+        body, gather=options.get("overlap_gather", False), scatter=options.get("overlap_scatter", False)
+    )
+    return model
