@@ -84,10 +84,10 @@ def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, optio
     chosen: list[Any] = [options.get(name, default) for name, default in _PART_OPTIONS.items()]
     stages = {name: value for name, value in options.items() if name in _STAGE_OPTIONS}
     model = _CLASSES[type(config)](config, Parts(check_mesh(mesh), dtype, *chosen), **stages)
-    # The output layer is multiplied inside the loss, in the model's own type.
-    body = torch.nn.ModuleList(part for name, part in model.named_children() if name != "head")
-    backends.use(body, options.get("backend", "native"))
+    if isinstance(head := getattr(model, "head", None), tp.ColumnParallelLinear):
+        head._stays_native = True  # It is multiplied inside the loss, in the model's own type.
+    backends.use(model, options.get("backend", "native"))
     tp.set_overlap(
-        body, gather=options.get("overlap_gather", False), scatter=options.get("overlap_scatter", False)
+        model, gather=options.get("overlap_gather", False), scatter=options.get("overlap_scatter", False)
     )
     return model
