@@ -47,7 +47,7 @@ def join(samples: Sequence[Mapping[str, Any]], trim: int | None) -> Arrays:
     for prefix in ("", "decoder_"):
         mask, ids, bounds = (f"{prefix}{name}" for name in ("attention_mask", "input_ids", "cu_seqlens"))
         if trim and mask in batch and batch[mask].ndim == 2:
-            used = batch[mask].any(0).nonzero()[0].max(initial=0) + 1
+            used = batch[mask].nonzero()[1].max(initial=0) + 1
             has_targets = bool(prefix) or "decoder_input_ids" not in batch
             for key in batch.keys() & {*(prefix + name for name in _PER_TOKEN), *["targets"] * has_targets}:
                 batch[key] = np.ascontiguousarray(batch[key][:, : -(-used // trim) * trim])

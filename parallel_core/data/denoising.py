@@ -106,7 +106,8 @@ class UL2(Objective):
         if not self.denoisers:
             raise ConfigError("denoisers is empty. Pass at least one Denoiser.")
         words = any(denoiser.whole_words for denoiser in self.denoisers)
-        vocabulary.require(type(self).__name__, ["end", "sentinels", *["word_starts"] * words])
+        needed = ["end", "separator", "sentinels", *["word_starts"] * words]
+        self._end, self._separator, *_ = vocabulary.require(type(self).__name__, needed)
         self._vocabulary, self._architecture = vocabulary, architecture
         self._two_stacks = architecture == "encoder_decoder"
         self._modes = [_mode_ids(denoiser.mode, vocabulary) for denoiser in self.denoisers]
@@ -162,7 +163,7 @@ class UL2(Objective):
     def _build(self, pieces: list[Piece], key: int) -> Sample:
         rng, vocabulary = generator(key), self._vocabulary
         texts = [vocabulary.checked(self.tokens.read(start, stop)) for start, stop, _ in pieces]
-        texts = [text[:-1] if text[-1] == vocabulary.end else text for text in texts]
+        texts = [text[:-1] if text[-1] == self._end else text for text in texts]
         if self._two_stacks:
             spare = self.target_length - _LEAST_TARGET * len(texts)
         else:
@@ -213,14 +214,14 @@ class UL2(Objective):
         return starts[kept], stops[kept]
 
     def _corrupt(self, text: np.ndarray, spans: Spans, mode: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        (starts, stops), vocabulary = spans, self._vocabulary
-        sentinels, lengths = vocabulary.sentinels[: len(starts)], stops - starts + 1
+        starts, stops = spans
+        sentinels, lengths = self._vocabulary.sentinels[: len(starts)], stops - starts + 1
         marked = np.empty(len(text) + 2, np.int64)
-        marked[1:-1], marked[-1] = text, vocabulary.end if self._two_stacks else vocabulary.separator
+        marked[1:-1], marked[-1] = text, self._end if self._two_stacks else self._separator
         # Each span is read together with the place before it, which then takes its sentinel.
         places = positions_in((starts, stops + 1))
         target = np.empty(len(places) + 1, np.int64)
-        target[:-1], target[-1] = marked[places], vocabulary.end
+        target[:-1], target[-1] = marked[places], self._end
         target[lengths.cumsum() - lengths] = sentinels
         shown = np.ones(len(marked), bool)
         shown[places] = False

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
+from xxhash import xxh32_intdigest
 
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.host_syncs import host_list
@@ -76,6 +77,11 @@ class Loader:
         planned_samples: The samples of the whole run. `len()` is its steps.
     """
 
+    samples_done: int
+    steps_done: int
+    planned_samples: int
+    _finished: bool
+
     def __init__(
         self,
         dataset: Any,
@@ -134,7 +140,7 @@ class Loader:
             size = len(step.samples)
             if size % self._unit:
                 raise LayoutError(self._misfit(size, self.samples_done))
-            microbatches, targets, tokens = self._receive(built)
+            microbatches, targets, tokens = self._receive(built, step)
             self.samples_done, self.steps_done = step.samples.stop, self.steps_done + 1
             changes = (
                 self.samples_done < self.planned_samples and self._ramp.size_at(self.samples_done) != size
@@ -166,15 +172,21 @@ class Loader:
         if self._steps is not None:
             self.planned_samples = self._ramp.samples_after(max(self._steps - steps, 0), start=samples)
 
-    def _receive(self, built: Iterator[Any]) -> tuple[list[dict[str, Tensor]], int, int]:
+    def _receive(self, built: Iterator[Any], step: Step) -> tuple[list[dict[str, Tensor]], int, int]:
         microbatches, counts, failure = [], [0, 0], None
         try:
             microbatches, counts = next(built)
         except Exception as error:
             failure = error
         device = "cpu" if "cpu" in self._group._backends or self._group.size == 1 else "cuda"
-        mine = torch.tensor([*counts, failure is not None], device=device)
-        targets, tokens, failures = host_list(all_reduce(mine, self._group).wait())
+        digest = xxh32_intdigest(repr((self._order, step.samples)).encode())
+        mine = torch.tensor([*counts, failure is not None, digest], device=device)
+        targets, tokens, failures, digests = host_list(all_reduce(mine, self._group).wait())
+        if digests != digest * self._group.size:
+            raise ConfigError(
+                f"The data ranks disagree. This one is at samples {step.samples} of {self._order}. Give all the "
+                "same dataset, seed, batch size and state: the loader does the dividing."
+            )
         if failures:
             with fail_together(self._group):
                 if failure is not None:
@@ -201,7 +213,7 @@ class _Steps(Dataset[Any]):
     def __init__(self, dataset: Any, seed: int | None, trim: int | None) -> None:
         self.dataset, self.seed, self.trim = dataset, seed, trim
 
-    def __getitem__(self, step: Step) -> tuple[list[Arrays], list[int]]:  # type: ignore[override]
+    def __getitem__(self, step: Step) -> tuple[list[Arrays], list[int]]:
         microbatches, targets, tokens = [], 0, 0
         for ids in step.microbatches:
             batch = join(

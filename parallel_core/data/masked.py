@@ -51,7 +51,8 @@ class MaskedLM(Objective):
         seed: int = 0,
     ) -> None:
         super().__init__(tokens, length=length, packed=packed, seed=seed)
-        vocabulary.require("MaskedLM", ["first", "separator", "mask", *["word_starts"] * whole_words])
+        needed = ["first", "separator", "mask", *["word_starts"] * whole_words]
+        self._first, self._separator, self._mask, *_ = vocabulary.require("MaskedLM", needed)
         check_rate(rate)
         if len(replace) != 2 or not (min(replace) >= 0 and sum(replace) <= 1):
             raise ConfigError(f"replace must be two shares that add up to at most 1, but is {replace!r}.")
@@ -97,12 +98,12 @@ class MaskedLM(Objective):
             wanted = row([], len(text), IGNORED)
             wanted[chosen] = text[chosen]
             text[chosen] = self._replacements(wanted[chosen], rng)
-            begin, inputs[at] = at, vocabulary.first
+            begin, inputs[at] = at, self._first
             at += 1
             for kind, segment in enumerate(segments):
                 end = at + segment.stop - segment.start
                 inputs[at:end], targets[at:end] = text[segment], wanted[segment]
-                inputs[end], types[at : end + 1] = vocabulary.separator, kind
+                inputs[end], types[at : end + 1] = self._separator, kind
                 at = end + 1
             lengths.append(at - begin)
             orders.append(order)
@@ -133,5 +134,5 @@ class MaskedLM(Objective):
         result = np.where(
             fate < masked + randomised, self._ordinary[(which * len(self._ordinary)).astype(int)], originals
         )
-        result[fate < masked] = self._vocabulary.mask
+        result[fate < masked] = self._mask
         return result

@@ -122,8 +122,8 @@ class Vocabulary:
         special = [*added, *unknown, *getattr(tokenizer, "all_special_ids", ()), *given.pop("special", ())]
         return Vocabulary(size, special=special, **(found | given))
 
-    def require(self, objective: str, roles: Sequence[str]) -> None:
-        """Raise `ConfigError` unless all of these attributes are known."""
+    def require(self, objective: str, roles: Sequence[str]) -> list[Any]:
+        """The attributes of these names, or `ConfigError` if any is unknown."""
         if missing := [
             role for role in roles if getattr(self, role) is None or not np.size(getattr(self, role))
         ]:
@@ -135,6 +135,7 @@ class Vocabulary:
             raise ConfigError(
                 f"{objective} needs the vocabulary's {', '.join(missing)}, which it lacks. {remedy}."
             )
+        return [getattr(self, role) for role in roles]
 
     def checked(self, text: np.ndarray) -> np.ndarray:
         """`text` as int64, or `InputError` if an id is not of this vocabulary."""

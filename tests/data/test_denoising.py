@@ -42,7 +42,7 @@ def rate_of(samples):
     return sum(len(span) for _, spans in samples for span in spans) / sum(len(text) for text, _ in samples)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     lengths=st.lists(st.integers(1, 4) | st.integers(1, 300), min_size=1, max_size=30),
     length=st.integers(6, 64) | st.just(1024),

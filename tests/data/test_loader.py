@@ -186,6 +186,13 @@ def test_one_ranks_bad_sample_raises_on_all(make_mesh):
     assert loader.samples_done == 0
 
 
+@pytest.mark.world(2)
+def test_a_seed_for_each_rank_is_refused(make_mesh):
+    dp = make_mesh().dp
+    with pytest.raises(pc.ConfigError, match="data ranks disagree"):
+        next(iter(data.Loader(numbered(8), group=dp, batch_size=2, seed=dp.rank)))
+
+
 @settings(max_examples=40)
 @given(st.integers(1, 30), st.integers(1, 5), st.integers(1, 5))
 def test_all_ranks_get_as_many_microbatches_and_together_the_whole_batch(size, micro, ranks):

@@ -1,0 +1,95 @@
+"""What the pretraining examples share: their options, a corpus made from text, and validation."""
+
+import argparse
+import logging
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from corpus import read_text
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import parallel_core as pc
+from parallel_core import data, metrics
+from parallel_core.pipeline_parallel import Pipeline
+
+SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "</s>"]
+WORDS, SENTENCES_IN_A_DOCUMENT = 1000, 32
+SHOWN = ("steps", "samples", "loss", "validation_loss", "recent_tokens_per_second", "remaining_seconds")
+
+
+def options(description: str, *, steps: int, length: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--text", help="a text file; by default, Python's reference manual")
+    parser.add_argument("--tp", type=int, default=1, help="ranks that split each layer")
+    parser.add_argument("--pp", type=int, default=1, help="pipeline ranks; the ranks left divide the batch")
+    parser.add_argument("--steps", type=int, default=steps)
+    parser.add_argument("--length", type=int, default=length, help="tokens in each row")
+    return parser
+
+
+def read_sentences(path: str | None) -> list[str]:
+    """A sentence ends at a blank line, or at a full stop or the like before a space."""
+    parts = re.split(r"\n\s*\n|(?<=[.!?])\s+", read_text(path))
+    sentences = [" ".join(part.split()) for part in parts if part.strip()]
+    if len(sentences) < 20:
+        raise SystemExit(f"{path} has {len(sentences)} sentences. Training and validation need at least 20.")
+    return sentences
+
+
+def load_tokenizer(name: str | None, sentences: list[str]) -> Tokenizer:
+    """That of a hub model or a folder; or with no name, a WordPiece of the text's letters and commonest words."""
+    if name is not None:
+        from huggingface_hub import hf_hub_download
+
+        file = (
+            Path(name, "tokenizer.json") if Path(name).is_dir() else hf_hub_download(name, "tokenizer.json")
+        )
+        tokenizer = Tokenizer.from_file(str(file))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+    splitter = pre_tokenizers.BertPreTokenizer()
+    words = Counter(word for sentence in sentences for word, _ in splitter.pre_tokenize_str(sentence))
+    letters = sorted(set("".join(words)))
+    pieces = [*SPECIAL, *letters, *(f"##{letter}" for letter in letters), *dict(words.most_common(WORDS))]
+    tokenizer = Tokenizer(
+        models.WordPiece({piece: index for index, piece in enumerate(dict.fromkeys(pieces))})
+    )
+    tokenizer.pre_tokenizer = splitter
+    return tokenizer
+
+
+def write_corpus(sentences: list[str], tokenizer: Tokenizer) -> list[data.TokenFile]:
+    """The training and validation splits. A real corpus is written once, beforehand, and not by each rank."""
+    ids = [row.ids for row in tokenizer.encode_batch([f" {s}" for s in sentences], add_special_tokens=False)]
+    size = min(SENTENCES_IN_A_DOCUMENT, len(ids) // 20)
+    with tempfile.TemporaryDirectory() as folder:
+        with data.TokenWriter(f"{folder}/corpus", vocab_size=tokenizer.get_vocab_size()) as writer:
+            for start in range(0, len(ids), size):
+                writer.add_sentences(ids[start : start + size])
+        return data.TokenFile(f"{folder}/corpus").split([9, 1])  # A mapped file outlives its name.
+
+
+def start_metrics(mesh: pc.Mesh, loader: data.Loader, *sinks: metrics.JsonLinesSink) -> metrics.RunMetrics:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("parallel_core").setLevel(logging.INFO)
+    return metrics.RunMetrics(
+        mesh=mesh,
+        planned_steps=len(loader),
+        planned_samples=loader.planned_samples,
+        sinks=[metrics.LoggingSink(keys=SHOWN), *sinks],
+    )
+
+
+def validate(pipeline: Pipeline, loader: data.Loader, run: metrics.RunMetrics) -> None:
+    """Report the mean loss over the loader's targets."""
+    pipeline.eval()
+    loss, targets = 0.0, 0
+    for batch in loader:
+        with run.validation_step():
+            loss += sum(output.loss_sum for output in pipeline.evaluate(batch.microbatches, broadcast=True))
+        targets += batch.num_targets
+    pipeline.train()
+    run.report(sums={"validation_loss": loss / targets})
