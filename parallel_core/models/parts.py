@@ -34,7 +34,13 @@ class Table(DeclaredModule):
         self.count = count
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids.clamp(0, self.count - 1), self._completed("weight"))
+        weight = self._completed("weight")
+        if torch.compiler.is_exporting():
+            # ONNX drops the callers' checks. Unclamped, an id past the table makes the runtime raise.
+            return F.embedding(ids, weight)
+        # Thousands of tokens add to a row's gradient, and the CPU's kernel sums them in the table's type.
+        table = weight.float() if weight.is_cpu and weight.element_size() < 4 else weight
+        return F.embedding(ids.clamp(0, self.count - 1), table).to(weight.dtype)
 
 
 class Dense(DeclaredModule):

@@ -65,6 +65,9 @@ class VocabParallelEmbedding(DeclaredModule):
     def forward(self, ids: Tensor) -> Tensor:
         """Look up `ids`, which every rank of the group passes whole."""
         check_ids(ids, self.num_embeddings, what="The tensor of token ids")
+        if torch.compiler.is_exporting() and self.group.size == 1:
+            # ONNX drops the check above. Unclamped, an id past the table makes the runtime raise.
+            return F.embedding(ids, self.weight, self._padding_row)
         # A rank with no rows still looks one up, so that every rank builds the same backward graph.
         weight = self.weight if self.weight.shape[0] else F.pad(self.weight, (0, 0, 0, 1))
         local = ids - self.local_range.start

@@ -241,6 +241,16 @@ def test_a_bert_layer_keeps_less_than_the_published_34_bytes(mesh):
     assert 20 < sum(saved.values()) / x.numel() <= 23
 
 
+def test_the_gradients_of_small_tables_keep_their_precision_in_bf16():
+    # Every token adds to the row of its type, and a 16-bit sum stops growing after a few hundred.
+    ids, grads = torch.randint(37, (64, 16)), []
+    for dtype in (torch.bfloat16, torch.float64):
+        model = models.build(replace(BERT, layers=1), dtype=dtype)
+        model(ids, targets=torch.ones_like(ids)).loss_sum.backward()
+        grads.append(model.token_types.weight.grad.double())
+    assert_relative(*grads, 2e-2)
+
+
 def test_folders_load_as_they_are_found(tmp_path):
     batch = inputs("bert")
     bare = save_small("bert", tmp_path, kind="BertModel")

@@ -6,12 +6,13 @@ import torch
 import parallel_core as pc
 from parallel_core import models
 from parallel_core.models import onnx_export
+from parallel_core.transformer import Rotary
 from tests.harness.compare import assert_exact, assert_relative, randomize
 from tests.harness.configs import BERT, GPT2, QWEN, T5
 
 CONFIGS = {
     "gpt2": replace(GPT2, layers=1, hidden_dropout=0.5),
-    "qwen": replace(QWEN, layers=1),
+    "qwen": replace(QWEN, layers=1, rotary=Rotary(original_length=6, dynamic_ntk=True, log_n=True)),
     "bert": replace(BERT, layers=1),
     "t5": replace(
         T5, layers=1, decoder_layers=1, gated=True, activation="gelu_tanh", cross_attention_bias=True
@@ -73,6 +74,10 @@ def test_the_file_gives_eagers_result_on_new_shapes_with_standard_operators(tmp_
             assert list(outputs) == ["logits", *["pooled", "pair_logits"] * (name == "bert")]
             for output, result in outputs.items():
                 assert_relative(result, getattr(expected, output), 1e-4)
+    too_long = [dict.fromkeys(batch, torch.ones(1, 17).long())] * (name in ("gpt2", "bert"))
+    for bad in (batch | {"input_ids": batch["input_ids"] + 37}, *too_long):
+        with pytest.raises(Exception, match=r"out of data bounds|out of range"):
+            run(path, bad)
 
 
 def test_t5s_encoder_and_decoder_compose(tmp_path):
