@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
@@ -14,8 +15,10 @@ from benchmarks.harness import Bench, Contender, peer
 from benchmarks.worker import Worker, start_worker
 from benchmarks.workloads import Workload, forward_backward, seeded, token_ids, weight
 from parallel_core import models, transformer
+from parallel_core import tensor_parallel as tp
 
 _TOLERANCE = 1e-4
+_OVERLAPPED = "parallel-core, overlapped"
 _PATCHED = "on a CPU, torch.cuda.current_device, Tensor.cuda and its CUDA RNG are patched out"
 
 
@@ -77,18 +80,22 @@ def time_mlp(bench: Bench, mesh: pc.Mesh, megatron: Worker, *, tokens: int, hidd
     ours = step(module)
     checked = partial(Workload.checked, expected=ours.answers(), tolerance=_TOLERANCE)
     sizes = {"tokens": tokens, "hidden": hidden, "ffn_hidden": ffn_hidden}
+    overlapped = copy.deepcopy(module)
+    tp.set_overlap(overlapped)
     contenders = {
         "parallel-core": ours.contender,
+        _OVERLAPPED: checked(step(overlapped)),
         "megatron-core": peer(lambda: checked(megatron.workload("mlp", **sizes)), note=_PATCHED),
         "DTensor": peer(lambda: checked(step(_dtensor_mlp(mesh, hidden, ffn_hidden)))),
         "floor": _floor(step(_plain_mlp(hidden, ffn_hidden // mesh.tp.size, mesh.device), split=False)),
     }
     timing = bench.time(title, contenders, repeats=60, warmup=3)
     bench.target("MLP: time over the faster peer's", timing.ratio(), at_most=0.95)
+    bench.target("MLP, overlapped: the same", timing.ratio(_OVERLAPPED), at_most=0.95)
 
 
-def _our_gpt(mesh: pc.Mesh, config: models.DecoderConfig, *, sequence_parallel: bool) -> Workload:
-    model = models.build(config, mesh=mesh, sequence_parallel=sequence_parallel)
+def _our_gpt(mesh: pc.Mesh, config: models.DecoderConfig, **options: bool) -> Workload:
+    model = models.build(config, mesh=mesh, **options)
     _load(model)
     ids, targets = (some.to(mesh.device) for some in token_ids(1, config.max_positions, config.vocab_size))
 
@@ -132,6 +139,7 @@ def time_gpt(bench: Bench, mesh: pc.Mesh, megatron: Worker, **sizes: int) -> Non
     checked = partial(Workload.checked, expected=ours.answers(), tolerance=_TOLERANCE)
     contenders = {
         "parallel-core": ours.contender,
+        _OVERLAPPED: checked(_our_gpt(mesh, gpt_config(**sizes), overlap_gather=True, overlap_scatter=True)),
         "parallel-core, no sequence parallelism": checked(
             _our_gpt(mesh, gpt_config(**sizes), sequence_parallel=False)
         ),
@@ -151,6 +159,7 @@ def time_gpt(bench: Bench, mesh: pc.Mesh, megatron: Worker, **sizes: int) -> Non
     )
     timing = bench.time(title, contenders, repeats=12, warmup=0)
     bench.target("GPT: time over megatron-core's", timing.ratio(), at_most=0.70)
+    bench.target("GPT, overlapped: the same", timing.ratio(_OVERLAPPED), at_most=0.70)
 
 
 def main() -> None:

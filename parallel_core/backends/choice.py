@@ -49,7 +49,7 @@ def use(module: nn.Module, backend: Choice) -> None:
     for chosen in [_resolve(choice) for choice in choices]:
         unfit = []
         for layer in module.modules():
-            if not isinstance(layer, Served) or layer._role not in chosen.roles:
+            if not isinstance(layer, Served) or layer._stays_native or layer._role not in chosen.roles:
                 continue
             layer._backend = chosen
             if layer._role == "linear":
@@ -67,7 +67,7 @@ def use(module: nn.Module, backend: Choice) -> None:
 def report(module: nn.Module) -> dict[str, str]:
     """The back end and the kernels of each linear, norm and attention on this rank, by its path in `module`."""
     return {
-        name: layer._backend.describe(layer._role, next(nn.Module.parameters(layer)))
+        name: layer._backend.describe(layer._role, next(module.get_submodule(name).parameters()))
         for name, layer in module.named_modules()
         if isinstance(layer, Served)
     }

@@ -104,3 +104,4 @@ class Served:
 
     _role: ClassVar[Role]
     _backend: Backend = NATIVE
+    _stays_native = False

@@ -1,0 +1,169 @@
+"""The Transformer Engine back end beside the native one.
+
+Tests with `stand-in` in their name run on `stand_ins`, and show nothing about the real package.
+"""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import parallel_core as pc
+from parallel_core import backends, models, transformer
+from parallel_core import dist_checkpointing as ckpt
+from parallel_core import tensor_parallel as tp
+from parallel_core.data_parallel import DistributedOptimizer
+from tests.backends import stand_ins
+from tests.backends.small import GPT, LLAMA, backward, distance, grads
+
+RECIPES = ["Float8CurrentScaling", "DelayedScaling"]
+
+
+def with_fp8(te, recipe="DelayedScaling", config=GPT, **options):
+    backend = backends.TransformerEngine(recipe=getattr(te.recipes, recipe)())
+    return models.build(config, backend=backend, device=te.device, **options)
+
+
+def magnitudes(model):
+    return torch.tensor(
+        [model.get_submodule(f"layers.0.mlp.{n}")._backend.magnitudes() for n in ("up", "down")]
+    )
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("config", [LLAMA, GPT], ids=["llama", "gpt"])
+def test_gradients_are_the_native_ones(te, mesh, config):
+    options = {"mesh": mesh, "device": te.device, "overlap_gather": True, "overlap_scatter": True}
+    model = copy.deepcopy(
+        models.build(config, backend="transformer_engine", recompute="selective", **options)
+    )
+    native = models.build(config, device=te.device)
+    padding = (torch.arange(11) >= torch.tensor([[0], [3]])).to(te.device)
+    # On a GPU the package multiplies fp32 as TF32.
+    tolerance = 1e-5 if te.device == "cpu" else 1e-2
+    for inputs in ({}, {"attention_mask": padding}):
+        assert distance(grads(model, **inputs), grads(native, **inputs)) < tolerance
+    assert all(
+        "transformer_engine" in text for name, text in backends.report(model).items() if name != "head"
+    )
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_fp8_is_near_the_native_result_and_reaches_the_optimizer(te, recipe):
+    model, native = with_fp8(te, recipe), models.build(GPT, device=te.device)
+    backward(model)
+    twin, before = copy.deepcopy(model), pc.full_state_dict(model)
+    found = grads(twin)
+    assert 0.01 < distance(found, grads(native)) < 0.25
+    model.zero_grad()
+    optimizer = DistributedOptimizer(model, torch.optim.SGD, mesh=pc.Mesh.single(te.device), lr=1.0)
+    backward(model)
+    optimizer.step()
+    assert distance({n: before[n] - w for n, w in pc.full_state_dict(model).items()}, found) < 1e-3
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recompute_sees_the_scales_of_its_own_forward(te, recipe):
+    def two_in_flight(recompute):
+        model = with_fp8(te, recipe, recompute=recompute)
+        backward(model)
+        batches = torch.randint(64, (2, 2, 16), generator=torch.Generator().manual_seed(1)).to(te.device)
+        for loss in [model(ids, targets=ids).loss_sum for ids in batches]:
+            loss.backward()
+        return pc.full_grads(model)
+
+    assert distance(two_in_flight("full"), two_in_flight("none")) < 1e-5
+
+
+@pytest.mark.world(1, 2)
+def test_scaling_state_is_saved_and_a_checkpoint_moves_between_back_ends(te, mesh, shared_path):
+    model = with_fp8(te, mesh=mesh)
+    backward(model)
+    ckpt.save(shared_path / "fp8", {"model": model}, mesh=mesh)
+    resumed, native = with_fp8(te, seed=1), models.build(GPT, mesh=mesh, seed=2)
+    ckpt.load(shared_path / "fp8", {"model": resumed}, mesh=mesh)
+    largest = tp.gather_tokens(magnitudes(model)[None], mesh.tp).amax(0)
+    assert largest.all()
+    assert torch.equal(magnitudes(resumed), largest)
+    if mesh.tp.size == 1:
+        assert distance(grads(resumed, 1), grads(model, 1)) < 1e-5
+
+    ckpt.load(shared_path / "fp8", {"model": native}, mesh=mesh)
+    ckpt.save(shared_path / "native", {"model": native}, mesh=mesh)
+    fresh = with_fp8(te, mesh=mesh, seed=3)
+    ckpt.load(shared_path / "native", {"model": fresh}, mesh=mesh)
+    torch.testing.assert_close(pc.full_state_dict(fresh), pc.full_state_dict(model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_packed_documents_give_the_native_results(te, causal):
+    placed = {"device": te.device, "dtype": torch.bfloat16}
+    attention = transformer.Attention(64, 4, kv_heads=2, causal=causal, group=None, **placed)
+    x = torch.randn(15, 64, **placed, requires_grad=True)
+
+    def results():
+        out = attention(x, transformer.Sequences(layout="thd", cu_seqlens=[0, 3, 6, 13, 15]))
+        return {"output": out, "gradient": torch.autograd.grad(out.square().sum(), x)[0]}
+
+    native = results()
+    backends.use(attention, "transformer_engine")
+    assert distance(results(), native) < 0.02
+
+
+def test_a_compiled_layer_runs_it_eagerly(te):
+    layer = tp.ColumnParallelLinear(16, 16, group=None, backend="transformer_engine", device=te.device)
+    x = torch.randn(4, 16, device=te.device)
+    assert torch.equal(torch.compile(layer, backend="aot_eager")(x), layer(x))
+
+
+def test_on_a_stand_in_each_call_has_its_format_and_fp8_has_its_recompute(monkeypatch):
+    calls = stand_ins.install_transformer_engine(monkeypatch)
+    attention, x = transformer.Attention(32, 4, group=None), torch.randn(3, 5, 32)
+    layouts = [transformer.Sequences(layout=layout) for layout in ("bshd", "sbhd", "bshd")]
+    expected = [attention(x, sequences) for sequences in layouts]
+    backends.use(attention, "transformer_engine")
+    torch.testing.assert_close([attention(x, sequences) for sequences in layouts], expected)
+    attention.bfloat16()(x[0].bfloat16(), transformer.Sequences(layout="thd", cu_seqlens=[0, 2, 5]))
+    assert calls.formats == ["bshd", "sbhd", "bshd", "thd"]
+    for recipe, count in ((None, 0), (stand_ins.DelayedScaling(), 1)):
+        backward(models.build(GPT, backend=backends.TransformerEngine(recipe=recipe), recompute="full"))
+        assert len(calls.checkpoints) == count
+
+
+def test_on_a_stand_in_scales_come_from_the_window_and_forget_an_overflow(monkeypatch):
+    stand_ins.install_transformer_engine(monkeypatch)
+    backend = backends.TransformerEngine(recipe=stand_ins.DelayedScaling(amax_history_len=2))
+    layer, seen = tp.RowParallelLinear(16, 16, group=None, backend=backend), []
+    for size in (8.0, 2.0, 1.0, torch.inf, 0.5):
+        layer(torch.full((16, 16), size))
+        seen.append(layer._backend.magnitudes()[0])
+    assert seen == [8, 8, 2, 1, 0.5]
+
+
+def test_on_a_stand_in_what_it_cannot_take_is_named(monkeypatch):
+    with monkeypatch.context() as patch:
+        stand_ins.install_transformer_engine(patch, version="2.3.0+abc")
+        with pytest.raises(pc.ConfigError, match=r"2\.3\.0\+abc is too old.*pip install"):
+            backends.TransformerEngine()
+    stand_ins.install_transformer_engine(monkeypatch)
+    with pytest.raises(pc.ConfigError, match="Pass an instance"):
+        backends.TransformerEngine(recipe="delayed")
+    with pytest.raises(pc.ConfigError, match="fp8_dpa"):
+        backends.TransformerEngine(recipe=stand_ins.DelayedScaling(fp8_dpa=True))
+    with pytest.raises(pc.ConfigError, match="float64"):
+        backward(models.build(GPT, backend="transformer_engine", dtype=torch.float64))
+
+
+def test_a_missing_package_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", None)
+    with pytest.raises(pc.ConfigError, match=r"pip install .*transformer-engine\[pytorch\]"):
+        models.build(GPT, backend="transformer_engine")
+
+
+def test_neither_package_is_imported_until_asked_for(tmp_path):
+    for name in ("transformer_engine", "apex"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import parallel_core.backends, parallel_core.models"
+    subprocess.run([sys.executable, "-c", code], check=True)
