@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parallel_core.comm.collectives import all_to_all
 from parallel_core.context_parallel.blocks import Visibility, checked
@@ -42,20 +45,30 @@ def all_to_all_attention(
         sizes = [block.span.whole.stop - block.span.whole.start for block in blocks]
         pieces = [(x,) if len(sizes) == 1 else x.split(sizes) for x in (q, k, v)] if sizes else [()]
         for block, *operands in zip(blocks, *pieces, strict=True):
-            queries, keys, values = (
-                x.unflatten(0, (-1, block.span.length)).transpose(1, 2) for x in operands
-            )
-            mask = visibility.allowed(block)
-            if mask is not None and block.causal:
-                mask = mask.expand(-1, -1, block.span.length, -1).tril()
-            if q.is_cuda and (mask is not None or q.element_size() > 2):
-                keys, values = repeated(queries, keys, values)  # Or torch would hold the scores.
-            options: dict[str, Any] = {"is_causal": block.causal and mask is None, "scale": scale}
-            out = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True, **options)
+            batches = [x.unflatten(0, (-1, block.span.length)).transpose(1, 2) for x in operands]
+            out = _fused(batches[0], batches[1], batches[2], visibility.allowed(block), block.causal, scale)
             outputs.append(out.transpose(1, 2).flatten(0, 1))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs or [q])
 
     return over_heads(attend, q, k, v, split)
+
+
+def _fused(
+    q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, causal: bool, scale: float | None
+) -> Tensor:
+    if q.is_cuda and (allowed is not None or q.element_size() > 2):
+        k, v = repeated(q, k, v)  # Or torch would hold the scores.
+    attend = partial(
+        F.scaled_dot_product_attention, q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    if allowed is None:
+        return attend(is_causal=causal)
+    if causal:
+        allowed = allowed.expand(-1, -1, q.shape[2], -1).tril()
+    # Some kernels give NaN for a query with no key, and cuDNN's has for other masked rows.
+    blind = ~allowed.any(-1, keepdim=True)
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if q.is_cuda else nullcontext():
+        return attend(allowed | blind).masked_fill(blind, 0)
 
 
 def require_heads(heads: int, ranks: int) -> None:

@@ -239,6 +239,17 @@ def test_a_block_of_ones_own_that_is_not_causal(make_mesh, form):
     assert_matches_single_process(make, torch.randn(12, 8).double(), mesh=make_mesh(cp=2), run=run)
 
 
+@both_forms
+def test_a_compiled_layer_gives_the_same_gradients(form):
+    attention = transformer.Attention(8, 2, group=None, rotary=transformer.Rotary(), dtype=torch.float64)
+    x, grads = torch.randn(12, 8, dtype=torch.float64, requires_grad=True), []
+    for call in (attention, torch.compile(attention, backend="aot_eager")):
+        whole = transformer.Sequences("thd", shape=(2, 6))
+        out = call(x, transformer.SplitSequences(whole, group=None, method=form))
+        grads.append(torch.autograd.grad(out.square().sum(), [x, *attention.parameters()]))
+    assert_exact(*grads)
+
+
 @pytest.mark.world(2)
 def test_what_can_not_be_split_is_refused_on_every_rank(make_mesh):
     mesh, ids = make_mesh(cp=2), torch.tensor([[1, 2, 3, 4]])
