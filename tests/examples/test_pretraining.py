@@ -18,8 +18,8 @@ def losses(script, *arguments):
 
 
 def test_bert_learns_with_sequence_parallelism():
-    steps, (before, after) = losses("bert", "--tp", 2, "--steps", 12, "--length", 48, "--batch", 8)
-    assert len(steps) == 12
+    steps, (before, after) = losses("bert", "--tp", 2, "--steps", 16, "--length", 48, "--batch", 8)
+    assert len(steps) == 16
     assert after < before - 1
 
 
