@@ -253,6 +253,8 @@ def _runner(
     if model.mesh.pp.size == 1:
         return lambda arguments: finish(model(**arguments))
     pipeline = model.pipeline(finish)
+    # A new pipeline would send the tied embedding across in every call. Steps and loads keep its copies equal.
+    pipeline._ties.equalized = model._equalized
     return lambda arguments: pipeline.evaluate([arguments], broadcast=True)[0]
 
 

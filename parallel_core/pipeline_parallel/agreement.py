@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import CommError
 from parallel_core.group import Group
+from parallel_core.pipeline_parallel.boundary import Layout
+from parallel_core.pipeline_parallel.mailbox import Place
 
 COUNT = "the number of microbatches"
+
+
+def claim_facts(claims: Mapping[Place, Layout]) -> dict[str, str]:
+    """A checksum for each boundary. Its ends work the shapes out apart, and NCCL does not compare sizes."""
+    sums: dict[int, int] = {}
+    for (stage, _), layout in sorted(claims.items()):
+        sums[stage] = zlib.crc32(repr(layout).encode(), sums.get(stage, 0))
+    return {f"what shapes= declares for stage {stage}": f"checksum {crc:08x}" for stage, crc in sums.items()}
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from parallel_core.errors import InputError
+from parallel_core.grad_owners import owner_of
 from parallel_core.pipeline_parallel import boundary
 from parallel_core.pipeline_parallel.mailbox import Mailbox
 from parallel_core.pipeline_parallel.schedule import Action, Schedule
@@ -45,6 +46,7 @@ class Passes:
         self.stages, self.mailbox, self.microbatches = stages, mailbox, microbatches
         self.scale, self.headers = scale, headers
         self._deferring = {stage for stage, module in stages.items() if not _is_under_fsdp(module)}
+        self._parameters = {stage: list(module.parameters()) for stage, module in stages.items()}
         self.last = len(schedule.placement) - 1
         self._sums: dict[str, Tensor] = {}
         self._outputs: dict[int, Any] = {}
@@ -145,7 +147,10 @@ class Passes:
         grads = mail.tensors.pop((False, stage, index))
         pairs = [(root, grad) for root, grad in zip(roots, grads, strict=True) if root is not None]
         if pairs:
+            unset = [p for p in self._parameters[stage] if p.grad is None and p.requires_grad]
             torch.autograd.backward([root for root, _ in pairs], [grad for _, grad in pairs])
+            for parameter in unset:
+                _unshare_grad(parameter)
         if stage:
             wanted = boundary.gradients_of(mail.layouts[stage - 1, index])
             unused = () if input_grads else wanted
@@ -153,6 +158,19 @@ class Passes:
                 unused, mail.device, torch.zeros
             )
             input_grads.clear()
+
+
+def _unshare_grad(parameter: Tensor) -> None:
+    """Autograd may keep a view of an activation's gradient as a first `.grad`, as for `x + bias[None]`.
+
+    The next microbatch would then add to memory that is still to be sent, or that a weight gradient waits for.
+    """
+    grad = parameter.grad
+    if type(grad) is not Tensor or grad.layout != torch.strided or owner_of(parameter) is not None:
+        return
+    storage = grad.untyped_storage()
+    if torch._C._storage_Use_Count(storage._cdata) > 2:  # `grad` and `storage` are two.
+        parameter.grad = grad.clone()
 
 
 def _is_under_fsdp(module: nn.Module) -> bool:

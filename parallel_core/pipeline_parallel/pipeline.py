@@ -17,7 +17,7 @@ from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.grad_owners import hold_grads, release_grads
 from parallel_core.group import Group, GroupLike
 from parallel_core.pipeline_parallel import boundary
-from parallel_core.pipeline_parallel.agreement import COUNT, agreeing
+from parallel_core.pipeline_parallel.agreement import COUNT, agreeing, claim_facts
 from parallel_core.pipeline_parallel.boundary import Layout, Value
 from parallel_core.pipeline_parallel.executor import execute
 from parallel_core.pipeline_parallel.mailbox import Mailbox, Place
@@ -172,6 +172,7 @@ class Pipeline(nn.Module):
             claims = self._claims(microbatches, training)
             facts["the call"] = "step" if training else f"evaluate(broadcast={share})"
             facts[COUNT] = len(microbatches)
+            facts |= claim_facts(claims)
             facts |= {f"whether {name} needs a gradient": t.requires_grad for name, (t, _) in copies.items()}
         if not self._started:
             warm_up(self.group, device)

@@ -21,12 +21,16 @@ class Ties:
     """Checks the stages' global names, and keeps the copies of tied tensors equal. Making one is collective.
 
     On one rank, tied tensors become one object. Between ranks they are copies whose gradients are summed.
+
+    Attributes:
+        equalized: The names that `equalize` has dealt with, and from then on skips.
     """
 
     def __init__(
         self, stages: Mapping[int, nn.Module], tied: Collection[str], group: Group, side: Group
     ) -> None:
         self.group = group
+        self.equalized: set[str] = set()
         held = {stage: held_tensors(module) for stage, module in stages.items()}
         mine = [[stage, *_signature(entry)] for stage, entries in held.items() for entry in entries]
         found: dict[str, list[tuple[int, int, list[object]]]] = defaultdict(list)
@@ -53,11 +57,14 @@ class Ties:
 
     def equalize(self) -> None:
         """Give every copy the values of the first."""
-        for tensor, holders in self.copies().values():
+        for name, (tensor, holders) in self.copies().items():
+            if name in self.equalized:
+                continue
             first = self._gather(tensor.detach(), holders)[0]
             # An optimizer takes a write for new weights, and would drop the precision of its master copy.
             if not torch.equal(first, tensor):
                 tensor.detach().copy_(first)
+            self.equalized.add(name)
 
     @contextmanager
     def summing(self) -> Iterator[None]:

@@ -219,6 +219,16 @@ def test_a_searched_schedule_and_a_model_on_the_meta_device(make_mesh):
 
 
 @pytest.mark.world(2)
+def test_only_the_first_generate_sends_the_tied_embedding(make_mesh):
+    model, ids = build(TIED, make_mesh(pp=2)), torch.arange(4)[None]
+    expected = models.generate(build(TIED), ids, max_new_tokens=2)
+    for exchanges in (1, 0):
+        with comm.trace() as trace:
+            assert torch.equal(models.generate(model, ids, max_new_tokens=2), expected)
+        assert trace.count("exchange", axis="pp") == exchanges
+
+
+@pytest.mark.world(2)
 def test_wrong_calls_say_what_to_do(make_mesh):
     mesh, (item,) = make_mesh(pp=2), microbatches(1)
     model = build(TIED, mesh)

@@ -73,6 +73,35 @@ def test_dicts_of_any_tensors_and_summed_metrics(group, batched):
     assert_exact(result.metrics["columns"], sum(through(stages, item)["columns"] for item in batch).detach())
 
 
+class Offset(Link):
+    """Autograd makes each offset's gradient as a view of an activation's."""
+
+    def __init__(self, last):
+        super().__init__(last)
+        self.before, self.after = (nn.Parameter(torch.randn(3, WIDTH, dtype=torch.float64)) for _ in range(2))
+
+    def forward(self, previous, microbatch):
+        x = microbatch if previous is None else previous
+        out = (self.linear(x + self.before[None]) + self.after[None]).tanh()
+        return out.sum() if self.last else out
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("name", ["gpipe", "interleaved", "zero_bubble_v"])
+def test_a_parameters_gradient_shares_no_memory_with_one_on_its_way(group, name):
+    stages = chain(2 * WORLD, Offset)
+    batch = list(torch.linspace(-1, 1, 12 * WIDTH, dtype=torch.float64).view(4, 1, 3, WIDTH))
+    assert_step_matches(pipeline_of(stages, group, name), stages, batch)
+
+
+def test_a_gradient_with_memory_of_its_own_is_not_copied():
+    pipeline, addresses = pipeline_of(chain(1), pc.Group()), []
+    weight = pipeline.stages["0"].linear.weight
+    weight.register_post_accumulate_grad_hook(lambda weight: addresses.append(weight.grad.data_ptr()))
+    pipeline.step(microbatches(1))
+    assert addresses == [weight.grad.data_ptr()]
+
+
 @pytest.mark.world(3)
 @pytest.mark.parametrize("shapes", [None, declared])
 @pytest.mark.parametrize("frozen", [(0,), (1,), (2,), (0, 1)])

@@ -88,6 +88,15 @@ def test_the_sender_checks_declared_shapes(group, claim):
         pipeline.step(microbatches(2)[1:])
 
 
+@pytest.mark.world(2)
+def test_both_ends_must_declare_the_same_shapes(group):
+    """The sender's claim is true, and the receiver's has as many bytes."""
+    pipeline = pipeline_of(chain(2), group, shapes=declared)
+    microbatch = torch.ones((3, 2, 5) if group.rank else (2, 3, 5), dtype=torch.float64)
+    with pytest.raises(pc.CommError, match="disagree on what shapes= declares for stage 0: rank 0 has"):
+        pipeline.step([microbatch])
+
+
 class Returning(nn.Module):
     def __init__(self, value):
         super().__init__()
