@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import torch.distributed as dist
 
-from parallel_core.errors import LayoutError
+from parallel_core.errors import CommError, LayoutError
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -25,11 +25,10 @@ class Group:
         rank: This process's index among them.
         ranks: Their global ranks, in order.
         name: A label for traces and errors, such as `"tp"`.
-        process_group: The torch group, or `None` for one process.
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None = None, *, name: str = "group") -> None:
-        self.process_group = process_group
+        self._process_group, self._closed = process_group, False
         self.name = name
         self.ranks: tuple[int, ...] = (dist.get_rank() if dist.is_initialized() else 0,)
         self.rank = 0
@@ -43,6 +42,13 @@ class Group:
                 device_type, _, backend = pair.partition(":")
                 self._backends[device_type] = backend
         self.size = len(self.ranks)
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        """The torch group, or `None` for one process."""
+        if self._closed:
+            raise CommError(f"The mesh of {self} was closed. Build the model again, on a mesh that is open.")
+        return self._process_group
 
     @staticmethod
     def of(group: GroupLike) -> Group:
@@ -64,7 +70,7 @@ class Group:
         )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Group) and self.process_group is other.process_group
+        return isinstance(other, Group) and self._process_group is other._process_group
 
     def __hash__(self) -> int:
         return hash(self._key)

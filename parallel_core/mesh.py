@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import math
 import os
 import socket
-import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -15,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from parallel_core import side_groups, startup
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import ConfigError, LayoutError, require_positive
 from parallel_core.group import Group
@@ -98,6 +97,19 @@ class Mesh:
             device = torch.device("cuda", torch.cuda.current_device())
         return _build(grid, ep, expert_tp, device, _as_timedelta(timeout))
 
+    def close(self) -> None:
+        """Collective. Give back the mesh's sockets, threads and NCCL buffers. What was built on it stops working.
+
+        Only a job that goes through many layouts needs this. `torch.distributed` itself stays up.
+        """
+        groups = [group for axis in _AXES if (group := getattr(self, axis))._process_group is not None]
+        if groups and dist.is_initialized():
+            gather_values(None, self.world)  # No rank hangs up on one that is still reading.
+            for process_group in dict.fromkeys(group._process_group for group in groups):
+                side_groups.destroy(process_group)
+        for group in groups:
+            group._process_group, group._closed = None, True
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Mesh:
         return self
 
@@ -136,8 +148,7 @@ def init_mesh(
     chosen = _choose_device(device)
     if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         own_gpu = chosen.type == "cuda" and _local("LOCAL_WORLD_SIZE", 1) <= torch.cuda.device_count()
-        dist.init_process_group(_GPU_BACKEND if own_gpu else "gloo", timeout=limit)
-        atexit.register(_shut_down)
+        startup.start(_GPU_BACKEND if own_gpu else "gloo", limit)
     world = dist.get_world_size() if dist.is_initialized() else 1
     needed = tp * cp * pp
     if world % needed:
@@ -159,14 +170,6 @@ def check_mesh(mesh: object) -> Mesh:
             f"mesh is {mesh!r}. Pass one from pc.init_mesh or pc.Mesh.from_device_mesh, or None."
         )
     return mesh or Mesh.single()
-
-
-def _shut_down() -> None:
-    # NCCL's shutdown waits for the other ranks. After an uncaught exception they are inside a collective,
-    # and the launcher ends them only once this rank has exited.
-    crashed = getattr(sys, "last_value", None) is not None
-    if dist.is_initialized() and not (crashed and torch.cuda.is_initialized()):
-        dist.destroy_process_group()
 
 
 def _local(variable: str, default: int) -> int:

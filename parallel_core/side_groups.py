@@ -40,6 +40,13 @@ def side_group(group: Group, purpose: str) -> Group:
     return Group(made[purpose], name=f"{group.name}.{purpose}")
 
 
+def destroy(process_group: dist.ProcessGroup) -> None:
+    """Destroy a group, and its side channels with it."""
+    for side in _made.pop(process_group, {}).values():
+        destroy(side)
+    dist.destroy_process_group(process_group)
+
+
 def _timeout(parent: dist.ProcessGroup) -> timedelta:
     device: torch.device = parent._device_types[0]
     options = getattr(parent._get_backend(device), "options", None)

@@ -10,7 +10,10 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import parallel_core as pc
 from parallel_core import tensor_parallel as tp
+from parallel_core.comm.values import gather_values
+from parallel_core.side_groups import side_group
 from tests.harness.launch import ROOT
+from tests.harness.resources import open_handles
 
 AXES = ("tp", "cp", "dp", "pp", "dp_cp", "ep", "expert_tp", "expert_dp", "world")
 
@@ -139,3 +142,21 @@ def test_a_rank_that_never_arrives_is_an_error_after_the_timeout(mesh):
         with pytest.raises(pc.CommError, match=r"Rank 0 could not finish all_reduce.*\[0, 1\]"):
             tp.sum_partials(torch.ones(1), hasty.tp)
     tp.sum_partials(torch.ones(1), mesh.tp)
+
+
+@pytest.mark.world(2)
+def test_a_closed_mesh_gives_back_its_sockets_and_threads_and_says_so_when_used(mesh):
+    def use_and_close():
+        brief = pc.init_mesh(tp=2, device="cpu")
+        assert gather_values(brief.tp.rank, side_group(brief.tp, "test")) == [0, 1]
+        brief.close()
+        brief.close()
+        return brief
+
+    use_and_close()
+    before = open_handles()
+    closed = [use_and_close() for _ in range(3)]
+    assert open_handles() == before
+    with pytest.raises(pc.CommError, match="was closed"):
+        tp.sum_partials(torch.ones(1), closed[0].tp)
+    assert tp.sum_partials(torch.ones(1), mesh.tp) == 2

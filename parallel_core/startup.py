@@ -1,0 +1,59 @@
+"""Starts `torch.distributed` for a job that a launcher has set up, and ends it at exit."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import time
+import uuid
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from parallel_core.errors import CommError
+
+
+def start(backend: str, timeout: timedelta) -> None:
+    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+    store.set_timeout(timeout)
+    fresh = dist.PrefixStore(name_attempt(store, rank, world), store)
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=world, timeout=timeout)
+    atexit.register(_shut_down)
+
+
+def name_attempt(store: dist.Store, rank: int, world: int) -> str:
+    """Collective. A prefix that no earlier attempt of the job has used.
+
+    torchrun keeps its store through a restart, so a rank could read the address of a peer that has died. Its
+    count of restarts would not do as a prefix, since it differs between nodes.
+    """
+    store, mine = dist.PrefixStore("parallel_core", store), uuid.uuid4().hex
+    try:
+        if rank:
+            store.set(f"hello/{rank}", mine)
+            name = store.get(f"reply/{mine}").decode()
+            store.add(f"arrived/{name}", 1)
+            return name
+        deadline, pause = time.monotonic() + store.timeout.total_seconds(), 0.002
+        while store.add(f"arrived/{mine}", 0) < world - 1:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            # Some of these may be an earlier attempt's, so answer again until every rank has heard.
+            greetings = store.multi_get([f"hello/{other}" for other in range(1, world)])
+            store.multi_set([f"reply/{theirs.decode()}" for theirs in greetings], [mine] * len(greetings))
+            time.sleep(pause := min(2 * pause, 0.25))
+        return mine
+    except (dist.DistError, TimeoutError) as error:
+        raise CommError(
+            f"Rank {rank} gave up waiting for all {world} ranks to call init_mesh. See why the others stopped, "
+            "or raise timeout=."
+        ) from error
+
+
+def _shut_down() -> None:
+    # NCCL's shutdown waits for the other ranks. After an uncaught exception they are inside a collective,
+    # and the launcher ends them only once this rank has exited.
+    crashed = getattr(sys, "last_value", None) is not None
+    if dist.is_initialized() and not (crashed and torch.cuda.is_initialized()):
+        dist.destroy_process_group()

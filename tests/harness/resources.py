@@ -1,0 +1,21 @@
+"""What this process holds, as Linux tells it."""
+
+import gc
+import os
+from pathlib import Path
+
+import pytest
+
+
+def open_handles():
+    if not Path("/proc/self").exists():
+        pytest.skip("needs /proc")
+    gc.collect()
+    return {
+        "files and sockets": len(os.listdir("/proc/self/fd")),
+        "threads": len(os.listdir("/proc/self/task")),
+    }
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
