@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import torch.distributed as dist
@@ -42,6 +43,9 @@ class Group:
                 device_type, _, backend = pair.partition(":")
                 self._backends[device_type] = backend
         self.size = len(self.ranks)
+        self._simulated = (
+            "fake" in self._backends.values()
+        )  # No other rank exists, so values need not either.
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:
@@ -68,6 +72,10 @@ class Group:
             f"group must be a Group, a ProcessGroup that this rank belongs to, a 1-D DeviceMesh or None, "
             f"but is {group!r}. From a Mesh, pass one axis, as in mesh.tp."
         )
+
+    def _post(self, event: Any, post: Callable[..., Sequence[Any]], *buffers: Sequence[Any]) -> Sequence[Any]:
+        """Hand an operation to torch. A dry run's groups answer some themselves."""
+        return post(*buffers)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Group) and self._process_group is other._process_group

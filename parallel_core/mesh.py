@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -149,7 +150,12 @@ def init_mesh(
     if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         own_gpu = chosen.type == "cuda" and _local("LOCAL_WORLD_SIZE", 1) <= torch.cuda.device_count()
         startup.start(_GPU_BACKEND if own_gpu else "gloo", limit)
-    world = dist.get_world_size() if dist.is_initialized() else 1
+    grid = rank_grid(dist.get_world_size() if dist.is_initialized() else 1, tp, pp, cp, ep, expert_tp)
+    return _build(grid, ep, expert_tp, chosen, limit) if dist.is_initialized() else Mesh.single(chosen)
+
+
+def rank_grid(world: int, tp: int, pp: int, cp: int, ep: int, expert_tp: int) -> np.ndarray:
+    """The global ranks as `[pp, dp, cp, tp]`, if the sizes fit."""
     needed = tp * cp * pp
     if world % needed:
         fitting = ", ".join(str(n) for n in range(1, world + 1) if world % n == 0)
@@ -159,9 +165,7 @@ def init_mesh(
             f"{fitting}."
         )
     _check_experts(world // pp, ep, expert_tp)
-    if not dist.is_initialized():
-        return Mesh.single(chosen)
-    return _build(np.arange(world).reshape(pp, -1, cp, tp), ep, expert_tp, chosen, limit)
+    return np.arange(world).reshape(pp, -1, cp, tp)
 
 
 def check_mesh(mesh: object) -> Mesh:
@@ -228,6 +232,22 @@ def _agree_on_backend(layout: list[Any], device: torch.device, timeout: timedelt
 
 def _build(grid: np.ndarray, ep: int, expert_tp: int, device: torch.device, timeout: timedelta) -> Mesh:
     backend = _agree_on_backend([*grid.shape, ep, expert_tp], device, timeout)
+
+    def join(rows: np.ndarray) -> dist.ProcessGroup:
+        return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout, backend=backend)[0]
+
+    return lay_out(grid, ep, expert_tp, device, join)
+
+
+def lay_out(
+    grid: np.ndarray,
+    ep: int,
+    expert_tp: int,
+    device: torch.device,
+    join: Callable[[np.ndarray], dist.ProcessGroup],
+    kind: Callable[..., Group] = Group,
+) -> Mesh:
+    """`join` gets the ranks of all the groups of an axis, one in each row, and returns this rank's group."""
     experts = np.sort(grid.reshape(len(grid), -1)).reshape(len(grid), -1, ep, expert_tp)
     made: dict[tuple[str, bytes, int], dist.ProcessGroup] = {}
 
@@ -238,8 +258,8 @@ def _build(grid: np.ndarray, ep: int, expert_tp: int, device: torch.device, time
         # a communicator runs its operations in order, so sharing more would undo overlap.
         key = (traffic, rows.tobytes(), size) if size > 1 else ("", b"", 1)
         if key not in made:
-            made[key], _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout, backend=backend)
-        return Group(made[key], name=name)
+            made[key] = join(rows)
+        return kind(made[key], name=name)
 
     return Mesh(
         device,

@@ -55,7 +55,7 @@ def rebuilt(
     outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
     pack, unpack = outer or (_pack_plainly, _unpack_plainly)
     storage, version = StorageWeakRef(x.untyped_storage()), x._version
-    device = x.device.type
+    device = "cpu" if x.is_meta else x.device.type  # Autocast knows no meta device.
     autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
     # Autograd holds on to the hooks, so they let go of the arguments when the context closes.
     sources = list(args)

@@ -21,7 +21,7 @@ def side_group(group: Group, purpose: str) -> Group:
     channel. Its operations are ordered among themselves only, so another thread may use it.
     """
     parent = group.process_group
-    if parent is None or group.size == 1 or "fake" in group._backends.values():
+    if parent is None or group.size == 1 or group._simulated:
         return group
     made = _made.setdefault(parent, {})
     if purpose not in made:

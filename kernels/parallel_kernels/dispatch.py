@@ -98,6 +98,8 @@ class Kernel(Operator):
 
     def fill(self, backend: str, outputs: tuple[Tensor | None, ...], *args: Any) -> None:
         """Write into outputs that the caller owns. For eager code, and the inside of an `Operator`."""
+        if args[0].is_meta and backend in ("", "auto"):
+            return  # There are no values, and a twin's temporaries are not those of a GPU.
         name = resolve(backend, args[0])
         if name not in self._fillers:
             package = "_triton" if name == "triton" else "_twins"

@@ -101,7 +101,8 @@ def launch(
             as_bytes(tensor.data).fill_(0xFF)  # NaN in every float type.
         snapshots = [as_bytes(tensor).clone() for tensor in inputs]
     try:
-        works = post([stand_ins.get(id(t), t) for t in inputs], [stand_ins.get(id(t), t) for t in outputs])
+        buffers = ([stand_ins.get(id(t), t) for t in tensors] for tensors in (inputs, outputs))
+        works = group._post(event, post, *buffers)
     except RuntimeError as error:
         raise _failure(event, error) from error
 

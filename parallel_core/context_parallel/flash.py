@@ -102,7 +102,7 @@ Kernel = _Cpu | _Flash | _Efficient
 def choose(q: Tensor, k: Tensor, v: Tensor, masked: bool, causal: bool) -> Kernel | None:
     """The fused kernel for these operands, if torch has one and `torch.nn.attention.sdpa_kernel` allows it."""
     cuda, kernel = torch.backends.cuda, None
-    if q.device.type == "cpu":
+    if q.is_cpu or q.is_meta:
         kernel = _Cpu() if cuda.flash_sdp_enabled() else None
     elif q.is_cuda and q.shape[-1] % 8 == 0:
         # Some GPUs have a forward kernel for wider heads, and no backward.

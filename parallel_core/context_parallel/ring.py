@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core.backends.matmul import no_autocast
 from parallel_core.comm.point_to_point import exchange, warm_up
 from parallel_core.context_parallel import flash
 from parallel_core.context_parallel.blocks import Block, Visibility, checked
@@ -189,7 +190,7 @@ class Ring:
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring) -> Tensor:
-        with torch.autocast(q.device.type, enabled=False):
+        with no_autocast(q.device):
             out, lse = ring.forward(q, torch.stack([k, v]).contiguous())
         ctx.ring = ring
         ctx.save_for_backward(q, k, v, out, lse)
@@ -200,6 +201,6 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Unpacking may recompute the layer, ring included, so it comes before anything is posted.
         q, k, v, out, lse = ctx.saved_tensors
-        with torch.autocast(q.device.type, enabled=False):
+        with no_autocast(q.device):
             kv = torch.stack([k, v]).contiguous()
             return *ctx.ring.backward(grad.contiguous(), q, kv, out, lse), None

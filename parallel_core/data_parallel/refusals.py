@@ -31,8 +31,8 @@ def check_model(model: nn.Module, placements: Sequence[Placement], chosen: Seque
                 f"param_groups has a tensor of shape {tuple(tensor.shape)} that is no parameter of the model. "
                 "Pass a module that contains all of them, such as an nn.ModuleDict."
             )
-    for held in (each.held for each in placements):
-        if held.tensor.is_meta:
+    for held, group in ((each.held, each.data_group) for each in placements):
+        if held.tensor.is_meta and not group._simulated:
             raise ConfigError(
                 f"{held.name} is on the meta device. Call pc.initialize(model, seed=...) first."
             )

@@ -154,7 +154,8 @@ class TokenDispatcher:
         limit = self._limit(expert_ids, mask)
         slots, kept, dropped = place(expert_ids, routed, self.num_experts, limit=limit, stride=self.capacity)
         if self.capacity is None:
-            traffic = self._exchange_counts(kept, stray, tokens.requires_grad, experts_train)
+            told = (self._even_counts(expert_ids.shape), None) if kept.is_meta else (kept, stray)
+            traffic = self._exchange_counts(*told, tokens.requires_grad, experts_train)
         else:
             traffic = self._fixed_traffic(self.capacity, stray, tokens.device)
 
@@ -178,7 +179,7 @@ class TokenDispatcher:
             rows = exchange.wait()
         regrouping = None
         if min(traffic.blocks.shape) > 1:
-            regrouping = by_expert(traffic.blocks, rows.shape[0])
+            regrouping = by_expert(traffic.blocks.to(rows.device), rows.shape[0])
             rows = kernels.permute(rows, regrouping, rows.shape[0], gaps=False)
         link = exchange.link if traffic.tokens_train else _anchor(tokens, traffic.experts_train)
         counts = torch.tensor(traffic.counts, dtype=torch.int64, device="cpu")
@@ -221,6 +222,12 @@ class TokenDispatcher:
         real = expert_ids.new_full((), tokens) if mask is None else mask.sum()
         share = (real * top_k).double() * self.capacity_factor / self.num_experts
         return share.ceil().clamp(max=expert_ids.numel()).long()
+
+    def _even_counts(self, shape: torch.Size) -> Tensor:
+        """On the host, the counts of balanced routing. They stand in for meta ids, which have no values."""
+        counts = (torch.arange(self.num_experts + 1, device="cpu") * shape.numel() // self.num_experts).diff()
+        limit = self._limit(counts.new_empty(shape), None)
+        return counts if limit is None else counts.clamp(max=limit)
 
     def _from_all(self, values: Tensor) -> Tensor:
         """Every rank's `values` as one row each, in the order in which their tokens arrive."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parallel_core.backends.matmul import no_autocast
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.differentiable import sum_partials
 from parallel_core.declared import DeclaredModule
@@ -229,10 +229,6 @@ def update_biases(module: nn.Module, *, mesh: Mesh | None) -> None:
         router._load = None
 
 
-def _full_precision(x: Tensor) -> AbstractContextManager[Any]:
-    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
-
-
 class _Logits(torch.autograd.Function):
     """A linear layer in at least fp32 that saves the tokens as they came, and not a wider copy."""
 
@@ -242,13 +238,13 @@ class _Logits(torch.autograd.Function):
             x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None
         )
         dtype = torch.promote_types(wide_dtype(x), weight.dtype)
-        with _full_precision(x):
+        with no_autocast(x.device):
             return x.to(dtype) @ weight.to(dtype).t()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        with _full_precision(grad):
+        with no_autocast(grad.device):
             grad_x = None if weight is None else grad @ weight.to(grad.dtype)
             return grad_x, None if x is None else grad.t() @ x.to(grad.dtype)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from parallel_core.backends.matmul import no_autocast
 from parallel_core.errors import InputError
 from parallel_core.grad_owners import owner_of
 from parallel_core.pipeline_parallel import boundary
@@ -61,7 +62,7 @@ class Passes:
                 self._forward(stage, index)
             return
         # The caller's autocast encloses the whole step, but is meant for forward alone.
-        with torch.autocast(self.mailbox.device.type, enabled=False):
+        with no_autocast(self.mailbox.device):
             if kind != "W":
                 with self._collecting(stage, index):
                     self._backward(stage, index)

@@ -219,7 +219,7 @@ class Pipeline(nn.Module):
 
     def _where(self) -> torch.device:
         tensor = next(self.parameters(), None)
-        if tensor is not None and tensor.device.type == "meta":
+        if tensor is not None and tensor.is_meta and not self.group._simulated:
             raise ConfigError(
                 "The stages are on the meta device. Call pc.initialize(pipeline, seed=...) first."
             )

@@ -150,7 +150,7 @@ def test_microbatches_in_flight_share_one_weight_gradient(checkpointed):
 
 def peak_bytes(loss):
     hidden, weight, target = head(8192, 2048, 128_256, torch.bfloat16, "meta")
-    with Watch() as watch:
+    with kernels.use_backend("torch"), Watch() as watch:
         loss(hidden, weight, target).sum().backward()
     return watch.peak
 
