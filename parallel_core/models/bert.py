@@ -133,7 +133,7 @@ class Bert(StagedModel):
     def _embed(self, call: _Call) -> Tensor:
         tokens, types = call.tokens, torch.zeros_like(call.tokens.ids)
         if call.token_type_ids is not None:
-            types = tokens.sequences.per_token(
+            types = tokens.sequences._per_token(
                 "token_type_ids", call.token_type_ids.to(types.device), types.shape
             )
             check_ids(types, self.config.token_types, what="token_type_ids")
@@ -163,7 +163,7 @@ class Bert(StagedModel):
         if tokens.targets is None:
             return amended(output, loss_sum=loss.new_zeros(()), aux_loss_sum=loss.sum())
         wanted = F.pad(tokens.targets.flatten() != IGNORED, (0, tokens.filler))
-        counts = torch.cat([batch.sum(1) for batch in tokens.sequences.batches(wanted, tokens.runs)])
+        counts = torch.cat([batch.sum(1) for batch in tokens.sequences._batches(wanted, tokens.runs)])
         return amended(output, aux_loss_sum=(loss * counts).sum())
 
     def _first_tokens(self, hidden: Tensor, tokens: Tokens) -> Tensor:

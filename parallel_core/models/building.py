@@ -65,7 +65,7 @@ def build(
     else:
         values = config.to_dict() if hasattr(config, "to_dict") else config
         model = skeleton(read_config(values)[0], mesh, dtype, options)
-        model.special_tokens, model.source_files = special_tokens(values), {"config.json": dict(values)}
+        model.special_tokens, model._source_files = special_tokens(values), {"config.json": dict(values)}
     device = torch.device(device or model.mesh.device)
     if device.type != "meta":
         initialize(model, seed=seed, device=device)

@@ -124,7 +124,7 @@ def dropped(hidden: Tensor, dropout: Dropout, tokens: Tokens) -> Tensor:
     """Dropout on hidden states between layers."""
     if not dropout.active:
         return hidden
-    keys = tokens.sequences.keys_for(dropout, tuple(tokens.ids.shape), hidden.device)
+    keys = tokens.sequences._keys_for(dropout, tuple(tokens.ids.shape), hidden.device)
     return dropout(hidden, local_share(keys, dropout))
 
 
@@ -135,6 +135,6 @@ def learned_positions(tokens: Tokens, most: int) -> Tensor:
         raise InputError(
             f"A sequence has {tokens.longest} tokens, but the model has {most} positions. Cut it."
         )
-    positions = sequences.token_positions(count, tokens.ids.device)
+    positions = sequences._token_positions(count, tokens.ids.device)
     check_ids(positions, most, what="position_ids")
     return positions

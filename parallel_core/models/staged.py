@@ -68,7 +68,9 @@ class StagedModel(nn.Module):
         super().__init__()
         self.mesh, self._schedule, self._units = mesh, schedule, tuple(units)
         self.special_tokens: dict[str, Any] = {}
-        self.source_files: dict[str, Mapping[str, Any]] = {}  # The JSON that it was made from, to save again.
+        self._source_files: dict[
+            str, Mapping[str, Any]
+        ] = {}  # The JSON that it was made from, to save again.
         self._equalized: set[str] = set()  # The tied tensors whose copies `generate` has made equal.
         placement = placement_of(schedule, mesh.pp.size, chunks)
         self._cut = cut([unit.cost for unit in units], placement, stage_layers)

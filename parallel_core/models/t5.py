@@ -143,7 +143,7 @@ class T5(StagedModel):
         return _Call(source, target)
 
     def _run_unit(self, index: int, carried: Carried, call: _Call) -> Carried | ModelOutput:
-        config, cache = self.config, call.target.sequences.cache
+        config, cache = self.config, call.target.sequences._cache
         if cache is not None and cache.length and index <= config.layers:
             return {"memory": call.source.ids[:0]}  # Each layer has cached what it reads of the encoder.
         if index == 0:
@@ -170,7 +170,7 @@ class T5(StagedModel):
     def _decode(self, layer: int, carried: Carried, call: _Call) -> Carried:
         target, sequences = call.target, call.target.sequences
         if sequences.position_bias is None:
-            past = 0 if sequences.cache is None else sequences.cache.length
+            past = 0 if sequences._cache is None else sequences._cache.length
             sequences.position_bias = self.decoder_bias(
                 target.longest, past + target.longest, first_query=past
             )

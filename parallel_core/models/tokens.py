@@ -89,11 +89,11 @@ class Tokens:
         self.last = None
         if _decoding is not None:
             self.last = _decoding.last
-            self.sequences.cache, self.sequences.prompt_lengths = _decoding.cache, _decoding.prompt_lengths
+            self.sequences._cache, self.sequences._prompt_lengths = _decoding.cache, _decoding.prompt_lengths
 
     @property
     def runs(self) -> list[Run]:
-        return self.sequences.runs(self.ids.shape)
+        return self.sequences._runs(self.ids.shape)
 
     @property
     def longest(self) -> int:

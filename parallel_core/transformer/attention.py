@@ -183,9 +183,9 @@ class Attention(nn.Module, Served):
         tokens, runs, qkv, run_masks = operands
         row_keys: list[Tensor | None] = [None] * len(runs)
         if explicit and p > 0:
-            keys = sequences.keys_for(self.dropout, tokens, qkv[0][0].device) if keys is None else keys
+            keys = sequences._keys_for(self.dropout, tokens, qkv[0][0].device) if keys is None else keys
             index = torch.arange(heads.first, heads.stop, device=keys.device)[:, None]
-            row_keys = [fold(batch[:, None], index) for batch in sequences.batches(keys, runs)]
+            row_keys = [fold(batch[:, None], index) for batch in sequences._batches(keys, runs)]
         if explicit:
             outputs = []
             for q, k, v, mask, rows in zip(qkv[0], qkv[1], qkv[2], run_masks, row_keys, strict=True):
@@ -202,7 +202,7 @@ class Attention(nn.Module, Served):
                 batch if mask.blind is None else batch.masked_fill(mask.blind, 0)
                 for batch, mask in zip(batches, run_masks, strict=True)
             ]
-            joined = sequences.join([batch.transpose(1, 2) for batch in seen], tokens)
+            joined = sequences._join([batch.transpose(1, 2) for batch in seen], tokens)
             return joined.flatten(-2).contiguous()
 
         return merge, outputs
@@ -218,15 +218,15 @@ class Attention(nn.Module, Served):
         p: float,
     ) -> Tensor:
         """Attention under context parallelism, as `[tokens, heads, head_dim]`."""
-        sequences.runs(q.shape[:-2])  # Refuses tokens that are not this rank's.
+        sequences._runs(q.shape[:-2])  # Refuses tokens that are not this rank's.
         mine, whole, dropout = self._heads, sequences.whole, None
         if p > 0 and keys is None:
-            keys = sequences.keys_for(self.dropout, q.shape[:1], q.device)
+            keys = sequences._keys_for(self.dropout, q.shape[:1], q.device)
         if sequences.method == "ring":
             if p > 0 and keys is not None:
                 rows = fold(keys[:, None], torch.arange(mine.first, mine.stop, device=q.device))
                 dropout = WeightDropout(p, self.dropout.key, rows)
-            return Ring(sequences.visibility(self.causal, q.device), self.scale, explicit, dropout)(q, k, v)
+            return Ring(sequences._visibility(self.causal, q.device), self.scale, explicit, dropout)(q, k, v)
         all_keys = sequences.split.gather(keys) if explicit and p > 0 and keys is not None else None
 
         def attend(q: Tensor, k: Tensor, v: Tensor, part: range) -> Tensor:
@@ -241,24 +241,24 @@ class Attention(nn.Module, Served):
         q, k, v = self._split_heads(self.qkv(x), self._head_counts)
         q, k = _normed(self.q_norm, q), _normed(self.k_norm, k)
         if self.rotary is not None:
-            q, k, v = self.rotary.turn(q, k, v, sequences, self.training)
+            q, k, v = self.rotary._turn(q, k, v, sequences, self.training)
         return q, k, v
 
     def _within(
         self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, heads: masks.Heads, explicit: bool
     ) -> _Operands:
         tokens = tuple(q.shape[:-2])
-        runs = sequences.runs(tokens)
+        runs = sequences._runs(tokens)
         qkv = [_heads_first(part, sequences, runs) for part in (q, k, v)]
-        if sequences.cache is not None:
-            qkv[1][0], qkv[2][0] = sequences.cache.extend(self, qkv[1][0], qkv[2][0])
+        if sequences._cache is not None:
+            qkv[1][0], qkv[2][0] = sequences._cache.extend(self, qkv[1][0], qkv[2][0])
 
         def derive() -> list[masks.Mask]:
             found = masks.for_self_attention(sequences, tokens, self.causal, heads, self.group, q)
             return found if explicit else [mask.additive(q.dtype) for mask in found]
 
         key = (self.causal, explicit, heads, tokens, q.dtype, q.device)
-        return tokens, runs, qkv, sequences.remember(key, derive)
+        return tokens, runs, qkv, sequences._remember(key, derive)
 
     def _across(self, x: Tensor, sequences: Sequences, memory: Memory, explicit: bool) -> _Operands:
         if isinstance(sequences, SplitSequences) or isinstance(memory.sequences, SplitSequences):
@@ -269,9 +269,9 @@ class Attention(nn.Module, Served):
             return _normed(self.k_norm, k), v
 
         q = _normed(self.q_norm, self.q(x).unflatten(-1, (self._head_counts[0], self.head_dim)))
-        k, v = project() if sequences.cache is None else sequences.cache.once(self, project)
+        k, v = project() if sequences._cache is None else sequences._cache.once(self, project)
         tokens, theirs = tuple(q.shape[:-2]), tuple(k.shape[:-2])
-        runs, key_runs = paired_runs(sequences.runs(tokens), memory.sequences.runs(theirs))
+        runs, key_runs = paired_runs(sequences._runs(tokens), memory.sequences._runs(theirs))
         kv = [_heads_first(part, memory.sequences, key_runs) for part in (k, v)]
 
         def derive() -> list[masks.Mask]:
@@ -288,7 +288,7 @@ class Attention(nn.Module, Served):
             q.dtype,
             q.device,
         )
-        return tokens, runs, [_heads_first(q, sequences, runs), *kv], sequences.remember(key, derive)
+        return tokens, runs, [_heads_first(q, sequences, runs), *kv], sequences._remember(key, derive)
 
     def _split_heads(self, fused: Tensor, counts: list[int]) -> tuple[Tensor, ...]:
         return tp.split(fused.unflatten(-1, (sum(counts), self.head_dim)), counts, -2)
@@ -299,4 +299,4 @@ def _normed(norm: nn.Module | None, x: Tensor) -> Tensor:
 
 
 def _heads_first(x: Tensor, sequences: Sequences, runs: list[Run]) -> list[Tensor]:
-    return [batch.transpose(1, 2) for batch in sequences.batches(x, runs)]
+    return [batch.transpose(1, 2) for batch in sequences._batches(x, runs)]

@@ -122,7 +122,7 @@ class Block(nn.Module):
         sequences, keys = sequences or Sequences(), None
         if self.training and any(isinstance(part, Dropout) and part.active for part in self.modules()):
             site = self.attention_dropout
-            keys = sequences.keys_for(site, whole_tokens(x, site), x.device)
+            keys = sequences._keys_for(site, whole_tokens(x, site), x.device)
         if self._recompute == "full":
             return recompute.checkpoint_layers(self, self._layer, x, sequences, memory, keys)
         return self._layer(x, sequences, memory, keys)
@@ -178,8 +178,8 @@ class Block(nn.Module):
     def _membership(self, x: Tensor, sequences: Sequences) -> dict[str, Any]:
         """What an `MoE` needs to know of this rank's tokens."""
         tokens = whole_tokens(x, self.mlp_dropout)
-        ids, count, real = sequences.remember(
-            ("membership", tokens, x.device), lambda: sequences.membership(tokens, x.device)
+        ids, count, real = sequences._remember(
+            ("membership", tokens, x.device), lambda: sequences._membership(tokens, x.device)
         )
         return {
             "padding_mask": None if real is None else local_share(real, self.mlp_dropout),

@@ -53,7 +53,7 @@ def for_self_attention(
     sequences: Sequences, tokens: tuple[int, ...], causal: bool, heads: Heads, group: Group, like: Tensor
 ) -> list[Mask]:
     """One mask for each run."""
-    runs, device, cache = sequences.runs(tokens), like.device, sequences.cache
+    runs, device, cache = sequences._runs(tokens), like.device, sequences._cache
     if sequences.prefix_lengths is not None and not causal:
         raise InputError("prefix_lengths opens part of a causal mask, but this attention is not causal.")
     past = 0 if cache is None else cache.length
@@ -63,7 +63,7 @@ def for_self_attention(
         real = [None if cache.real is None else cache.real[:, None, None, : past + runs[0].length]]
     prefixes: list[Tensor | None] = [None] * len(runs)
     if sequences.prefix_lengths is not None:
-        prefixes = [*sequences.per_sequence("prefix_lengths", sequences.prefix_lengths.to(device), runs)]
+        prefixes = [*sequences._per_sequence("prefix_lengths", sequences.prefix_lengths.to(device), runs)]
     given = None if sequences.mask is None else _local_heads_of(sequences.mask.to(device), runs, heads, group)
 
     masks = []
@@ -120,8 +120,8 @@ def _real_keys(
 ) -> list[Tensor | None]:
     if sequences.padding_mask is None:
         return [None] * len(runs)
-    real = sequences.per_token("padding_mask", sequences.padding_mask.to(device) != 0, tokens)
-    return [keys[:, None, None] for keys in sequences.batches(real, runs)]
+    real = sequences._per_token("padding_mask", sequences.padding_mask.to(device) != 0, tokens)
+    return [keys[:, None, None] for keys in sequences._batches(real, runs)]
 
 
 def _corner(bias: Tensor | None, heads: Heads, queries: int, keys: int, like: Tensor) -> Tensor | None:

@@ -67,15 +67,17 @@ class Rotary:
     def _fast_turns(self) -> float:
         return self.fast_turns or (32.0 if self.scaling == "yarn" else 4.0)
 
-    def turn(
+    def _turn(
         self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, training: bool
     ) -> tuple[Tensor, ...]:
         """Rotate `[..., heads, head_dim]` queries and keys. `v` passes through, to lie beside them."""
         tokens, width = tuple(q.shape[:-2]), q.shape[-1]
 
         def derive() -> tuple[Tensor, Tensor, Tensor | None]:
-            positions, gain = sequences.token_positions(tokens, q.device), None
-            lengths = sequences.token_lengths(tokens, q.device) if self.dynamic_ntk and not training else None
+            positions, gain = sequences._token_positions(tokens, q.device), None
+            lengths = (
+                sequences._token_lengths(tokens, q.device) if self.dynamic_ntk and not training else None
+            )
             cos, sin = self.tables(positions, width, q.dtype, lengths=lengths)
             if self.log_n and not training:
                 gain = (
@@ -85,7 +87,7 @@ class Rotary:
                 )
             return cos, sin, gain
 
-        cos, sin, gain = sequences.remember((self, training, width, tokens, q.dtype, q.device), derive)
+        cos, sin, gain = sequences._remember((self, training, width, tokens, q.dtype, q.device), derive)
         q, k, v = kernels.rope(q, k, v, cos, sin)
         return q if gain is None else (q * gain[..., None, None]).to(q.dtype), k, v
 

@@ -97,12 +97,12 @@ class Sequences:
         self.positions, self.sample_ids = positions, sample_ids
         self.position_bias = position_bias
         # Generation sets these: the earlier tokens, and each row's number of prompt tokens.
-        self.cache: Cache | None = None
-        self.prompt_lengths: Tensor | None = None
+        self._cache: Cache | None = None
+        self._prompt_lengths: Tensor | None = None
         self._bounds = None if cu_seqlens is None else read_bounds(cu_seqlens, shape)
         self._derived: dict[Any, Any] = {}
 
-    def remember(self, key: Any, compute: Callable[[], T]) -> T:
+    def _remember(self, key: Any, compute: Callable[[], T]) -> T:
         """Compute something once for all the layers, so that they also share its memory."""
         if torch.compiler.is_compiling():
             return compute()
@@ -111,7 +111,7 @@ class Sequences:
             self._derived[key] = compute()
         return self._derived[key]
 
-    def runs(self, tokens: Sequence[int]) -> list[Run]:
+    def _runs(self, tokens: Sequence[int]) -> list[Run]:
         """The sequences among tokens of this shape: that of the whole hidden states, less the features."""
         if len(tokens) != (1 if self.layout == "thd" else 2):
             raise InputError(
@@ -133,7 +133,7 @@ class Sequences:
             raise InputError(f"The sequences hold {covered} tokens, but the hidden states have {tokens[0]}.")
         return runs
 
-    def batches(self, x: Tensor, runs: list[Run]) -> list[Tensor]:
+    def _batches(self, x: Tensor, runs: list[Run]) -> list[Tensor]:
         """Views of `x`, which is laid out as the hidden states are, as `[count, length, ...]` for each run."""
         if self.layout != "thd":
             return [x if self.layout == "bshd" else x.transpose(0, 1)]
@@ -141,7 +141,7 @@ class Sequences:
         pieces = [x] if sizes == [x.shape[0]] else x.split([*sizes, x.shape[0] - sum(sizes)])
         return [piece.unflatten(0, (run.count, run.length)) for piece, run in zip(pieces, runs, strict=False)]
 
-    def join(self, batches: Sequence[Tensor], tokens: Sequence[int]) -> Tensor:
+    def _join(self, batches: Sequence[Tensor], tokens: Sequence[int]) -> Tensor:
         """The inverse of `batches`, with zeros for filler."""
         if self.layout != "thd":
             return batches[0] if self.layout == "bshd" else batches[0].transpose(0, 1)
@@ -151,18 +151,18 @@ class Sequences:
             pieces.append(pieces[0].new_zeros(filler, *pieces[0].shape[1:]))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    def per_token(self, name: str, values: Tensor, tokens: Sequence[int]) -> Tensor:
+    def _per_token(self, name: str, values: Tensor, tokens: Sequence[int]) -> Tensor:
         """An argument with one value for each token, laid out as the hidden states are."""
-        run = self.runs(tokens)[0]
+        run = self._runs(tokens)[0]
         wanted = (self.shape or tuple(tokens)) if self.layout == "thd" else (run.count, run.length)
         if tuple(values.shape) not in (wanted, wanted[-1:], (1, wanted[-1])):
             raise InputError(f"{name} has shape {tuple(values.shape)}, but the tokens have {tuple(wanted)}.")
         if self.layout != "thd":
-            return self.join([values.expand(wanted)], tokens)
+            return self._join([values.expand(wanted)], tokens)
         flat = values.expand(wanted if self.shape else values.shape).flatten()
         return F.pad(flat, (0, tokens[0] - flat.shape[0]))
 
-    def per_sequence(self, name: str, values: Tensor, runs: list[Run]) -> list[Tensor]:
+    def _per_sequence(self, name: str, values: Tensor, runs: list[Run]) -> list[Tensor]:
         """An argument with one value for each sequence, as `[count]` for each run."""
         counts = [run.count for run in runs]
         if values.shape != (sum(counts),):
@@ -171,58 +171,58 @@ class Sequences:
             )
         return list(values.split(counts))
 
-    def token_positions(self, tokens: Sequence[int], device: torch.device) -> Tensor:
+    def _token_positions(self, tokens: Sequence[int], device: torch.device) -> Tensor:
         """Each token's position, laid out as the hidden states are."""
         if self.positions is not None:
-            return self.per_token("positions", self.positions.to(device), tokens)
-        runs = self.runs(tokens)
-        return self.join(
+            return self._per_token("positions", self.positions.to(device), tokens)
+        runs = self._runs(tokens)
+        return self._join(
             [torch.arange(run.length, device=device).expand(run.count, -1) for run in runs], tokens
         )
 
-    def token_lengths(self, tokens: Sequence[int], device: torch.device) -> Tensor:
+    def _token_lengths(self, tokens: Sequence[int], device: torch.device) -> Tensor:
         """For each token, how many real tokens its sequence (in generation, its prompt) has."""
-        runs = self.runs(tokens)
-        if self.prompt_lengths is not None:
-            counts = [self.prompt_lengths]
+        runs = self._runs(tokens)
+        if self._prompt_lengths is not None:
+            counts = [self._prompt_lengths]
         elif self.padding_mask is not None:
-            real = self.per_token("padding_mask", self.padding_mask.to(device) != 0, tokens)
-            counts = [batch.sum(1) for batch in self.batches(real, runs)]
+            real = self._per_token("padding_mask", self.padding_mask.to(device) != 0, tokens)
+            counts = [batch.sum(1) for batch in self._batches(real, runs)]
         else:
             counts = [torch.full((run.count,), run.length, device=device) for run in runs]
-        return self.join(
+        return self._join(
             [n[:, None].expand(-1, run.length) for n, run in zip(counts, runs, strict=True)], tokens
         )
 
-    def membership(self, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, int, Tensor | None]:
+    def _membership(self, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, int, Tensor | None]:
         """Each token's sequence, the number of sequences, and which tokens are real (`None` if all are)."""
-        runs = self.runs(tokens)
+        runs = self._runs(tokens)
         ids = [
             torch.arange(first, first + count, device=device)[:, None].expand(count, length)
             for _, first, count, length in runs
         ]
         real = None
         if self.padding_mask is not None:
-            real = self.per_token("padding_mask", self.padding_mask.to(device), tokens).bool()
+            real = self._per_token("padding_mask", self.padding_mask.to(device), tokens).bool()
         elif (covered := sum([run.count * run.length for run in runs])) < math.prod(tokens):
             real = torch.arange(tokens[0], device=device) < covered
-        return self.join(ids, tokens), runs[-1].first_sequence + runs[-1].count, real
+        return self._join(ids, tokens), runs[-1].first_sequence + runs[-1].count, real
 
-    def keys_for(self, dropout: Dropout, tokens: Sequence[int], device: torch.device) -> Tensor:
+    def _keys_for(self, dropout: Dropout, tokens: Sequence[int], device: torch.device) -> Tensor:
         """Each token's dropout key, laid out as the hidden states are. Without sample ids, `dropout` counts."""
         if self.sample_ids is None:
             return dropout.next_keys(0, math.prod(tokens), device).view(tuple(tokens))
         ids = self.sample_ids
-        return self.remember(("keys", tokens, device), lambda: self._sample_keys(ids.to(device), tokens))
+        return self._remember(("keys", tokens, device), lambda: self._sample_keys(ids.to(device), tokens))
 
     def _sample_keys(self, ids: Tensor, tokens: Sequence[int]) -> Tensor:
         # Keys follow the place in the sample, not `positions`, which repeat in a packed row.
-        rows = self.runs(tokens) if self.shape is None else [Run(0, 0, *self.shape)]
+        rows = self._runs(tokens) if self.shape is None else [Run(0, 0, *self.shape)]
         keys = [
             token_keys(some[:, None], torch.arange(run.length, device=ids.device))
-            for some, run in zip(self.per_sequence("sample_ids", ids, rows), rows, strict=True)
+            for some, run in zip(self._per_sequence("sample_ids", ids, rows), rows, strict=True)
         ]
-        return self.join(keys, tokens)
+        return self._join(keys, tokens)
 
 
 class Memory(NamedTuple):

@@ -43,7 +43,7 @@ class SplitSequences(Sequences):
                 "To be split, sequences must lie end to end and state their lengths. Pass Sequences('thd') with "
                 "shape=(batch, seq), cu_seqlens or both."
             )
-        if whole.position_bias is not None or whole.cache is not None:
+        if whole.position_bias is not None or whole._cache is not None:
             raise InputError("Context parallelism takes no position bias and no key/value cache. Use cp=1.")
         if whole.mask is not None and method == "ring":
             raise InputError(
@@ -53,51 +53,51 @@ class SplitSequences(Sequences):
         super().__init__("thd")
         self.whole, self.method, self.positions = whole, method, whole.positions
         self._all = (whole.shape[0] * whole.shape[1] if whole.shape else (whole._bounds or [0])[-1],)
-        lengths = [run.length for run in whole.runs(self._all) for _ in range(run.count)]
+        lengths = [run.length for run in whole._runs(self._all) for _ in range(run.count)]
         self.split = Split(lengths, group=group, multiple=multiple)
 
-    def runs(self, tokens: Sequence[int]) -> list[Run]:
+    def _runs(self, tokens: Sequence[int]) -> list[Run]:
         """The whole sequences, after a check that `tokens` is the shape of this rank's part."""
         if tuple(tokens) != (self.split.tokens,):
             raise InputError(
                 f"The hidden states' tokens have shape {tuple(tokens)}, but each rank holds {self.split.tokens}. "
                 "Take them with sequences.split.shard."
             )
-        return self.whole.runs(self._all)
+        return self.whole._runs(self._all)
 
-    def token_positions(self, tokens: Sequence[int], device: torch.device) -> Tensor:
-        return self._mine(self.whole.token_positions(self._all, device), tokens)
+    def _token_positions(self, tokens: Sequence[int], device: torch.device) -> Tensor:
+        return self._mine(self.whole._token_positions(self._all, device), tokens)
 
-    def token_lengths(self, tokens: Sequence[int], device: torch.device) -> Tensor:
-        return self._mine(self.whole.token_lengths(self._all, device), tokens)
+    def _token_lengths(self, tokens: Sequence[int], device: torch.device) -> Tensor:
+        return self._mine(self.whole._token_lengths(self._all, device), tokens)
 
-    def membership(self, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, int, Tensor | None]:
-        ids, count, real = self.whole.membership(self._all, device)
+    def _membership(self, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, int, Tensor | None]:
+        ids, count, real = self.whole._membership(self._all, device)
         if real is None and self.split.tokens * self.split.group.size > self.split.total:
             real = torch.ones_like(ids, dtype=torch.bool)
         return self._mine(ids, tokens), count, None if real is None else self._mine(real, tokens)
 
-    def keys_for(self, dropout: Dropout, tokens: Sequence[int], device: torch.device) -> Tensor:
+    def _keys_for(self, dropout: Dropout, tokens: Sequence[int], device: torch.device) -> Tensor:
         if self.whole.sample_ids is None:
             group = self.split.group
             behind = group.ranks[group.rank] - group.ranks[0]
             return self._mine(dropout.next_keys(0, self.split.total, device, behind=behind), tokens)
-        return self.remember(
+        return self._remember(
             ("keys", tokens, device),
-            lambda: self._mine(self.whole.keys_for(dropout, self._all, device), tokens),
+            lambda: self._mine(self.whole._keys_for(dropout, self._all, device), tokens),
         )
 
-    def visibility(self, causal: bool, device: torch.device) -> Visibility:
+    def _visibility(self, causal: bool, device: torch.device) -> Visibility:
         """The masks, as the ring takes them."""
 
         def derive() -> Visibility:
             real = self.whole.padding_mask
             if real is not None:
-                real = self.whole.per_token("padding_mask", real.to(device) != 0, self._all)
+                real = self.whole._per_token("padding_mask", real.to(device) != 0, self._all)
             return Visibility(self.split, causal, real, self.whole.prefix_lengths, device)
 
-        return self.remember(("visibility", causal, device), derive)
+        return self._remember(("visibility", causal, device), derive)
 
     def _mine(self, values: Tensor, tokens: Sequence[int]) -> Tensor:
-        self.runs(tokens)
+        self._runs(tokens)
         return self.split.shard(values)

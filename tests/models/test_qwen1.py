@@ -70,7 +70,7 @@ def test_it_is_qwen2_within_its_length_and_in_training(mesh, shared_path):
 def test_the_long_context_rules_follow_their_formulas(length):
     q, k = torch.randn(2, 1, length, 3, 10, dtype=torch.float64)
     rotary = Rotary(500.0, original_length=8, dynamic_ntk=True, log_n=True)
-    turned_q, turned_k, _ = rotary.turn(q, k, k, Sequences(), training=False)
+    turned_q, turned_k, _ = rotary._turn(q, k, k, Sequences(), training=False)
     theta = 500 * max(1, 2 ** math.ceil(math.log2(length / 8) + 1) - 1) ** (10 / 8)
     gain = torch.tensor(
         [math.log(i) / math.log(8) if i > 8 else 1 for i in range(1, length + 1)], dtype=torch.float64

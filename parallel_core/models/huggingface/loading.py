@@ -83,7 +83,7 @@ def from_pretrained(
                 files.load(box, box.view(entry.tensor.detach()), seed)
     seed_dropout(model, seed)
     model.special_tokens = tokens
-    model.source_files = {"config.json": values, "generation_config.json": generation}
+    model._source_files = {"config.json": values, "generation_config.json": generation}
     return model.eval()
 
 

@@ -211,7 +211,7 @@ def _write(export: _Export, path: Path, keys: list[str], owner: int, advance: Pr
 
 
 def _json_files(export: _Export, files: dict[str, list[str]], total: int) -> dict[str, Any]:
-    source, tokens = export.model.source_files, export.model.special_tokens
+    source, tokens = export.model._source_files, export.model.special_tokens
     dtype = str(next(iter(export.tensors.values())).dtype).removeprefix("torch.")
     # Left unsaid, token ids would take the family's defaults, which may lie outside this vocabulary.
     unsaid: dict[str, Any] = {} if source else {"bos_token_id": None, "eos_token_id": None}
