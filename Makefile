@@ -6,10 +6,10 @@ READY := $(if $(filter .venv/bin/python,$(PY)),.venv/.ready)
 PEERS := $(if $(READY),.venv/.peers)
 SOURCES := $(if $(READY),.venv/sources/.ready)
 TORCHRUN = $(PY) -m torch.distributed.run --standalone --nproc-per-node
-WORLDS ?= 1 2 3 4
+WORLDS ?= 1 2 3 4 8
 export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 
-.PHONY: example test lint format docs gpu-check bench
+.PHONY: example test sweep check-package lint format docs gpu-check bench
 
 example: $(READY)
 	$(TORCHRUN) 2 examples/finetune.py $(or $(ARGS),--tp 2)
@@ -21,6 +21,14 @@ test: $(READY) $(SOURCES)
 	  if [ $$world = 1 ]; then $(PY) -m pytest -q $(ARGS); \
 	  else OMP_NUM_THREADS=1 $(TORCHRUN) $$world -m pytest -q $(ARGS); fi || failed=1; \
 	done; exit $$failed
+
+# SEEDS is a count, or a range such as 17:18.
+SEEDS ?= 200
+sweep: $(READY)
+	SWEEP_SEEDS=$(SEEDS) OMP_NUM_THREADS=1 $(TORCHRUN) 8 -m pytest -v tests/together $(ARGS)
+
+check-package:
+	PYTHON=$(PYTHON) .ci/package
 
 lint: $(READY)
 	$(PY) -m ruff check .

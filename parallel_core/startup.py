@@ -7,6 +7,7 @@ import sys
 import time
 import uuid
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,20 +29,21 @@ def name_attempt(store: dist.Store, rank: int, world: int) -> str:
     torchrun keeps its store through a restart, so a rank could read the address of a peer that has died. Its
     count of restarts would not do as a prefix, since it differs between nodes.
     """
-    store, mine = dist.PrefixStore("parallel_core", store), uuid.uuid4().hex
+    mine = uuid.uuid4().hex
+    keys: Any = dist.PrefixStore("parallel_core", store)  # torch's stubs lack some of its methods.
     try:
         if rank:
-            store.set(f"hello/{rank}", mine)
-            name = store.get(f"reply/{mine}").decode()
-            store.add(f"arrived/{name}", 1)
+            keys.set(f"hello/{rank}", mine)
+            name = keys.get(f"reply/{mine}").decode()
+            keys.add(f"arrived/{name}", 1)
             return name
-        deadline, pause = time.monotonic() + store.timeout.total_seconds(), 0.002
-        while store.add(f"arrived/{mine}", 0) < world - 1:
+        deadline, pause = time.monotonic() + keys.timeout.total_seconds(), 0.002
+        while keys.add(f"arrived/{mine}", 0) < world - 1:
             if time.monotonic() > deadline:
                 raise TimeoutError
             # Some of these may be an earlier attempt's, so answer again until every rank has heard.
-            greetings = store.multi_get([f"hello/{other}" for other in range(1, world)])
-            store.multi_set([f"reply/{theirs.decode()}" for theirs in greetings], [mine] * len(greetings))
+            greetings = keys.multi_get([f"hello/{other}" for other in range(1, world)])
+            keys.multi_set([f"reply/{theirs.decode()}" for theirs in greetings], [mine] * len(greetings))
             time.sleep(pause := min(2 * pause, 0.25))
         return mine
     except (dist.DistError, TimeoutError) as error:

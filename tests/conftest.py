@@ -66,6 +66,11 @@ def pytest_configure(config):
         config.pluginmanager.register(config.ranks)
 
 
+def pytest_ignore_collect(collection_path):
+    # Only the sweep runs on so many ranks, and each of them would spend long importing the other tests.
+    return (WORLD > 4 and collection_path.is_file() and collection_path.name != "test_sweep.py") or None
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def sizes(item):

@@ -1,0 +1,165 @@
+"""Seeded draws of a model, its data and the layouts to train it at."""
+
+import random
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+
+from parallel_core import models
+
+FAMILIES = ("dense", "moe", "bert", "t5")
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v", "v_half")
+VOCABULARY, SAMPLES = 37, 11
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Everything that may change the speed, and must not change the answer."""
+
+    mesh: dict
+    model: dict
+    optimizer: dict
+    microbatch: int
+    batched: bool
+    reduce_in_backward: bool
+    save_in_background: bool
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int
+    config: object
+    dtype: torch.dtype
+    autocast: bool
+    frozen: tuple
+    length: int
+    rows: str
+    layouts: tuple
+
+    def batch(self, step, samples=range(SAMPLES)):
+        """The model's arguments for some of a step's samples."""
+        generator = torch.Generator().manual_seed(1000 * self.seed + step)
+
+        def draw(high, *shape):
+            return torch.randint(high, (SAMPLES, *shape), generator=generator)
+
+        paired = isinstance(self.config, models.T5Config)
+        answer = 5 if paired else self.length
+        batch = {
+            "input_ids": draw(VOCABULARY, self.length),
+            "targets": draw(VOCABULARY, answer).masked_fill(draw(4, answer) == 0, -100),
+            "sample_ids": torch.arange(SAMPLES) + SAMPLES * step,
+        }
+        cuts = 1 + draw(self.length - 1)
+        if paired:
+            batch["decoder_input_ids"] = draw(VOCABULARY, answer)
+        if self.rows == "padded":
+            batch["attention_mask"] = (torch.arange(self.length) <= cuts[:, None]).long()
+            if not paired:
+                batch["targets"].masked_fill_(batch["attention_mask"] == 0, -100)
+        if self.rows == "prefixed":
+            batch["prefix_lengths"] = cuts
+        if isinstance(self.config, models.BertConfig) and self.rows != "packed":
+            batch |= {"token_type_ids": draw(2, self.length), "pair_targets": draw(2)}
+        batch = {key: value[list(samples)] for key, value in batch.items()}
+        if self.rows == "packed":
+            batch["cu_seqlens"] = _two_documents_a_row([int(cuts[i]) for i in samples], self.length)
+            if paired:
+                batch["decoder_cu_seqlens"] = _two_documents_a_row([1 + i % 4 for i in samples], answer)
+        return batch
+
+
+def _two_documents_a_row(cuts, length):
+    return [0, *(row * length + end for row, cut in enumerate(cuts) for end in (cut, length))]
+
+
+def draw_case(seed, world):
+    rng, family = random.Random(seed), FAMILIES[seed % len(FAMILIES)]
+    dtype, autocast = rng.choice(
+        [(torch.float64, False)] * 4
+        + [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False), (torch.float16, False)]
+    )
+    config = _draw_config(rng, family, rounded=autocast or dtype.itemsize == 2)
+    return Case(
+        seed,
+        config,
+        dtype,
+        autocast,
+        frozen=rng.choice([(), (), (), ("embedding",), ("embedding", "positions", "layers.0."), ("norm",)]),
+        length=rng.choice([7, 8, 13]),
+        rows=rng.choice(["whole", "padded", "packed", *(["prefixed"] if family in ("dense", "moe") else [])]),
+        layouts=tuple(_draw_layout(rng, family, world) for _ in range(2)),
+    )
+
+
+def _draw_config(rng, family, rounded):
+    """`rounded` leaves out the step functions, top-k and ReLU, at which a rounding error becomes a large one."""
+
+    def flip(*names):
+        return {name: rng.random() < 0.5 for name in names}
+
+    sizes = {"vocab_size": VOCABULARY, "hidden": 18, "ffn_hidden": 23, "layers": rng.choice([1, 2, 3])}
+    sizes |= {"hidden_dropout": rng.choice([0, 0.2]), "attention_dropout": rng.choice([0, 0, 0.2])}
+    sizes |= flip("tie_embeddings")
+    if family == "t5":
+        activation = "gelu_tanh" if rounded else rng.choice(["relu", "gelu_tanh"])
+        extra = flip("gated", "cross_attention_bias", "scale_output") | {"activation": activation}
+        return models.T5Config(**sizes, **extra, decoder_layers=2, heads=9, head_dim=4, buckets=8)
+    sizes |= {"max_positions": 16, "init_std": 0.2}
+    if family == "bert":
+        return models.BertConfig(**sizes, **flip("post_norm"), heads=9)
+    sizes["heads"], sizes["kv_heads"] = rng.choice([(8, 2), (9, 9), (10, 1)])
+    sizes |= flip("qk_norm", "gated", "qkv_bias", "out_bias", "mlp_bias")
+    sizes |= rng.choice([{}, {"rotary": None, "norm": "layer", "activation": "gelu"}])
+    if family == "moe":
+        experts = rng.choice([3, 5, 8])
+        sizes["moe"] = models.MoEConfig(
+            num_experts=experts,
+            top_k=experts if rounded else rng.choice([2, 3]),
+            ffn_hidden=11,
+            shared_ffn_hidden=rng.choice([None, 9]),
+            layers=rng.choice([None, (0,), (sizes["layers"] - 1,)]),
+            scores=rng.choice(["softmax", "sigmoid"]),
+            balance_loss=0.1,
+            z_loss=rng.choice([0, 0.01]),
+            bias_rate=rng.choice([0, 0.05]),
+            **flip("renormalize"),
+        )
+    return models.DecoderConfig(**sizes, head_dim=4)
+
+
+def _splits(total, *axes):
+    """Every way to give the axes sizes whose product divides `total`."""
+    sizes = [n for n in range(1, total + 1) if total % n == 0]
+    ways = product(sizes, repeat=len(axes))
+    return [dict(zip(axes, way, strict=True)) for way in ways if total % torch.Size(way).numel() == 0]
+
+
+def _draw_layout(rng, family, world):
+    def coin():
+        return rng.random() < 0.5
+
+    ways = _splits(world, "tp", "pp", *(["cp"] if family in ("dense", "moe") else []))
+    # Layouts that mix more axes come up more often.
+    axes = [sum(n > 1 for n in way.values()) + (torch.Size(way.values()).numel() < world) for way in ways]
+    (mesh,) = rng.choices(ways, [count**2 for count in axes])
+    if family == "moe":
+        mesh |= rng.choice(_splits(world // mesh["pp"], "ep", "expert_tp"))
+    model = {
+        "schedule": rng.choice(SCHEDULES),
+        "recompute": rng.choice(["none", "selective", "full"]),
+        "attention_scores": rng.choice(["auto", "explicit"]),
+        "sequence_parallel": rng.random() < 0.7,
+    }
+    if model["schedule"] in ("gpipe", "interleaved", "zero_bubble"):
+        model["chunks"] = rng.choice([1, 2, 3])
+    if model["recompute"] != "none" and coin():
+        model["recompute_layers"] = 1
+    if model["sequence_parallel"]:
+        model |= {"overlap_gather": coin(), "overlap_scatter": coin()}
+    if mesh.get("cp", 1) > 1:
+        model["context_parallel"] = rng.choice(["ring", "all_to_all"])
+    optimizer = rng.choice([{}, {"overlap_gather": True}, {"shard_state": False}])
+    optimizer |= {"bucket_bytes": rng.choice([4000, 1 << 20])}
+    return Layout(mesh, model, optimizer, rng.choice([2, 3, 6]), coin(), coin(), coin())

@@ -1,0 +1,87 @@
+"""Each row of the table of refused combinations raises at construction."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import parallel_core as pc
+from parallel_core import models
+from parallel_core import pipeline_parallel as pp
+from parallel_core.data_parallel import DistributedOptimizer
+from tests.harness.configs import BERT, GPT2, LLAMA, T5
+from tests.harness.launch import ROOT
+
+
+def building(config, **options):
+    return lambda mesh: models.build(config, mesh=mesh, **options)
+
+
+def optimizing(kind, wrap=lambda model: model, **options):
+    return lambda mesh: DistributedOptimizer(wrap(models.build(LLAMA, mesh=mesh)), kind, mesh=mesh, **options)
+
+
+def piping_ddp(mesh):
+    return pp.Pipeline({0: DistributedDataParallel(nn.Linear(2, 2))}, group=mesh.pp)
+
+
+ONE_HEAD, TWO_HEADS = (replace(GPT2, hidden=8, heads=heads) for heads in (1, 2))
+ROWS = {
+    "BERT or T5 with cp > 1": [(2, {"cp": 2}, building(config), "cp=1") for config in (BERT, T5)],
+    "ep > 1 or expert_tp > 1 for a model with no experts": [
+        (2, {axis: 2}, building(LLAMA), f"{axis}=1") for axis in ("ep", "expert_tp")
+    ],
+    "tp above the number of heads": [(2, {"tp": 2}, building(ONE_HEAD), "Use tp = 1")],
+    "tp above the number of key/value heads, and no multiple of it": [
+        (3, {"tp": 3}, building(replace(LLAMA, heads=4, kv_heads=2)), "Use tp = 1, 2 or 4")
+    ],
+    '`context_parallel="all_to_all"` with fewer than cp heads on a tp rank': [
+        (4, {"tp": 2, "cp": 2}, building(TWO_HEADS, context_parallel="all_to_all"), "Use the ring")
+    ],
+    "Overlapped linears at tp > 1 without sequence parallelism": [
+        (
+            2,
+            {"tp": 2},
+            building(LLAMA, sequence_parallel=False, overlap_gather=True),
+            "sequence_parallel=False",
+        )
+    ],
+    "`1f1b` with several chunks, or a V schedule with other than two": [
+        (2, {"pp": 2}, building(LLAMA, schedule=name, chunks=3), "use interleaved")
+        for name in ("1f1b", "v_half")
+    ],
+    "An optimizer's `overlap_gather` with `shard_state=False`": [
+        (2, {}, optimizing(torch.optim.AdamW, overlap_gather=True, shard_state=False), "no gather to overlap")
+    ],
+    "Muon or Adafactor with sharded state, or on weights that ranks split": [
+        (2, {}, optimizing(torch.optim.Adafactor), "shard_state=False"),
+        (2, {"tp": 2}, optimizing(torch.optim.Adafactor, shard_state=False), "Use tp=1"),
+    ],
+    "`DistributedOptimizer` around DDP or FSDP2": [
+        (2, {}, optimizing(torch.optim.AdamW, DistributedDataParallel), "already reduces")
+    ],
+    "DDP around a pipeline stage": [(2, {}, piping_ddp, "Use data_parallel.DistributedOptimizer")],
+}
+
+
+def test_the_table_has_these_rows():
+    section = (ROOT / "docs/limits.md").read_text().split("## Refused combinations")[1].split("\n## ")[0]
+    assert re.findall(r"^\| (.+?) \|", section, re.MULTILINE)[1:] == list(ROWS)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    ("sizes", "construct", "advice"),
+    [
+        pytest.param(*case, marks=pytest.mark.world(world), id=row)
+        for row, cases in ROWS.items()
+        for world, *case in cases
+    ],
+)
+def test_a_row_is_refused_with_advice(make_mesh, sizes, construct, advice):
+    mesh = make_mesh(**sizes)
+    with pytest.raises(pc.ParallelCoreError, match=advice):
+        construct(mesh)

@@ -1,0 +1,145 @@
+"""Every axis at once: train at one drawn layout, save, resume at another, and follow one process throughout."""
+
+import os
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import parallel_core as pc
+from parallel_core import dist_checkpointing as ckpt
+from parallel_core import models, moe, testing
+from parallel_core.comm.values import gather_values
+from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.logical import held_tensors
+from tests.together.draws import SAMPLES, draw_case
+
+WORLD = 8
+SEEDS = range(*map(int, os.environ.get("SWEEP_SEEDS", "4").split(":")))
+STEPS = ((0, 1, 2), (3,))
+# The large epsilon keeps Adam from turning the rounding of a gradient that should be 0 into a whole step.
+ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
+MAX_NORM = 1.0
+# The error that a gradient may have, relative to its norm. A missed or doubled reduction gives 0.5 or more.
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
+
+
+class Seen(NamedTuple):
+    loss: float
+    grads: dict
+    grad_norm: float
+
+
+def build(case, mesh, *, seed, dtype, **options):
+    model = models.build(case.config, mesh=mesh, seed=seed, dtype=dtype, **options)
+    for entry in held_tensors(model):
+        if any(part in entry.name for part in case.frozen):
+            entry.tensor.requires_grad_(False)
+    return model
+
+
+def targets_in(batch):
+    return int((batch["targets"] != -100).sum())
+
+
+def update_biases(case, model, mesh):
+    if getattr(case.config, "moe", None) and case.config.moe.bias_rate:
+        moe.update_biases(model, mesh=mesh)
+
+
+def train(case, phase, mesh, path):
+    """What each step saw, and the weights at the end. The second phase resumes from the first."""
+    layout = case.layouts[phase]
+    model = build(case, mesh, seed=phase, dtype=case.dtype, **layout.model)
+    pipeline = model.pipeline(batched=layout.batched)
+    scale = 64.0 if case.dtype == torch.float16 else 1.0
+    optimizer = DistributedOptimizer(
+        model,
+        torch.optim.AdamW,
+        mesh=mesh,
+        max_grad_norm=MAX_NORM,
+        loss_scale=scale,
+        **ADAM,
+        **layout.optimizer,
+    )
+    state = {"model": model, "optimizer": optimizer}
+    if phase:
+        ckpt.load(path, state, mesh=mesh)
+    seen = []
+    for step in STEPS[phase]:
+        mine = torch.arange(SAMPLES).tensor_split(mesh.dp.size)[mesh.dp.rank]
+        microbatches = [case.batch(step, samples.tolist()) for samples in mine.split(layout.microbatch)]
+        with (
+            torch.autocast("cpu", torch.bfloat16, enabled=case.autocast),
+            optimizer.last_backward() if layout.reduce_in_backward else nullcontext(),
+        ):
+            result = pipeline.step(microbatches, scale=scale / targets_in(case.batch(step)))
+        loss = sum(gather_values(result.loss.item(), mesh.dp_cp)) / scale
+        grads = {name: grad.double() / scale for name, grad in pc.full_grads(model, mesh=mesh).items()}
+        optimizer.step()
+        optimizer.zero_grad()
+        update_biases(case, model, mesh)
+        seen.append(Seen(loss, grads, optimizer.grad_norm))
+    if not phase and layout.save_in_background:
+        with ckpt.AsyncSaver(mesh=mesh) as saver:
+            saver.save(path, state)
+    elif not phase:
+        ckpt.save(path, state, mesh=mesh)
+    testing.assert_copies_equal(model, mesh=mesh)
+    return seen, pc.full_state_dict(model)
+
+
+def assert_near(actual, expected, tolerance, what):
+    """Tensors that are tiny beside the rest are held to the rest's scale."""
+    assert actual.keys() == expected.keys()
+    floor = 0.02 * torch.nn.utils.get_total_norm(expected.values())
+    for name, tensor in expected.items():
+        error = (actual[name].double() - tensor.double()).norm() / max(tensor.norm(), floor)
+        assert error <= tolerance, f"{what}: {name} is off by {error:.3g} of its norm"
+
+
+def assert_follows_one_process(case, seen, final):
+    """One float64 process checks each gradient, and plain AdamW, fed the run's gradients, each update."""
+    alone = pc.Mesh.single()
+    weights = pc.full_state_dict(build(case, alone, seed=0, dtype=case.dtype))
+    reference = build(case, alone, seed=0, dtype=torch.float64)
+    masters = {name: weights[name].double() for name in pc.full_grads(reference)}
+    adam = torch.optim.AdamW(masters.values(), **ADAM)
+    tolerance = TOLERANCES[torch.bfloat16 if case.autocast else case.dtype]
+    exact = TOLERANCES[torch.promote_types(case.dtype, torch.float32)]
+    for step, (loss, grads, grad_norm) in enumerate(seen):
+        pc.load_full_state_dict(reference, weights)
+        reference.zero_grad()
+        batch = case.batch(step)
+        output = reference(**batch)
+        expected = (output.loss_sum + output.aux_loss_sum) / targets_in(batch)
+        expected.backward()
+        assert loss == pytest.approx(expected.item(), rel=tolerance), f"the loss of step {step}"
+        assert_near(grads, pc.full_grads(reference), tolerance, f"the gradients of step {step}")
+
+        for name, master in masters.items():
+            master.grad = grads[name].clone()
+        norm = torch.nn.utils.clip_grad_norm_(masters.values(), MAX_NORM)
+        assert grad_norm == pytest.approx(norm.item(), rel=exact), f"the norm of step {step}"
+        adam.step()
+        update_biases(case, reference, alone)
+        weights = pc.full_state_dict(reference) | {n: m.to(case.dtype, copy=True) for n, m in masters.items()}
+    # A master weight that differs in its last bit may round to the next 16-bit number.
+    assert_near(final, weights, max(exact, torch.finfo(case.dtype).eps / 2), "the last weights")
+
+
+@pytest.mark.world(WORLD)
+@pytest.mark.deadline(180)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_drawn_run_resumes_at_another_layout_and_equals_one_process(seed, shared_path):
+    case, seen = draw_case(seed, WORLD), []
+    print(case)
+    for phase, layout in enumerate(case.layouts):
+        mesh = pc.init_mesh(**layout.mesh, device="cpu", timeout=120)
+        steps, weights = train(case, phase, mesh, shared_path / "run")
+        seen += steps
+        mesh.close()
+    # The ranks hold the same whole tensors, so one of them, in turn, does the comparing.
+    if mesh.world.rank == seed % WORLD:
+        assert_follows_one_process(case, seen, weights)
