@@ -31,7 +31,7 @@ from typing import Literal
 import torch
 
 import parallel_core as pc
-from benchmarks.report import Report
+from benchmarks.report import RESULTS, Report
 from parallel_core.comm.values import gather_values
 
 Work = Callable[[], object]
@@ -120,7 +120,7 @@ class Bench:
         parser.add_argument("--repeats", type=int, help="timed repeats of every case")
         parser.add_argument("--only", default="", help="run the cases whose title has this text")
         parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this long")
-        parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
+        parser.add_argument("--results", type=Path, default=RESULTS)
         self.args = parser.parse_args()
         if self.args.repeats is not None and self.args.repeats < 1:
             parser.error(f"--repeats must be at least 1, but is {self.args.repeats}")
@@ -192,7 +192,7 @@ class Bench:
                 row["ratio, quartiles"] = _quartiles(timing.ratios(name))
                 row |= columns(name, median) if columns else {}
             rows.append(row | {"note": contender.note})
-        self._report.add(title, rows, seconds=timing.seconds)
+        self._report.add(title, rows, seconds=timing.seconds, roles={n: c.role for n, c in entries.items()})
         return timing
 
     def record(

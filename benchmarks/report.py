@@ -15,6 +15,7 @@ import torch
 import parallel_core as pc
 
 Row = dict[str, Any]
+RESULTS = Path(__file__).parent / "results"
 _PACKAGES = ("triton", "transformers", "megatron-core", "liger-kernel")
 
 

@@ -34,11 +34,11 @@ bench-moe: $(PEERS)
 	$(TOGETHER) benchmarks.moe $(ARGS)
 
 BENCHMARKS += bench-pipeline
-bench-pipeline:
+bench-pipeline: $(READY)
 	$(TOGETHER) benchmarks.pipeline $(ARGS)
 
 BENCHMARKS += bench-data-parallel
-bench-data-parallel:
+bench-data-parallel: $(READY)
 	$(TOGETHER) benchmarks.data_parallel $(ARGS)
 
 BENCHMARKS += bench-checkpoint
@@ -63,7 +63,10 @@ bench-data: $(PEERS)
 
 # One at a time, even under make -j. A failure does not stop the others.
 bench:
-	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(BENCHMARKS)
+	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(BENCHMARKS) bench-summary
+
+bench-summary: $(READY)
+	@$(ALONE) benchmarks.summary $(ARGS)
 
 gpu-check: $(PEERS)
 	@$(PY) -m benchmarks.gpu_check $(ARGS)

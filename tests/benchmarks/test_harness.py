@@ -8,6 +8,7 @@ import torch
 from benchmarks import gpu_check
 from benchmarks.harness import Bench, Contender, Seconds, UnavailableError, peer
 from benchmarks.memory import peak_bytes
+from benchmarks.summary import summarize
 from benchmarks.worker import start_worker
 from benchmarks.workloads import require_same
 
@@ -52,6 +53,22 @@ def test_peers_that_are_missing_or_fail_are_reported_but_our_failure_raises(comm
     assert notes == ["", "not installed: absent_peer", "failed: ZeroDivisionError: division by zero"]
     with pytest.raises(ZeroDivisionError):
         bench.time("case", {"ours": lambda: 1 / 0})
+
+
+def test_the_summary_has_every_target_and_a_plot_of_what_was_timed(command_line, tmp_path):
+    command_line()
+    timed, counted = Bench("timed"), Bench("counted")
+    timing = timed.time(
+        "case", {"ours": taking(1, 2), "theirs": peer(lambda: taking(2, 4))}, repeats=2, warmup=0
+    )
+    timed.target("time", timing.ratio(), at_most=0.4)
+    counted.record("bytes", {"ours": 3}, unit="bytes")
+    counted.target("bytes", 3, at_most=4)
+    timed.finish()
+    counted.finish()
+    assert summarize(tmp_path).startswith("# Targets: 1 met, 1 missed")
+    assert [path.name for path in tmp_path.glob("*.png")] == ["timed.png"]
+    assert "(timed.png)" in (tmp_path / "summary.md").read_text()
 
 
 def test_targets_are_met_missed_or_not_measured(command_line):
