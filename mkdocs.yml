@@ -2,6 +2,52 @@ site_name: parallel-core
 theme:
   name: material
   font: false
+nav:
+  - index.md
+  - Parallelism:
+      - tensor-parallel.md
+      - context-parallel.md
+      - pipeline-parallel.md
+      - expert-parallel.md
+      - data-parallel.md
+      - dry-run.md
+  - Models:
+      - transformer.md
+      - models.md
+      - generation.md
+      - kernels.md
+      - backends.md
+  - Training:
+      - data.md
+      - metrics.md
+      - checkpoints.md
+      - checkpoint-format.md
+  - Your code:
+      - own-modules.md
+      - existing-trainer.md
+      - from-megatron-core.md
+  - benchmarks.md
+  - limits.md
+  - contributing.md
+  - API reference:
+      - api/base.md
+      - api/tensor_parallel.md
+      - api/context_parallel.md
+      - api/pipeline_parallel.md
+      - api/moe.md
+      - api/data_parallel.md
+      - api/dist_checkpointing.md
+      - api/data.md
+      - api/metrics.md
+      - api/transformer.md
+      - api/models.md
+      - api/backends.md
+      - api/comm.md
+      - api/testing.md
+      - api/kernels.md
+validation:
+  omitted_files: warn
+  anchors: warn
 plugins:
   - search
   - mkdocstrings:
