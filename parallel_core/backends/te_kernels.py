@@ -16,6 +16,7 @@ from parallel_core.backends.packages import check_tensor
 
 NAME, MODULE = "Transformer Engine", "transformer_engine.pytorch"
 KINDS = ("input", "weight", "grad")
+GEMM_OPTIONS = {"TN": "fp8_gemm_fprop", "NN": "fp8_gemm_dgrad", "NT": "fp8_gemm_wgrad"}
 
 
 def package() -> Any:
@@ -25,8 +26,14 @@ def package() -> Any:
 class Gemms(Products):
     """A factor is a matrix, quantized if FP8 is on, with its own number of rows and its original type."""
 
-    def __init__(self, quantizers: Sequence[Any], multiple: int) -> None:
-        self._quantizers, self._multiple = dict(zip(KINDS, quantizers, strict=False)), multiple
+    def __init__(self, recipe: Any, quantizers: Sequence[Any], multiple: int) -> None:
+        self._recipe, self._multiple = recipe, multiple
+        self._quantizers = dict(zip(KINDS, quantizers, strict=False))
+
+    def _splits_accumulator(self, layout: str) -> bool:
+        """As the recipe says, if it does. Otherwise only FP8's forward takes the faster, coarser sum."""
+        given = getattr(self._recipe, GEMM_OPTIONS[layout], None)
+        return (layout != "TN" or self._recipe is None) if given is None else given.use_split_accumulator
 
     def factor(self, x: Tensor, kind: Factor, *, rows: bool = False, columns: bool = False) -> Any:
         count = x.shape[0]
@@ -59,7 +66,7 @@ class Gemms(Products):
             layout=layout,
             out=None if padded else out,
             bias=bias,
-            use_split_accumulator=layout != "TN" or not self._quantizers,
+            use_split_accumulator=self._splits_accumulator(layout),
             grad=layout != "TN",
         )[0]
         if not padded:
@@ -78,7 +85,7 @@ class Gemms(Products):
             accumulate=direct,
             layout="NT",
             out=into if direct else None,
-            use_split_accumulator=True,
+            use_split_accumulator=self._splits_accumulator("NT"),
             grad=True,
         )[0]
         return result if into is None or direct else into.add_(result)

@@ -28,7 +28,13 @@ _INSTALL = (
     "On a machine with CUDA, run `pip install --no-build-isolation 'transformer-engine[pytorch]>={}.{}'`."
 ).format(*OLDEST)
 _RECIPES = ("DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling", "MXFP8BlockScaling")
-_UNSUPPORTED = ("fp8_dpa", "fp8_mha", "backward_override", "scaling_factor_compute_algo")
+_UNSUPPORTED = (
+    "fp8_dpa",
+    "fp8_mha",
+    "backward_override",
+    "scaling_factor_compute_algo",
+    "enable_2d_quantization",
+)
 
 
 class TransformerEngine(Backend):
@@ -79,7 +85,7 @@ class TransformerEngine(Backend):
             return PLAIN
         recipe, te = self._recipe, package()
         if recipe is None:
-            return Gemms([], 1)
+            return Gemms(None, [], 1)
         te.quantization.check_recipe_support(recipe)
         if self._history is None:
             forward = te.quantization.RecipeState.create(
@@ -93,7 +99,7 @@ class TransformerEngine(Backend):
             scales, seen = self._history.begin(x.device)
             types = [te.quantization.get_fp8_te_dtype(recipe, kind != "grad") for kind in KINDS]
             quantizers = [te.Float8Quantizer(scales[i], seen[i : i + 1], types[i]) for i in range(3)]
-        return Gemms(quantizers, _multiple(recipe))
+        return Gemms(recipe, quantizers, _multiple(recipe))
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         if not x.numel():
@@ -113,13 +119,12 @@ class TransformerEngine(Backend):
         # The format follows the memory of this call, so that neither side has to transpose.
         time_major = q.shape[0] > 1 and q.stride(2) > q.stride(0)
         there, back = ((2, 0, 1, 3), (1, 2, 0, 3)) if time_major else ((0, 2, 1, 3), (0, 2, 1, 3))
-        attend = self._attention(q, k, scale, p, same_length)
+        attend = self._attention(q, k, "causal" if causal else "no_mask", scale, p, same_length)
         out = attend(
-            q.permute(there),
-            k.permute(there),
-            v.permute(there),
+            _dense(q.permute(there)),
+            _dense(k.permute(there)),
+            _dense(v.permute(there)),
             qkv_format="sbhd" if time_major else "bshd",
-            attn_mask_type="causal" if causal else "no_mask",
         )
         return out.unflatten(-1, (q.shape[1], -1)).permute(back)
 
@@ -136,7 +141,8 @@ class TransformerEngine(Backend):
         ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         ends = ends.to(queries[0].device, non_blocking=True)
         q, k, v = (torch.cat([x.transpose(1, 2).flatten(0, 1) for x in batches]) for batches in qkv)
-        attend = self._attention(queries[0], keys[0], scale, p, True)
+        mask = "padding_causal" if causal else "padding"
+        attend = self._attention(queries[0], keys[0], mask, scale, p, True)
         out = attend(
             q,
             k,
@@ -146,20 +152,21 @@ class TransformerEngine(Backend):
             cu_seqlens_kv=ends,
             max_seqlen_q=max(lengths),
             max_seqlen_kv=max(lengths),
-            attn_mask_type="padding_causal" if causal else "padding",
         )
         pieces = out.unflatten(-1, q.shape[1:]).split([count * length for count, length in shapes])
         return [x.unflatten(0, shape).transpose(1, 2) for x, shape in zip(pieces, shapes, strict=True)]
 
-    def _attention(self, q: Tensor, k: Tensor, scale: float, p: float, same_length: bool) -> Any:
+    def _attention(self, q: Tensor, k: Tensor, mask: str, scale: float, p: float, same_length: bool) -> Any:
+        """A module takes its window from its own mask type, and warns in every call that passes another."""
         check_tensor(q, NAME)
-        key, te = (q.shape[1], k.shape[1], q.shape[3], scale, p, same_length), package()
+        key, te = (q.shape[1], k.shape[1], q.shape[3], mask, scale, p, same_length), package()
         if key not in self._attentions:
             self._attentions[key] = te.DotProductAttention(
                 q.shape[1],
                 q.shape[3],
                 num_gqa_groups=k.shape[1],
                 attention_dropout=p,
+                attn_mask_type=mask,
                 attention_type="self" if same_length else "cross",
                 softmax_scale=scale,
             )
@@ -176,6 +183,17 @@ class TransformerEngine(Backend):
     def restore_magnitudes(self, magnitudes: Sequence[float]) -> None:
         if self._history is not None:
             self._history.restore(magnitudes)
+
+
+def _dense(x: Tensor) -> Tensor:
+    """`x` with the plain strides of its shape, from the start of its storage.
+
+    The package guesses the layout from offsets, and cuDNN then works the strides out from the shape. It would
+    misread a view of the key/value cache, and refuse a document that is not the first.
+    """
+    if x.storage_offset() or not x.is_contiguous():
+        return x.clone(memory_format=torch.contiguous_format)
+    return x.view(-1).view(x.shape)  # A dimension of size 1 may have any stride.
 
 
 def _multiple(recipe: Any) -> int:

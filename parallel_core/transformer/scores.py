@@ -18,6 +18,7 @@ from parallel_core.randomness import derive_key, draw_seed
 from parallel_core.transformer.masks import Mask
 
 _WITH_MASKS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, *_WITH_MASKS]
 
 
 def fused(
@@ -25,13 +26,25 @@ def fused(
 ) -> Tensor:
     """Attention that never holds the scores. Its dropout draws from torch's generator."""
     groups = q.shape[1] // k.shape[1]
+    step = not torch.compiler.is_compiling() and q.shape[2] == 1 and not causal
+    if step and groups > 1 and (bias is None or bias.shape[1] == 1):
+        # The queries of one key/value head become its rows, so that the cache is read once and never repeated.
+        stacked = q.reshape(*k.shape[:2], groups, q.shape[3])
+        return _attend(stacked, k, v, bias, False, scale, p, step).reshape(q.shape)
     if groups > 1 and q.is_cuda and (bias is not None or q.element_size() > 2):
         # Only the flash kernel reads grouped heads, and it takes neither; torch would fall back to scores.
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
-    # cuDNN's kernel has given NaN gradients for masked rows whose scores are all very negative.
-    kernel = sdpa_kernel(_WITH_MASKS) if bias is not None and q.is_cuda else nullcontext()
-    stream = _own_stream(q.device) if p and not torch.compiler.is_compiling() else nullcontext()
-    with kernel, stream:
+    return _attend(q, k, v, bias, causal, scale, p, step)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float, p: float, step: bool
+) -> Tensor:
+    # cuDNN's kernel has given NaN gradients for masked rows whose scores are all very negative. It also makes
+    # a plan for each length, and every decoding step has another.
+    choices = _WITHOUT_CUDNN if bias is None else _WITH_MASKS
+    kernel = sdpa_kernel(choices) if q.is_cuda and (step or bias is not None) else nullcontext()
+    with kernel:
         return F.scaled_dot_product_attention(
             q, k, v, bias, dropout_p=p, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )
@@ -56,14 +69,15 @@ def fused_runs(
     qkv: list[list[Tensor]], masks: list[Mask], scale: float, p: float, backend: Backend
 ) -> list[Tensor]:
     """Fused attention for each run. The back end has the first choice of those that need no bias."""
-    if len(masks) > 1 and all(mask.bias is None and mask.causal == masks[0].causal for mask in masks):
-        together = backend.packed_attention(qkv, masks[0].causal, scale, p)
-        if together is not None:
-            return together
-    outputs = []
-    for q, k, v, mask in zip(qkv[0], qkv[1], qkv[2], masks, strict=True):
-        out = backend.attention(q, k, v, mask.causal, scale, p) if mask.bias is None else None
-        outputs.append(fused(q, k, v, mask.bias, mask.causal, scale, p) if out is None else out)
+    with _own_stream(qkv[0][0].device) if p and not torch.compiler.is_compiling() else nullcontext():
+        if len(masks) > 1 and all(mask.bias is None and mask.causal == masks[0].causal for mask in masks):
+            together = backend.packed_attention(qkv, masks[0].causal, scale, p)
+            if together is not None:
+                return together
+        outputs = []
+        for q, k, v, mask in zip(qkv[0], qkv[1], qkv[2], masks, strict=True):
+            out = backend.attention(q, k, v, mask.causal, scale, p) if mask.bias is None else None
+            outputs.append(fused(q, k, v, mask.bias, mask.causal, scale, p) if out is None else out)
     return outputs
 
 

@@ -69,7 +69,7 @@ def _recipe_state(recipe, *, mode, num_quantizers, device):
     return Namespace(make_quantizers=lambda: made)
 
 
-def _gemm(a, b, *, out_dtype, layout, out, use_split_accumulator, grad, bias=None, accumulate=False):
+def _gemm(a, b, *, out_dtype, layout, out, grad, bias=None, accumulate=False):
     def matrix(x, columnwise):
         if isinstance(x, torch.Tensor):
             assert x.is_contiguous()
@@ -104,9 +104,13 @@ def _rmsnorm_bwd(grad, x, scale, weight, *_):
 
 
 def _attention(formats):
-    def build(heads, width, *, num_gqa_groups, attention_dropout, attention_type, softmax_scale):
-        def attend(q, k, v, *, qkv_format, attn_mask_type, **packed):
+    def build(
+        heads, width, *, num_gqa_groups, attention_dropout, attn_mask_type, attention_type, softmax_scale
+    ):
+        def attend(q, k, v, *, qkv_format, **packed):
             formats.append(qkv_format)
+            for x in (q, k, v):  # cuDNN is given a pointer and a shape.
+                assert (x.storage_offset(), x.stride()) == (0, torch.empty(x.shape).stride())
             if qkv_format != "thd":
                 return batched(q, k, v, qkv_format, attn_mask_type)
             lengths = packed["cu_seqlens_q"].diff().tolist()
@@ -120,7 +124,14 @@ def _attention(formats):
             assert (q.shape[2:], k.shape[2:]) == ((heads, width), (num_gqa_groups, width))
             q, k, v = (torch.einsum(f"{qkv_format}->bhsd", x) for x in (q, k, v))
             out = F.scaled_dot_product_attention(
-                q, k, v, is_causal=attn_mask_type == "causal", scale=softmax_scale, enable_gqa=True
+                q,
+                k,
+                v,
+                None,
+                attention_dropout,
+                attn_mask_type == "causal",
+                scale=softmax_scale,
+                enable_gqa=True,
             )
             return torch.einsum(f"bhsd->{qkv_format}", out).flatten(-2)
 
@@ -130,7 +141,11 @@ def _attention(formats):
 
 
 def install_transformer_engine(monkeypatch, version="2.21.0"):
-    formats, checkpoints = [], []
+    formats, checkpoints, split = [], [], []
+
+    def gemm(*factors, use_split_accumulator, **options):
+        split.append(use_split_accumulator)
+        return _gemm(*factors, **options)
 
     def checkpoint(function, *args, **options):
         checkpoints.append(function)
@@ -138,7 +153,7 @@ def install_transformer_engine(monkeypatch, version="2.21.0"):
 
     pytorch = Namespace(
         cpp_extensions=Namespace(
-            general_gemm=_gemm,
+            general_gemm=gemm,
             layernorm_fwd=_layernorm_fwd,
             layernorm_bwd=_layernorm_bwd,
             rmsnorm_fwd=_rmsnorm_fwd,
@@ -156,7 +171,7 @@ def install_transformer_engine(monkeypatch, version="2.21.0"):
     )
     modules = {"transformer_engine": Namespace(__version__=version), "transformer_engine.pytorch": pytorch}
     _install(monkeypatch, modules)
-    return Namespace(formats=formats, checkpoints=checkpoints)
+    return Namespace(formats=formats, checkpoints=checkpoints, split=split)
 
 
 class FusedAdam(torch.optim.Optimizer):

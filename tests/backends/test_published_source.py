@@ -111,7 +111,10 @@ def test_the_constants_and_the_recipes_fields_exist():
     }
     assert len(read) == 4
     for field in (*read, *transformer_engine._UNSUPPORTED):
-        find(f"common.recipe.DelayedScaling.{field}")
+        find(f"common.recipe.{'MXFP8BlockScaling' if '2d' in field else 'DelayedScaling'}.{field}")
+    for field in te_kernels.GEMM_OPTIONS.values():
+        find(f"common.recipe.Float8CurrentScaling.{field}")
+    find("common.recipe.MMParams.use_split_accumulator")
     for field in ("max_fwd", "max_bwd"):
         find(f"common.recipe._FormatHelper.{field}")
     for constant, values in {

@@ -6,6 +6,7 @@ Tests with `stand-in` in their name run on `stand_ins`, and show nothing about t
 import copy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,6 +111,32 @@ def test_packed_documents_give_the_native_results(te, causal):
     native = results()
     backends.use(attention, "transformer_engine")
     assert distance(results(), native) < 0.02
+
+
+def test_generation_reads_the_cache_rightly(te):
+    model, ids = models.build(LLAMA, device=te.device), torch.tensor([[1, 2, 3], [4, 5, 6]])
+    native = models.generate(model, ids, max_new_tokens=3, log_probs=True)
+    backends.use(model, "transformer_engine")
+    found = models.generate(model, ids, max_new_tokens=3, log_probs=True)
+    torch.testing.assert_close(found.log_probs, native.log_probs, rtol=1e-3, atol=0)
+
+
+@pytest.mark.world(2)
+def test_ranks_that_are_seeded_alike_drop_different_attention_weights(te, mesh):
+    attention = transformer.Attention(32, 2, group=None, dropout=0.5, scores="fused", device=te.device)
+    backends.use(attention, "transformer_engine")
+    first, second = tp.gather_tokens(attention(torch.randn(1, 8, 32, device=te.device)), mesh.tp)
+    assert not torch.allclose(first, second)
+
+
+def test_on_a_stand_in_the_recipe_chooses_each_accumulator(monkeypatch):
+    calls, recipe = stand_ins.install_transformer_engine(monkeypatch), stand_ins.Float8CurrentScaling()
+    layer = tp.RowParallelLinear(16, 16, group=None, backend=backends.TransformerEngine(recipe=recipe))
+    layer(torch.ones(16, 16, requires_grad=True)).sum().backward()
+    recipe.fp8_gemm_fprop = SimpleNamespace(use_split_accumulator=True)
+    recipe.fp8_gemm_wgrad = SimpleNamespace(use_split_accumulator=False)
+    layer(torch.ones(16, 16, requires_grad=True)).sum().backward()
+    assert calls.split == [False, True, True, True, True, False]
 
 
 def test_a_compiled_layer_runs_it_eagerly(te):
