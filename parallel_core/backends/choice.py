@@ -65,7 +65,7 @@ def use(module: nn.Module, backend: Choice) -> None:
 
 
 def report(module: nn.Module) -> dict[str, str]:
-    """The back end and the kernels of each linear, norm and attention on this rank, by its path in `module`."""
+    """The back end and kernels of this rank's linears, norms, attention and experts, by path in `module`."""
     return {
         name: layer._backend.describe(layer._role, next(module.get_submodule(name).parameters()))
         for name, layer in module.named_modules()

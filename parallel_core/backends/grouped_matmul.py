@@ -45,6 +45,12 @@ def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
+def describe(weight: Tensor) -> str:
+    """What a stack of weights gets here and now, where its sizes allow."""
+    grouped = _has_kernel(weight.device, matmul.compute_dtype(weight))
+    return "grouped matmul where the sizes allow" if grouped else "matmul for each expert"
+
+
 def _in_one_call(segments: Segments, *factors: Tensor, apart: bool = False) -> bool:
     return (
         not apart

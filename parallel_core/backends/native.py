@@ -9,9 +9,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 import parallel_kernels as kernels
-from parallel_core.backends import matmul
+from parallel_core.backends import grouped_matmul, matmul
 
-Role: TypeAlias = Literal["linear", "norm", "attention"]
+Role: TypeAlias = Literal["linear", "norm", "attention", "experts"]
 Factor: TypeAlias = Literal["input", "weight", "grad"]
 
 
@@ -60,6 +60,8 @@ class Backend:
         """The back end and the kernels of a layer whose parameters are like this one."""
         if role == "norm":
             return f"native: {kernels.backend_for(like)} kernel"
+        if role == "experts":
+            return f"native: torch {grouped_matmul.describe(like)}"
         return "native: torch matmul" if role == "linear" else "native: torch attention"
 
     def products(self, x: Tensor) -> Products:

@@ -14,6 +14,7 @@ from parallel_core.backends import grouped_matmul
 from parallel_core.backends.activation import Activation, activate, inner_unit
 from parallel_core.backends.grouped_matmul import Segments
 from parallel_core.backends.matmul import compute_dtype
+from parallel_core.backends.native import Served
 from parallel_core.comm.host_syncs import host_list
 from parallel_core.declared import DeclaredModule
 from parallel_core.errors import InputError, require_choice, require_positive
@@ -28,7 +29,7 @@ from parallel_core.weight_grads import Route
 _APART_BYTES = 8 << 20
 
 
-class Experts(DeclaredModule):
+class Experts(DeclaredModule, Served):
     """MLPs that each take their own run of rows, as `TokenDispatcher.dispatch` gives them. Nothing is sent.
 
     | parameter     | local shape                   | logical tensors of expert `e`      |
@@ -56,6 +57,7 @@ class Experts(DeclaredModule):
         selective: Compute the activation again in backward, in place of keeping it.
     """
 
+    _role = "experts"
     up_weight: nn.Parameter
     down_weight: nn.Parameter
     up_bias: nn.Parameter | None
