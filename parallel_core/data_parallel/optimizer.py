@@ -105,7 +105,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             refusals.check_model(model, census.placements, chosen)
             trained = {parameter for parameter in chosen if parameter.requires_grad}
             placements = [each for each in census.placements if each.held.tensor in trained]
-            refusals.check_experts(placements, mesh)
+            refusals.check_experts(model, placements, mesh)
             refusals.check_optimizer(optimizer_class, placements, shard_state=shard_state)
             buckets = make_buckets(placements, limit=bucket_bytes, sharded=shard_state)
             self._shards = ShardOptimizer(make, self.param_groups, buckets)

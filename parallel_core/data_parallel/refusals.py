@@ -42,8 +42,11 @@ def check_model(model: nn.Module, placements: Sequence[Placement], chosen: Seque
             )
 
 
-def check_experts(trained: Sequence[Placement], mesh: Mesh) -> None:
+def check_experts(model: nn.Module, trained: Sequence[Placement], mesh: Mesh) -> None:
     """The ranks of ep and expert_tp have different tokens, and no reduction joins their experts' gradients."""
+    for part in model.modules():
+        if hasattr(type(part), "_check_mesh"):  # What no record tells: which ranks divide a layer's tokens.
+            part._check_mesh(mesh)  # type: ignore[operator]
     experts = [each.held for each in trained if each.held.sharding.expert]
     # Over expert_tp, a bias may be a copy beside weights that are split.
     for axis, enough in ((mesh.ep, all), (mesh.expert_tp, any)):

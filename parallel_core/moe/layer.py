@@ -14,6 +14,7 @@ from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.differentiable import gather_tokens, scatter_tokens
 from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.group import Group, GroupLike
+from parallel_core.mesh import Mesh
 from parallel_core.moe.dispatcher import TokenDispatcher
 from parallel_core.moe.experts import Experts
 from parallel_core.moe.router import Router, Scores
@@ -226,6 +227,18 @@ class MoE(nn.Module):
                 f"With ep × expert_tp = {spread} and tp = {self.tp_group.size}, DDP treats the wrong ranks' experts "
                 "as copies. Build the model again without it, and use data_parallel.DistributedOptimizer."
             )
+
+    def _check_mesh(self, mesh: Mesh) -> None:
+        """Called by an optimizer, which is the first to see both the layer and its mesh."""
+        for name, given, axis, harm in (
+            ("tp", self.tp_group, mesh.tp, "its gradients would be wrong"),
+            ("cp", self.router.cp_group, mesh.cp, "its balance loss would see only parts of the sequences"),
+        ):
+            if given.size != axis.size and (name == "tp" or self.router.balance_loss):
+                raise LayoutError(
+                    f"The mesh has {name}={axis.size}, but an MoE's {name}_group has {given.size} rank(s), so "
+                    f"{harm}. Build it with {name}_group=mesh.{name}."
+                )
 
     def _rows_as_sequences(self, x: Tensor) -> tuple[Tensor, int]:
         if not self.batch_first:

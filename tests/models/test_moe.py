@@ -158,6 +158,14 @@ def test_the_gradient_norm_does_not_depend_on_placement(make_mesh):
     assert data_parallel.grad_norm(layer, mesh=mesh) == 13
 
 
+@pytest.mark.world(2)
+@pytest.mark.parametrize("axis", ["tp", "cp"])
+def test_the_optimizer_refuses_a_layer_that_was_not_told_of_an_axis(make_mesh, axis):
+    mesh = make_mesh(ep=2, **{axis: 2})
+    with pytest.raises(pc.LayoutError, match=f"{axis}_group=mesh.{axis}"):
+        data_parallel.DistributedOptimizer(moe.MoE(4, 8, 2, 1, group=mesh.ep), torch.optim.SGD, mesh=mesh)
+
+
 def test_recompute_keeps_less():
     def kept(mode):
         model = build(replace(SPARSE, moe=replace(EXPERTS, ffn_hidden=200)), recompute=mode)
