@@ -24,8 +24,8 @@ _warm: WeakSet[Any] = WeakSet()
 
 
 def warm_up(group: Group, device: torch.device) -> None:
-    """Collective. Call it before a group's first `exchange`, which under NCCL would need all its ranks."""
-    if group.size > 1:
+    """Collective the first time. Call it before an `exchange`: under NCCL a group's first needs all its ranks."""
+    if group.size > 1 and group.process_group not in _warm:
         all_reduce(torch.zeros(1, device=device), group).wait()
         _warm.add(group.process_group)
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -18,8 +17,6 @@ from parallel_core.context_parallel import flash
 from parallel_core.context_parallel.blocks import Block, Visibility, checked
 from parallel_core.context_parallel.explicit import Explicit
 from parallel_core.context_parallel.split import Split
-
-_rings: WeakSet[Any] = WeakSet()
 
 
 def ring_attention(
@@ -95,9 +92,7 @@ class Ring:
     def forward(self, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and each query's log-sum-exp."""
         group, wide = self.visibility.split.group, torch.promote_types(q.dtype, torch.float32)
-        if group.size > 1 and group.process_group not in _rings:
-            warm_up(group, q.device)
-            _rings.add(group.process_group)
+        warm_up(group, q.device)
         out, lse = q.new_zeros(q.shape, dtype=wide), q.new_full(q.shape[:2], -torch.inf, dtype=wide)
         for step in range(group.size):
             sends, receives = self._pass_on(kv, step)
