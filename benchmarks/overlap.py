@@ -3,7 +3,8 @@
 The link is slowed inside these processes. It carries one operation at a time, for a time in proportion to
 the bytes that this rank sends, and `wait()` sleeps until then. The bytes still travel, over the real link. The
 share hidden is (whole - ring) / (whole - matmul alone). One chunk's matmul has no transfer beside it, so with
-n ranks a ring hides at most (n - 1) / n of a transfer that is as long as the matmul.
+n ranks a ring hides at most (n - 1) / n of a transfer that is as long as the matmul; two ranks send halves,
+and hide at most 3/4.
 """
 
 from __future__ import annotations
@@ -64,25 +65,19 @@ def time_pattern(bench: Bench, mesh: pc.Mesh, name: str, *, tokens: int, hidden:
     matmul = bench.time(f"{title}, to set the link", {"matmul": floor}, repeats=9).median("matmul")
     sent = (ranks - 1) * (tokens // ranks) * hidden * x.itemsize
 
-    def on_link(layer: torch.nn.Module, seconds: float) -> Callable[[], None]:
+    def on_link(layer: torch.nn.Module) -> Callable[[], None]:
         def run() -> None:
-            with slowed(seconds / sent):
+            with slowed(matmul / sent):
                 layer(x)
                 synchronize(mesh.device)
 
         return run
 
-    # First a transfer as long as the whole matmul, then one as long as the part that it can hide behind.
-    for label, share in (("the whole matmul", 1.0), ("all chunks but one", 1 - 1 / ranks)):
-        contenders = {"ring": on_link(ring, share * matmul), "whole": on_link(whole, share * matmul)}
-        timing = bench.time(
-            f"{title}; the transfer takes {1e3 * share * matmul:.1f} ms, as {label}",
-            contenders | {"matmul alone": floor},
-            repeats=21,
-        )
-        seconds = zip(*(timing.seconds[each] for each in ("whole", "ring", "matmul alone")), strict=True)
-        hidden_share = statistics.median((a - b) / (a - alone) for a, b, alone in seconds)
-        bench.target(f"{name}, a transfer as long as {label}: share hidden", hidden_share, at_least=0.5)
+    contenders = {"ring": on_link(ring), "whole": on_link(whole), "matmul alone": floor}
+    timing = bench.time(f"{title}; the transfer takes {1e3 * matmul:.1f} ms", contenders, repeats=21)
+    seconds = zip(*(timing.seconds[each] for each in ("whole", "ring", "matmul alone")), strict=True)
+    hidden_share = statistics.median((a - b) / (a - alone) for a, b, alone in seconds)
+    bench.target(f"{name}: share of the transfer hidden", hidden_share, at_least=0.5)
 
 
 def main() -> None:

@@ -68,9 +68,8 @@ class _Column(torch.autograd.Function):
         if not overlap.gather:
             return products.output(products.factor(whole.wait(), "input", rows=True), matrix, bias)
         out = x.new_empty(group.size * x.shape[0], weight.shape[0])
-        places = ring.chunks(out, group)
-        for owner, chunk in ring.gathering(x, group):
-            products.output(products.factor(chunk, "input", rows=True), matrix, bias, places[owner])
+        for place, chunk in ring.gathering(x, group):
+            products.output(products.factor(chunk, "input", rows=True), matrix, bias, out[place])
         return out
 
     @staticmethod
@@ -99,14 +98,11 @@ class _Column(torch.autograd.Function):
         if for_input:
             matrix = products.factor(weight.to(grad.dtype), "weight", columns=True)
             if overlap.scatter:
-                parts = ring.chunks(grad, group)
-                summed = ring.scattered_sum(
-                    lambda owner: products.input_grad(
-                        products.factor(parts[owner], "grad", rows=True), matrix
-                    ),
-                    group,
-                )
-                grad_x = done(summed)
+
+                def product(place: slice, _: bool) -> Tensor:
+                    return products.input_grad(products.factor(grad[place], "grad", rows=True), matrix)
+
+                grad_x = done(ring.scattered_sum(product, grad.shape[0], group))
             else:
                 reduce = reduce_scatter if sequence_parallel else all_reduce
                 grad_x = reduce(products.input_grad(left, matrix), group)
@@ -114,9 +110,8 @@ class _Column(torch.autograd.Function):
         def weight_grad(into: Tensor | None) -> Tensor:
             if not in_ring:
                 return _weight_grad(products, grad, right, (inputs or gather()).wait(), into)
-            parts = ring.chunks(grad, group)
-            for owner, chunk in ring.gathering(x, group):
-                into = total = _weight_grad(products, parts[owner], None, chunk, into)
+            for place, chunk in ring.gathering(x, group):
+                into = total = _weight_grad(products, grad[place], None, chunk, into)
             return total
 
         if token is not None:
@@ -150,8 +145,7 @@ class _Row(torch.autograd.Function):
             return products.output(products.factor(rows, "input", rows=True), matrix, added)
 
         if overlap.scatter:
-            parts = ring.chunks(x, group)
-            return ring.scattered_sum(lambda owner: product(parts[owner], owner == group.rank), group)
+            return ring.scattered_sum(lambda place, mine: product(x[place], mine), x.shape[0], group)
         return (reduce_scatter if sequence_parallel else all_reduce)(
             product(x, group.rank == 0), group
         ).wait()
@@ -168,9 +162,8 @@ class _Row(torch.autograd.Function):
         if in_ring:
             local, grad = grad, grad.new_empty(group.size * grad.shape[0], grad.shape[1])
             grad_x = grad.new_empty(grad.shape[0], weight.shape[1])
-            places = ring.chunks(grad_x, group)
-            for owner, chunk in ring.gathering(local, group, grad):
-                products.input_grad(products.factor(chunk, "grad", rows=True), matrix, places[owner])
+            for place, chunk in ring.gathering(local, group, grad):
+                products.input_grad(products.factor(chunk, "grad", rows=True), matrix, grad_x[place])
         else:
             grad = whole.wait()
             left, right = _grad_factors(ctx, grad, for_input, x is not None and token is None)

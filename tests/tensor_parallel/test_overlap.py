@@ -48,14 +48,14 @@ def reference(weights, leading):
 @settings(max_examples=8)
 @given(
     inner=st.sampled_from([7, 1]),
-    leading=st.sampled_from([(12,), (12, 2), (0,)]),
+    leading=st.sampled_from([(3,), (4, 2), (0,), (1,)]),
     bias=st.booleans(),
     frozen=st.sampled_from(["", "input", "weights"]),
 )
 def test_rings_equal_plain_torch(mesh, gather, scatter, inner, leading, bias, frozen):
     layers = pair(mesh.tp, gather, scatter, inner=inner, bias=bias)
     weights = randomize(layers)
-    x, expected, upstream = reference(weights, leading)
+    x, expected, upstream = reference(weights, (leading[0] * mesh.tp.size, *leading[1:]))
     layers.requires_grad_(frozen != "weights")
     local = mine(x, mesh.tp).requires_grad_(frozen != "input")
     out = layers(local)
@@ -99,9 +99,26 @@ def test_each_transfer_is_in_flight_during_a_matmul_and_the_bytes_are_the_same(m
     kinds = [event.kind for event in trace.events]
     starts = [at for at, kind in enumerate(kinds) if kind == "exchange"]
     assert set(kinds) == {"exchange", "matmul", "wait"}
-    assert len(starts) == 5 * (mesh.tp.size - 1)
-    assert all(kinds[at : at + 3] == ["exchange", "matmul", "wait"] for at in starts)
+    assert len(starts) == 5 * max(mesh.tp.size - 1, 2)  # Two ranks send halves.
+    ends = {event.handle: at for at, event in enumerate(trace.events) if event.kind == "wait"}
+    assert all("matmul" in kinds[at : ends[trace.events[at].handle]] for at in starts)
     assert trace.bytes_sent() == plain.bytes_sent()
+
+
+@pytest.mark.world(2, 3)
+def test_at_most_a_third_of_the_rows_are_multiplied_with_nothing_in_flight(mesh, monkeypatch):
+    layers, x, exposed = pair(mesh.tp), torch.randn(4, 5, dtype=torch.float64), []
+    output = matmul.output
+
+    def noted(rows, *others):
+        if 2 * sum(event.kind == "wait" for event in trace.events) == len(trace.events):
+            exposed.append(len(rows))
+        return output(rows, *others)
+
+    monkeypatch.setattr(matmul, "output", noted)
+    with comm.trace() as trace:
+        layers(x)
+    assert exposed == [{2: 2, 3: 4}[mesh.tp.size]] * 2
 
 
 @pytest.mark.world(2)
