@@ -5,6 +5,7 @@ from __future__ import annotations
 from parallel_core.data.objective import IGNORED, Objective, Sample, layout, row
 from parallel_core.data.token_file import TokenFile
 from parallel_core.data.windows import Piece, Windows
+from parallel_core.errors import ConfigError
 
 
 class CausalLM(Objective):
@@ -25,6 +26,8 @@ class CausalLM(Objective):
         self, tokens: TokenFile, *, length: int, packed: bool = True, isolate: bool = True, pad: int = 0
     ) -> None:
         super().__init__(tokens, length=length, packed=packed, seed=0)
+        if not hasattr(pad, "__index__") or pad < 0:
+            raise ConfigError(f"pad is {pad!r}, but must be a token id. Any will do: masks follow lengths.")
         self._joined, self._pad = packed and not isolate, pad
         self._windows = Windows(tokens, length, packed=packed)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from parallel_core.errors import InputError
+from parallel_core.errors import InputError, require_positive
 
 Arrays = dict[str, np.ndarray]
 _PER_DOCUMENT = ("prefix_lengths", "pair_targets")
@@ -24,8 +25,11 @@ def collate(samples: Sequence[Mapping[str, Any]], *, trim: int | None = None) ->
 
     Args:
         samples: Dicts of arrays or tensors.
-        trim: Cut off the padding that all rows share, leaving a multiple of this many tokens.
+        trim: Cut off the padding that all rows share, leaving a multiple of this many tokens. It cuts the
+            ids, masks, positions, token types and `targets`, and no key of your own.
     """
+    if trim is not None:
+        require_positive(trim=trim)
     return {key: torch.from_numpy(value) for key, value in join(samples, trim).items()}
 
 
@@ -42,7 +46,7 @@ def join(samples: Sequence[Mapping[str, Any]], trim: int | None) -> Arrays:
                 f"One sample has the keys {sorted(samples[0])} and another {sorted(sample)}. Blend only datasets "
                 "of one architecture and packing."
             )
-    columns = {key: [np.asarray(sample[key]) for sample in samples] for key in samples[0]}
+    columns = {key: [_array(key, sample[key]) for sample in samples] for key in samples[0]}
     batch = {key: _joined(key, rows) for key, rows in columns.items() if not key.endswith("cu_seqlens")}
     for prefix in ("", "decoder_"):
         mask, ids, bounds = (f"{prefix}{name}" for name in ("attention_mask", "input_ids", "cu_seqlens"))
@@ -63,6 +67,16 @@ def join(samples: Sequence[Mapping[str, Any]], trim: int | None) -> Arrays:
 def emptied(batch: Arrays) -> Arrays:
     """A microbatch of no rows, with the widths of `batch`."""
     return {key: value[:0] for key, value in batch.items() if not key.endswith("cu_seqlens")}
+
+
+def _array(key: str, value: Any) -> np.ndarray:
+    with suppress(TypeError, ValueError, RuntimeError):
+        if (array := np.asarray(value)).dtype.kind in "biuf":
+            return array
+    raise InputError(
+        f"A sample's {key} is {value!r:.60}. Samples hold numbers that NumPy can read, on the CPU: convert it, "
+        "or leave it out."
+    )
 
 
 def _joined(key: str, rows: list[np.ndarray]) -> np.ndarray:

@@ -12,9 +12,9 @@ from typing import Literal, TypeAlias, get_args
 import numpy as np
 
 from parallel_core.data.objective import IGNORED, Objective, Sample, generator, layout, row
-from parallel_core.data.spans import SpanLengths, Spans, check_rate, choose_spans, positions_in
+from parallel_core.data.spans import SpanLengths, Spans, check_rate, check_spans, choose_spans, positions_in
 from parallel_core.data.token_file import TokenFile, check_weights
-from parallel_core.data.vocabulary import Vocabulary
+from parallel_core.data.vocabulary import Vocabulary, check_vocabulary
 from parallel_core.data.windows import Piece, Windows
 from parallel_core.errors import ConfigError, require_choice, require_positive
 
@@ -45,8 +45,7 @@ class Denoiser:
     def __post_init__(self) -> None:
         check_rate(self.rate)
         check_weights([self.weight])
-        if not isinstance(self.spans, SpanLengths | None):
-            raise ConfigError(f"spans is {self.spans!r}. Pass one such as SpanLengths.normal(3), or None.")
+        check_spans(self.spans)
 
     @staticmethod
     def ul2(lengths: Literal["normal", "uniform"] = "normal") -> list[Denoiser]:
@@ -102,12 +101,13 @@ class UL2(Objective):
     ) -> None:
         super().__init__(tokens, length=length, packed=packed, seed=seed)
         require_choice("architecture", architecture, get_args(Architecture))
+        check_vocabulary(vocabulary)
         self.denoisers = tuple(Denoiser.ul2() if denoisers is None else denoisers)
-        if not self.denoisers:
-            raise ConfigError("denoisers is empty. Pass at least one Denoiser.")
+        if not self.denoisers or not all(isinstance(denoiser, Denoiser) for denoiser in self.denoisers):
+            raise ConfigError(f"denoisers is {denoisers!r:.80}. Pass a list of at least one Denoiser.")
         words = any(denoiser.whole_words for denoiser in self.denoisers)
         needed = ["end", "separator", "sentinels", *["word_starts"] * words]
-        self._end, self._separator, *_ = vocabulary.require(type(self).__name__, needed)
+        self._end, self._separator, *_ = vocabulary._require(type(self).__name__, needed)
         self._vocabulary, self._architecture = vocabulary, architecture
         self._two_stacks = architecture == "encoder_decoder"
         self._modes = [_mode_ids(denoiser.mode, vocabulary) for denoiser in self.denoisers]
@@ -162,7 +162,7 @@ class UL2(Objective):
 
     def _build(self, pieces: list[Piece], key: int) -> Sample:
         rng, vocabulary = generator(key), self._vocabulary
-        texts = [vocabulary.checked(self.tokens.read(start, stop)) for start, stop, _ in pieces]
+        texts = [vocabulary._checked(self.tokens.read(start, stop)) for start, stop, _ in pieces]
         texts = [text[:-1] if text[-1] == self._end else text for text in texts]
         if self._two_stacks:
             spare = self.target_length - _LEAST_TARGET * len(texts)

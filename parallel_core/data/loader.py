@@ -31,11 +31,12 @@ class Batch:
 
     Attributes:
         microbatches: This data rank's dicts of model arguments, with `sample_ids`, on the CPU.
-        num_targets: The targets of all ranks, by which to divide the loss. It is 1 if there are none.
+        num_targets: The `targets` of all ranks that are not -100, by which to divide the loss; or 1 if there
+            are none. A sample without that key counts as one target.
         num_tokens: The tokens of all ranks, in an encoder and a decoder together, without padding.
         num_samples: The samples of all ranks.
         step: This step's number, from 1.
-        size_changes: The ramp gives the next step another size. Save a checkpoint after this step.
+        size_changes: The next step has another size, by the ramp or as a short last one. Save a checkpoint now.
     """
 
     microbatches: list[dict[str, Tensor]]
@@ -53,7 +54,8 @@ class Loader:
     can't build its samples, all ranks of the group raise.
 
     A loop goes on from where the last one stopped, or from a loaded state. Once a loop has run to the end, the
-    next starts over, as validation needs. Prefetched batches do not count as done.
+    next repeats the same batches, as validation needs. So train for several epochs with `epochs=`, and not with
+    several loops. Prefetched batches do not count as done.
 
     Args:
         dataset: An objective, a `Blend`, or any indexable collection of dicts of model arguments.
@@ -109,8 +111,8 @@ class Loader:
         check_seed(seed)
         epoch = size_of(dataset)
         self._sampler = Sampler(batch_size, micro_batch_size=micro_batch_size, group=group, stop=0)
-        self._ramp, self._group = self._sampler.ramp, self._sampler.group
-        self._steps, self._samples = steps, samples or epoch * (epochs or 1)
+        self._ramp, self._group = self._sampler._ramp, self._sampler._group
+        self._steps, self._samples = steps and int(steps), int(samples or epoch * (epochs or 1))
         self._unit = 1 if uneven else self._group.size * (micro_batch_size or 1)
         self._order = {"seed": int(seed) if shuffle else None, "dataset": identity_of(dataset)}
         self._batches = DataLoader(
@@ -124,13 +126,13 @@ class Loader:
         self._seek(0, 0)
 
     def __len__(self) -> int:
-        return self.steps_done + self._ramp.steps_between(self.samples_done, self.planned_samples)
+        return self.steps_done + self._ramp._steps_between(self.samples_done, self.planned_samples)
 
     def __iter__(self) -> Iterator[Batch]:
         if self._finished:
             self._seek(0, 0)
         self._warn_of_misfits()
-        self._sampler.start, self._sampler.stop = self.samples_done, self.planned_samples
+        self._sampler._start, self._sampler._stop = self.samples_done, self.planned_samples
         built = iter(self._batches)
         for step in self._sampler:
             if step.samples.start != self.samples_done:
@@ -142,10 +144,10 @@ class Loader:
                 raise LayoutError(self._misfit(size, self.samples_done))
             microbatches, targets, tokens = self._receive(built, step)
             self.samples_done, self.steps_done = step.samples.stop, self.steps_done + 1
-            changes = (
-                self.samples_done < self.planned_samples and self._ramp.size_at(self.samples_done) != size
+            following = min(self._ramp.size_at(self.samples_done), self.planned_samples - self.samples_done)
+            yield Batch(
+                microbatches, max(targets, 1), tokens, size, self.steps_done, following not in (0, size)
             )
-            yield Batch(microbatches, max(targets, 1), tokens, size, self.steps_done, changes)
         self._finished = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -170,7 +172,7 @@ class Loader:
         self.samples_done, self.steps_done, self._finished = samples, steps, False
         self.planned_samples = self._samples
         if self._steps is not None:
-            self.planned_samples = self._ramp.samples_after(max(self._steps - steps, 0), start=samples)
+            self.planned_samples = self._ramp._samples_after(max(self._steps - steps, 0), start=samples)
 
     def _receive(self, built: Iterator[Any], step: Step) -> tuple[list[dict[str, Tensor]], int, int]:
         microbatches, counts, failure = [], [0, 0], None
@@ -178,9 +180,8 @@ class Loader:
             microbatches, counts = next(built)
         except Exception as error:
             failure = error
-        device = "cpu" if "cpu" in self._group._backends or self._group.size == 1 else "cuda"
         digest = xxh32_intdigest(repr((self._order, step.samples)).encode())
-        mine = torch.tensor([*counts, failure is not None, digest], device=device)
+        mine = torch.tensor([*counts, failure is not None, digest], device="cpu")
         targets, tokens, failures, digests = host_list(all_reduce(mine, self._group).wait())
         if digests != digest * self._group.size:
             raise ConfigError(
@@ -194,11 +195,12 @@ class Loader:
         return microbatches, targets, tokens
 
     def _warn_of_misfits(self) -> None:
-        for first, size, _ in self._ramp.stages(self.samples_done, self.planned_samples):
-            if size % self._unit:
-                if first > self.samples_done:
-                    warnings.warn(f"This run will stop early. {self._misfit(size, first)}", stacklevel=3)
-                return
+        for first, full, steps in self._ramp._stages(self.samples_done, self.planned_samples):
+            for start in (first, first + (steps - 1) * full):  # The run's last step may be short.
+                if (size := min(full, self.planned_samples - start)) % self._unit:
+                    if start > self.samples_done:
+                        warnings.warn(f"This run will stop early. {self._misfit(size, start)}", stacklevel=3)
+                    return
 
     def _misfit(self, size: int, samples: int) -> str:
         return (

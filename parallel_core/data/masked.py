@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from parallel_core.data.objective import IGNORED, Objective, Sample, generator, layout, row
-from parallel_core.data.spans import SpanLengths, check_rate, choose_spans, positions_in
+from parallel_core.data.spans import SpanLengths, check_rate, check_spans, choose_spans, positions_in
 from parallel_core.data.token_file import TokenFile
-from parallel_core.data.vocabulary import Vocabulary
+from parallel_core.data.vocabulary import Vocabulary, check_vocabulary
 from parallel_core.data.windows import Piece, Windows
 from parallel_core.errors import ConfigError
 
@@ -51,9 +51,11 @@ class MaskedLM(Objective):
         seed: int = 0,
     ) -> None:
         super().__init__(tokens, length=length, packed=packed, seed=seed)
+        check_vocabulary(vocabulary)
         needed = ["first", "separator", "mask", *["word_starts"] * whole_words]
-        self._first, self._separator, self._mask, *_ = vocabulary.require("MaskedLM", needed)
+        self._first, self._separator, self._mask, *_ = vocabulary._require("MaskedLM", needed)
         check_rate(rate)
+        check_spans(spans)
         if len(replace) != 2 or not (min(replace) >= 0 and sum(replace) <= 1):
             raise ConfigError(f"replace must be two shares that add up to at most 1, but is {replace!r}.")
         overhead = 2 + pairs
@@ -80,7 +82,7 @@ class MaskedLM(Objective):
         targets, types = row([], self.length, IGNORED), np.zeros(self.length, np.int64)
         lengths, orders, at = [], [], 0
         for start, stop, _ in pieces:
-            text = vocabulary.checked(self.tokens.read(start, stop))
+            text = vocabulary._checked(self.tokens.read(start, stop))
             text = text[:-1] if text[-1] in (vocabulary.end, vocabulary.separator) else text
             chosen = positions_in(
                 choose_spans(
@@ -116,7 +118,7 @@ class MaskedLM(Objective):
         """The segments in the order to show them, and the pair's target."""
         if not self._pairs or len(text) < 2:
             return [slice(0, len(text))], IGNORED
-        cuts = [cut - start for cut in self.tokens.sentence_starts(start + 1, start + len(text) - 1)]
+        cuts = [cut - start for cut in self.tokens._sentence_starts(start + 1, start + len(text) - 1)]
         if not cuts:
             starts = self._vocabulary.word_starts
             cuts = (

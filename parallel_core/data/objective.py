@@ -49,7 +49,7 @@ class Objective(Dataset[Sample]):
             self._windows.pieces(index), (self.seed << 128) | (operator.index(epoch) << 64) | index
         )
 
-    def identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, Any]:
         """What a resumed run must find unchanged. It has no path, so the files may move."""
         sizes = {"tokens": self.tokens.num_tokens, "length": int(self.length), "samples": len(self)}
         return {"objective": type(self).__name__, "seed": self.seed, **sizes}

@@ -51,7 +51,7 @@ class Blend(Dataset[Mapping[str, Any]]):
     def __getitem__(self, index: int) -> Mapping[str, Any]:
         return sample_at(self, range(len(self))[index], None)
 
-    def locate(self, position: int) -> tuple[int, int]:
+    def _locate(self, position: int) -> tuple[int, int]:
         """Which dataset gives the sample at `position`, and how many it has given before."""
         low, high = 0, len(self.datasets)
         while high - low > 1:
@@ -67,7 +67,7 @@ class Blend(Dataset[Mapping[str, Any]]):
 def sample_at(dataset: Any, position: int, seed: int | None) -> Mapping[str, Any]:
     """The sample at a position of an endless run through `dataset`, shuffled in each epoch if there is a seed."""
     if isinstance(dataset, Blend):
-        source, position = dataset.locate(position)
+        source, position = dataset._locate(position)
         own_seed = None if seed is None else xxh3_64_intdigest(_BLOCK.pack(source, 0, _ROUNDS), seed)
         return sample_at(dataset.datasets[source], position, own_seed)
     epoch, index = divmod(position, len(dataset))
@@ -102,4 +102,4 @@ def identity_of(dataset: Any) -> dict[str, Any]:
     """What a resumed run must find unchanged, as plain values."""
     if isinstance(dataset, Blend):
         return {"weights": dataset.weights, "datasets": [identity_of(part) for part in dataset.datasets]}
-    return dataset.identity() if isinstance(dataset, Objective) else {"samples": len(dataset)}
+    return dataset._identity() if isinstance(dataset, Objective) else {"samples": len(dataset)}

@@ -49,19 +49,19 @@ class BatchRamp:
         """The size of the step that comes after so many samples."""
         return self._sizes[bisect_right(self._starts, samples) - 1]
 
-    def steps_between(self, start: int, stop: int) -> int:
+    def _steps_between(self, start: int, stop: int) -> int:
         """How many steps lead from `start` samples to `stop`. The last may be short."""
-        return sum(steps for _, _, steps in self.stages(start, stop))
+        return sum(steps for _, _, steps in self._stages(start, stop))
 
-    def samples_after(self, steps: int, *, start: int = 0) -> int:
+    def _samples_after(self, steps: int, *, start: int = 0) -> int:
         """The samples done after so many more steps."""
-        for first, size, count in self.stages(start, start + (steps + 1) * max(self._sizes)):
+        for first, size, count in self._stages(start, start + (steps + 1) * max(self._sizes)):
             if steps <= count:
                 return first + steps * size
             steps -= count
         return start
 
-    def stages(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    def _stages(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """The first sample, the size and the number of steps of each stage from `start` samples to `stop`."""
         while start < stop:
             stage = bisect_right(self._starts, start)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch.utils import data
 
 from parallel_core.data.ramp import BatchRamp
-from parallel_core.errors import require_positive
+from parallel_core.errors import ConfigError, require_positive
 from parallel_core.group import Group, GroupLike
 from parallel_core.partition import split_ranges
 
@@ -34,8 +34,8 @@ class Sampler(data.Sampler[Step]):
 
     Args:
         batch_size: The samples of a step over all ranks, or a `BatchRamp`.
-        micro_batch_size: The most samples in a microbatch; by default, all of this rank's.
         group: The data ranks: `mesh.dp`.
+        micro_batch_size: The most samples in a microbatch; by default, all of this rank's.
         start: The first sample id.
         stop: The id to stop before. The last step may be short.
     """
@@ -44,8 +44,8 @@ class Sampler(data.Sampler[Step]):
         self,
         batch_size: int | BatchRamp,
         *,
-        micro_batch_size: int | None = None,
         group: GroupLike,
+        micro_batch_size: int | None = None,
         start: int = 0,
         stop: int,
     ) -> None:
@@ -53,20 +53,22 @@ class Sampler(data.Sampler[Step]):
             require_positive(batch_size=batch_size)
         if micro_batch_size is not None:
             require_positive(micro_batch_size=micro_batch_size)
-        self.ramp = batch_size if isinstance(batch_size, BatchRamp) else BatchRamp({0: batch_size})
-        self.micro_batch_size, self.group = micro_batch_size, Group.of(group)
-        self.start, self.stop = start, stop
+        if not all(hasattr(end, "__index__") and end >= 0 for end in (start, stop)):
+            raise ConfigError(f"start and stop are counts of samples, but are {start!r} and {stop!r}.")
+        self._ramp = batch_size if isinstance(batch_size, BatchRamp) else BatchRamp({0: batch_size})
+        self._micro_batch_size, self._group = micro_batch_size, Group.of(group)
+        self._start, self._stop = start, stop
 
     def __len__(self) -> int:
-        return self.ramp.steps_between(self.start, self.stop)
+        return self._ramp._steps_between(self._start, self._stop)
 
     def __iter__(self) -> Iterator[Step]:
-        for first, size, steps in self.ramp.stages(self.start, self.stop):
+        for first, size, steps in self._ramp._stages(self._start, self._stop):
             for start in range(first, first + steps * size, size):
-                yield self._divide(range(start, min(start + size, self.stop)))
+                yield self._divide(range(start, min(start + size, self._stop)))
 
     def _divide(self, samples: range) -> Step:
-        shares = split_ranges(len(samples), self.group.size)
-        count = -(-len(shares[0]) // (self.micro_batch_size or len(samples)))
-        mine = samples[shares[self.group.rank].start : shares[self.group.rank].stop]
+        shares = split_ranges(len(samples), self._group.size)
+        count = -(-len(shares[0]) // (self._micro_batch_size or len(samples)))
+        mine = samples[shares[self._group.rank].start : shares[self._group.rank].stop]
         return Step(samples, tuple(mine[part.start : part.stop] for part in split_ranges(len(mine), count)))

@@ -65,7 +65,7 @@ class SpanLengths:
         require_positive(longest=longest)
         return SpanLengths(1 / np.arange(1, longest + 1))
 
-    def partition(self, total: int, most: int, rng: np.random.Generator) -> np.ndarray:
+    def _partition(self, total: int, most: int, rng: np.random.Generator) -> np.ndarray:
         """The running sums of at most `most` lengths that add up to `total`."""
         draws = rng.random(total + 1)
         ends = self._edges.searchsorted(draws[:total], "right").cumsum()
@@ -122,7 +122,7 @@ def choose_spans(
         starts, stops = np.array([units - hidden]), np.array([units])
     else:
         slots = units - hidden + 1
-        ends = lengths.partition(hidden, min(most, slots), rng)
+        ends = lengths._partition(hidden, min(most, slots), rng)
         starts = rng.random(slots).argpartition(len(ends) - 1)[: len(ends)]
         starts.sort()
         stops = starts + ends
@@ -148,6 +148,11 @@ def positions_in(spans: Spans) -> np.ndarray:
 def check_rate(rate: float) -> None:
     if not isinstance(rate, int | float) or not 0 < rate < 1:
         raise ConfigError(f"rate must be between 0 and 1, such as 0.15, but is {rate!r}.")
+
+
+def check_spans(spans: object) -> None:
+    if not isinstance(spans, SpanLengths | None):
+        raise ConfigError(f"spans is {spans!r}. Pass one such as SpanLengths.normal(3), or None.")
 
 
 def _bin_edges(mean: float) -> np.ndarray:

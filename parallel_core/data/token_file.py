@@ -32,7 +32,7 @@ _REMEDY = "Copy or write both files again."
 
 def paths_of(prefix: str | os.PathLike[str]) -> tuple[Path, Path]:
     """The `.bin` and the `.idx`, from their common prefix or the name of either."""
-    name = os.fspath(prefix)
+    name = os.path.expanduser(prefix)
     if name.endswith((".bin", ".idx")) and not os.path.exists(f"{name}.idx"):
         name = name[:-4]
     return Path(f"{name}.bin"), Path(f"{name}.idx")
@@ -93,13 +93,13 @@ class TokenFile:
         sentence = self._sentences[_within(index, len(self), "sentences")]
         start, stop = self._position(sentence), self._position(sentence + 1)
         if start < 0 or stop - start != self._lengths[sentence]:
-            raise self.damaged(f"sentence {sentence}")
+            raise self._damaged(f"sentence {sentence}")
         return self.read(start - self._origin, stop - self._origin)
 
     def document(self, index: int) -> np.ndarray:
         """All the tokens of one document."""
         index = _within(index, self.num_documents, "documents")
-        return self.read(self.document_start(index), self.document_start(index + 1))
+        return self.read(self._document_start(index), self._document_start(index + 1))
 
     def sentences(self, document: int) -> range:
         """The indices of a document's sentences."""
@@ -115,11 +115,11 @@ class TokenFile:
             )
         return self._tokens[self._origin + start : self._origin + stop]
 
-    def document_start(self, index: int) -> int:
+    def _document_start(self, index: int) -> int:
         """How many tokens come before a document. `num_documents` gives the end."""
         return self._position(self._firsts[self._documents.start + index]) - self._origin
 
-    def sentence_starts(self, start: int, stop: int) -> list[int]:
+    def _sentence_starts(self, start: int, stop: int) -> list[int]:
         """The positions from `start` to `stop`, both included, at which a sentence begins."""
         width, origin, span = self.dtype.itemsize, self._origin, self._sentences
         low = bisect_left(self._offsets, (origin + start) * width, span.start, span.stop)
@@ -149,9 +149,9 @@ class TokenFile:
         for first in range(0, len(self._firsts), _VERIFY_CHUNK):
             falls = np.diff(np.asarray(self._firsts[first : first + _VERIFY_CHUNK + 1])) < 0
             if falls.any():
-                raise self.damaged(f"document {first + falls.argmax()}")
+                raise self._damaged(f"document {first + falls.argmax()}")
 
-    def damaged(self, where: str) -> InputError:
+    def _damaged(self, where: str) -> InputError:
         return InputError(f"{self._idx} is damaged at {where}: its entries contradict each other. {_REMEDY}")
 
     def __repr__(self) -> str:
@@ -184,7 +184,7 @@ class TokenFile:
         if 0 <= sentence < len(self._offsets):
             return self._offsets[sentence] // self.dtype.itemsize
         if sentence != len(self._offsets):
-            raise self.damaged(f"a document that starts at sentence {sentence}")
+            raise self._damaged(f"a document that starts at sentence {sentence}")
         return len(self._tokens)
 
     def _read_header(self, index: memoryview) -> tuple[np.dtype, int, int]:
@@ -206,7 +206,7 @@ class TokenFile:
         offsets = np.append(np.asarray(self._offsets[first : stop + 1]), self._tokens.nbytes)
         wrong = (np.diff(offsets)[: len(lengths)] != lengths * self.dtype.itemsize) | (lengths < 0)
         if wrong.any() or self._offsets[0]:
-            raise self.damaged(f"sentence {first + wrong.argmax()}")
+            raise self._damaged(f"sentence {first + wrong.argmax()}")
 
 
 def check_weights(weights: Sequence[float]) -> None:

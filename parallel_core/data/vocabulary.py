@@ -122,7 +122,7 @@ class Vocabulary:
         special = [*added, *unknown, *getattr(tokenizer, "all_special_ids", ()), *given.pop("special", ())]
         return Vocabulary(size, special=special, **(found | given))
 
-    def require(self, objective: str, roles: Sequence[str]) -> list[Any]:
+    def _require(self, objective: str, roles: Sequence[str]) -> list[Any]:
         """The attributes of these names, or `ConfigError` if any is unknown."""
         if missing := [
             role for role in roles if getattr(self, role) is None or not np.size(getattr(self, role))
@@ -137,7 +137,7 @@ class Vocabulary:
             )
         return [getattr(self, role) for role in roles]
 
-    def checked(self, text: np.ndarray) -> np.ndarray:
+    def _checked(self, text: np.ndarray) -> np.ndarray:
         """`text` as int64, or `InputError` if an id is not of this vocabulary."""
         ids = text.astype(np.int64)
         as_unsigned = ids.view(np.uint64)
@@ -147,6 +147,14 @@ class Vocabulary:
                 "tokenizer that the corpus was written with."
             )
         return ids
+
+
+def check_vocabulary(vocabulary: object) -> None:
+    if not isinstance(vocabulary, Vocabulary):
+        raise ConfigError(
+            f"vocabulary is a {type(vocabulary).__name__}. Pass a Vocabulary, such as "
+            "Vocabulary.from_tokenizer(tokenizer)."
+        )
 
 
 def _word_starts(ids: Mapping[str, int], size: int, model: Any) -> np.ndarray | None:

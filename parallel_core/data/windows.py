@@ -54,7 +54,7 @@ class Windows:
         return [piece for piece in moved if piece[0] < piece[1]] or [self._following(cuts[0][0])]
 
     def _coordinate(self, document: int) -> int:
-        start = self._file.document_start(document)
+        start = self._file._document_start(document)
         # Packed, it counts tokens and overheads. Otherwise it counts samples: one for each document, and one
         # more for each multiple of the size that falls inside it.
         return (
@@ -62,9 +62,9 @@ class Windows:
         )
 
     def _bounds(self, document: int) -> tuple[int, int]:
-        start, end = self._file.document_start(document), self._file.document_start(document + 1)
+        start, end = self._file._document_start(document), self._file._document_start(document + 1)
         if not 0 <= start <= end <= self._file.num_tokens:
-            raise self._file.damaged(f"document {document}")
+            raise self._file._damaged(f"document {document}")
         return start, end
 
     def _one(self, index: int) -> Piece:
@@ -85,14 +85,14 @@ class Windows:
 
     def _following(self, position: int) -> Piece:
         position %= self._file.num_tokens
-        _, end = self._bounds(bisect_right(self._documents, position, key=self._file.document_start) - 1)
+        _, end = self._bounds(bisect_right(self._documents, position, key=self._file._document_start) - 1)
         return position, min(end, position + self._size), end
 
     def _moved(self, cut: int) -> int:
         if not self._margin:
             return cut
         earliest = max(cut - self._margin, 0)
-        if sentences := self._file.sentence_starts(earliest, cut):
+        if sentences := self._file._sentence_starts(earliest, cut):
             return sentences[-1]
         if self._word_starts is None:
             return cut

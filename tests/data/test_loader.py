@@ -68,7 +68,7 @@ def test_a_validation_loader_starts_over_and_leaves_torchs_generator_alone():
 def test_every_prefix_of_a_blend_keeps_the_weights(weights):
     blend, counts = data.Blend([numbered(1)] * len(weights), weights), np.zeros(len(weights))
     for position in range(300):
-        source, before = blend.locate(position)
+        source, before = blend._locate(position)
         assert before == counts[source]
         counts[source] += 1
         assert np.abs(counts - (position + 1) * np.array(weights) / sum(weights)).max() <= 1.5
@@ -115,6 +115,32 @@ def test_a_size_that_will_not_fit_is_announced_before_it_raises(workers):
     resumed = data.Loader(numbered(30), micro_batch_size=3, **options)
     resumed.load_state_dict(loader.state_dict())
     assert [min(rows(batch)) for batch in resumed] == [8, 14]
+
+
+def test_a_short_last_step_that_will_not_fit_is_announced_too():
+    batches = iter(data.Loader(numbered(9), group=None, batch_size=4, micro_batch_size=2, uneven=False))
+    with pytest.warns(UserWarning, match="will stop early. After 8 samples the batch has 1"):
+        assert [batch.size_changes for batch in islice(batches, 2)] == [False, True]
+    with pytest.raises(pc.LayoutError, match="After 8 samples"):
+        next(batches)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda file: data.CausalLM(file, length=8, pad=None), "pad is None"),
+        (lambda file: data.MaskedLM(file, {"a": 0}, length=8), "from_tokenizer"),
+        (lambda file: data.UL2(file, {"a": 0}, length=8), "from_tokenizer"),
+        (lambda file: data.MaskedLM(file, vocabulary(), length=8, spans=3), "spans is 3"),
+        (lambda file: data.UL2(file, vocabulary(), length=8, denoisers=[(3, 0.15)]), "one Denoiser"),
+        (lambda _: data.collate([{"input_ids": [1], "text": "a"}]), "text is 'a'"),
+        (lambda _: data.collate([{"features": torch.ones(1).bfloat16()}]), "features is"),
+        (lambda _: data.Sampler(2, group=None, stop=1e9), "counts of samples"),
+    ],
+)
+def test_a_wrong_argument_is_named(corpus, make, message):
+    with pytest.raises(pc.ParallelCoreError, match=message):
+        make(corpus)
 
 
 @pytest.mark.world(1, 2, 4)
