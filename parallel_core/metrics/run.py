@@ -16,7 +16,7 @@ from torch import Tensor
 
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.errors import CheckpointError, ConfigError, require_positive
-from parallel_core.mesh import Mesh
+from parallel_core.mesh import Mesh, check_mesh
 from parallel_core.metrics.timers import Stopwatch, Timers
 
 Figures = dict[str, Any]
@@ -51,16 +51,18 @@ class RunMetrics:
         timers: Timers | None = None,
         sinks: Iterable[Callable[[Figures], object]] = (),
     ) -> None:
-        self._mesh = mesh or Mesh.single("cuda" if torch.cuda.is_available() else "cpu")
+        self._mesh = check_mesh(mesh or Mesh.single("cuda" if torch.cuda.is_available() else "cpu"))
         self._planned = {"steps": planned_steps, "samples": planned_samples, "tokens": planned_tokens}
         require_positive(**{f"planned_{name}": n for name, n in self._planned.items() if n is not None})
         if peak_flops is not None and not 0 < peak_flops < math.inf:
             raise ConfigError(f"peak_flops is one device's FLOP/s, such as 989e12, but is {peak_flops!r}.")
+        if not isinstance(sinks, Iterable):
+            raise ConfigError(f"sinks is a list of callables, but is {sinks!r}. Put it in brackets.")
         self._peak_flops, self._timers, self._sinks = peak_flops, timers, list(sinks)
         if wrong := [sink for sink in self._sinks if not callable(sink)]:
             raise ConfigError(f"A sink is a callable, such as JsonLinesSink(path), but one is {wrong[0]!r}.")
-        self._watches = {phase: Stopwatch(phase, torch.device("cpu")) for phase in _PHASES}
-        self._watches |= {phase: Stopwatch(phase, self._mesh.device) for phase in ("train", "validation")}
+        self._watches = {phase: Stopwatch(phase, self._mesh.device) for phase in ("train", "validation")}
+        self._watches["checkpoint"] = Stopwatch("checkpoint", torch.device("cpu"))
         self._totals: Counter[str] = Counter()  # Equal on all ranks at all times.
         self._restart()
 

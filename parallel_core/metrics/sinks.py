@@ -22,6 +22,10 @@ class LoggingSink:
     """
 
     def __init__(self, logger: logging.Logger | None = None, *, keys: Sequence[str] | None = None) -> None:
+        if not isinstance(logger, logging.Logger | logging.LoggerAdapter | None) or isinstance(keys, str):
+            raise ConfigError(
+                f"LoggingSink takes a logging.Logger and a list of keys, but got {logger!r} and {keys!r}."
+            )
         self._logger, self._keys = logger or logging.getLogger("parallel_core.metrics"), keys
 
     def __call__(self, figures: Mapping[str, Any]) -> None:
@@ -37,7 +41,7 @@ class JsonLinesSink:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path)
+        self._path = Path(path).expanduser()
 
     def __call__(self, figures: Mapping[str, Any]) -> None:
         line = json.dumps(json.loads(json.dumps(dict(figures), default=str), parse_constant=str))
@@ -62,7 +66,7 @@ class TensorBoardSink:
             raise ConfigError(
                 "TensorBoardSink needs tensorboard. Run: pip install 'parallel-core[tensorboard]'."
             )
-        self._folder = os.fspath(folder)
+        self._folder = os.path.expanduser(folder)
         self._writer: Any = None
 
     def __call__(self, figures: Mapping[str, Any]) -> None:

@@ -89,14 +89,12 @@ class Timers:
     communicate nor wait for the device until `report`. A block that raises is not counted.
 
     Args:
-        level: The highest level that is timed. It may be changed at any time; -1 turns all off.
         group: The ranks that `report` compares, usually `mesh.world`.
+        level: The highest level that is timed. It may be changed at any time; -1 turns all off.
         device: Whose time to take: by default the current GPU's, or the host's where there is none.
     """
 
-    def __init__(
-        self, *, level: int = 0, group: GroupLike = None, device: torch.device | str | None = None
-    ) -> None:
+    def __init__(self, *, group: GroupLike, level: int = 0, device: torch.device | str | None = None) -> None:
         self.level, self._group = level, Group.of(group)
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._watches: dict[str, Stopwatch] = {}

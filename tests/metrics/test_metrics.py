@@ -35,7 +35,7 @@ def clock(monkeypatch):
 
 
 def test_a_disabled_timer_reads_no_clock(clock):
-    timers = metrics.Timers(level=1, device="cpu")
+    timers = metrics.Timers(group=None, level=1, device="cpu")
     clock.spend(timers("fine", level=2), 1)
     assert (clock.reads, timers.report()) == (0, {})
     timers.level = 2
@@ -44,7 +44,7 @@ def test_a_disabled_timer_reads_no_clock(clock):
 
 
 def test_timers_take_real_time_and_refuse_to_nest_under_one_name():
-    timers = metrics.Timers(device="cpu")
+    timers = metrics.Timers(group=None, device="cpu")
     with timers("outer"):
         with pytest.raises(pc.ConfigError, match="already running"), timers("outer"):
             pass
@@ -86,7 +86,7 @@ def test_device_timers_use_events_and_wait_only_in_report(clock, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    timers = metrics.Timers(device="cuda")
+    timers = metrics.Timers(group=None, device="cuda")
     for _ in range(100):
         clock.spend(timers("step"), 2)
     assert (waits, clock.reads) == ([], 0)
@@ -96,7 +96,7 @@ def test_device_timers_use_events_and_wait_only_in_report(clock, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_timer_measures_the_gpu_and_not_the_launch():
-    timers = metrics.Timers(device="cuda")
+    timers = metrics.Timers(group=None, device="cuda")
     with timers("spin"):
         torch.cuda._sleep(200_000_000)
     assert not torch.cuda.current_stream().query()
@@ -200,3 +200,16 @@ def test_tensorboard_shows_a_resumed_run_without_the_lost_steps(tmp_path):
         sink.close()
     events = reader.EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
     assert [(event.step, event.value) for event in events] == [(1, 1.0), (2, 2.0)]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: metrics.RunMetrics(mesh=pc.Group()), "mesh is"),
+        (lambda: metrics.RunMetrics(mesh=None, sinks=print), "brackets"),
+        (lambda: metrics.LoggingSink(keys="loss"), "list of keys"),
+    ],
+)
+def test_a_wrong_argument_is_refused_before_the_run(make, message):
+    with pytest.raises(pc.ParallelCoreError, match=message):
+        make()
