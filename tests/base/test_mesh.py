@@ -145,6 +145,7 @@ def test_a_rank_that_never_arrives_is_an_error_after_the_timeout(mesh):
 
 
 @pytest.mark.world(2)
+@pytest.mark.lenient  # The refused call is never waited for.
 def test_a_closed_mesh_gives_back_its_sockets_and_threads_and_says_so_when_used(mesh):
     def use_and_close():
         brief = pc.init_mesh(tp=2, device="cpu")

@@ -51,7 +51,7 @@ def test_a_job_with_a_killed_worker_restarts_from_its_checkpoint_and_repeats_the
     assert run.returncode == 0, run.stdout
     before, after = map(steps_in, run.stdout.split("resumed from"))
     unbroken, expected = two_nodes
-    assert before == unbroken[:5]
+    assert before in (unbroken[:5], unbroken[:6])  # The surviving rank may finish the sixth step.
     assert after in (
         unbroken[4:],
         unbroken[2:],
