@@ -4,6 +4,8 @@ from parallel_core.models.bert import Bert
 from parallel_core.models.building import build
 from parallel_core.models.config import BertConfig, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
+from parallel_core.models.dry.report import DryRun
+from parallel_core.models.dry.step import dry_run
 from parallel_core.models.generation import Generation, generate
 from parallel_core.models.huggingface.loading import from_pretrained
 from parallel_core.models.huggingface.saving import pretrained_weights, save_pretrained
@@ -18,11 +20,13 @@ __all__ = [
     "BertConfig",
     "Decoder",
     "DecoderConfig",
+    "DryRun",
     "Generation",
     "MoEConfig",
     "ModelOutput",
     "T5Config",
     "build",
+    "dry_run",
     "export_onnx",
     "from_pretrained",
     "generate",

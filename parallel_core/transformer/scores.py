@@ -31,7 +31,7 @@ def fused(
         # The queries of one key/value head become its rows, so that the cache is read once and never repeated.
         stacked = q.reshape(*k.shape[:2], groups, q.shape[3])
         return _attend(stacked, k, v, bias, False, scale, p, step).reshape(q.shape)
-    if groups > 1 and q.is_cuda and (bias is not None or q.element_size() > 2):
+    if groups > 1 and not q.is_cpu and (bias is not None or q.element_size() > 2):
         # Only the flash kernel reads grouped heads, and it takes neither; torch would fall back to scores.
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
     return _attend(q, k, v, bias, causal, scale, p, step)
