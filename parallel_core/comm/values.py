@@ -16,6 +16,8 @@ from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.host_syncs import host_list
 from parallel_core.group import Group
 
+_SHORT = 512  # Bytes. Values of up to this length take one round trip, and longer ones two.
+
 
 def gather_bytes(data: Tensor, group: Group) -> list[Tensor]:
     """Every rank's flat `uint8` tensor, in rank order. Their lengths may differ."""
@@ -26,11 +28,18 @@ def gather_bytes(data: Tensor, group: Group) -> list[Tensor]:
 
 def gather_values(value: Any, group: Group) -> list[Any]:
     """Every rank's value, in rank order, after a trip through JSON."""
-    text = json.dumps(value)
+    text = json.dumps(value).encode()
     if group.size == 1 or "fake" in group._backends.values():  # A simulated job has no other ranks to ask.
         return [json.loads(text) for _ in range(group.size)]
-    data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-    return [json.loads(torch._C.TensorBase.numpy(row).tobytes()) for row in gather_bytes(data, group)]
+    texts = _gather_padded(text if len(text) <= _SHORT else b"#%d" % len(text), _SHORT, group)
+    if lengths := [int(theirs[1:]) for theirs in texts if theirs.startswith(b"#")]:
+        texts = _gather_padded(text, max(lengths), group)
+    return [json.loads(theirs) for theirs in texts]
+
+
+def _gather_padded(text: bytes, length: int, group: Group) -> list[bytes]:
+    data = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
+    return [row.tobytes() for row in torch._C.TensorBase.numpy(all_gather(data[None], group).wait())]
 
 
 @contextmanager

@@ -88,9 +88,10 @@ def test_the_trace_counts_operations_and_bytes(mesh):
     assert trace.count("all_gather", axis="dp") == 0
 
 
-def test_values_of_different_sizes_are_gathered(mesh):
-    gathered = values.gather_values({"text": "é" * mesh.tp.rank}, mesh.tp)
-    assert gathered == [{"text": "é" * rank} for rank in range(mesh.tp.size)]
+@pytest.mark.parametrize("length", [1, 300])  # The longer ones need a second round, but not on rank 0.
+def test_values_of_different_sizes_are_gathered(mesh, length):
+    gathered = values.gather_values({"text": "é" * length * mesh.tp.rank}, mesh.tp)
+    assert gathered == [{"text": "é" * length * rank} for rank in range(mesh.tp.size)]
 
 
 def test_one_ranks_failure_is_raised_on_all(mesh):
