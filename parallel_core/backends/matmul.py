@@ -37,4 +37,15 @@ def weight_grad(grad: Tensor, x: Tensor, into: Tensor | None = None) -> Tensor:
     """The weight's gradient, or `into` with that gradient added."""
     if into is None:
         return grad.t() @ x
-    return into.addmm_(grad.t(), x) if into.dtype == grad.dtype else into.add_(grad.t() @ x)
+    if into.dtype == grad.dtype:
+        return into.addmm_(grad.t(), x)
+    # Only cuBLAS adds a 16-bit product to an fp32 sum with no rounding, temporary or second pass.
+    if (
+        into.is_cuda
+        and into.dtype == torch.float32
+        and torch.version.hip is None
+        and grad.numel()
+        and x.numel()
+    ):
+        return torch.addmm(into, grad.t(), x, out_dtype=into.dtype, out=into)
+    return into.add_(grad.t() @ x)
