@@ -24,8 +24,8 @@ _SLACK = 2.0  # How long after its stamp a send is waited for: at least the long
 class Message(NamedTuple):
     """Activations or gradients between two ranks. Its fields are in the order by which messages are posted.
 
-    Within one stamp, gradients go first because they need no header; and even ranks send first, so that a
-    line of ranks that all pass something on takes two turns, not one turn a rank.
+    Within one stamp, gradients go first because they need no header. Then messages go in the order in which
+    they flow, so that a rank's receive does not queue behind its send, and can run beside its action.
     """
 
     stamp: float
@@ -62,7 +62,7 @@ class Plan:
             for (stage, kind, microbatch), _, end in row:
                 onward = stage + 1 if kind == "F" else stage - 1
                 if kind != "W" and 0 <= onward < len(placement) and placement[onward] != source:
-                    ends = source % 2, source, placement[onward]
+                    ends = stage if kind == "F" else -stage, source, placement[onward]
                     message = Message(end, kind == "F", *ends, min(stage, onward), microbatch)
                     self.messages[source].append(message)
                     self.messages[message.target].append(message)

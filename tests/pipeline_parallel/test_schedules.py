@@ -87,6 +87,16 @@ def test_receives_are_posted_early_and_sends_are_waited_for_late():
     assert words(1).startswith("post0 post1 wait0 1F0 post2 wait1 1F1 ")
 
 
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_middle_rank_receives_the_next_input_while_it_computes(rank):
+    program = Plan(pp.build_schedule("gpipe", ranks=4, microbatches=4)).program(
+        rank, batched=False, headers=False
+    )
+    before = program[: program.index(pp.Action(rank, "F", 1))]
+    posts = [step.messages[0] for step in before if step.kind == "post"]
+    assert [message.microbatch for message in posts if message.target == rank] == [0, 1, 2]
+
+
 def test_broken_communication_is_rejected():
     plan = Plan(pp.build_schedule("1f1b", ranks=2, microbatches=4))
 
