@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from parallel_core.backends import matmul
 from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.host_syncs import host_list
-from parallel_core.errors import ConfigError
+from parallel_core.errors import ConfigError, InputError
 from parallel_core.grad_owners import owner_of
 from parallel_core.group import Group
 
@@ -67,11 +67,24 @@ class WeightGradQueue:
             while self.tasks:
                 self.tasks.popleft()()
 
-    def _put_off(self, weight: Tensor, compute: Compute) -> None:
+    def _put_off(self, weight: Tensor, compute: Compute, reads: Sequence[Tensor] = ()) -> None:
+        versions = [tensor._version for tensor in reads]
+
         def later() -> None:
+            if versions != [tensor._version for tensor in reads]:
+                raise InputError(
+                    f"The input of a linear with a weight of shape {tuple(weight.shape)}, or its output's "
+                    "gradient, was changed in place while the weight's gradient was put off. Copy that tensor "
+                    "before writing to it, or use a schedule that does not split backward."
+                )
             grad = _add_in_place(weight, compute, to_grad=True)
-            if grad is not None:
-                torch.autograd.backward(weight, grad.to(weight.dtype))
+            if grad is None:
+                return
+            grad, hooked = grad.to(weight.dtype), weight._backward_hooks or weight._post_accumulate_grad_hooks
+            if weight.grad is None and grad.stride() == weight.stride() and not hooked:
+                weight.grad = grad  # Autograd would copy a gradient that Python refers to.
+            else:
+                torch.autograd.backward(weight, grad)
 
         self.tasks.append(later)
 
@@ -93,17 +106,19 @@ class Route:
         direct = not torch.compiler.is_compiling() and _is_leaf(weight) and not weight._backward_hooks
         queue = _collecting.get() if direct else None
         self.weight = weight if direct else None
-        self.queue = queue if queue is not None and queue.defer else None
+        # A hook that runs after accumulation would run at the input's gradient too, and find nothing there.
+        defer = queue is not None and queue.defer and not weight._post_accumulate_grad_hooks
+        self.queue = queue if defer else None
         self._to_grad = queue is not None
 
-    def deliver(self, compute: Compute) -> Tensor | None:
-        """Returns what backward must return for the weight."""
+    def deliver(self, compute: Compute, reads: Sequence[Tensor] = ()) -> Tensor | None:
+        """Returns what backward must return for the weight. `reads` must not change before `compute` runs."""
         weight = self.weight
         if weight is None or (not self._to_grad and owner_of(weight) is None) or not accumulates(weight):
             return compute(None)
         if self.queue is None:
             return _add_in_place(weight, compute, to_grad=self._to_grad)
-        self.queue._put_off(weight, compute)
+        self.queue._put_off(weight, compute, reads)
         return None
 
 

@@ -181,6 +181,7 @@ class _GroupedLinear(torch.autograd.Function):
         grad_x: Sequence[Tensor | None] = [None] * ctx.pieces
         if weight is not None:
             grad_x = grouped_matmul.input_grad(grad, weight.to(grad[0].dtype), segments, apart=ctx.pieces > 1)
-        grad_weight = ctx.route.deliver(partial(grouped_matmul.weight_grad, grad, x, segments)) if x else None
+        compute = partial(grouped_matmul.weight_grad, grad, x, segments)
+        grad_weight = ctx.route.deliver(compute, (*grad, *x)) if x else None
         grad_bias = grouped_matmul.bias_grad(grad, segments) if ctx.needs_input_grad[1] else None
         return grad_weight, grad_bias, None, None, None, *grad_x

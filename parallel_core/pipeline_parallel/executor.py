@@ -41,7 +41,7 @@ def execute(
     mail, steps = passes.mailbox, iter(program)
     rank = mail.group.ranks[mail.group.rank]
     for step in steps:
-        with recording.span(step) if recording else nullcontext():
+        with recording._span(step) if recording else nullcontext():
             if isinstance(step, Step):
                 _communicate(step, passes)
             elif not mail.broken:

@@ -28,11 +28,14 @@ def defer_weight_grads(module: M) -> M:
 class DeferringLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         dtype = matmul.compute_dtype(input)
-        if dtype != matmul.compute_dtype(self.weight) or not input.ndim or not self.weight.requires_grad:
+        plain = (
+            input.is_floating_point() and input.ndim and input.layout == torch.strided and not input.is_nested
+        )
+        if dtype != matmul.compute_dtype(self.weight) or not plain or not self.weight.requires_grad:
             return super().forward(input)
-        rows = input.to(dtype).reshape(input.shape[:-1].numel(), input.shape[-1])
-        out = _Linear.apply(rows, self.weight, self.bias, compiled_token(self.weight))
-        return out.view(*input.shape[:-1], self.out_features)
+        rows = input if input.ndim == 2 else input.reshape(input.shape[:-1].numel(), input.shape[-1])
+        out = _Linear.apply(rows.to(dtype), self.weight, self.bias, compiled_token(self.weight))
+        return out if input.ndim == 2 else out.view(*input.shape[:-1], self.out_features)
 
 
 class _Linear(torch.autograd.Function):
@@ -50,4 +53,5 @@ class _Linear(torch.autograd.Function):
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         if token is not None:
             return grad_x, None, grad_bias, put_off_compiled(token, weight, grad, x)
-        return grad_x, ctx.route.deliver(lambda into: matmul.weight_grad(grad, x, into)), grad_bias, None
+        grad_weight = ctx.route.deliver(lambda into: matmul.weight_grad(grad, x, into), (grad, x))
+        return grad_x, grad_weight, grad_bias, None

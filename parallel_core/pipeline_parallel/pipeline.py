@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from parallel_core.comm.collectives import broadcast as broadcast_tensor
 from parallel_core.comm.point_to_point import warm_up
-from parallel_core.errors import ConfigError, InputError, LayoutError
+from parallel_core.errors import ConfigError, InputError
 from parallel_core.grad_owners import hold_grads, release_grads
 from parallel_core.group import Group, GroupLike
-from parallel_core.pipeline_parallel import boundary
+from parallel_core.pipeline_parallel import boundary, refusals
 from parallel_core.pipeline_parallel.agreement import COUNT, agreeing, claim_facts
 from parallel_core.pipeline_parallel.boundary import Layout, Value
 from parallel_core.pipeline_parallel.executor import execute
 from parallel_core.pipeline_parallel.mailbox import Mailbox, Place
-from parallel_core.pipeline_parallel.named import build_schedule, forward_only, placement_of
+from parallel_core.pipeline_parallel.named import build_schedule, forward_only
 from parallel_core.pipeline_parallel.passes import Passes
 from parallel_core.pipeline_parallel.program import Plan, Program
 from parallel_core.pipeline_parallel.recording import Recording
@@ -87,10 +87,15 @@ class Pipeline(nn.Module):
         self._recording: Recording | None = None
         self._started = False
         with agreeing(self._side) as facts:
-            self._placement = _check_stages(stages, schedule, self.group)
+            self._placement = refusals.check_stages(stages, schedule, self.group)
             if isinstance(tied, str) or (tied and not global_names):
                 raise ConfigError(
                     f"tied={tied!r} must be a list of logical names, and needs global_names=True."
+                )
+            if shapes is not None and not callable(shapes):
+                raise ConfigError(
+                    f"shapes must be a function of a stage's id and a microbatch, but is {shapes!r}. Have it "
+                    "return meta tensors like that stage's output."
                 )
             if isinstance(schedule, Schedule):
                 verify(schedule, batched=batched, headers=shapes is None)
@@ -126,9 +131,7 @@ class Pipeline(nn.Module):
             microbatches: The same on every pipeline rank. Each is handed to every stage as it is.
             scale: Usually 1 over the number of targets in the global batch.
         """
-        if not isinstance(scale, Tensor | int | float) or (isinstance(scale, Tensor) and scale.ndim):
-            raise InputError(f"scale must be a number or a scalar tensor, but is {scale!r}.")
-        sums, layouts = self._run(microbatches, scale, share=True)
+        sums, layouts = self._run(microbatches, scale, training=True, share=True)
         metrics = (
             self._share(layouts, sums)[0] if layouts else {"loss": torch.zeros((), device=self._where())}
         )
@@ -142,7 +145,7 @@ class Pipeline(nn.Module):
             broadcast: Give every rank the outputs, which must then be tensors or dicts of tensors. Otherwise
                 ranks that do not hold the last stage get an empty list.
         """
-        outputs, layouts = self._run(microbatches, None, share=broadcast)
+        outputs, layouts = self._run(microbatches, None, training=False, share=broadcast)
         return self._share(layouts, outputs) if broadcast else outputs
 
     @contextmanager
@@ -153,18 +156,22 @@ class Pipeline(nn.Module):
             yield recording
         finally:
             self._recording = None
-        recording.close()
+        recording._close()
 
     def extra_repr(self) -> str:
         return f"schedule={self.schedule!r}, group={self.group}"
 
     def _run(
-        self, given: Iterable[Any], scale: float | Tensor | None, *, share: bool
+        self, given: Iterable[Any], scale: float | Tensor | None, *, training: bool, share: bool
     ) -> tuple[list[Any], list[Layout]]:
         """Returns the last stage's results, on its rank; and with `share`, their layouts, on every rank."""
-        training, rank, copies = scale is not None, self.group.rank, self._ties.copies()
+        rank, copies = self.group.rank, self._ties.copies()
         with agreeing(self._side, self._placement) as facts:
-            if isinstance(given, Tensor | Mapping | str):
+            if training:
+                refusals.check_step(scale)
+            if isinstance(given, Tensor | Mapping | str) or not (
+                isinstance(given, Iterable) or hasattr(given, "__getitem__")
+            ):
                 raise InputError(
                     f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one."
                 )
@@ -229,29 +236,6 @@ class Pipeline(nn.Module):
             return tensor.device
         on_gpus = "nccl" in self.group._backends.values()
         return torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device("cpu")
-
-
-def _check_stages(stages: Mapping[int, nn.Module], schedule: str | Schedule, group: Group) -> tuple[int, ...]:
-    """Returns the placement."""
-    if (
-        not isinstance(stages, Mapping)
-        or not stages
-        or not all(isinstance(m, nn.Module) for m in stages.values())
-    ):
-        raise ConfigError("stages must be a dict from stage id to nn.Module, with at least one entry.")
-    placement = placement_of(schedule, group.size, len(stages) if isinstance(schedule, str) else None)
-    mine = [stage for stage, holder in enumerate(placement) if holder == group.rank]
-    if set(stages) != set(mine):
-        raise LayoutError(
-            f"Under {schedule!r}, pipeline rank {group.rank} of {group.size} holds stages {mine}, but it was given "
-            f"{list(stages)}. Build those that stage_ids lists."
-        )
-    if any(isinstance(m, nn.parallel.DistributedDataParallel) for s in stages.values() for m in s.modules()):
-        raise ConfigError(
-            "DistributedDataParallel needs each forward to be followed by its own backward, which a pipeline does "
-            "not do. Use data_parallel.DistributedOptimizer."
-        )
-    return placement
 
 
 @lru_cache(maxsize=16)

@@ -63,13 +63,13 @@ class Recording:
                 Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
     @contextmanager
-    def span(self, step: Action | Step) -> Iterator[None]:
+    def _span(self, step: Action | Step) -> Iterator[None]:
         """Time one step of a program."""
         start = self._now()
         yield
         self._marks.append((step, start, self._now()))
 
-    def close(self) -> None:
+    def _close(self) -> None:
         """Collective. Share the times among the ranks."""
         self._synchronize()
         row = []

@@ -117,7 +117,7 @@ class _Column(torch.autograd.Function):
         if token is not None:
             grad_token = put_off_compiled(token, weight, grad, x, gather=group if sequence_parallel else None)
         elif x is not None:
-            grad_weight = ctx.route.deliver(weight_grad)
+            grad_weight = ctx.route.deliver(weight_grad, (grad, x))
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         grads = None if grad_x is None else grad_x.wait(), grad_weight, grad_bias, grad_token
         return *grads, None, None, None, None
@@ -171,7 +171,9 @@ class _Row(torch.autograd.Function):
         if token is not None:
             grad_token = put_off_compiled(token, weight, grad, x)
         elif x is not None:
-            grad_weight = ctx.route.deliver(lambda into: _weight_grad(products, grad, right, x, into))
+            grad_weight = ctx.route.deliver(
+                lambda into: _weight_grad(products, grad, right, x, into), (grad, x)
+            )
         # Every rank has all the tokens here, so the bias gradient is complete with no reduction.
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         return grad_x, grad_weight, grad_bias, grad_token, None, None, None, None

@@ -129,6 +129,7 @@ def test_what_is_sent(group):
         assert sum(e.bytes_sent for e in trace.events if e.transfers and e.axis == "pp") == sum(
             item.nbytes for item in batch
         )
+        assert trace.count("all_gather") == 2  # The meetings before and after, of one round trip each.
         assert syncs == []
     assert any(len(event.transfers) == 2 for event in trace.events)
 

@@ -65,7 +65,19 @@ def test_ranks_that_disagree_are_named(group):
         pp.Pipeline({0 if odd else group.rank: stages[0]}, group=group)
     with pytest.raises(pc.ParallelCoreError, match="must be a list"):
         pipeline.step(torch.ones(2, 5) if odd else microbatches(2))
+    with pytest.raises(pc.ParallelCoreError, match="scale must be a number"):
+        pipeline.step(microbatches(2), scale=None if odd else 1)
     assert_step_matches(pipeline, stages, microbatches(2))
+
+
+def test_calls_that_can_not_work_say_why():
+    pipeline = pipeline_of(chain(1), pc.Group())
+    with torch.inference_mode(), pytest.raises(pc.InputError, match="no gradients in inference mode"):
+        pipeline.step(microbatches(2))
+    with pytest.raises(pc.InputError, match="must be a list"):
+        pipeline.step(4)
+    with pytest.raises(pc.ConfigError, match="shapes must be a function"):
+        pipeline_of(chain(1), pc.Group(), shapes=(2, 5))
 
 
 @pytest.mark.world(2)

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import parallel_core as pc
 from parallel_core import pipeline_parallel as pp
+from parallel_core import tensor_parallel as tp
 from parallel_core import transformer
 from parallel_core.weight_grads import WeightGradQueue
 from tests.conftest import WORLD
@@ -95,12 +96,46 @@ def test_hooks_see_every_gradient_and_other_modules_compute_both_at_once(schedul
     for weight in (pipeline.stages["0"].linear.weight, stages[0].linear.weight):
         weight.register_hook(lambda grad: 2 * grad)
     pipeline.stages["1"].linear.weight.register_post_accumulate_grad_hook(
-        lambda weight: seen.append(None if weight.grad is None else weight.grad.clone())
+        lambda weight: seen.append(weight.grad.clone())
     )
     pipeline.step(batch)
     sum(through(stages, item) for item in batch).backward()
     assert_same_grads(pipeline, stages)
+    assert len(seen) == len(batch)
     assert_exact(seen[-1], stages[1].linear.weight.grad)
+
+
+def test_a_first_gradient_that_was_put_off_is_not_copied():
+    weight, queue, grad = nn.Parameter(torch.ones(2, 3)), WeightGradQueue(), torch.ones(2, 3)
+    queue._put_off(weight, lambda into: grad)
+    queue.run()
+    assert weight.grad.data_ptr() == grad.data_ptr()
+
+
+def test_a_complex_linear_keeps_its_gradients():
+    expected, x = nn.Linear(3, 3, dtype=torch.complex128), torch.randn(2, 3, dtype=torch.complex128)
+    module = pp.defer_weight_grads(copy.deepcopy(expected))
+    for each in (module, expected):
+        each(each(x)).abs().sum().backward()
+    assert torch.equal(module.weight.grad, expected.weight.grad)
+
+
+@pytest.mark.parametrize("changed", [0, 1], ids=["input", "gradient"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pp.defer_weight_grads(nn.Linear(3, 3)),
+        lambda: tp.ColumnParallelLinear(3, 3, group=None),
+        lambda: tp.RowParallelLinear(3, 3, group=None),
+    ],
+)
+def test_a_write_to_what_a_weight_gradient_waits_for_is_refused(make, changed):
+    layer, queue, tensors = make(), WeightGradQueue(), (torch.ones(2, 3), torch.ones(2, 3))
+    with queue.collecting():
+        layer(tensors[0]).backward(tensors[1])
+    tensors[changed].zero_()
+    with pytest.raises(pc.InputError, match="changed in place while the weight's gradient was put off"):
+        queue.run()
 
 
 @pytest.mark.world(4)
