@@ -38,20 +38,31 @@ def require_max_norm(name: str, value: float) -> None:
         raise ConfigError(f"{name} must be a positive number, but is {value!r}.")
 
 
-def global_norm(pieces: Sequence[Tensor], mesh: Mesh) -> Tensor:
-    """Collective. The norm of all ranks' pieces together, as a float64 scalar on the mesh's device."""
-    squares = [torch.zeros((), device=mesh.device)]
+def global_norm(pieces: Sequence[Tensor], mesh: Mesh, *, copies: Sequence[Tensor] = ()) -> Tensor:
+    """Collective. The norm of all ranks' pieces together, as a float64 scalar on the mesh's device.
+
+    `copies` are counted on another rank, so here they count only if they are not finite.
+    """
+    total = _sum_of_squares(pieces, mesh.device)
+    if copies:
+        uncounted = _sum_of_squares(copies, mesh.device)
+        total += uncounted.masked_fill(uncounted.isfinite(), 0)
+    return all_reduce(total, mesh.world).wait().sqrt()
+
+
+def _sum_of_squares(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
+    squares = [torch.zeros((), device=device)]
     # A CPU's dot product is several times faster than its norm, and a GPU takes many norms in one kernel.
     for piece in pieces:
         if piece.is_cpu:
             flat = piece.reshape(-1).to(torch.promote_types(piece.dtype, torch.float32))
-            squares += [torch.dot(part, part).to(mesh.device) for part in flat.split(_DOT_LENGTH)]
+            squares += [torch.dot(part, part).to(device) for part in flat.split(_DOT_LENGTH)]
     for wide in (True, False):
         some = [p for p in pieces if not p.is_cpu and (p.dtype == torch.float64) == wide]
         if some:
             norms = torch._foreach_norm(some, 2, dtype=torch.float64 if wide else torch.float32)
             squares.append(torch.stack(norms).double().square().sum())
-    return all_reduce(torch.stack([square.double() for square in squares]).sum(), mesh.world).wait().sqrt()
+    return torch.stack([square.double() for square in squares]).sum()
 
 
 def clip_factor(norm: Tensor | float, max_norm: float) -> Tensor | float:
@@ -60,17 +71,24 @@ def clip_factor(norm: Tensor | float, max_norm: float) -> Tensor | float:
 
 
 class CountedShare:
-    """The elements of this rank's share of a bucket that count: no copies, and no padding."""
+    """The elements of this rank's share of a bucket that count: no copies, and no padding.
+
+    Attributes:
+        copies: The share's part of each parameter that has elements which count elsewhere.
+    """
 
     def __init__(self, bucket: Bucket) -> None:
         runs: list[range] = []
         self._masked: list[tuple[Tensor, Tensor]] = []
+        self.copies: list[Tensor] = []
         previous_end = None
         for slot in bucket.slots:
             shape, start = slot.values.shape, slot.start
             views = [(box, box.view(slot.grad)) for box in slot.placement.counted if all(box.size)]
+            mine = bucket.clip(range(start, start + shape.numel()), bucket.share)
+            if mine and len(slot.placement.counted) < len(slot.placement.held.declared.boxes):
+                self.copies.append(bucket.grads[mine.start : mine.stop])
             if not all(view.is_contiguous() for _, view in views):
-                mine = bucket.clip(range(start, start + shape.numel()), bucket.share)
                 mask = torch.zeros_like(slot.grad, dtype=torch.bool)
                 for box, _ in views:
                     box.view(mask).fill_(True)

@@ -26,7 +26,7 @@ from parallel_core.data_parallel.norms import (
 from parallel_core.data_parallel.reduction import Reducer
 from parallel_core.data_parallel.scaling import DynamicLossScale, LossScaler
 from parallel_core.data_parallel.shards import ShardOptimizer, copy_settings
-from parallel_core.data_parallel.slots import Slot
+from parallel_core.data_parallel.slots import Slot, reattach
 from parallel_core.errors import ConfigError, require_positive
 from parallel_core.grad_owners import owner_of
 from parallel_core.mesh import Mesh
@@ -62,6 +62,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     Attributes:
         grad_norm: The last step's global norm, unscaled and before clipping. `None` before the first.
+        max_grad_norm: As given. It may be changed between steps.
         step_skipped: Whether the last step was skipped, on all ranks, because that norm was not finite.
     """
 
@@ -98,6 +99,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         census = Census(model, mesh)
         make = partial(optimizer_class, **options) if callable(optimizer_class) else optimizer_class
         with fail_together(mesh.world):
+            refusals.check_groups(param_groups)
             # A pipeline rank may have nothing to train, and torch accepts an empty group but no empty list.
             groups = list(model.parameters() if param_groups is None else param_groups)
             super().__init__(groups or [{"params": []}], {})  # type: ignore[arg-type]
@@ -105,13 +107,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
             refusals.check_model(model, census.placements, chosen)
             trained = {parameter for parameter in chosen if parameter.requires_grad}
             placements = [each for each in census.placements if each.held.tensor in trained]
+            refusals.check_apart(placements)
             refusals.check_experts(model, placements, mesh)
             refusals.check_optimizer(optimizer_class, placements, shard_state=shard_state)
             buckets = make_buckets(placements, limit=bucket_bytes, sharded=shard_state)
             self._shards = ShardOptimizer(make, self.param_groups, buckets)
             # A function does not say what it makes until it has been called.
-            refusals.check_optimizer(self.optimizer_class, placements, shard_state=shard_state)
+            kind = self.optimizer_class
+            refusals.check_optimizer(kind, placements, shard_state=shard_state)
+            refusals.check_element_wise(kind, make, self.param_groups, placements, shard_state=shard_state)
         census.require_same_on_data_ranks(trained)
+        if not any(gather_values(param_groups is None or bool(chosen), mesh.world)):
+            raise ConfigError(
+                "param_groups is empty on every rank. If it was a generator, it has been used up."
+            )
 
         for parameter in trained:
             if isinstance(earlier := owner_of(parameter), Slot):
@@ -171,7 +180,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 )
         self._reducer.complete()
         pieces = [piece for counted in self._counted for piece in counted.pieces()]
-        self.grad_norm = global_norm(pieces, self._mesh).item() / self.loss_scale
+        copies = [copy for counted in self._counted for copy in counted.copies]
+        self.grad_norm = global_norm(pieces, self._mesh, copies=copies).item() / self.loss_scale
         self.step_skipped = not math.isfinite(self.grad_norm)
         if not self.step_skipped:
             clip = min(1.0, float(clip_factor(self.grad_norm, self.max_grad_norm or math.inf)))
@@ -224,7 +234,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, for the same rank of the same layout. `dist_checkpointing` saves for any layout."""
-        self._catch_up()
+        self._catch_up(saving=True)
         return {**self._shards.state_dict(), "extra": self.extra_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -236,7 +246,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def parameter_states(self) -> dict[Tensor, ParameterState]:
         """For checkpoints: views of this rank's share of each parameter's state."""
-        self._catch_up()
+        self._catch_up(saving=True)
         return {
             parameter: self._shards.parameter_state(slot) for parameter, slot in self._shards.slots.items()
         }
@@ -266,13 +276,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 "This optimizer was closed, or a newer DistributedOptimizer has taken its parameters. Use that one."
             )
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, *, saving: bool = False) -> None:
         """Take in whatever the caller has done to the weights, `param_groups` and `state`."""
         self._require_open()
         self.synchronize()
+        displaced = [slot for slot in self._reducer.slots if slot.is_displaced()]
+        if not saving:  # An average may be swapped in for a save, while the weights to come back stay here.
+            reattach(displaced)
         for bucket in self._buckets:
-            for slot in bucket.slots:
-                slot.require_in_place()
             bucket.refresh_masters()
         copy_settings(self.param_groups, self._shards.inner.param_groups)
         self._shards.adopt(self.state)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from parallel_core.data_parallel.copies import Placement
+from parallel_core.data_parallel.probing import Make, mixes_elements
+from parallel_core.data_parallel.shards import Groups
 from parallel_core.dtensors import is_dtensor
 from parallel_core.errors import ConfigError, LayoutError
 from parallel_core.logical import Held
@@ -39,6 +41,26 @@ def check_model(model: nn.Module, placements: Sequence[Placement], chosen: Seque
         if held.tensor.requires_grad and (held.tensor.is_complex() or held.tensor.element_size() < 2):
             raise ConfigError(
                 f"{held.name} is {held.tensor.dtype}, but only real parameters of 16 bits or more can be trained."
+            )
+
+
+def check_groups(param_groups: object) -> None:
+    if isinstance(param_groups, Tensor | Mapping):
+        raise ConfigError(
+            f"param_groups must be a list of parameters or of dicts, but is a {type(param_groups).__name__}. "
+            "Wrap it in one."
+        )
+
+
+def check_apart(trained: Sequence[Placement]) -> None:
+    """Each parameter moves to a place of its own in a bucket, which would end a tie through memory."""
+    first: dict[tuple[torch.device, int], str] = {}
+    for held in (each.held for each in trained if each.held.tensor.numel() and not each.held.tensor.is_meta):
+        other = first.setdefault((held.tensor.device, held.tensor.data_ptr()), held.name)
+        if other != held.name:
+            raise ConfigError(
+                f"{other} and {held.name} are two parameters in the same memory, as load_state_dict(assign=True) "
+                "leaves tied weights. Assign one Parameter to both modules, or clone one."
             )
 
 
@@ -84,13 +106,28 @@ def check_optimizer(optimizer_class: object, trained: Sequence[Placement], *, sh
             raise ConfigError(
                 f"{name} {_UNSUPPORTED[name]}, so it can't be distributed. Use another optimizer."
             )
-        if name not in _NEED_MATRICES:
-            continue
-        if shard_state:
-            raise ConfigError(f"{name} needs whole matrices, not flat shares. Pass shard_state=False.")
-        for held in (each.held for each in trained):
-            if not _is_whole(held):
-                raise ConfigError(
-                    f"{name} needs whole matrices, but {held.name} is split across ranks. Use tp=1 and ep=1, "
-                    "or an element-wise optimizer such as AdamW."
-                )
+        if name in _NEED_MATRICES:
+            _require_whole(name, trained, shard_state=shard_state)
+
+
+def check_element_wise(
+    kind: type, make: Make, groups: Groups, trained: Sequence[Placement], *, shard_state: bool
+) -> None:
+    """torch's own optimizers are known by name. Any other is tried, if it would see parts of tensors."""
+    if kind.__module__.startswith("torch.optim.") or not trained:
+        return
+    if shard_state or not all(_is_whole(each.held) for each in trained):
+        device = trained[0].held.tensor.device
+        if device.type != "meta" and any(mixes_elements(make, group, device) for group in groups):
+            _require_whole(kind.__name__, trained, shard_state=shard_state)
+
+
+def _require_whole(name: str, trained: Sequence[Placement], *, shard_state: bool) -> None:
+    if shard_state:
+        raise ConfigError(f"{name} needs whole matrices, not flat shares. Pass shard_state=False.")
+    for held in (each.held for each in trained):
+        if not _is_whole(held):
+            raise ConfigError(
+                f"{name} needs whole matrices, but {held.name} is split across ranks. Use tp=1 and ep=1, "
+                "or an element-wise optimizer such as AdamW."
+            )

@@ -16,13 +16,13 @@ from parallel_core.optimizer_state import ParameterState
 Groups = list[dict[str, Any]]
 
 
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def copy_settings(sources: Groups, targets: Groups) -> None:
     for source, target in zip(sources, targets, strict=True):
-        target.update(_settings(source))
+        target.update(settings_of(source))
 
 
 class _Scalars(MutableMapping[str, Any]):
@@ -60,7 +60,7 @@ class ShardOptimizer:
         self.inner = make(
             [
                 {
-                    **_settings(group),
+                    **settings_of(group),
                     "params": [self.slots[p].shard for p in group["params"] if p in self.slots],
                 }
                 for group in groups
@@ -102,7 +102,7 @@ class ShardOptimizer:
     def allocate(self, parameters: Iterable[Tensor]) -> None:
         """Only a step makes an optimizer create its state, so take one and undo it, a bucket at a time."""
         wanted = set(parameters)
-        settings = [_settings(group) for group in self.inner.param_groups]
+        settings = [settings_of(group) for group in self.inner.param_groups]
         self.inner.state.clear()
         # Some optimizers, such as Adagrad, create their state in the constructor.
         self.inner = self._make([dict(group) for group in self.inner.param_groups])

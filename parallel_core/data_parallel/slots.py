@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from parallel_core.data_parallel.copies import Placement
 from parallel_core.data_parallel.markers import Marker
@@ -59,29 +60,35 @@ class Slot:
         self._marker = Marker(self.values)
         self._visible = self.grad.dtype == self.values.dtype and not self.partial_boxes
         self._holds = 0
+        self._hook: RemovableHandle | None = None
         self.final = self.used = False
         self.on_finish: Callable[[Slot], None] = lambda slot: None
         self.close_optimizer: Callable[[], object] = lambda: None
 
     def attach(self) -> None:
         """Move the parameter into the bucket and start to take its gradients."""
+        if self._hook is not None:  # A trip to another dtype or device gives the parameter a new node.
+            self._hook.remove()
         self.values.copy_(self.parameter.detach())
         self.parameter.data = self.values
         # A linear that adds straight into the buffer returns no gradient, but this node runs all the same.
-        # It exists only while someone refers to it.
-        self._node = torch.autograd.graph.get_gradient_edge(self.parameter).node
+        # It exists only while someone refers to it, and outlasts a time in which the parameter is frozen.
+        trained = self.parameter.requires_grad
+        self._node = torch.autograd.graph.get_gradient_edge(self.parameter.requires_grad_()).node
+        self.parameter.requires_grad_(trained)
         self._hook = self._node.register_prehook(self._arrive)
         set_owner(self.parameter, self)
 
     def detach(self) -> None:
         """Hand the parameter back to autograd."""
-        self._hook.remove()
+        if self._hook is not None:
+            self._hook.remove()
         if owner_of(self.parameter) is self:
             set_owner(self.parameter, None)
             self.clear()
 
-    def require_in_place(self) -> None:
-        """Adopt values that were assigned to `parameter.data`, and refuse a parameter that has left."""
+    def is_displaced(self) -> bool:
+        """Whether other values were assigned to `parameter.data`. A parameter that has left is refused."""
         parameter, values = self.parameter, self.values
         if any(owner._parameters.get(name) is not parameter for owner, name in self.placement.held.places):
             change = "was replaced by another Parameter, as load_state_dict(assign=True) does"
@@ -92,11 +99,7 @@ class Slot:
         ):
             change = f"became {parameter.dtype} {tuple(parameter.shape)} on {parameter.device}"
         else:
-            if parameter.data_ptr() != values.data_ptr():
-                # A trip to another dtype or device also gives the parameter a new node.
-                self._hook.remove()
-                self.attach()
-            return
+            return parameter.data_ptr() != values.data_ptr() or not parameter.is_contiguous()
         raise ConfigError(
             f"{self.name} {change} after the optimizer was built. Cast, move and wrap the model first, and "
             "load weights in place."
@@ -227,3 +230,11 @@ class Slot:
                 "the step's last backward pass in that context, and follow it with optimizer.step() or "
                 "optimizer.zero_grad(). With reentrant checkpointing of shared weights, leave the context out."
             )
+
+
+def reattach(slots: Sequence[Slot]) -> None:
+    """Adopt values that were assigned to `parameter.data`. They may be views of the buckets themselves."""
+    for slot in slots:
+        slot.parameter.data = slot.parameter.detach().clone()
+    for slot in slots:
+        slot.attach()

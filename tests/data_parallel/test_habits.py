@@ -121,6 +121,62 @@ def test_the_norm_of_a_full_bucket_keeps_its_digits():
     assert grad_norm(model, mesh=None).item() == pytest.approx(model[0].grad.double().norm().item(), rel=2e-6)
 
 
+def test_weights_may_be_rearranged_through_data():
+    def rearranged(make):
+        torch.manual_seed(0)
+        model = nn.Sequential(*[nn.Linear(5, 5, dtype=torch.float64) for _ in range(3)])
+        optimizer, (a, b, c) = make(model), (layer.weight for layer in model)
+        a.data, b.data, c.data = b.data, a.data, c.data.t()
+        frozen = model[0].bias.requires_grad_(False)
+        frozen.data = torch.ones_like(frozen)
+        train(model, optimizer, None, [0])
+        frozen.requires_grad_()
+        train(model, optimizer, None, [1])
+        return model
+
+    ours = rearranged(lambda model: DistributedOptimizer(model, SGD, mesh=None, lr=0.1))
+    assert_same_weights(ours, rearranged(lambda model: SGD(model.parameters(), lr=0.1)))
+
+
+def test_an_average_swapped_in_for_a_save_leaves_the_trained_weights():
+    (model, ours), (twin, other) = half(), half()
+    train(model, ours, None, [0])
+    kept, model[0].weight.data = model[0].weight.data, torch.zeros_like(model[0].weight)
+    ours.state_dict(), ours.parameter_states()
+    model[0].weight.data = kept
+    train(model, ours, None, [1])
+    train(twin, other, None, [0, 1])
+    assert_same_weights(model, twin)
+
+
+class Custom(torch.optim.Optimizer):
+    def __init__(self, groups, rule):
+        super().__init__(groups, {})
+        self.rule = rule
+
+    def step(self):
+        for weight in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            weight.data -= 1e-3 * self.rule(weight, weight.grad)
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda w, g: g * w.norm() / g.norm(), lambda w, g: g - g.mean(-1, keepdim=True)]
+)
+def test_an_unknown_optimizer_that_is_not_element_wise_is_refused(rule):
+    with pytest.raises(pc.ConfigError, match="Custom needs whole matrices"):
+        DistributedOptimizer(mlp(), Custom, mesh=None, rule=rule)
+    DistributedOptimizer(mlp(), Custom, mesh=None, rule=rule, shard_state=False)
+
+
+@pytest.mark.parametrize("rule", [lambda w, g: g.sign() + w, lambda w, g: g + torch.randn_like(g)])
+def test_an_unknown_element_wise_optimizer_is_accepted(rule):
+    model, state = mlp(), torch.get_rng_state()
+    optimizer = DistributedOptimizer(model, Custom, mesh=None, rule=rule)
+    assert torch.equal(torch.get_rng_state(), state)
+    train(model, optimizer, None, [0])
+    assert not torch.equal(model[0].weight, mlp()[0].weight)
+
+
 def test_a_function_that_makes_a_matrix_optimizer_is_refused_too():
     with pytest.raises(pc.ConfigError, match="Pass shard_state=False"):
         DistributedOptimizer(mlp(), lambda groups: torch.optim.Adafactor(groups), mesh=None)

@@ -213,6 +213,12 @@ def test_state_moves_by_parameter_from_one_process_to_three(make_mesh, shard_sta
         ({"model": mlp().parameters()}, "Pass the model itself"),
         ({"model": mlp().to("meta")}, "meta device"),
         ({"param_groups": [nn.Parameter(torch.ones(2))]}, "no parameter of the model"),
+        ({"param_groups": {"params": []}}, "Wrap it in one"),
+        ({"param_groups": iter(())}, "empty on every rank"),
+        (
+            {"model": nn.ParameterList([nn.Parameter(memory) for memory in [torch.ones(2)] * 2])},
+            "same memory",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_model_is_touched(options, message):

@@ -73,6 +73,16 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(mesh, make_mesh):
     assert optimizer.grad_norm == pytest.approx(2 * (35 * mesh.pp.size) ** 0.5)
 
 
+@pytest.mark.world(2)
+def test_an_overflow_in_a_copy_that_the_norm_leaves_out_skips_the_step_too(mesh):
+    model = mlp(torch.float16)
+    optimizer = DistributedOptimizer(model, AdamW, mesh=mesh)
+    (model[0].weight.float().sum() * (1e6 if mesh.tp.rank else 1)).backward()
+    optimizer.step()
+    assert optimizer.step_skipped
+    testing.assert_copies_equal(model, mesh=mesh)
+
+
 def test_the_dynamic_scale_follows_interval_hysteresis_and_minimum():
     model = mlp(torch.float16)
     rule = DynamicLossScale(initial=8, growth_interval=2, hysteresis=2, minimum=3)
