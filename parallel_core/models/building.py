@@ -9,6 +9,7 @@ import torch
 
 from parallel_core import backends
 from parallel_core import tensor_parallel as tp
+from parallel_core.dropout import seed_dropout
 from parallel_core.errors import ConfigError
 from parallel_core.initialization import initialize
 from parallel_core.mesh import Mesh, check_mesh
@@ -67,7 +68,9 @@ def build(
         model = skeleton(read_config(values)[0], mesh, dtype, options)
         model.special_tokens, model._source_files = special_tokens(values), {"config.json": dict(values)}
     device = torch.device(device or model.mesh.device)
-    if device.type != "meta":
+    if device.type == "meta":
+        seed_dropout(model, seed)  # Weights may come from a file that holds no random streams.
+    else:
         initialize(model, seed=seed, device=device)
     return model
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +18,11 @@ from parallel_core.errors import ConfigError, InputError
 from parallel_core.group import Group
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.output import ModelOutput
+from parallel_core.models.request import Request
 from parallel_core.models.sampling import Sampler
 from parallel_core.models.staged import unwrap
 from parallel_core.models.t5 import T5
-from parallel_core.models.tokens import IGNORED, Decoding
 from parallel_core.randomness import draw_seed
-from parallel_core.transformer.cache import Cache
-from parallel_kernels.checks import check_ids
 
 
 class Generation(NamedTuple):
@@ -54,6 +53,7 @@ def generate(
     eos_token_id: int | Sequence[int] | None = None,
     pad_token_id: int | None = None,
     decoder_input_ids: Tensor | None = None,
+    prefix_lengths: Tensor | None = None,
     log_probs: bool = False,
     token_budget: int | None = None,
 ) -> Any:
@@ -61,6 +61,7 @@ def generate(
 
     As in `transformers`, a decoder returns `[batch, prompt + new]`, and an encoder-decoder its decoder's
     tokens from the start token on. It stops once every row has ended. Dropout is off during the call.
+    Data ranks that share weights, under FSDP2 or expert parallelism, call it together with their own prompts.
 
     Args:
         model: A `Decoder` or a `T5`, also under DDP, FSDP2, `torch.compile` or as its `Pipeline`.
@@ -77,7 +78,9 @@ def generate(
             which batch or data rank it is in.
         eos_token_id: One end token or several; by default the pretrained model's. `[]` never ends a row.
         pad_token_id: Fills a row after its end; by default the model's, or else the first end token.
-        decoder_input_ids: For T5, `[batch, seq]` to continue from; by default the start token.
+        decoder_input_ids: For T5, `[batch, seq]` to continue from, the start token included. By default only that.
+        prefix_lengths: For a decoder that was trained on prefixes, `[batch]`: so many real tokens at the start of
+            each prompt all see each other.
         log_probs: Return a `Generation`, not only the tokens.
         token_budget: Refuse the request if batch × (all input tokens + `max_new_tokens`) is larger.
     """
@@ -87,11 +90,13 @@ def generate(
     sampler, special = Sampler(do_sample, temperature, top_k, top_p), core.special_tokens
     if isinstance(max_new_tokens, bool) or not isinstance(max_new_tokens, int) or max_new_tokens < 0:
         raise ConfigError(f"max_new_tokens must be an integer of at least 0, but is {max_new_tokens!r}.")
-    request = _Request(core, input_ids, attention_mask, decoder_input_ids)
+    request = Request(core, input_ids, attention_mask, decoder_input_ids, prefix_lengths)
     request.check_size(max_new_tokens, token_budget)
     ends = special.get("eos_token_id", []) if eos_token_id is None else eos_token_id
-    ends = [ends] if isinstance(ends, int) else list(ends)
+    ends = _token_list("eos_token_id", ends)
     pad = special.get("pad_token_id", ends[0] if ends else 0) if pad_token_id is None else pad_token_id
+    lockstep = _lockstep_groups(core)
+    _require_same_passes([max_new_tokens, bool(ends), log_probs], lockstep, core._device())
     rows, device = len(request.prompt), request.prompt.device
     samples = torch.arange(rows, device=device) if sample_ids is None else sample_ids.to(device)
     if samples.shape != (rows,) or samples.dtype != torch.int64:
@@ -112,7 +117,7 @@ def generate(
         return found
 
     with _evaluating(core):
-        run, lockstep = _runner(core, finish), _lockstep_groups(core)
+        run = _runner(core, finish)
         end_ids, running = torch.tensor(ends, dtype=torch.int64, device=device), request.real.new_ones(rows)
         found = run(request.first_call(max_new_tokens, log_probs)) if max_new_tokens or log_probs else {}
         if log_probs:
@@ -132,105 +137,12 @@ def generate(
     return Generation(tokens, torch.cat(scores, 1)) if log_probs else tokens
 
 
-class _Request:
-    """The prompts, and the model's arguments for each pass."""
-
-    def __init__(
-        self, model: Decoder | T5, ids: Tensor, mask: Tensor | None, decoder_ids: Tensor | None
-    ) -> None:
-        self.model, device = model, model._device()
-        ids = _checked("input_ids", ids, model.config.vocab_size, device)
-        if mask is not None and mask.shape != ids.shape:
-            raise InputError(f"attention_mask has shape {list(mask.shape)}, but input_ids {list(ids.shape)}.")
-        if mask is not None and not ((mask == 0) | (mask == 1)).all():
-            raise InputError("attention_mask holds 1 at real tokens and 0 elsewhere, nothing else.")
-        mask = None if mask is None or mask.all() else mask.to(device) != 0
-        if mask is not None and not mask.any(1).all():
-            raise InputError("A row of attention_mask is all padding. Every prompt needs at least one token.")
-        self.source: dict[str, Any] = {}
-        if isinstance(model, T5):
-            self.source = {"input_ids": ids, "attention_mask": mask}
-            start = ids.new_full((len(ids), 1), model.special_tokens.get("decoder_start_token_id", 0))
-            given = start if decoder_ids is None else decoder_ids
-            ids, mask = _checked("decoder_input_ids", given, model.config.vocab_size, device), None
-            if len(ids) != len(start):
-                raise InputError(f"input_ids has {len(start)} rows, but decoder_input_ids has {len(ids)}.")
-        elif decoder_ids is not None:
-            raise InputError("decoder_input_ids is for encoder-decoders. Put the whole prompt in input_ids.")
-        self.prompt, self.mask = ids, mask
-        self.real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
-        self.lengths = self.real.sum(1)
-        # For each position, the nearest real token before it; -1 where there is none.
-        index = torch.arange(ids.shape[1], device=device)
-        latest = torch.where(self.real, index, -1).cummax(1).values
-        self.last, self.previous = latest[:, -1], F.pad(latest[:, :-1], (1, 0), value=-1)
-        self.scored = self.real & (self.previous >= 0)
-        self.cache: Cache | None = None
-
-    def check_size(self, new: int, budget: int | None) -> None:
-        total = (
-            self.prompt.numel()
-            + len(self.prompt) * new
-            + (self.source["input_ids"].numel() if self.source else 0)
-        )
-        if budget is not None and total > budget:
-            raise InputError(
-                f"The request takes {total:,} tokens, but token_budget is {budget:,}. Send fewer rows, or lower "
-                "max_new_tokens."
-            )
-        if isinstance(self.model, Decoder) and len(self.prompt):
-            longest, rotary, most = (
-                int(self.lengths.max()),
-                self.model.config.rotary,
-                self.model.config.max_positions,
-            )
-            if rotary is not None and rotary.scaling == "yarn":
-                most = max(most, int(rotary.factor * rotary.original_length))
-            if longest + new > most:
-                raise InputError(
-                    f"A prompt of {longest} tokens and max_new_tokens={new} pass the model's length, {most}. "
-                    "Shorten one of them."
-                )
-
-    def first_call(self, new: int, score: bool) -> dict[str, Any]:
-        if new > 1:
-            real = None if self.mask is None else F.pad(self.mask, (0, new - 1), value=True)
-            self.cache = Cache(self.prompt.shape[1] + new - 1, real)
-        self.fed, self.positions = self.prompt.shape[1], self.lengths[:, None] - 1
-        decoding = Decoding(self.cache, self.lengths, self.last if new else None)
-        arguments = self._arguments(self.prompt, (self.real.cumsum(1) - 1).clamp(min=0), decoding)
-        if self.mask is not None:
-            arguments["attention_mask"] = self.mask
-        if score:
-            # Each real token is the target of the real token before it. The others land in a spare column.
-            slots = self.previous.masked_fill(~self.scored, self.prompt.shape[1])
-            targets = F.pad(torch.full_like(self.prompt, IGNORED), (0, 1)).scatter(1, slots, self.prompt)
-            arguments |= {"targets": targets[:, :-1], "log_probs": True}
-        return arguments
-
-    def align(self, log_probs: Tensor) -> Tensor:
-        """Move each of the prompt's log-probabilities from the position that predicts a token to that token."""
-        return log_probs.gather(1, self.previous.clamp(min=0)).masked_fill(~self.scored, 0)
-
-    def next_call(self, tokens: Tensor) -> dict[str, Any]:
-        if self.cache is not None:
-            self.cache.length += self.fed
-        self.fed, self.positions = 1, self.positions + 1
-        decoding = Decoding(self.cache, self.lengths, torch.zeros_like(self.last))
-        return self._arguments(tokens[:, None], self.positions, decoding)
-
-    def _arguments(self, ids: Tensor, positions: Tensor, decoding: Decoding) -> dict[str, Any]:
-        if self.source:
-            return {**self.source, "decoder_input_ids": ids, "_decoding": decoding}
-        return {"input_ids": ids, "position_ids": positions, "_decoding": decoding}
-
-
-def _checked(name: str, ids: Tensor, vocab_size: int, device: torch.device) -> Tensor:
-    """Every rank checks, since in a pipeline only the first would otherwise notice."""
-    if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.shape[1]:
-        raise InputError(f"{name} must be a [batch, seq] tensor with at least one token in each row.")
-    check_ids(ids, vocab_size, what=name)
-    return ids.to(device, torch.int64)
+def _token_list(name: str, given: Any) -> list[int]:
+    values = given.tolist() if hasattr(given, "tolist") else given
+    values = list(values) if isinstance(values, list | tuple | set | range) else [values]
+    if not all(isinstance(value, Integral) for value in values):
+        raise InputError(f"{name} must be a token's id or a list of ids, but is {given!r}.")
+    return [int(value) for value in values]
 
 
 @contextmanager
@@ -264,6 +176,21 @@ def _lockstep_groups(model: Decoder | T5) -> list[Group]:
     groups = [mesh.world] if mesh.ep.size * mesh.expert_tp.size > 1 else []
     sharded = next((p.device_mesh for p in model.parameters() if hasattr(p, "device_mesh")), None)
     return groups + ([] if sharded is None else [Group(group) for group in sharded.get_all_groups()])
+
+
+def _require_same_passes(options: list[int], groups: list[Group], device: torch.device) -> None:
+    """A rank that planned fewer passes would leave the others waiting for its share of the weights."""
+    if not groups:
+        return
+    mine = torch.tensor(options, dtype=torch.int64, device=device)
+    extremes = torch.stack([mine, -mine])
+    for group in groups:
+        extremes = all_reduce(extremes, group, op="max").wait()
+    if extremes.sum(0).any():
+        raise InputError(
+            "These data ranks share weights, so they must agree on max_new_tokens (they pass from "
+            f"{-int(extremes[1, 0])} to {int(extremes[0, 0])}), on log_probs, and on whether there are end tokens."
+        )
 
 
 def _any(running: Tensor, groups: list[Group]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -49,7 +50,7 @@ def export_onnx(
             with BERT's `token_type_ids` or T5's `decoder_input_ids`. A decoder can also take `position_ids`.
         check: Run the file in onnxruntime, on new inputs of another shape, and compare it with the model.
     """
-    core: Any = unwrap(model)
+    core: Any = unwrap(model, whole=True)
     names = _input_names(core, part, inputs)
     weights = full_state_dict(core)
     device = core._device().type
@@ -153,16 +154,18 @@ def _write(graph: _Graph, path: Path, check: bool) -> None:
     axes = [
         {0: "batch", 1: "decoder_length" if name == "decoder_input_ids" else "length"} for name in graph.names
     ]
-    program = torch.onnx.export(
-        graph,
-        (example,),
-        input_names=graph.names,
-        output_names=list(graph(example)),
-        dynamic_shapes=(axes,),
-        opset_version=_OPSET,
-        dynamo=True,
-        verbose=False,
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "# The axis name")  # Inputs are meant to share their axes.
+        program = torch.onnx.export(
+            graph,
+            (example,),
+            input_names=graph.names,
+            output_names=list(graph(example)),
+            dynamic_shapes=(axes,),
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
         program.save(draft)  # type: ignore[union-attr]

@@ -171,12 +171,27 @@ class StagedModel(nn.Module):
         return {path: self.get_submodule(path) for path in paths}
 
 
-def unwrap(module: nn.Module) -> StagedModel:
-    """The model inside DDP, `torch.compile` or any other wrapper, or behind its `Pipeline`."""
-    for part in module.modules():
-        if isinstance(part, StagedModel | _Stage):
-            return part if isinstance(part, StagedModel) else part.__dict__["model"]
-    raise ConfigError(f"{type(module).__name__} holds no model from models.build or models.from_pretrained.")
+def unwrap(module: nn.Module, *, whole: bool = False) -> StagedModel:
+    """The one model in DDP, `torch.compile`, a `Pipeline` or another wrapper. With `whole`, it has all the weights."""
+    name = type(module).__name__
+    parts = module.modules() if isinstance(module, nn.Module) else ()
+    found = {
+        part.__dict__["model"] if isinstance(part, _Stage) else part
+        for part in parts
+        if isinstance(part, StagedModel | _Stage)
+    }
+    if len(found) != 1:
+        raise ConfigError(
+            f"{name} holds {len(found)} models from models.build or models.from_pretrained. Pass exactly one."
+        )
+    (model,) = found
+    own = set(model.parameters()) if whole else None
+    if own is not None and (extra := [key for key, p in module.named_parameters() if p not in own]):
+        raise ConfigError(
+            f"{name} has {extra[0]}, which is no part of its {type(model).__name__} and would be left out. Pass "
+            "that model alone, or save all of it with dist_checkpointing."
+        )
+    return model
 
 
 class _Stage(nn.Module):

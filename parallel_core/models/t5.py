@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from parallel_core import tensor_parallel as tp
+from parallel_core.backends.matmul import compute_dtype
+from parallel_core.dropout import Dropout
 from parallel_core.errors import InputError
 from parallel_core.models.config import T5Config
 from parallel_core.models.output import ModelOutput, predict
@@ -18,6 +21,10 @@ from parallel_core.models.staged import Carried, StagedModel, Unit
 from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.randomness import Normal
 from parallel_core.transformer import MLP, Attention, Block, Memory, RelativeBias
+from parallel_core.transformer.block import linear_dtype
+
+# Pretrained MLPs give outputs past fp16's largest number, 65,504. This makes room for two million.
+_HEADROOM = 32
 
 
 @dataclass
@@ -147,17 +154,19 @@ class T5(StagedModel):
         if cache is not None and cache.length and index <= config.layers:
             return {"memory": call.source.ids[:0]}  # Each layer has cached what it reads of the encoder.
         if index == 0:
-            return {
-                "memory": dropped(self.embedding(call.source.ids), self.encoder_input_dropout, call.source)
-            }
+            return {"memory": self._embed(call.source, self.encoder_input_dropout)}
         if index <= config.layers:
             return {"memory": self._encode(index - 1, carried["memory"], call.source)}
         if index <= config.layers + config.decoder_layers:
             return self._decode(index - 1 - config.layers, carried, call)
-        hidden = dropped(self.decoder_norm(carried["hidden"]), self.decoder_dropout, call.target)
+        hidden = _leave(carried["hidden"], self.decoder_norm, self.decoder_dropout, call.target)
         hidden = hidden * config.hidden**-0.5 if config.scale_output else hidden
         head = self.embedding if config.tie_embeddings else self.head
         return predict(hidden, head, call.target, vocab_size=config.vocab_size, **self._layout.split)
+
+    def _embed(self, tokens: Tokens, dropout: Dropout) -> Tensor:
+        hidden = dropped(self.embedding(tokens.ids), dropout, tokens)
+        return hidden.float() if hidden.dtype == torch.float16 else hidden  # The residuals outgrow fp16.
 
     def _encode(self, layer: int, hidden: Tensor, source: Tokens) -> Tensor:
         if source.sequences.position_bias is None:
@@ -165,7 +174,7 @@ class T5(StagedModel):
         hidden = self.encoder[str(layer)](hidden, source.sequences)
         if layer < self.config.layers - 1:
             return hidden
-        return dropped(self.encoder_norm(hidden), self.encoder_dropout, source)
+        return _leave(hidden, self.encoder_norm, self.encoder_dropout, source)
 
     def _decode(self, layer: int, carried: Carried, call: _Call) -> Carried:
         target, sequences = call.target, call.target.sequences
@@ -176,14 +185,17 @@ class T5(StagedModel):
             )
             if self.config.cross_attention_bias:
                 call.cross_bias = self.cross_bias(target.longest, call.source.longest, first_query=past)
-        hidden = (
-            carried["hidden"]
-            if layer
-            else dropped(self.embedding(target.ids), self.decoder_input_dropout, target)
-        )
+        hidden = carried["hidden"] if layer else self._embed(target, self.decoder_input_dropout)
         memory = Memory(carried["memory"], call.source.sequences, call.cross_bias)
         hidden = self.decoder[str(layer)](hidden, sequences, memory=memory)
         return {"hidden": hidden} if layer == self.config.decoder_layers - 1 else carried | {"hidden": hidden}
+
+
+def _leave(hidden: Tensor, norm: nn.Module, dropout: Dropout, tokens: Tokens) -> Tensor:
+    """The end of a stack, in the type of the weights."""
+    normed = norm(hidden)
+    autocast = compute_dtype(normed) != normed.dtype
+    return dropped(normed if autocast else normed.to(linear_dtype(norm, normed)), dropout, tokens)
 
 
 def _units(config: T5Config) -> list[Unit]:
@@ -224,9 +236,11 @@ def _block(config: T5Config, parts: Parts, index: int) -> Block:
         "dropout": config.hidden_dropout,
         **weights,
     }
+    mlp = MLP(config.hidden, config.ffn_hidden, bias=False, **options)
+    mlp._headroom = _HEADROOM
     return Block(
         attention(causal=decoding),
-        MLP(config.hidden, config.ffn_hidden, bias=False, **options),
+        mlp,
         cross_attention=attention(cross=True) if decoding else None,
         norm="rms",
         eps=config.norm_eps,

@@ -15,6 +15,7 @@ from parallel_core.dropout import Dropout
 from parallel_core.errors import ConfigError, InputError, require_choice
 from parallel_core.group import Group
 from parallel_core.moe import Experts, MoE, MoEOutput
+from parallel_core.transformer import plain
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.mlp import MLP, is_untouched
 from parallel_core.transformer.sequences import Memory, Sequences
@@ -29,6 +30,16 @@ def make_norm(
     """A norm for the tokens between layers, which ranks divide only under sequence parallelism."""
     require_choice("norm", kind, tuple(_NORMS))
     return _NORMS[kind](hidden, eps, group=group if sequence_parallel else None, **placed)
+
+
+def linear_dtype(norm: nn.Module, normed: Tensor) -> torch.dtype:
+    """The type in which a linear reads a norm's output. A 16-bit model may keep its residual stream in fp32."""
+    dtype, weight = compute_dtype(normed), getattr(norm, "weight", None)
+    return (
+        weight.dtype
+        if dtype == torch.float32 and weight is not None and weight.element_size() == 2
+        else dtype
+    )
 
 
 def whole_tokens(x: Tensor, dropout: Dropout) -> tuple[int, ...]:
@@ -119,7 +130,11 @@ class Block(nn.Module):
         """Apply the layer. `sequences` and `memory` are as for `Attention`."""
         if memory is not None and self.cross_attention is None:
             raise InputError("This block has no cross attention, so it takes no memory.")
+        if memory is None and self.cross_attention is not None:
+            raise InputError("This block has cross attention, so it needs a memory.")
         sequences, keys = sequences or Sequences(), None
+        if not self.training and plain.serves(self, x, sequences, memory):
+            return plain.run(self, x, sequences, memory)
         if self.training and any(isinstance(part, Dropout) and part.active for part in self.modules()):
             site = self.attention_dropout
             keys = sequences._keys_for(site, whole_tokens(x, site), x.device)
@@ -154,9 +169,10 @@ class Block(nn.Module):
                 normed, summed = _add_and_norm(norm, dropouts[index - 1], out, x, mine, selective)
             x = normed if self.post_norm else summed
             # Under autocast, the 16-bit copy is the tensor that the next linear will save.
-            if normed.dtype != compute_dtype(normed):
-                normed = recompute.cheap(selective, _cast, normed)
-            with recompute.rebuilt(selective, normed, partial(_normed, norm), summed):
+            dtype = linear_dtype(norm, normed)
+            if normed.dtype != dtype:
+                normed = recompute.cheap(selective, _cast, normed, dtype)
+            with recompute.rebuilt(selective, normed, partial(_normed, norm, dtype), summed):
                 out = branch(normed)
 
         hidden = out.output if isinstance(out, MoEOutput) else out
@@ -202,9 +218,9 @@ def _add_and_norm(
     return recompute.cheap(selective, norm, summed), summed
 
 
-def _cast(x: Tensor) -> Tensor:
-    return x.to(compute_dtype(x))
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
 
 
-def _normed(norm: nn.Module, x: Tensor) -> Tensor:
-    return _cast(norm(x))
+def _normed(norm: nn.Module, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return norm(x).to(dtype)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
+
+T = TypeVar("T")
 
 
 class Cache:
@@ -18,7 +21,7 @@ class Cache:
 
     def __init__(self, capacity: int, real: Tensor | None) -> None:
         self.capacity, self.real, self.length = capacity, real, 0
-        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._layers: dict[nn.Module, Any] = {}
 
     def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Add `[batch, heads, new, head_dim]` keys and values, and return all so far."""
@@ -31,8 +34,8 @@ class Cache:
         values.narrow(2, self.length, new).copy_(v)
         return keys.narrow(2, 0, self.length + new), values.narrow(2, 0, self.length + new)
 
-    def once(self, layer: nn.Module, project: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        """Keys and values that do not grow: those of cross attention."""
+    def once(self, layer: nn.Module, compute: Callable[[], T]) -> T:
+        """What stays the same at every step, such as the keys and values of cross attention."""
         if layer not in self._layers:
-            self._layers[layer] = project()
+            self._layers[layer] = compute()
         return self._layers[layer]

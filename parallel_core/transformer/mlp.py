@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
 from parallel_core.backends.activation import Activation, activate, inner_unit
+from parallel_core.backends.matmul import compute_dtype
 from parallel_core.dropout import Dropout
 from parallel_core.errors import require_choice, require_positive
 from parallel_core.group import Group, GroupLike
@@ -78,6 +79,8 @@ class MLP(nn.Module):
         self.down = tp.RowParallelLinear(ffn_hidden, hidden, bias, **linear)
         self.dropout = Dropout(dropout, group=group) if dropout else None
         self._first_feature = self.down.local_range.start
+        # T5 sets a power of two: in fp16 its bias-free `down` runs at that fraction, and the result is fp32.
+        self._headroom = 1
 
     def logical_names(self) -> dict[str, str]:
         """Fusing is no part of a name."""
@@ -95,13 +98,20 @@ class MLP(nn.Module):
             tokens = inputs[0].shape[:-1]
             keys = dropout.next_keys(0, math.prod(tokens), x.device).view(tokens)
 
+        shrunk = self._needs_headroom(inputs[0])
+
         def between(up: Tensor, bias: Tensor | None = None) -> Tensor:
             inner = activate(self.activation, self.gated, up, bias)
+            inner = inner / self._headroom if shrunk else inner
             return inner if dropout is None else dropout(inner, keys, first_feature=self._first_feature)
 
         inner = recompute.cheap(self.selective, between, *inputs)
         with recompute.rebuilt(self.selective, inner, between, *inputs):
-            return self.down(inner)
+            out = self.down(inner)
+        return out.float() * self._headroom if shrunk else out
+
+    def _needs_headroom(self, x: Tensor) -> bool:
+        return self._headroom > 1 and compute_dtype(x) == torch.float16
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, gated={self.gated}"

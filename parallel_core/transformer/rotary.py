@@ -72,24 +72,24 @@ class Rotary:
     ) -> tuple[Tensor, ...]:
         """Rotate `[..., heads, head_dim]` queries and keys. `v` passes through, to lie beside them."""
         tokens, width = tuple(q.shape[:-2]), q.shape[-1]
-
-        def derive() -> tuple[Tensor, Tensor, Tensor | None]:
-            positions, gain = sequences._token_positions(tokens, q.device), None
-            lengths = (
-                sequences._token_lengths(tokens, q.device) if self.dynamic_ntk and not training else None
-            )
-            cos, sin = self.tables(positions, width, q.dtype, lengths=lengths)
-            if self.log_n and not training:
-                gain = (
-                    ((positions + 1).double().log() / math.log(self.original_length))
-                    .clamp(min=1)
-                    .to(cos.dtype)
-                )
-            return cos, sin, gain
-
-        cos, sin, gain = sequences._remember((self, training, width, tokens, q.dtype, q.device), derive)
+        cos, sin, gain = sequences._remember(
+            (self, training, width, tokens, q.dtype, q.device),
+            lambda: self._angles(sequences, tokens, width, q, training=training),
+        )
         q, k, v = kernels.rope(q, k, v, cos, sin)
         return q if gain is None else (q * gain[..., None, None]).to(q.dtype), k, v
+
+    def _angles(
+        self, sequences: Sequences, tokens: tuple[int, ...], head_dim: int, like: Tensor, *, training: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each token's cosines and sines, and under `log_n` the factor of its query."""
+        positions = sequences._token_positions(tokens, like.device)
+        lengths = sequences._token_lengths(tokens, like.device) if self.dynamic_ntk and not training else None
+        cos, sin = self.tables(positions, head_dim, like.dtype, lengths=lengths)
+        if not self.log_n or training:
+            return cos, sin, None
+        gain = (positions + 1).double().log() / math.log(self.original_length)
+        return cos, sin, gain.clamp(min=1).to(cos.dtype)
 
     def tables(
         self, positions: Tensor, head_dim: int, dtype: torch.dtype, *, lengths: Tensor | None = None

@@ -54,6 +54,10 @@ def test_kernel_speed(run):
     assert_measured(cases, "ms", "share of copy", "over fastest peer")
 
 
+def test_generation(run):
+    assert_measured(run("generation")()["cases"], "ms")
+
+
 def test_data(run):
     cases = run("data")()["cases"]
     assert_measured([case for case in cases if "samples of" in case["title"]], "samples/s")

@@ -191,6 +191,13 @@ def test_autocast_stays_close_to_float64(mesh, config, recompute):
     assert 0 < (got - wanted).norm() < 0.02 * wanted.norm()
 
 
+def test_a_model_built_on_the_meta_device_has_its_seeds_dropout():
+    built, filled = build(DROPPING, seed=3), build(DROPPING, seed=3, device="meta").to_empty(device="cpu")
+    pc.load_full_state_dict(filled, pc.full_state_dict(built))
+    ids, samples = batch()[0], torch.arange(3)
+    assert_exact(filled(ids, sample_ids=samples).logits, built(ids, sample_ids=samples).logits)
+
+
 def test_recompute_can_be_limited_to_the_first_layers():
     model = build(replace(LLAMA, layers=3), recompute="full", recompute_layers=2)
     assert [layer.recompute for layer in model.layers.values()] == ["full", "full", "none"]

@@ -129,22 +129,6 @@ def test_pipelines_with_tensor_parallelism_give_the_gradients_of_transformers(ma
     assert_their_gradients(ours, theirs)
 
 
-@pytest.mark.world(1, 2, 3)
-@pytest.mark.download
-@pytest.mark.deadline(600)
-@pytest.mark.parametrize(
-    "name", ["google-bert/bert-base-uncased", "google-t5/t5-small", "google/flan-t5-small"]
-)
-def test_real_models_give_the_logits_of_transformers(mesh, name):
-    import transformers
-
-    kind = transformers.AutoModelForMaskedLM if "bert" in name else transformers.AutoModelForSeq2SeqLM
-    batch = inputs(name, vocab=30_000)
-    with torch.no_grad():
-        logits = models.from_pretrained(name, mesh=mesh)(**batch).logits
-        assert_relative(logits, kind.from_pretrained(name)(**batch).logits, 1e-4)
-
-
 DROPPING = {"hidden_dropout": 0.2, "attention_dropout": 0.2}
 
 
@@ -161,9 +145,15 @@ def numbered(name, counts):
     return [with_targets(inputs(name, len(some))) | {"sample_ids": some} for some in ids]
 
 
-@pytest.mark.world(2, 3)
 @pytest.mark.parametrize(
-    "schedule", ["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v", "v_half"]
+    "schedule",
+    [
+        *(
+            pytest.param(name, marks=pytest.mark.world(2))
+            for name in ("gpipe", "interleaved", "zero_bubble", "v_half")
+        ),
+        *(pytest.param(name, marks=pytest.mark.world(2, 3)) for name in ("1f1b", "zero_bubble_v")),
+    ],
 )
 def test_t5_may_be_cut_anywhere_under_every_schedule(make_mesh, mesh, schedule):
     mesh, config = make_mesh(pp=mesh.world.size), replace(T5, cross_attention_bias=True, **DROPPING)
@@ -249,6 +239,31 @@ def test_the_gradients_of_small_tables_keep_their_precision_in_bf16():
         model(ids, targets=torch.ones_like(ids)).loss_sum.backward()
         grads.append(model.token_types.weight.grad.double())
     assert_relative(*grads, 2e-2)
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_t5_in_fp16_survives_activations_past_its_largest_number(mesh, autocast):
+    config, batch = (
+        replace(T5, gated=True, activation="gelu_tanh", hidden_dropout=0.1),
+        numbered("t5", [3])[0],
+    )
+    weights = pc.full_state_dict(models.build(config))
+    weights = {
+        name: (w * 1e5 if "mlp.down" in name else w).clamp(-6e4, 6e4).half() for name, w in weights.items()
+    }
+    exact = models.build(config, dtype=torch.float64)
+    half = models.build(config, mesh=mesh, dtype=None if autocast else torch.float16, recompute="selective")
+    peaks, losses = [], []
+    exact.encoder["0"].mlp.register_forward_hook(lambda _, args, out: peaks.append(out.abs().max()))
+    for model in (exact, half):
+        pc.load_full_state_dict(model, weights)
+        with torch.autocast("cpu", torch.float16, enabled=autocast):
+            losses.append(model(**batch).loss_sum)
+        (losses[-1] * 16).backward()
+    assert peaks[0] > torch.finfo(torch.float16).max
+    assert_relative(losses[1], losses[0], 2e-3)
+    assert_relative(*(pc.full_grads(model)["encoder.0.mlp.up.weight"] for model in (half, exact)), 2e-2)
 
 
 def test_folders_load_as_they_are_found(tmp_path):

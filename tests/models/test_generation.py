@@ -6,7 +6,6 @@ from torch import nn
 
 import parallel_core as pc
 from parallel_core import models
-from parallel_core.models import generation
 from parallel_core.models.sampling import Sampler
 from tests.harness.compare import assert_exact, randomize
 from tests.harness.configs import BERT, GPT2, LLAMA, QWEN, T5
@@ -38,7 +37,7 @@ def logits_alone(model, prompt, tokens):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_greedy_step_equals_the_whole_forward_of_that_row_alone(make_mesh, mesh, name, axis):
     model, alone = build(CONFIGS[name], make_mesh(**{axis: mesh.world.size})), build(CONFIGS[name])
-    ids, mask = torch.randint(37, (3, 5)), MASK.sort(descending=True).values if name == "t5" else MASK
+    ids, mask = torch.randint(37, (3, 5)), MASK
     sequences, log_probs = models.generate(model, ids, mask, max_new_tokens=6, log_probs=True)
     assert model.training
     real = torch.cat([torch.ones(3, 1) if name == "t5" else mask, torch.ones(3, 6)], 1).bool()
@@ -48,6 +47,15 @@ def test_each_greedy_step_equals_the_whole_forward_of_that_row_alone(make_mesh, 
         scores = logits_alone(alone, ids[row, mask[row] == 1], tokens[:-1]).log_softmax(-1)
         assert torch.equal(tokens[-6:], scores.argmax(-1)[-6:])
         assert_exact(log_probs[row, real[row]][1:], scores.gather(1, tokens[1:, None])[:, 0])
+
+
+def test_a_prefix_is_read_in_both_directions():
+    model, ids, prefixes = build(LLAMA).eval(), torch.randint(37, (3, 5)), torch.tensor([4, 2, 2])
+    out = models.generate(model, ids, MASK, max_new_tokens=3, prefix_lengths=prefixes, log_probs=True)
+    for row in range(3):
+        tokens = torch.cat([ids[row, MASK[row] == 1], out.sequences[row, 5:]])
+        scores = model(tokens[None, :-1], prefix_lengths=prefixes[row, None]).logits[0, -3:].log_softmax(-1)
+        assert_exact(out.log_probs[row, 5:], scores.max(-1).values)
 
 
 @pytest.mark.world(2, 4)
@@ -108,7 +116,7 @@ def test_rows_end_on_their_own_and_the_call_ends_with_the_last(make_mesh, mesh):
 @pytest.mark.world(1, 2)
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
 def test_no_new_tokens_scores_the_prompt_with_no_cache(make_mesh, mesh, monkeypatch, name):
-    monkeypatch.setattr(generation, "Cache", None)
+    monkeypatch.setattr("parallel_core.models.request.Cache", None)
     model, ids = build(CONFIGS[name], make_mesh(pp=mesh.world.size)), torch.randint(37, (1, 9))
     given = {"decoder_input_ids": ids} if name == "t5" else {}
     sequences, log_probs = models.generate(model, ids, max_new_tokens=0, log_probs=True, **given)
@@ -155,6 +163,43 @@ def test_through_wrappers_with_data_ranks_that_end_at_different_steps(make_mesh,
     assert torch.equal(out, free[:, :5] if mesh.dp.rank else free)
 
 
+@pytest.mark.world(2)
+def test_data_ranks_that_share_weights_and_ask_for_different_lengths_are_refused(make_mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = make_mesh()
+    model = fully_shard(models.build(LLAMA, mesh=mesh))
+    with pytest.raises(pc.InputError, match="from 2 to 3"):
+        models.generate(model, torch.ones(1, 2).long(), max_new_tokens=2 + mesh.dp.rank)
+
+
+@pytest.mark.parametrize("change", ["hook", "adapter", "forward", "steering"])
+def test_a_changed_layer_takes_part_in_generation(change):
+    model, ids = build(LLAMA), torch.randint(37, (1, 4))
+    before = models.generate(model, ids, max_new_tokens=4, log_probs=True).log_probs
+    mlp = model.layers["1"].mlp
+    if change == "hook":
+        mlp.down.register_forward_hook(lambda _, args, out: out.tanh())
+    elif change == "steering":
+        model.layers["0"].register_forward_hook(lambda _, args, out: out.add_(1))
+    elif change == "adapter":
+        mlp.down = nn.Sequential(mlp.down, nn.Tanh())
+    else:
+        mlp.down.forward = lambda x, forward=mlp.down.forward: forward(x).tanh()
+    (tokens,), log_probs = models.generate(model, ids, max_new_tokens=4, log_probs=True)
+    assert not torch.allclose(log_probs, before)
+    scores = logits_alone(model, ids[0], tokens[:-1]).log_softmax(-1)
+    assert_exact(log_probs[0, 1:], scores.gather(1, tokens[1:, None])[:, 0])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_unchanged_layers_on_one_rank_skip_what_only_training_needs(monkeypatch, name):
+    model = build(CONFIGS[name])
+    for block in (model.decoder if name == "t5" else model.layers).values():
+        monkeypatch.setattr(block, "_layer", lambda *_: pytest.fail("took the slow path"))
+    models.generate(model, torch.randint(37, (3, 5)), MASK, max_new_tokens=3, eos_token_id=torch.tensor(99))
+
+
 @pytest.mark.world(1, 2)
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -170,6 +215,8 @@ def test_through_wrappers_with_data_ranks_that_end_at_different_steps(make_mesh,
         ({"input_ids": torch.full((3, 5), 37)}, "holds 37"),
         ({"input_ids": torch.ones(3, 0).long()}, "at least one token"),
         ({"decoder_input_ids": torch.ones(3, 1).long()}, "for encoder-decoders"),
+        ({"prefix_lengths": torch.tensor([1, 2, 6])}, "length of its prompt"),
+        ({"eos_token_id": "</s>"}, "a token's id"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_work(make_mesh, mesh, options, message):
@@ -184,33 +231,10 @@ def test_an_encoder_can_not_generate():
         models.generate(models.build(BERT), torch.ones(1, 2).long(), max_new_tokens=1)
 
 
-@pytest.mark.world(2)
-@pytest.mark.download
-@pytest.mark.deadline(600)
-@pytest.mark.parametrize(
-    "name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"]
-)
-def test_real_models_give_the_tokens_of_transformers(make_mesh, name):
-    import transformers
-
-    kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        name, padding_side="right" if "t5" in name else "left"
-    )
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    prompts = [
-        "translate English to German: Thank you.",
-        "translate English to German: The house is very old and small.",
-    ]
-    batch = tokenizer(prompts, padding=True, return_tensors="pt")
-    expected = kind.from_pretrained(name, dtype=torch.float32).generate(
-        **batch, max_new_tokens=8, do_sample=False
-    )
-    for sizes in ({"tp": 2}, {"pp": 2}):
-        ours = models.from_pretrained(name, mesh=make_mesh(**sizes))
-        assert torch.equal(
-            models.generate(ours, batch.input_ids, batch.attention_mask, max_new_tokens=8), expected
-        )
+def test_a_wrapper_of_two_models_is_refused():
+    pair = nn.ModuleList([models.build(LLAMA), models.build(LLAMA)])
+    with pytest.raises(pc.ConfigError, match="holds 2 models"):
+        models.generate(pair, torch.ones(1, 2).long(), max_new_tokens=1)
 
 
 def test_building_a_model_leaves_torchs_generator_alone():

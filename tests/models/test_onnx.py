@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ CONFIGS = {
         T5, layers=1, decoder_layers=1, gated=True, activation="gelu_tanh", cross_attention_bias=True
     ),
 }
+
+
+LEVELS = ("ORT_ENABLE_BASIC", "ORT_ENABLE_ALL")
 
 
 def build(name, mesh=None):
@@ -56,7 +60,8 @@ def graph_of(path):
     return onnx.load(path).graph
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+# An export takes seconds, so each model is exported only once in this file.
+@pytest.mark.parametrize("name", ["qwen", "bert"])
 def test_the_file_gives_eagers_result_on_new_shapes_with_standard_operators(tmp_path, name):
     model, path = build(name), tmp_path / "new" / "model.onnx"
     before, state = pc.full_state_dict(model), torch.get_rng_state()
@@ -69,61 +74,68 @@ def test_the_file_gives_eagers_result_on_new_shapes_with_standard_operators(tmp_
     for shape in ((1, 1), (4, 13)):
         batch = inputs(name, *shape)
         expected = model.eval()(**batch)
-        for level in ("ORT_ENABLE_BASIC", "ORT_ENABLE_ALL"):
+        for level in LEVELS:
             outputs = run(path, batch, level)
             assert list(outputs) == ["logits", *["pooled", "pair_logits"] * (name == "bert")]
             for output, result in outputs.items():
                 assert_relative(result, getattr(expected, output), 1e-4)
-    too_long = [dict.fromkeys(batch, torch.ones(1, 17).long())] * (name in ("gpt2", "bert"))
+    too_long = [dict.fromkeys(batch, torch.ones(1, 17).long())] * (name == "bert")
     for bad in (batch | {"input_ids": batch["input_ids"] + 37}, *too_long):
         with pytest.raises(Exception, match=r"out of data bounds|out of range"):
             run(path, bad)
 
 
 def test_t5s_encoder_and_decoder_compose(tmp_path):
-    model, batch = build("t5").eval(), inputs("t5", 4, 6)
+    model = build("t5").eval()
     for part in ("encoder", "decoder"):
         models.export_onnx(model, tmp_path / part, part=part)
-    expected, decoder_ids = model(**batch).logits, batch.pop("decoder_input_ids")
-    second = run(tmp_path / "encoder", batch) | {"attention_mask": batch["attention_mask"]}
-    assert_relative(
-        run(tmp_path / "decoder", second | {"decoder_input_ids": decoder_ids})["logits"], expected, 1e-4
-    )
+        assert {node.domain for node in graph_of(tmp_path / part).node} == {""}
+    for shape, level in product(((1, 1), (4, 13)), LEVELS):
+        batch = inputs("t5", *shape)
+        expected, decoder_ids = model(**batch).logits, batch.pop("decoder_input_ids")
+        second = run(tmp_path / "encoder", batch, level) | {"attention_mask": batch["attention_mask"]}
+        logits = run(tmp_path / "decoder", second | {"decoder_input_ids": decoder_ids}, level)["logits"]
+        assert_relative(logits, expected, 1e-4)
 
 
-def test_precision_follows_autocast(tmp_path):
-    model, ids = build("qwen"), {"input_ids": torch.randint(37, (2, 6))}
+def test_precision_follows_autocast_and_a_file_that_fails_its_check_is_not_kept(tmp_path, monkeypatch):
+    model, ids, path = build("gpt2").eval(), {"input_ids": torch.randint(37, (2, 6))}, tmp_path / "half"
+    programs, export = [], torch.onnx.export
+
+    def export_only_once(*args, **options):
+        if not programs:
+            programs.append(export(*args, **options))
+        return programs[0]
+
+    monkeypatch.setattr(torch.onnx, "export", export_only_once)
     with torch.autocast("cpu", torch.float16):
-        models.export_onnx(model, tmp_path / "half", inputs=["input_ids"])
-        expected = model(**ids).logits
-    logits = run(tmp_path / "half", ids)["logits"]
-    assert logits.dtype == expected.dtype == torch.float16
-    assert_relative(logits, expected, 1e-2)
+        models.export_onnx(model, path, inputs=["input_ids"])
+        expected, logits = model(**ids).logits, run(path, ids)["logits"]
+        assert logits.dtype == expected.dtype == torch.float16
+        assert_relative(logits, expected, 1e-2)
+        path.write_text("old")
+        with pytest.raises(pc.CheckpointError, match="logits differs"):
+            models.export_onnx(models.build(CONFIGS["gpt2"]), path, inputs=["input_ids"])
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
 @pytest.mark.world(2)
-@pytest.mark.deadline(240)
-def test_a_checkpoint_of_one_layout_exports_from_another(make_mesh, shared_path):
+@torch.no_grad()
+def test_the_exporter_gets_the_whole_model_from_a_checkpoint_at_any_layout(
+    make_mesh, shared_path, monkeypatch
+):
     from parallel_core import dist_checkpointing as ckpt
 
-    first, second = make_mesh(pp=2), make_mesh(tp=2)
-    ckpt.save(shared_path / "step", {"model": build("qwen", first)}, mesh=first)
-    model = models.build(CONFIGS["qwen"], mesh=second, device="meta")
+    first, second, graphs = make_mesh(tp=2), make_mesh(pp=2), []
+    monkeypatch.setattr(onnx_export, "_write", lambda graph, *_: graphs.append(graph))
+    ckpt.save(shared_path / "step", {"model": build("t5", first)}, mesh=first)
+    model = models.build(CONFIGS["t5"], mesh=second, device="meta")
     ckpt.load(shared_path / "step", {"model": model}, mesh=second)
     models.export_onnx(model.pipeline(), shared_path / "model.onnx")
-    batch = inputs("qwen", 2, 7)
-    assert_relative(run(shared_path / "model.onnx", batch)["logits"], build("qwen")(**batch).logits, 1e-4)
-
-
-def test_an_export_that_fails_its_check_leaves_the_old_file(tmp_path, monkeypatch):
-    def wrong(self, arguments, run=onnx_export._Graph._run):
-        return {"logits": run(self, arguments)["logits"] + torch.compiler.is_exporting()}
-
-    monkeypatch.setattr(onnx_export._Graph, "_run", wrong)
-    (tmp_path / "model.onnx").write_text("old")
-    with pytest.raises(pc.CheckpointError, match="logits differs"):
-        models.export_onnx(build("gpt2"), tmp_path / "model.onnx", inputs=["input_ids"])
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert len(graphs) == (second.world.rank == 0)
+    batch = inputs("t5", 2, 7)
+    for graph in graphs:
+        assert_exact(graph(list(batch.values()))["logits"], build("t5").eval()(**batch).logits)
 
 
 @pytest.mark.parametrize(

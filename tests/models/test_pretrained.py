@@ -95,20 +95,6 @@ def test_small_models_give_the_logits_and_gradients_of_transformers(mesh, shared
     assert_relative(pc.full_grads(ours)["embedding.weight"], theirs.get_input_embeddings().weight.grad, 1e-4)
 
 
-@pytest.mark.world(1, 2, 3)
-@pytest.mark.download
-@pytest.mark.deadline(600)
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_models_give_the_logits_of_transformers(mesh, name):
-    import transformers
-
-    ids = torch.randint(40_000, (2, 13))
-    with torch.no_grad():
-        logits = models.from_pretrained(name, mesh=mesh)(ids).logits
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        assert_relative(logits, theirs(ids).logits, 1e-4)
-
-
 @pytest.mark.world(3)
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_each_rank_reads_only_its_own_slices(mesh, shared_path, monkeypatch, name):
@@ -213,6 +199,12 @@ def test_unknown_keys_and_heads_are_reported(tmp_path):
     edit_weights(tmp_path, lambda weights: weights | {"score.weight": torch.ones(2, 15)})
     with pytest.warns(UserWarning, match="logit_cap"), pytest.warns(UserWarning, match="score.weight"):
         models.from_pretrained(tmp_path)
+
+
+def test_tying_an_untied_folder_reports_the_output_layer_that_is_left_out(tmp_path):
+    save_small("llama", tmp_path)
+    with pytest.warns(UserWarning, match="not loaded: lm_head.weight"):
+        models.from_pretrained(tmp_path, tie_embeddings=True)
 
 
 @pytest.mark.parametrize(

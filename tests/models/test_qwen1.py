@@ -66,6 +66,18 @@ def test_it_is_qwen2_within_its_length_and_in_training(mesh, shared_path):
     assert_relative(ours.train()(ids).logits, theirs(ids).logits, 1e-4)
 
 
+def test_it_converts_to_qwen2_without_its_long_context_rules_and_its_own_code(tmp_path):
+    theirs, ids = save_qwen1(tmp_path), torch.randint(37, (1, 20))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"auto_map": {"AutoConfig": "a.QWenConfig"}}))
+    with pytest.raises(pc.ConfigError, match=r"rotary\.dynamic_ntk=True"):
+        models.save_pretrained(models.from_pretrained(tmp_path), tmp_path / "qwen2", model_type="qwen2")
+    ours = models.from_pretrained(tmp_path, rotary=Rotary(500.0))
+    for kind in ("qwen", "qwen2"):
+        models.save_pretrained(ours, tmp_path / kind, model_type=kind)
+        assert ("auto_map" in (tmp_path / kind / "config.json").read_text()) == (kind == "qwen")
+    assert_relative(type(theirs).from_pretrained(tmp_path / "qwen2")(ids).logits, theirs(ids).logits, 1e-4)
+
+
 @pytest.mark.parametrize("length", [5, 8, 9, 16, 17, 33])
 def test_the_long_context_rules_follow_their_formulas(length):
     q, k = torch.randn(2, 1, length, 3, 10, dtype=torch.float64)

@@ -83,7 +83,7 @@ def test_any_layout_writes_and_yields_what_one_process_does(make_mesh, shared_pa
     files = list((shared_path / "all").glob("model-*"))
     assert len(files) > 2
     written = {key: tensor for file in files for key, tensor in load_file(file).items()}
-    yielded = dict(models.pretrained_weights(model, dtype=torch.bfloat16))
+    yielded = dict(models.pretrained_weights(model.pipeline(), dtype=torch.bfloat16))
     torch.testing.assert_close([written, yielded], [expected, expected], rtol=0, atol=0)
 
 
@@ -121,6 +121,13 @@ def test_what_a_family_cannot_express_is_refused(tmp_path, config, message):
     with pytest.raises(pc.ConfigError, match=message):
         models.save_pretrained(models.build(config), tmp_path)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("export", [models.save_pretrained, models.export_onnx])
+def test_a_wrapper_with_weights_of_its_own_is_refused(tmp_path, export):
+    classifier = torch.nn.ModuleDict({"body": models.build(LLAMA), "classes": torch.nn.Linear(16, 2)})
+    with pytest.raises(pc.ConfigError, match=r"classes\.weight, which is no part of its Decoder"):
+        export(classifier, tmp_path / "out")
 
 
 def test_options_of_training_are_left_out_with_a_warning(tmp_path):

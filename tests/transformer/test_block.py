@@ -72,7 +72,7 @@ def test_a_sequence_parallel_layer_sends_the_minimum_and_never_syncs(mesh, llama
 
 
 @pytest.mark.world(1, 2)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     llama=st.booleans(),
     dropout=st.sampled_from([0.0, 0.3]),

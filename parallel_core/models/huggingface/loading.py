@@ -137,7 +137,7 @@ class _Files:
                 problems.append(
                     f"{stored.key} is {tensor.get_dtype()}, and quantised weights are not supported"
                 )
-        used |= {self.head} if config.tie_embeddings else set()
+        used |= {self.head} if self.config.tie_embeddings else set()
         extra = [key for key in self.tensors if key not in used and not re.search(self.family.derived, key)]
         problems += [
             f"{key} has no place in the model"

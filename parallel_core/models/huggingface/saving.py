@@ -26,9 +26,8 @@ from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunks, writing
 from parallel_core.errors import CheckpointError, ConfigError, require_choice, require_positive
-from parallel_core.logical import logical_modules
 from parallel_core.models.huggingface.writers import carried_over, write_config
-from parallel_core.models.staged import StagedModel
+from parallel_core.models.staged import unwrap
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json|\.[0-9a-f]{16}\.partial)?")
@@ -38,12 +37,7 @@ class _Export:
     """Constructing one is collective. Nothing is gathered until `tensor` is called."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None, model_type: str | None) -> None:
-        core: Any = next((m for n, m in logical_modules(model) if not n and isinstance(m, StagedModel)), None)
-        if core is None:
-            raise ConfigError(
-                f"Only a model from build or from_pretrained has a Hugging Face form, and this is a "
-                f"{type(model).__name__}. Save other modules with dist_checkpointing."
-            )
+        core: Any = unwrap(model, whole=True)
         require_choice("dtype", dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
         self.model, self.world, self._device = core, core.mesh.world, core._device()
         self._gatherer = Gatherer(core, self.world, self._device)
@@ -132,7 +126,7 @@ def save_pretrained(
     that are in the folder are replaced once all the new ones are on the disk. If one rank fails, all raise.
 
     Args:
-        model: One from `build` or `from_pretrained`, which may be compiled or wrapped.
+        model: One from `build` or `from_pretrained`, also compiled, wrapped or as its `Pipeline`.
         folder: A folder that every rank sees.
         dtype: The type to store; by default the model's.
         model_type: The family, such as `"qwen2"`. By default the one that was loaded, or the first that fits.
@@ -217,7 +211,8 @@ def _json_files(export: _Export, files: dict[str, list[str]], total: int) -> dic
     unsaid: dict[str, Any] = {} if source else {"bos_token_id": None, "eos_token_id": None}
     if export.config.get("is_encoder_decoder"):
         unsaid = {"decoder_start_token_id": 0}
-    config = unsaid | tokens | carried_over(source.get("config.json", {})) | export.config
+    carried = carried_over(source.get("config.json", {}), export.config["model_type"])
+    config = unsaid | tokens | carried | export.config
     written = {"config.json": config | {"dtype": dtype, "torch_dtype": dtype}}
     if generation := source.get("generation_config.json"):
         written["generation_config.json"] = generation | tokens

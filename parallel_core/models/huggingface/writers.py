@@ -257,7 +257,10 @@ def write_config(
     )
 
 
-def carried_over(source: Mapping[str, Any]) -> dict[str, Any]:
+def carried_over(source: Mapping[str, Any], model_type: str) -> dict[str, Any]:
     """What a loaded config says that we do not compute with, such as token ids and labels."""
-    kept = {key: value for key, value in source.items() if is_inert(key) or key == "auto_map"}
+    own_code = (
+        ("auto_map",) if source.get("model_type") == model_type else ()
+    )  # It names one family's classes.
+    kept = {key: value for key, value in source.items() if is_inert(key) or key in own_code}
     return {key: value for key, value in kept.items() if not key.startswith(_STALE)}
