@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import row_blocks, widen
+from parallel_kernels._twins.blocks import adopt, can_adopt, row_blocks, widen
 from parallel_kernels.backend import exporting
 from parallel_kernels.rows import wide_dtype
 
@@ -68,9 +68,12 @@ def sum_rows(out: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -
         return
     skipped = _skipped(slots, rows.shape[0])
     factors = None if weights is None else weights.detach().to(wide_dtype(rows))
-    if skipped is None and rows.dtype == torch.float32 and out.numel():
+    if skipped is None and factors is None and slots.shape[1] == 1:
+        torch.index_select(rows.detach(), 0, slots[:, 0], out=out)
+        return
+    if skipped is None and rows.dtype == torch.float32 and can_adopt(out):
         # One pass with no temporaries. In 16 bits it would round the weights.
-        out.copy_(F.embedding_bag(slots, rows.detach(), per_sample_weights=factors, mode="sum"))
+        adopt(out, F.embedding_bag(slots, rows.detach(), per_sample_weights=factors, mode="sum"))
         return
     if factors is not None and skipped is not None:
         factors = factors.masked_fill(skipped, 0)
