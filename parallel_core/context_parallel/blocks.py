@@ -55,7 +55,7 @@ class Visibility:
     def blocks(self, source: int) -> Iterator[Block]:
         """All the work on the keys of `source`: at most one block a span."""
         rank = self.split.group.rank
-        for span in self.split.spans:
+        for span in self.split._spans:
             (early, late), (their_early, their_late) = (map(len, span.chunks[r]) for r in (rank, source))
             queries, keys = slice(0, early + late), slice(0, their_early + their_late)
             triangular = self.causal and self.prefixes is None

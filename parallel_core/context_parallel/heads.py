@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -115,25 +116,25 @@ class _Trade:
             slot.copy_(part)
         arrived = all_to_all(leaving, split.group, send=self.rows, receive=self.my_rows).wait()
         arrived = arrived.unflatten(0, (split.group.size * split.tokens, sum(mine)))
-        return tuple(part.index_select(0, split.indices(part.device)[0]) for part in arrived.split(mine, 1))
+        return tuple(part.index_select(0, split._index(part.device)[0]) for part in arrived.split(mine, 1))
 
     def to_tokens(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         split, mine, like = self.split, self.widths[self.split.group.rank], tensors[0]
-        leaving = like.new_zeros(split.group.size * split.tokens, sum(mine), like.shape[-1])
+        rows = split.group.size * split.tokens
+        leaving = (like.new_zeros if rows > split.total else like.new_empty)(rows, sum(mine), like.shape[-1])
         for slot, part in zip(leaving.split(mine, 1), tensors, strict=True):
-            slot.index_copy_(0, split.indices(like.device)[0], part)
+            slot.index_copy_(0, split._index(like.device)[0], part)
         arrived = all_to_all(leaving.flatten(0, 1), split.group, send=self.my_rows, receive=self.rows).wait()
         # A head that went to several ranks gets the sum of what comes back.
+        shared = [sum(map(len, share)) > share[-1].stop for share in self.shares]
         wide = torch.promote_types(like.dtype, torch.float32)
+        shapes = [(split.tokens, share[-1].stop, like.shape[-1]) for share in self.shares]
         totals = [
-            like.new_zeros(
-                (split.tokens, share[-1].stop, like.shape[-1]),
-                dtype=wide if sum(map(len, share)) > share[-1].stop else like.dtype,
-            )
-            for share in self.shares
+            like.new_zeros(shape, dtype=wide) if summed else like.new_empty(shape)
+            for shape, summed in zip(shapes, shared, strict=True)
         ]
-        for slot, part in self._pairs(arrived, totals):
-            part.add_(slot)
+        for (slot, part), summed in zip(self._pairs(arrived, totals), cycle(shared)):
+            (part.add_ if summed else part.copy_)(slot)
         return tuple(total.to(like.dtype) for total in totals)
 
     def _pairs(self, message: Tensor, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:

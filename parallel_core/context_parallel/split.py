@@ -58,6 +58,7 @@ class Split:
 
     Attributes:
         group: As given, as a `Group`.
+        lengths: As given, as a tuple.
         total: The number of tokens in all the sequences.
         tokens: The number of rows on each rank, filler included.
     """
@@ -67,7 +68,7 @@ class Split:
         if not isinstance(lengths, Sequence) or not all(hasattr(n, "__index__") and n >= 0 for n in lengths):
             raise InputError(f"lengths must be a list of integers from 0 up, but is {lengths!r}.")
         self.group, self.lengths = Group.of(group), tuple(map(int, lengths))
-        self.spans: list[Span] = []
+        self._spans: list[Span] = []
         ranks, first, total, rows = self.group.size, 0, 0, 0
         for length, same in groupby(self.lengths):
             count, width, cuts = len(list(same)), -(-length // ranks), split_ranges(length, 2 * ranks)
@@ -76,7 +77,7 @@ class Split:
             if length:
                 sequences, whole, local = map(slice, starts, (first, total, rows))
                 chunks = tuple(zip(cuts[:ranks], cuts[::-1], strict=False))
-                self.spans.append(Span(sequences, whole, local, length, width, chunks))
+                self._spans.append(Span(sequences, whole, local, length, width, chunks))
         self.total, self.tokens = total, rows + -rows % multiple
         self._indices: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
 
@@ -87,7 +88,7 @@ class Split:
         the weights do.
         """
         _check_rows(x, self.total, "all the sequences have")
-        _, sources, filler = self.indices(x.device)
+        _, sources, filler = self._index(x.device)
         return x.index_select(0, sources).masked_fill_(filler.view(-1, *[1] * (x.ndim - 1)), fill)
 
     def gather(self, x: Tensor) -> Tensor:
@@ -97,13 +98,13 @@ class Split:
         when gradients are summed over the group.
         """
         _check_rows(x, self.tokens, "each rank holds")
-        return gather_tokens(x, self.group).index_select(0, self.indices(x.device)[0])
+        return gather_tokens(x, self.group).index_select(0, self._index(x.device)[0])
 
-    def indices(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def _index(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Each token's place in the rows of all ranks; and for this rank's rows, their token and if they have none."""
         if device not in self._indices:
             places = np.empty(self.total, dtype=np.int64)
-            for span in self.spans:
+            for span in self._spans:
                 within = np.empty(span.length, dtype=np.int64)
                 for rank, (early, late) in enumerate(span.chunks):
                     rows = rank * self.tokens + np.arange(len(early) + len(late))
@@ -114,8 +115,9 @@ class Split:
             sources = np.full((self.group.size, self.tokens), -1, dtype=np.int64)
             sources.ravel()[places] = np.arange(self.total)
             mine = sources[self.group.rank]
-            found = [torch.from_numpy(part) for part in (places, mine.clip(min=0), mine < 0)]
-            there = [part.to(device, non_blocking=True) for part in found]
+            with torch.inference_mode(False):  # A later backward may have to save them.
+                found = [torch.from_numpy(part) for part in (places, mine.clip(min=0), mine < 0)]
+                there = [part.to(device, non_blocking=True) for part in found]
             self._indices[device] = there[0], there[1], there[2]
         return self._indices[device]
 

@@ -45,6 +45,14 @@ def test_a_batch_is_sharded_with_its_positions_and_targets():
     assert given_positions.targets is None
 
 
+def test_a_split_that_was_first_used_in_inference_mode_can_train():
+    split, x = cp.Split([3], group=None), torch.ones(3, requires_grad=True)
+    with torch.inference_mode():
+        split.shard(x)
+    split.gather(split.shard(x)).sum().backward()
+    assert x.grad.tolist() == [1, 1, 1]
+
+
 @pytest.mark.world(3)
 def test_a_loss_on_gathered_rows_counts_once(make_mesh):
     split = cp.Split([7, 2], group=make_mesh(cp=3).cp)
