@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from parallel_core.group import Group, GroupLike
 from parallel_core.moe.placement import by_expert, place
 from parallel_core.partition import split_ranges
 from parallel_kernels.checks import check_floats, check_operand
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class _Traffic(NamedTuple):
@@ -114,7 +117,7 @@ class TokenDispatcher:
         """Collective. Send each token to its experts. An id out of range raises on every rank.
 
         Args:
-            tokens: `[T, hidden]`.
+            tokens: `[T, hidden]`, with one width and dtype on all ranks.
             expert_ids: int64 or int32 `[T, k]`.
             padding_mask: Boolean `[T]`, true at real tokens. The others go nowhere, and combine to zeros.
             meanwhile: Called while the rows travel. Its backward runs while their gradients do.
@@ -155,7 +158,7 @@ class TokenDispatcher:
         slots, kept, dropped = place(expert_ids, routed, self.num_experts, limit=limit, stride=self.capacity)
         if self.capacity is None:
             told = (self._even_counts(expert_ids.shape), None) if kept.is_meta else (kept, stray)
-            traffic = self._exchange_counts(*told, tokens.requires_grad, experts_train)
+            traffic = self._exchange_counts(*told, tokens, experts_train)
         else:
             traffic = self._fixed_traffic(self.capacity, stray, tokens.device)
 
@@ -189,7 +192,8 @@ class TokenDispatcher:
         """Collective. Return the results to their tokens, and add up each token's by weight.
 
         Args:
-            expert_rows: `[R, width]`, in the order of the rows that `dispatch` gave.
+            expert_rows: `[R, width]`, in the order of the rows that `dispatch` gave. The width and the dtype
+                must be the same on all ranks, also where R is 0.
             weights: `[T, k]`. A choice that was dropped adds nothing, and the others are not scaled up.
             route: From the matching `dispatch`.
 
@@ -234,25 +238,31 @@ class TokenDispatcher:
         return all_gather(all_gather(values[None], self.group).wait(), self.expert_tp_group).wait()
 
     def _exchange_counts(
-        self, kept: Tensor, stray: Tensor | None, tokens_train: bool, experts_train: bool
+        self, kept: Tensor, stray: Tensor | None, tokens: Tensor, experts_train: bool
     ) -> _Traffic:
         # What else the ranks must agree on travels with the counts, and so costs nothing.
-        notes = [kept.new_zeros(()) if stray is None else stray]
-        notes += [
-            kept.new_full((), flag and torch.is_grad_enabled()) for flag in (tokens_train, experts_train)
-        ]
-        table = self._from_all(torch.cat([kept, torch.stack(notes)]))
+        train = [flag and torch.is_grad_enabled() for flag in (tokens.requires_grad, experts_train)]
+        notes = torch.tensor([tokens.shape[1], _FLOATS.index(tokens.dtype), *train], device="cpu")
+        stray = kept.new_zeros(()) if stray is None else stray
+        table = self._from_all(torch.cat([kept, stray[None], notes.to(kept.device, non_blocking=True)]))
         blocks = table[:, self.local_experts.start : self.local_experts.stop]
-        parts = [kept, blocks.sum(0), blocks.sum(1), table[:, -3], table[:, -2:].amax(0)]
+        parts = [kept, blocks.sum(0), blocks.sum(1), *table[:, self.num_experts :].unbind(1)]
         read = iter(torch.cat(parts).tolist())
-        mine, counts, arriving, strays, train = ([next(read) for _ in range(len(part))] for part in parts)
+        mine, counts, arriving, strays, widths, types, *wanted = (
+            list(islice(read, len(part))) for part in parts
+        )
         if any(strays):
             raise self._stray_ids(strays)
+        if len(set(widths)) > 1 or len(set(types)) > 1:
+            kinds = dict.fromkeys(f"{w} wide in {_FLOATS[t]}" for w, t in zip(widths, types, strict=True))
+            raise InputError(
+                f"The ranks' tokens are {' and '.join(kinds)}. All must pass one width and dtype, also with no tokens."
+            )
         size = self.group.size
         by_part = [arriving[first : first + size] for first in range(0, len(arriving), size)]
         send = [sum(mine[held.start : held.stop]) for held in self._ranges]
         receive, shares = by_part[self.expert_tp_group.rank], list(map(sum, by_part))
-        return _Traffic(send, receive, shares, counts, blocks, bool(train[0]), bool(train[1]))
+        return _Traffic(send, receive, shares, counts, blocks, any(wanted[0]), any(wanted[1]))
 
     def _fixed_traffic(self, capacity: int, stray: Tensor | None, device: torch.device) -> _Traffic:
         if stray is not None:

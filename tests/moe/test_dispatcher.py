@@ -113,6 +113,15 @@ def test_an_id_out_of_range_raises_on_every_rank(make_mesh, limits, stray):
 
 
 @pytest.mark.world(2)
+@pytest.mark.parametrize("idle", [torch.empty(0, 3), torch.empty(0, 4).bfloat16()], ids=["dtype", "width"])
+def test_an_idle_rank_with_another_kind_of_token_raises_on_every_rank(make_mesh, idle):
+    group = make_mesh(ep=2).ep
+    tokens = idle if group.rank else torch.ones(2, 3).bfloat16()
+    with pytest.raises(pc.InputError, match=r"3 wide in torch\.bfloat16 and . wide"):
+        moe.TokenDispatcher(2, group=group).dispatch(tokens, torch.ones(len(tokens), 1).long())
+
+
+@pytest.mark.world(2)
 def test_meanwhile_and_its_backward_run_while_rows_travel(make_mesh):
     dispatcher = moe.TokenDispatcher(2, group=make_mesh(ep=2).ep)
     x, results, last_events = torch.ones(2, 3, requires_grad=True), [], []
