@@ -82,7 +82,7 @@ class Cases:
             os.sync()
 
     def time_saving(
-        self, model: nn.Module, folder: Path, title: str, repeats: int
+        self, model: nn.Module, folder: Path, title: str, repeats: int, with_torch: bool = False
     ) -> tuple[float | None, float | None]:
         def raw() -> None:
             with open(folder / f"raw-{self.mesh.world.rank}", "wb") as file:
@@ -97,9 +97,9 @@ class Cases:
             ),
             "raw write and fsync": Contender(raw, lambda: self.clear(folder), "reference"),
         }
-        if repeats > 2:
+        if with_torch:
             contenders[TORCH] = self.torchs("save", model, 0, folder, lambda: self.clear(folder))
-        timing = self.bench.time(title, contenders, repeats=repeats, warmup=repeats > 2)
+        timing = self.bench.time(title, contenders, repeats=repeats, warmup=1)
         self.clear(folder)
         return timing.median(), timing.ratio(over="raw write and fsync")
 
@@ -174,7 +174,7 @@ class Cases:
     def measure_growth(self, model: nn.Module, folder: Path) -> None:
         times = []
         for factor, sized in ((1, model), (10, self.build(0, 10))):
-            saving, _ = self.time_saving(sized, folder, f"Growth: save {factor} × {self.size}", repeats=2)
+            saving, _ = self.time_saving(sized, folder, f"Growth: save {factor} × {self.size}", repeats=3)
             state = {"model": sized}
             ckpt.save(folder, state, mesh=self.mesh)
             load = {"ours": lambda state=state: ckpt.load(folder, state, mesh=self.mesh)}
@@ -224,7 +224,7 @@ def main() -> None:
     root, model = Path(gather_values(made, bench.world)[0]), cases.build(0)
     try:
         if bench.wants(title := f"Save {cases.size}"):
-            _, ratio = cases.time_saving(model, root / "a", title, repeats=7)
+            _, ratio = cases.time_saving(model, root / "a", title, repeats=7, with_torch=True)
             bench.target("Save: time over a raw write's", ratio, at_most=1.15)
         if bench.wants("Load"):
             cases.time_loading(model, root)

@@ -7,6 +7,7 @@ the job's key-value store, where the thread of rank 0 finds them all and commits
 from __future__ import annotations
 
 import json
+import logging
 import os
 import threading
 import time
@@ -26,17 +27,15 @@ from parallel_core.group import Group
 from parallel_core.mesh import Mesh, check_mesh
 
 _ALIGNMENT = 64
-_HEAD_START = (
-    0.01  # Seconds. Where cores are few, a busy thread would hold up ranks that are still in save().
-)
+_HEAD_START = 0.01  # Seconds. On few cores, a busy thread would hold up ranks that are still in save().
 _LONGEST_NAP = 0.05  # Seconds between looks at the store.
 
 
 class AsyncSaver:
     """Saves in the background, after one copy of this rank's share into host memory that it keeps and reuses.
 
-    A checkpoint is committed as soon as every rank has written, with no further call. Its errors surface on
-    every rank at the next `save` or `wait`, so call `wait` before the job ends, or use the saver in a `with`.
+    A checkpoint is committed as soon as every rank has written, with no further call. An error is logged at
+    once, and raised on every rank by the next `save` or `wait`. So call `wait` before the job ends, or use a `with`.
 
     Args:
         mesh: The layout, or `None` for this process alone.
@@ -134,6 +133,13 @@ class _Flight:
             self._committed.set_result(None)
         except BaseException as error:
             self._committed.set_exception(error)
+        # The next save may be hours away, and a job may end without waiting.
+        if (
+            failure := self._written.exception() or self._committed.exception()
+        ) and not self._cancelled.is_set():
+            logging.getLogger("parallel_core.dist_checkpointing").error(
+                "The background save of %s failed on rank %d: %s", self._job.folder, self._world.rank, failure
+            )
 
     def _write(self) -> ShardFile | None:
         file, failure = None, None

@@ -100,20 +100,30 @@ class Restoration:
             self.request(name, region, lambda: local_part(tensor))
         return tensor
 
-    def whole(self, name: str) -> Tensor:
-        """A new CPU tensor, which the reads will fill. However often it is named, it is made once."""
+    def whole(self, name: str, device: torch.device | str = "cpu") -> Tensor:
+        """A new tensor, which the reads will fill. However often it is named, it is made once."""
         if name not in self._whole:
             dtype, shape = self.source.tensors[name]
-            self.source.check([(name, Region.whole(shape))])
-            self._whole[name] = self.into(name, torch.empty(shape, dtype=dtype, device="cpu"))
+            self._whole[name] = self.into(name, torch.empty(shape, dtype=dtype, device=device))
         return self._whole[name]
 
-    def decode(self, node: Any, like: Any = None) -> Any:
-        """A stored value. Where `like` has a `DTensor`, that is filled; other tensors come whole."""
+    def decode(self, node: Any, like: Any = None, fill: Callable[[str, Tensor], Tensor] | None = None) -> Any:
+        """A stored value. Its tensors come whole, on the CPU or on the device of their counterparts in `like`.
+
+        A counterpart that is a `DTensor` is filled instead. Given `fill`, all counterparts are left to that.
+        """
         seen = set()
 
         def fetch(name: str, counterpart: Any) -> Tensor:
-            return self.into(name, counterpart) if is_dtensor(counterpart) else self.whole(name)
+            if not isinstance(counterpart, Tensor) or counterpart.is_meta:
+                return self.whole(name)
+            if fill is not None:
+                return fill(name, counterpart)
+            return (
+                self.into(name, counterpart)
+                if is_dtensor(counterpart)
+                else self.whole(name, counterpart.device)
+            )
 
         def own(path: str) -> Any:
             if path in seen:

@@ -6,6 +6,7 @@ folder is the checkpoint that it was before. Nothing here removes a file whose n
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import time
@@ -52,6 +53,9 @@ def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems have no such call.
+            raise
     finally:
         os.close(descriptor)
 
@@ -83,9 +87,10 @@ def appears(path: Path) -> bool:
         if time.monotonic() > deadline:
             return False
         time.sleep(0.1)
-        for folder in (path.parent.parent, path.parent):
+        for folder in path.parents:
             with suppress(OSError):
-                os.listdir(folder)  # This renews what NFS has cached.
+                os.listdir(folder)  # NFS remembers that a name was absent, until its folder is read again.
+                break
     return True
 
 
@@ -168,12 +173,12 @@ def _saved_at(folder: Path) -> int:
 def prune(folder: Path, keep: int) -> None:
     """On rank 0, after `folder` was committed: remove all but the newest `keep` complete ones of its series."""
     others = [path for path in _series(folder) if path != folder and path.is_dir() and not path.is_symlink()]
-    kept = 1
+    kept, own_time = 1, _saved_at(folder)
     for other in sorted(others, key=_saved_at, reverse=True):
         try:
             if os.path.lexists(other / MANIFEST):
                 shards = Shards(other)
-                if kept < keep:
+                if kept < keep or shards.manifest.saved_at > own_time:
                     shards.check_sizes()
                     kept += 1
                     continue

@@ -21,6 +21,7 @@ from parallel_core.dist_checkpointing.optimizer_loading import OptimizerLoad, re
 from parallel_core.dist_checkpointing.per_rank import RandomState
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_reader import Source
+from parallel_core.dist_checkpointing.values import tensors_in
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.mesh import Mesh, check_mesh
 from parallel_core.state import summarize
@@ -64,7 +65,7 @@ def load(
         path: The checkpoint's folder.
         state: The modules, optimizers, objects and tensors to fill in place; stored ones that it leaves out
             are not read. A module may be on the meta device, and an optimizer need not have stepped.
-        mesh: The layout, or `None` for this process alone. Meta tensors go to its device.
+        mesh: The layout, or `None` for this process alone. Meta tensors go to its device, or to the CPU.
         strict: With `False`, missing and unexpected names are reported in the result and do not raise.
         weights_only: Load only the modules' tensors and extra state: no dropout stream, other entry or value.
         convert_dtype: Accept weights that were saved in another type than the module's.
@@ -177,15 +178,24 @@ def _arrange(
 
 
 def _value(plan: Restoration, key: str, node: Any, given: Any, options: Options) -> Any:
-    if not isinstance(given, Tensor):
-        return plan.decode(node, given)
-    match node:
-        case {"tensor": str(name)} if name in plan.source.tensors and not given.is_meta:
-            if plan.source.tensors[name].dtype != given.dtype and not options.convert_dtype:
-                plan.problems.append(f"{name} is {plan.source.tensors[name].dtype}, not {given.dtype}")
-            return plan.into(name, given)
-    plan.problems.append(f"{key} can't be filled in place: it is on the meta device, or no tensor was saved")
-    return given
+    """A plain value. The tensors in `given`, which may be a module's `state_dict()`, are filled in place."""
+    filled = set()
+
+    def fill(name: str, tensor: Tensor) -> Tensor:
+        if id(tensor) in filled:  # One placeholder in several places can't hold all their values.
+            return plan.whole(name, tensor.device)
+        filled.add(id(tensor))
+        if (stored := plan.source.tensors[name].dtype) != tensor.dtype and not options.convert_dtype:
+            plan.problems.append(f"{name} is {stored}, not {tensor.dtype} (pass convert_dtype=True)")
+        return plan.into(name, tensor)
+
+    value = plan.decode(node, given, fill)
+    for path, tensor in tensors_in(given, key):
+        if tensor.is_meta:
+            plan.problems.append(f"{path} is on the meta device, and can't be filled in place")
+        elif id(tensor) not in filled:
+            plan.missing.append(f"{path} (a tensor)")
+    return value
 
 
 def _judge(plan: Restoration, reports: Iterator[str], strict: bool) -> list[Any]:

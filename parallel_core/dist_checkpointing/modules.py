@@ -113,8 +113,9 @@ def restore_module(
             names = [box.name, *(alias for alias, first in _aliases(entry) if first == box.name)]
             name = next((known[f"{key}/{n}"] for n in names if f"{key}/{n}" in known), "")
             name = aliases.get(name, name)
+            if name:
+                found[f"{key}/{box.name}"] = name  # A frozen one too: it may have state from before.
             if name and name not in frozen:
-                found[f"{key}/{box.name}"] = name
                 plan.used.add(name)
                 _check(plan, name, box, entry.tensor.dtype, options)
                 continue
@@ -127,7 +128,7 @@ def restore_module(
                 "(call pc.initialize before loading)"
             )
         for box in entry.sharding.boxes:
-            if name := found.get(f"{key}/{box.name}", ""):
+            if (name := found.get(f"{key}/{box.name}", "")) and name not in frozen:
                 plan.request(name, Region(box.start, box.size), partial(_view, entry, box))
     plan.prepare.append(partial(materialize, held, options.device))
     for _, part, node in _match(plan, stored, "extras", _parts(key, module, _has_extra), options):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from parallel_core.dist_checkpointing.contents import Contents
 from parallel_core.dist_checkpointing.regions import Region, regions_of_span
@@ -42,9 +43,7 @@ class Part(NamedTuple):
 
     box: Box
     region: Region
-    block: Region | None = (
-        None  # For flat state: the contiguous region of the parameter that contains the part,
-    )
+    block: Region | None = None  # For flat state: the contiguous region of the parameter around the part,
     offset: int = 0  # where that begins in the flat state,
     inside: tuple[slice, ...] = ()  # and where the part lies in it.
 
@@ -92,8 +91,11 @@ def describe_optimizer(contents: Contents, key: str, optimizer: Any, owners: Map
     contents.entries[key] = {"kind": "optimizer", "algorithm": algorithm_of(optimizer)}
     if sharded:
         contents.entries[key]["extra"] = encoder.encode(optimizer.extra_state(), f"{key}/extra")
-    elif any(not isinstance(parameter, Tensor) for parameter in optimizer.state):
-        raise CheckpointError(f"{key} keeps state that belongs to no parameter, which can't be resharded.")
+    elif _has_other_state(optimizer):
+        raise CheckpointError(
+            f"{key}, a {type(optimizer).__name__}, keeps state that is not under its parameters in .state, so it "
+            "can't be resharded. Use DistributedOptimizer, or save its state_dict() as a plain value."
+        )
     states = optimizer.parameter_states() if sharded else optimizer.state
     for group in optimizer.param_groups:
         settings = {name: _number(value) for name, value in group.items() if name not in _NOT_SETTINGS}
@@ -103,6 +105,19 @@ def describe_optimizer(contents: Contents, key: str, optimizer: Any, owners: Map
         for owned in members:
             if state := states.get(owned.held.tensor):
                 _describe_parameter(contents, encoder, key, owned, state, sharded)
+
+
+def _has_other_state(optimizer: Optimizer) -> bool:
+    """Whether saving `state` and `param_groups` would lose something, as it would for a wrapper of optimizers."""
+    if any(not isinstance(parameter, Tensor) for parameter in optimizer.state):
+        return True
+    if type(optimizer).state_dict is Optimizer.state_dict:
+        return False
+    try:
+        own = optimizer.state_dict()
+    except RuntimeError:  # As from ZeroRedundancyOptimizer, whose state lies on other ranks.
+        return True
+    return own.keys() != {"state", "param_groups"} or len(own["state"]) > len(optimizer.state)
 
 
 def _number(value: Any) -> Any:

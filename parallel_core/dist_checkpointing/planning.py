@@ -172,9 +172,8 @@ def _rows(region: Region) -> tuple[int, int]:
 def _spread(tasks: list[_Task], load: list[int]) -> None:
     """Give each part, largest first, to the holder that has least to write so far."""
     heaps: dict[tuple[int, ...], list[tuple[int, int]]] = {}
-    by_identity: dict[
-        int, list[tuple[int, int]]
-    ] = {}  # Hashing thousands of ranks for each task would be slow.
+    # Hashing thousands of ranks for each task would be slow.
+    by_identity: dict[int, list[tuple[int, int]]] = {}
     for cost, parts, batch, region, ranks in sorted(tasks, key=lambda task: -task.cost):
         if id(ranks) not in by_identity:
             by_identity[id(ranks)] = heaps.setdefault(ranks, sorted((load[rank], rank) for rank in ranks))

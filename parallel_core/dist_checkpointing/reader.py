@@ -29,7 +29,7 @@ class Checkpoint:
     Attributes:
         path: Its folder.
         tensors: The type and shape under each name, such as `"model/norm.weight"`.
-        saved_at: When it was committed.
+        saved_at: When its save began.
         library: The version of parallel-core that wrote it.
     """
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing import folders
 from parallel_core.dist_checkpointing.contents import DOCUMENT, Contents, merge_notes
-from parallel_core.dist_checkpointing.coordinator import from_root, to_root
+from parallel_core.dist_checkpointing.coordinator import ask_root, to_root
 from parallel_core.dist_checkpointing.entries import describe
 from parallel_core.dist_checkpointing.manifest import Index, Manifest, Piece, ShardFile
 from parallel_core.dist_checkpointing.planning import plan
@@ -28,40 +28,54 @@ from parallel_core.group import Group
 from parallel_core.mesh import Mesh, check_mesh
 
 
-def divide(
-    contents: Contents, world: Group, begin: Callable[[], str] = str
-) -> tuple[list[tuple[str, Region, Tensor]], Index, str]:
-    """Collective. The pieces that this rank is to store, on rank 0 the index of all, and what `begin` gave.
+class Division:
+    """Constructing one is collective: the ranks agree on who stores what.
 
-    Rank 0 calls `begin` once the state is known to be sound. Training waits for every round of messages, so
-    all of this shares one.
+    Args:
+        survey: Gives this rank's contents. If it raises, all ranks do.
+        world: The ranks.
+        begin: Called on rank 0, once the state is known to be sound.
+
+    Attributes:
+        contents: What `survey` gave.
+        pieces: What this rank is to store.
+        index: On rank 0, where the pieces of all ranks go.
+        begun: What `begin` gave.
     """
-    claim, index, answers = contents.claim(), Index({}, {}, []), list[str]()
-    messages = to_root(f"{contents.notes()}\n{json.dumps(contents.own_digests)}\n{claim.text}", world)
 
-    def claims() -> Iterator[str]:
+    def __init__(self, survey: Callable[[], Contents], world: Group, begin: Callable[[], str] = str) -> None:
+        self._survey, self._ranks, self._begin = survey, world.size, begin
+        self._share: list[tuple[str, Region]] = []
+        self.index = Index({}, {}, [])
+        self.begun, _, answer = ask_root(self._question, self._answers, world).partition("\n")
+        self._share += self._claim.share(answer)
+        self.pieces = [(name, region, self.contents.view(name, region)) for name, region in self._share]
+
+    def _question(self) -> str:
+        self.contents = self._survey()
+        self._claim = self.contents.claim()
+        return f"{self.contents.notes()}\n{json.dumps(self.contents.own_digests)}\n{self._claim.text}"
+
+    def _answers(self, questions: Iterator[str]) -> list[str]:
+        self.index, answers = plan(self._claims(questions))
+        index, info = self.index, self.contents.info(DOCUMENT)
+        index.tensors[DOCUMENT], index.tiling_of[DOCUMENT] = info, len(index.tilings)
+        index.tilings.append((Piece(0, Region.whole(info.shape)),))
+        self._share.append((DOCUMENT, Region.whole(info.shape)))
+        begun = self._begin()
+        return [f"{begun}\n{answer}" for answer in answers]
+
+    def _claims(self, questions: Iterator[str]) -> Iterator[str]:
+        """Each rank's claim. After the last, what else they said becomes the stored description of the state."""
         notes: dict[str, int] = {}
-        alike = set(contents.own_digests.items())
-        for rank, message in enumerate(messages):
-            shared, own, theirs = message.split("\n", 2)
+        alike = set[tuple[str, str]]()
+        for rank, question in enumerate(questions):
+            shared, own, claim = question.split("\n", 2)
             notes.setdefault(shared, rank)
-            alike &= set(json.loads(own).items())
-            yield theirs
-        contents.add_text(DOCUMENT, _document(notes, alike, world.size))
-
-    share = []
-    with fail_together(world):
-        if world.rank == 0:
-            index, answers = plan(claims())
-            whole = Region.whole(contents.info(DOCUMENT).shape)
-            index.tensors[DOCUMENT], index.tiling_of[DOCUMENT] = contents.info(DOCUMENT), len(index.tilings)
-            index.tilings.append((Piece(0, whole),))
-            share.append((DOCUMENT, whole))
-            begun = begin()
-            answers = [f"{begun}\n{answer}" for answer in answers]
-    begun, _, answer = from_root(answers, world).partition("\n")
-    share += claim.share(answer)
-    return [(name, region, contents.view(name, region)) for name, region in share], index, begun
+            digests = set(json.loads(own).items())
+            alike = alike & digests if rank else digests
+            yield claim
+        self.contents.add_text(DOCUMENT, _document(notes, alike, self._ranks))
 
 
 def _document(notes: dict[str, int], alike: set[tuple[str, str]], ranks: int) -> str:
@@ -81,6 +95,7 @@ class Save:
     keep: int | None
     report: Report | None
     parents: list[Path]
+    saved_at: int
 
     def write(self) -> ShardFile:
         total = sum(piece.nbytes for piece in self.pieces.values())
@@ -89,7 +104,7 @@ class Save:
 
     def commit(self, files: Sequence[ShardFile]) -> None:
         """On rank 0, given what `write` returned on each rank."""
-        manifest = Manifest(self.identity, folders.next_time(self.folder), list(files), self.index)
+        manifest = Manifest(self.identity, self.saved_at, list(files), self.index)
         folders.commit(self.folder, manifest, self.parents)
         if self.keep is not None:
             folders.prune(self.folder, self.keep)
@@ -116,23 +131,38 @@ def agree(
     stage: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
 ) -> Save:
     """Collective. Check the state, divide the work, check that all the ranks see the folder, and `stage` the pieces."""
-    with fail_together(world):
-        folder = folders.as_path(path)
+    parents: list[Path] = []
+    saved_at = 0
+
+    def survey() -> Contents:
+        folders.as_path(path)
         if keep is not None:
             require_positive(keep=keep)
-        contents = describe(state, world.rank, trainable_only=trainable_only)
-    parents: list[Path] = []
+        return describe(state, world.rank, trainable_only=trainable_only)
 
     def begin() -> str:
-        identity = secrets.token_hex(8)
+        nonlocal saved_at
+        folder, identity = folders.as_path(path), secrets.token_hex(8)
         parents.extend(folders.begin(folder, identity))
+        # Not at the commit: a background save may be overtaken by a later one.
+        saved_at = folders.next_time(folder)
         return identity
 
-    pieces, index, identity = divide(contents, world, begin)
-    keyed = {piece_key(name, region): view for name, region, view in pieces}
-    job = Save(folder, identity, world.rank, keyed, index, keep, progress, parents)
+    division = Division(survey, world, begin)
+    keyed = {piece_key(name, region): view for name, region, view in division.pieces}
+    job = Save(
+        folders.as_path(path),
+        division.begun,
+        world.rank,
+        keyed,
+        division.index,
+        keep,
+        progress,
+        parents,
+        saved_at,
+    )
     with job.guarded(), fail_together(world):
-        folders.require_shared(folder, identity)
+        folders.require_shared(job.folder, job.identity)
         job.pieces = stage(job.pieces)
     return job
 

@@ -103,10 +103,10 @@ class TensorFile:
         self._write(data, self._position)
         self._position += len(data)
         if self._position - self._flushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk on what is written so far, which otherwise waits for the final fsync.
+            # This starts the disk on the new pages, which otherwise wait for the final fsync. It also frees those
+            # that have reached the disk, so a large save reuses a few pages and does not fill the system's cache.
             with suppress(OSError):
-                length = self._position - self._flushed
-                os.posix_fadvise(self._descriptor, self._flushed, length, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self._descriptor, 0, self._position, os.POSIX_FADV_DONTNEED)
             self._flushed = self._position
 
     def finish(self) -> ShardFile:

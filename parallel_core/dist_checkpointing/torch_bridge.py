@@ -18,7 +18,7 @@ from parallel_core.dist_checkpointing.loading import Loaded, Rename, renamer, re
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.modules import Options
 from parallel_core.dist_checkpointing.regions import Region
-from parallel_core.dist_checkpointing.saving import divide
+from parallel_core.dist_checkpointing.saving import Division
 from parallel_core.dist_checkpointing.shard_reader import Request
 from parallel_core.errors import CheckpointError
 from parallel_core.mesh import Mesh, check_mesh
@@ -76,11 +76,10 @@ def to_torch(
     added to it. torch then stores whole logical tensors, which its own tools read. The arguments are `save`'s.
     """
     world = check_mesh(mesh).world
-    with fail_together(world):
-        contents = describe(state, world.rank, trainable_only=trainable_only)
-    pieces, index, _ = divide(contents, world)
+    division = Division(lambda: describe(state, world.rank, trainable_only=trainable_only), world)
+    contents, index = division.contents, division.index
     views: dict[str, dict[Region, Tensor]] = defaultdict(dict)
-    for name, region, view in pieces:
+    for name, region, view in division.pieces:
         views[name][region] = view
     empty = {n: torch.empty(s, dtype=d, device="cpu") for n, (d, s) in index.tensors.items() if 0 in s}
     return empty | {name: _Boxes(contents.info(name).shape, held) for name, held in views.items()}
@@ -122,9 +121,8 @@ class _TorchSource:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "torch.distributed is disabled")
                     dcp.load(wanted, storage_reader=self._reader, no_dist=True)
-            except (
-                dcp.CheckpointException
-            ) as error:  # It is no Exception, so the other ranks would not hear of it.
+            except dcp.CheckpointException as error:
+                # It is no Exception, so the other ranks would not hear of it.
                 raise CheckpointError(f"torch could not read {self.path}: {error}") from error
 
 

@@ -6,7 +6,7 @@ import base64
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -116,6 +116,16 @@ class Encoder:
         return path
 
 
+def tensors_in(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """The tensors of a plain value, with their paths."""
+    value = value.value if isinstance(value, PerRank) else value
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple) and depth <= MAX_DEPTH:
+        for step, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(part, f"{path}/{step}", depth + 1)
+
+
 def decode(
     node: Any,
     fetch: Callable[[str, Any], Tensor],
@@ -132,6 +142,7 @@ def decode(
         like: The value that this one will replace.
         depth: How far down `node` lies.
     """
+    like = like.value if isinstance(like, PerRank) else like
 
     def inner(part: Any, step: Any = None) -> Any:
         counterpart = None
@@ -164,5 +175,5 @@ def decode(
         case [("array", str(name))]:
             return fetch(name, None).numpy()
         case [("per_rank", str(path))] if own is not None:
-            return decode(own(path), fetch, None, None, depth + 1)
+            return decode(own(path), fetch, None, like, depth + 1)
     raise ValueError(f"{json.dumps(node):.80} is no known kind of value")

@@ -1,5 +1,7 @@
+import errno
 import os
 import re
+import stat
 import threading
 import time
 
@@ -11,6 +13,7 @@ import parallel_core as pc
 from parallel_core import comm
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core.comm.values import gather_values
+from parallel_core.dist_checkpointing import folders
 from tests.dist_checkpointing.runs import assert_same, start
 
 
@@ -111,7 +114,8 @@ def test_everything_is_durable_before_the_rename_and_the_rename_after(tmp_path, 
 
 
 @pytest.mark.world(2)
-def test_a_folder_that_not_all_ranks_see_raises_on_all(mesh, shared_path):
+def test_a_folder_that_not_all_ranks_see_raises_on_all(mesh, shared_path, monkeypatch):
+    monkeypatch.setattr(folders, "_PATIENCE", 0.1)
     own = shared_path / f"disk-{mesh.world.rank}" / "step"
     with pytest.raises(pc.CheckpointError, match="disk-1/step is not the folder that rank 0"):
         ckpt.save(own, {"step": 1}, mesh=mesh)
@@ -169,10 +173,40 @@ def test_a_background_error_surfaces_on_every_rank_and_the_saver_recovers(mesh, 
 @pytest.mark.world(2)
 def test_rank_0_gives_up_on_a_rank_that_is_too_slow(mesh, shared_path):
     saver, state = ckpt.AsyncSaver(mesh=mesh, timeout=0.05), {"a": torch.ones(81), "b": torch.ones(81)}
-    saver.save(shared_path, state, progress=lambda *_: time.sleep(mesh.world.rank))
+    saver.save(shared_path, state, progress=lambda *_: time.sleep(0.5 * mesh.world.rank))
     with pytest.raises(pc.CheckpointError, match=r"ranks \[1\] had not written"):
         saver.wait()
     assert ckpt.latest(shared_path) is None
+
+
+def test_a_background_error_is_logged_without_a_wait(tmp_path, caplog):
+    saver = ckpt.AsyncSaver(mesh=None)
+    saver.save(tmp_path, {}, progress=lambda *_: 1 / 0)
+    saver._flight._thread.join()
+    assert f"save of {tmp_path} failed on rank 0: division by zero" in caplog.text
+
+
+def test_a_background_save_that_is_overtaken_neither_hides_nor_removes_the_later_one(tmp_path):
+    overtaken = threading.Event()
+    with ckpt.AsyncSaver(mesh=None) as saver:
+        saver.save(tmp_path / "step-1", {}, keep=1, progress=lambda *_: overtaken.wait(60))
+        save(tmp_path / "step-2")
+        overtaken.set()
+    assert names(ckpt.list_checkpoints(tmp_path)) == ["step-1", "step-2"]
+
+
+def test_a_file_system_that_cannot_sync_folders_takes_checkpoints(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    code = errno.EINVAL
+    save(tmp_path / "step-1")
+    code = errno.EIO
+    with pytest.raises(pc.CheckpointError, match="could not be written"):
+        save(tmp_path / "step-2")
+    assert ckpt.latest(tmp_path).name == "step-1"
 
 
 def test_a_damaged_time_in_one_manifest_does_not_spoil_the_next(tmp_path):

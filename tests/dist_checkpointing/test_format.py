@@ -6,11 +6,15 @@ import torch
 
 import parallel_core as pc
 from parallel_core import dist_checkpointing as ckpt
+from parallel_core.dist_checkpointing.contents import TABLES
+from parallel_core.dist_checkpointing.manifest import DTYPES
 from tests.dist_checkpointing.runs import assert_same
-from tests.dist_checkpointing.version_1 import VALUES, WEIGHTS, build
+from tests.dist_checkpointing.version_1 import VALUES, WEIGHTS, build, build_plain
 from tests.harness.launch import ROOT
 
 VERSION_1 = Path(__file__).parent / "version-1"
+PLAIN = VERSION_1.with_name("version-1-plain")
+PAGE = (ROOT / "docs" / "checkpoint-format.md").read_text()
 
 
 @pytest.mark.world(1, 2)
@@ -33,13 +37,30 @@ def test_version_1_loads(mesh):
         assert held.scalars["step"] == 1
 
 
+def test_version_1_of_a_plain_model_loads():
+    state, expected = build_plain(filled=False), build_plain(filled=True)
+    ckpt.load(PLAIN, state, mesh=None)
+    assert_same(state["model"][1].weight, expected["model"][1].weight)
+    assert_same(state["model"][0].note[0], torch.arange(3))
+    assert state["model"][0].note[1] == frozenset([1])
+    assert_same(state["optimizer"].state_dict()["state"], expected["optimizer"].state_dict()["state"])
+
+
+def test_the_specification_names_every_table_and_type():
+    assert not [name for name in (*TABLES, *DTYPES) if f"`{name}`" not in PAGE]
+
+
 def test_the_reader_in_the_specification_reads_what_ours_does(tmp_path):
-    page = (ROOT / "docs" / "checkpoint-format.md").read_text()
-    namespace = {}
-    exec(re.search(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1], namespace)
-    ckpt.save(tmp_path, {"blocks": torch.randn(300, 1000).t()}, mesh=None)
-    for folder in (VERSION_1, tmp_path):
+    reader = {}
+    for code in re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE):
+        exec(code, reader)
+    tensors = {name: torch.ones(8, dtype=torch.uint8).view(dtype) for name, dtype in DTYPES.items()}
+    ckpt.save(tmp_path, tensors | {"blocks": torch.randn(300, 1000).t(), "none": torch.ones(0, 2)}, mesh=None)
+    for folder in (VERSION_1, PLAIN, tmp_path):
         stored = ckpt.Checkpoint(folder)
         stored.verify()
         for name in stored.tensors:
-            assert_same(namespace["read_tensor"](folder, name), stored.read(name))
+            assert_same(reader["read_tensor"](folder, name), stored.read(name))
+    entries = reader["read_json"](VERSION_1, "/state")["entries"]
+    for key, value in ckpt.Checkpoint(VERSION_1).values(rank=1).items():
+        assert repr(reader["read_value"](VERSION_1, entries[key]["value"], rank=1)) == repr(value)

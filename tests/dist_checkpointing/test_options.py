@@ -194,3 +194,55 @@ def test_progress_counts_every_byte(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(progress, "_INTERVAL", 0)
     ckpt.load(tmp_path, state, mesh=None)
     assert "4 of this process's 5 MiB" in capsys.readouterr().err
+
+
+def test_a_state_dict_is_filled_in_place_or_refused(tmp_path):
+    saved, model = layers("a"), layers("a")
+    ckpt.save(tmp_path, {"weights": saved.state_dict(), "row": list(torch.arange(2))}, mesh=None)
+    values = ckpt.load(tmp_path, {"weights": model.state_dict(), "row": [torch.tensor(9)] * 2}, mesh=None)
+    assert_same([model.state_dict(), values["row"]], [saved.state_dict(), list(torch.arange(2))])
+    for other, message in (
+        (layers("a", "b"), r"weights/b.weight \(a tensor\) is missing"),
+        (layers("a", width=4), "has shape"),
+        (layers("a").double(), "convert_dtype"),
+        (layers("a").to("meta"), "meta device"),
+    ):
+        with pytest.raises(pc.CheckpointError, match=message):
+            ckpt.load(tmp_path, {"weights": other.state_dict()}, mesh=None)
+
+
+def test_a_parameter_that_was_frozen_after_training_keeps_its_moments(tmp_path):
+    saved, model = trained(layers("base", "adapter")), layers("base", "adapter")
+    saved["model"]["base"].requires_grad_(False)
+    ckpt.save(tmp_path, saved, mesh=None, trainable_only=True)
+    optimizer, base = torch.optim.Adam(model.parameters()), model["base"].requires_grad_(False).weight.clone()
+    ckpt.load(tmp_path, {"model": model, "optimizer": optimizer}, mesh=None)
+    assert_same(optimizer.state_dict()["state"], saved["optimizer"].state_dict()["state"])
+    assert_same(model["base"].weight, base)
+
+
+@pytest.mark.parametrize("hidden", [{"slow_weights": [1.0]}, {"state": {0: {"step": 1}}}])
+def test_an_optimizer_whose_state_lies_elsewhere_is_refused(tmp_path, hidden):
+    class Wrapper(torch.optim.SGD):
+        def state_dict(self):
+            return super().state_dict() | hidden
+
+    state = trained(layers("a"), Wrapper)
+    with pytest.raises(pc.CheckpointError, match="a Wrapper, keeps state that is not under its parameters"):
+        ckpt.save(tmp_path, state, mesh=None)
+    hidden = {}
+    ckpt.save(tmp_path, state, mesh=None)
+
+
+def test_a_load_reads_a_header_no_more_often_for_more_parameters(tmp_path, monkeypatch):
+    calls, pread = [], os.pread
+
+    def reads(names):
+        state = trained(layers(*names))
+        ckpt.save(tmp_path, state, mesh=None)
+        calls.clear()
+        ckpt.load(tmp_path, state, mesh=None)
+        return len(calls)
+
+    monkeypatch.setattr(os, "pread", lambda *arguments: calls.append(None) or pread(*arguments))
+    assert reads("abcdefgh") == reads("a") > 0

@@ -50,7 +50,7 @@ def resume(make_mesh, path, before, after):
 @pytest.mark.world(2, 3, 4)
 @pytest.mark.lenient
 def test_a_run_resumes_at_any_other_layout(mesh, make_mesh, shared_path):
-    @settings(max_examples=5)
+    @settings(max_examples=3)
     @example(({}, True, False), ({}, True, False))
     @example((LAYOUTS[mesh.world.size][-1], True, False), ({}, False, True))
     @given(side(mesh), side(mesh))

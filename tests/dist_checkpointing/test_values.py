@@ -195,3 +195,22 @@ def test_a_modules_extra_state_comes_back(tmp_path):
     ckpt.save(tmp_path, {"model": saved}, mesh=None)
     ckpt.load(tmp_path, {"model": loaded}, mesh=None)
     assert_same(loaded[0].extra, saved[0].extra)
+
+
+@pytest.mark.gpu
+def test_an_objects_tensors_come_back_on_its_device(tmp_path):
+    class Average:
+        def __init__(self):
+            self.values = torch.rand(3, device="cuda")
+
+        def state_dict(self):
+            return vars(self)
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    saved, loaded = ({"shared": Average(), "own": ckpt.PerRank(Average())} for _ in range(2))
+    ckpt.save(tmp_path, saved, mesh=None)
+    ckpt.load(tmp_path, loaded, mesh=None)
+    assert_same(loaded["shared"].values, saved["shared"].values)
+    assert_same(loaded["own"].value.values, saved["own"].value.values)

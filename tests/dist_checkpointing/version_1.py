@@ -1,9 +1,13 @@
-"""The state in the folder version-1, which 2 ranks saved. Every release must load it, so never save it again.
+"""The states in the folders version-1, which 2 ranks saved, and version-1-plain, which one did.
 
-A new format version gets a folder of its own: torchrun --nproc-per-node 2 -m tests.dist_checkpointing.version_1 PATH
+Every release must load them, so never save them again. A new format version gets folders of its own:
+
+    torchrun --nproc-per-node 2 -m tests.dist_checkpointing.version_1 PATH
+    python -m tests.dist_checkpointing.version_1 PATH-plain
 """
 
 import math
+import os
 import sys
 from collections import Counter
 
@@ -42,7 +46,31 @@ def build(mesh):
     }
 
 
-if __name__ == "__main__":
+class Noting(nn.Linear):
+    note = None
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def build_plain(*, filled):
+    """What the sharded state lacks: a tie, a frozen weight, extra state, and the other kinds of field."""
+    model = nn.Sequential(Noting(2, 2, bias=False), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    model[1].bias.requires_grad_(False).zero_()
+    optimizer = torch.optim.SGD([model[0].weight])
+    if filled:
+        model[0].weight.data = torch.arange(4.0).view(2, 2)
+        model[0].note = [torch.arange(3), frozenset([1])]
+        fields = {"wide": torch.eye(2, dtype=torch.float64), "rows": torch.ones(2, 1), "count": 5}
+        optimizer.state[model[0].weight] = fields
+    return {"model": model, "optimizer": optimizer}
+
+
+def save_sharded(path):
     mesh = pc.init_mesh(tp=2, device="cpu")
     state = build(mesh)
     pc.load_full_state_dict(state["model"], WEIGHTS)
@@ -51,4 +79,11 @@ if __name__ == "__main__":
     state["optimizer"].step()
     state["scheduler"].step()
     own = {"own": ckpt.PerRank([mesh.world.rank, np.arange(2)]), "alike": ckpt.PerRank(torch.ones(2))}
-    ckpt.save(sys.argv[1], state | VALUES | own, mesh=mesh)
+    ckpt.save(path, state | VALUES | own, mesh=mesh)
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        save_sharded(sys.argv[1])
+    else:
+        ckpt.save(sys.argv[1], build_plain(filled=True), mesh=None, trainable_only=True)
