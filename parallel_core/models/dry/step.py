@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -28,6 +29,7 @@ from parallel_core.pipeline_parallel import Pipeline, build_schedule, simulate
 from parallel_core.weight_grads import WeightGradQueue
 
 Tensors = dict[str, Tensor]
+_one_at_a_time = threading.Lock()
 
 
 def dry_run(
@@ -86,12 +88,12 @@ def dry_run(
             f"backend={options['backend']!r} chooses its kernels by the GPU that it finds, so a dry run can't "
             "tell what they keep. Leave it out."
         )
+    if not isinstance(optimizer_options, Mapping | None):
+        raise ConfigError(f"optimizer_options must be a dict of keywords, but is {optimizer_options!r}.")
     grid = rank_grid(world_size, tp, pp, cp, ep, expert_tp)
-    # The meta device has no fused step, and the state is the same without it.
-    settings = {name: value for name, value in (optimizer_options or {}).items() if name != "fused"}
     job = _Job(
         partial(build, config, dtype=dtype, **options),
-        partial(DistributedOptimizer, optimizer_class=optimizer_class, **settings),
+        partial(DistributedOptimizer, optimizer_class=optimizer_class, **(optimizer_options or {})),
         (microbatches, microbatch_size, length, decoder_length),
         rank,
         Line(),
@@ -102,16 +104,18 @@ def dry_run(
             return job.play(mesh, meter)
 
     shapes, stride = ShapeCache(), world_size // pp
-    # Modes set a flag of the process. The threads leave theirs in any order, so one more puts it back.
+    members = [partial(play, member) for member in range(rank % stride, world_size, stride)]
     with (
+        _one_at_a_time,
         torch.random.fork_rng([]),
         kernels.use_backend("auto"),
         unwatched(),
         fused_attention(),
-        Meter(shapes),
     ):
-        reports = job.line.run([partial(play, member) for member in range(rank % stride, world_size, stride)])
-    return next(report for report in reports if report is not None)
+        # Modes set a flag of the process. The threads leave theirs in any order, so one more puts it back.
+        with Meter(shapes):
+            reports = job.line.run(members)
+        return next(report for report in reports if report is not None)
 
 
 class _Costs(NamedTuple):
@@ -140,6 +144,7 @@ class _Job:
             output, cost = _try_stage(stage, previous, microbatches[0], meter)
             self.line.put(("output", int(name)), _like(output))
             costs.append(cost)
+            stage.register_forward_pre_hook(lambda *_: self.line.check())  # So that Ctrl-C ends it soon.
             if not reported:
                 stage.forward = partial(_like, _like(output))
         self.line.put(("costs", mesh.pp.rank), [sum(kind) for kind in zip(*costs, strict=True)])
@@ -187,6 +192,8 @@ class _Job:
             with optimizer.last_backward():
                 pipeline.step(microbatches)
             activation_bytes = meter.peak - resident
+            for settings in optimizer.param_groups:
+                settings["fused"] = None  # The meta device has no such step. The state is the same.
             optimizer.step()
         groups = {f.name: group for f in fields(mesh) if isinstance(group := getattr(mesh, f.name), Group)}
         sent: Counter[str] = Counter()
