@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import fields
 
 import torch.distributed as dist
 
@@ -48,10 +48,22 @@ class Referee:
             raise mismatch(event, self.rank, mine, int(other), theirs)
 
     def publish(self, failure: str | None) -> None:
-        events = [astuple(event) for event in self.events]
+        events = [[getattr(event, field.name) for field in fields(Event)] for event in self.events]
         self.store.set(f"trace/{self.rank}", json.dumps([failure, events]))
 
     def judge(self, world: int) -> None:
+        """The first rank to get here replays the traces for all, since ranks under test often share cores."""
+        if self.store.add("judges", 1) == 1:
+            verdict = None
+            try:
+                self._replay(world)
+            except CommError as error:
+                verdict = str(error)
+            self.store.set("verdict", json.dumps(verdict))
+        if verdict := json.loads(self.store.get("verdict")):
+            raise CommError(verdict)
+
+    def _replay(self, world: int) -> None:
         programs = {}
         for rank in range(world):
             failure, rows = json.loads(self.store.get(f"trace/{rank}"))

@@ -20,7 +20,7 @@ class Layout:
     mesh: dict
     model: dict
     optimizer: dict
-    microbatch: int
+    microbatches: int
     batched: bool
     reduce_in_backward: bool
     save_in_background: bool
@@ -162,4 +162,4 @@ def _draw_layout(rng, family, world):
         model["context_parallel"] = rng.choice(["ring", "all_to_all"])
     optimizer = rng.choice([{}, {"overlap_gather": True}, {"shard_state": False}])
     optimizer |= {"bucket_bytes": rng.choice([4000, 1 << 20])}
-    return Layout(mesh, model, optimizer, rng.choice([2, 3, 6]), coin(), coin(), coin())
+    return Layout(mesh, model, optimizer, rng.choice([1, 2, 2, 3, 5]), coin(), coin(), coin())

@@ -1,11 +1,13 @@
 """Every axis at once: train at one drawn layout, save, resume at another, and follow one process throughout."""
 
+import json
 import os
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import parallel_core as pc
 from parallel_core import dist_checkpointing as ckpt
@@ -13,6 +15,7 @@ from parallel_core import models, moe, testing
 from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel import DistributedOptimizer
 from parallel_core.logical import held_tensors
+from parallel_core.state import local_grad
 from tests.together.draws import SAMPLES, draw_case
 
 WORLD = 8
@@ -27,7 +30,6 @@ TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 0.02, to
 
 class Seen(NamedTuple):
     loss: float
-    grads: dict
     grad_norm: float
 
 
@@ -48,6 +50,32 @@ def update_biases(case, model, mesh):
         moe.update_biases(model, mesh=mesh)
 
 
+def write_grads(model, mesh, scale, file):
+    """This rank's boxes of the gradients. Files cost far less than gathering each tensor on 8 ranks."""
+    boxes = {}
+    for entry in held_tensors(model):
+        if entry.tensor.requires_grad:
+            grad = local_grad(entry, mesh).double() / scale
+            boxes |= {
+                json.dumps([b.name, b.shape, b.start]): b.view(grad).clone() for b in entry.sharding.boxes
+            }
+    save_file({key: values.contiguous() for key, values in boxes.items()}, file)
+
+
+def read_grads(files):
+    """The whole gradients. What no rank holds stays NaN, and what several hold must agree."""
+    whole = {}
+    for file in files:
+        for key, values in load_file(file).items():
+            name, shape, start = json.loads(key)
+            tensor = whole.setdefault(name, torch.full(shape, torch.nan, dtype=torch.float64))
+            box = tensor[tuple(slice(at, at + size) for at, size in zip(start, values.shape, strict=True))]
+            if not box.isnan().any():
+                torch.testing.assert_close(values, box, rtol=1e-5, atol=1e-6, msg=f"copies of {name} differ")
+            box.copy_(values)
+    return whole
+
+
 def train(case, phase, mesh, path):
     """What each step saw, and the weights at the end. The second phase resumes from the first."""
     layout = case.layouts[phase]
@@ -65,29 +93,30 @@ def train(case, phase, mesh, path):
     )
     state = {"model": model, "optimizer": optimizer}
     if phase:
-        ckpt.load(path, state, mesh=mesh)
+        ckpt.load(path / "run", state, mesh=mesh)
     seen = []
     for step in STEPS[phase]:
         mine = torch.arange(SAMPLES).tensor_split(mesh.dp.size)[mesh.dp.rank]
-        microbatches = [case.batch(step, samples.tolist()) for samples in mine.split(layout.microbatch)]
+        parts = mine.tensor_split(min(layout.microbatches, len(mine)))
+        microbatches = [case.batch(step, samples.tolist()) for samples in parts]
         with (
             torch.autocast("cpu", torch.bfloat16, enabled=case.autocast),
             optimizer.last_backward() if layout.reduce_in_backward else nullcontext(),
         ):
             result = pipeline.step(microbatches, scale=scale / targets_in(case.batch(step)))
         loss = sum(gather_values(result.loss.item(), mesh.dp_cp)) / scale
-        grads = {name: grad.double() / scale for name, grad in pc.full_grads(model, mesh=mesh).items()}
+        write_grads(model, mesh, scale, path / f"grads-{step}-{mesh.world.rank}")
         optimizer.step()
         optimizer.zero_grad()
         update_biases(case, model, mesh)
-        seen.append(Seen(loss, grads, optimizer.grad_norm))
+        seen.append(Seen(loss, optimizer.grad_norm))
     if not phase and layout.save_in_background:
         with ckpt.AsyncSaver(mesh=mesh) as saver:
-            saver.save(path, state)
+            saver.save(path / "run", state)
     elif not phase:
-        ckpt.save(path, state, mesh=mesh)
+        ckpt.save(path / "run", state, mesh=mesh)
     testing.assert_copies_equal(model, mesh=mesh)
-    return seen, pc.full_state_dict(model)
+    return seen, pc.full_state_dict(model) if phase else None
 
 
 def assert_near(actual, expected, tolerance, what):
@@ -99,7 +128,7 @@ def assert_near(actual, expected, tolerance, what):
         assert error <= tolerance, f"{what}: {name} is off by {error:.3g} of its norm"
 
 
-def assert_follows_one_process(case, seen, final):
+def assert_follows_one_process(case, seen, final, path):
     """One float64 process checks each gradient, and plain AdamW, fed the run's gradients, each update."""
     alone = pc.Mesh.single()
     weights = pc.full_state_dict(build(case, alone, seed=0, dtype=case.dtype))
@@ -108,7 +137,8 @@ def assert_follows_one_process(case, seen, final):
     adam = torch.optim.AdamW(masters.values(), **ADAM)
     tolerance = TOLERANCES[torch.bfloat16 if case.autocast else case.dtype]
     exact = TOLERANCES[torch.promote_types(case.dtype, torch.float32)]
-    for step, (loss, grads, grad_norm) in enumerate(seen):
+    for step, (loss, grad_norm) in enumerate(seen):
+        grads = read_grads(path.glob(f"grads-{step}-*"))
         pc.load_full_state_dict(reference, weights)
         reference.zero_grad()
         batch = case.batch(step)
@@ -118,8 +148,11 @@ def assert_follows_one_process(case, seen, final):
         assert loss == pytest.approx(expected.item(), rel=tolerance), f"the loss of step {step}"
         assert_near(grads, pc.full_grads(reference), tolerance, f"the gradients of step {step}")
 
+        used = {
+            b.name for e in held_tensors(reference) if e.tensor.grad is not None for b in e.sharding.boxes
+        }
         for name, master in masters.items():
-            master.grad = grads[name].clone()
+            master.grad = grads[name] if name in used else None
         norm = torch.nn.utils.clip_grad_norm_(masters.values(), MAX_NORM)
         assert grad_norm == pytest.approx(norm.item(), rel=exact), f"the norm of step {step}"
         adam.step()
@@ -137,9 +170,9 @@ def test_a_drawn_run_resumes_at_another_layout_and_equals_one_process(seed, shar
     print(case)
     for phase, layout in enumerate(case.layouts):
         mesh = pc.init_mesh(**layout.mesh, device="cpu", timeout=120)
-        steps, weights = train(case, phase, mesh, shared_path / "run")
+        steps, weights = train(case, phase, mesh, shared_path)
         seen += steps
         mesh.close()
     # The ranks hold the same whole tensors, so one of them, in turn, does the comparing.
     if mesh.world.rank == seed % WORLD:
-        assert_follows_one_process(case, seen, weights)
+        assert_follows_one_process(case, seen, weights, shared_path)
