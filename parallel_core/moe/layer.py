@@ -176,7 +176,7 @@ class MoE(nn.Module):
     def _forward(
         self, x: Tensor, mask: Tensor | None, ids: Tensor | None, sequences: int | None
     ) -> MoEOutput:
-        self._check_ddp()
+        self._check_wrappers()
         if x.ndim not in (2, 3):
             raise InputError(f"The input has shape {list(x.shape)}. Give it two or three dimensions.")
         check_operand(mask, x.shape[:-1], x, what="padding_mask", dtypes=(torch.bool,))
@@ -216,16 +216,18 @@ class MoE(nn.Module):
             output + shared[0] if shared else output, aux_loss_sum, routing.tokens_per_expert, dropped
         )
 
-    def _check_ddp(self) -> None:
-        """DDP's one group is `expert_dp` too only if the experts are spread over exactly the tp ranks."""
-        ddp = nn.parallel.DistributedDataParallel._active_ddp_module
+    def _check_wrappers(self) -> None:
+        """DDP's or FSDP2's one group is `expert_dp` too only if the experts are spread over exactly the tp ranks."""
         spread = self.experts.group.size * self.experts.expert_tp_group.size
-        if ddp is None or spread == self.tp_group.size:
+        if spread == self.tp_group.size:
             return
-        if any(weight is self.experts.up_weight for weight in ddp._module_parameters):
+        ddp = nn.parallel.DistributedDataParallel._active_ddp_module
+        under_ddp = ddp is not None and any(each is self.experts.up_weight for each in ddp._module_parameters)
+        if under_ddp or getattr(self.experts, "_is_fsdp_managed_module", False):
             raise LayoutError(
-                f"With ep × expert_tp = {spread} and tp = {self.tp_group.size}, DDP treats the wrong ranks' experts "
-                "as copies. Build the model again without it, and use data_parallel.DistributedOptimizer."
+                f"With ep × expert_tp = {spread} and tp = {self.tp_group.size}, {'DDP' if under_ddp else 'FSDP2'} "
+                "treats the wrong ranks' experts as copies. Build the model again without it, and use "
+                "data_parallel.DistributedOptimizer."
             )
 
     def _check_mesh(self, mesh: Mesh) -> None:

@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -233,6 +235,19 @@ def test_ddp_serves_copies_of_the_experts_and_is_refused_for_different_ones(make
     copies(x.chunk(2)[mesh.dp.rank]).output.sum().backward()
     assert_exact(pc.full_grads(copies), {name: weight.grad for name, weight in weights.items()})
     with pytest.raises(pc.LayoutError, match="DistributedOptimizer"):
+        spread(x)
+
+
+@pytest.mark.world(2)
+def test_fsdp2_serves_copies_of_the_experts_and_is_refused_for_different_ones(make_mesh):
+    mesh = make_mesh()
+    ranks = DeviceMesh.from_group(mesh.dp.process_group, "cpu")
+    copies, spread = (fully_shard(build(m, 4), mesh=ranks) for m in (mesh, make_mesh(ep=2)))
+    weights, x = randomize(copies), tokens(6)
+    (mixture(weights, x, 2)[0].sum() / 2).backward()
+    copies(x.chunk(2)[mesh.dp.rank]).output.sum().backward()
+    assert_exact(pc.full_grads(copies), {name: weight.grad for name, weight in weights.items()})
+    with pytest.raises(pc.LayoutError, match="FSDP2 treats"):
         spread(x)
 
 
