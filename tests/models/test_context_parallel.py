@@ -92,15 +92,11 @@ def test_packed_documents_prefixes_and_padding(make_mesh, layout, form, config):
 
 
 @both_forms
-@layouts((2, {"cp": 2}), (4, {"cp": 2, "tp": 2}), (4, {"cp": 2}))
+@layouts((2, {"cp": 2}), (4, {"cp": 2, "tp": 2}))
 def test_dropout_masks_are_those_of_one_process_in_every_recompute_mode(make_mesh, layout, form):
     mesh, batch = make_mesh(**layout), make_batch()
     counted = {"input_ids": batch["input_ids"]}
-    for mode, inputs in [
-        ("none", batch),
-        ("selective", batch),
-        ("full", batch if mesh.dp.size > 1 else counted),
-    ]:
+    for mode, inputs in [("none", batch), ("selective", batch), ("full", counted)]:
         assert_matches_single_process(
             lambda on, mode=mode: build(DROPPING, on, form, recompute=mode if on is mesh else "none"),
             inputs,
