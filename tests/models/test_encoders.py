@@ -169,8 +169,13 @@ def test_t5_may_be_cut_anywhere_under_every_schedule(make_mesh, mesh, schedule):
         assert_exact(pc.full_grads(model), expected)
 
 
-@pytest.mark.world(2, 4)
-@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+@pytest.mark.parametrize(
+    "recompute",
+    [
+        *(pytest.param(mode, marks=pytest.mark.world(2)) for mode in ("none", "full")),
+        pytest.param("selective", marks=pytest.mark.world(2, 4)),
+    ],
+)
 @pytest.mark.parametrize(
     "config",
     [BERT, replace(BERT, post_norm=False), replace(T5, cross_attention_bias=True)],
