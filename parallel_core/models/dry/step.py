@@ -221,8 +221,10 @@ class _Job:
             schedule = build_schedule(
                 schedule, ranks=ranks, microbatches=microbatches, chunks=len(pipeline.stages)
             )
-        costs = zip(*(self.line.take(("costs", rank)) for rank in range(ranks)), strict=True)
-        return simulate(schedule, **dict(zip(_Costs._fields, costs, strict=True))).bubble
+        forward, input_grad, weight_grad = zip(
+            *(self.line.take(("costs", r)) for r in range(ranks)), strict=True
+        )
+        return simulate(schedule, forward=forward, input_grad=input_grad, weight_grad=weight_grad).bubble
 
 
 def _try_stage(
