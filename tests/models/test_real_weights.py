@@ -55,7 +55,8 @@ def test_logits_and_greedy_tokens_are_those_of_transformers(mesh, make_mesh, sha
     batch = load_file(file)
     logits, tokens = batch.pop("logits"), batch.pop("tokens", None)
     real = batch["attention_mask"] == 1 if KINDS[name] == "CausalLM" else slice(None)
-    for layout in (mesh, *[make_mesh(pp=2)] * generating, *[None] * len(alone)):
+    layouts = [mesh, make_mesh(pp=2)] if generating else [mesh]
+    for layout in layouts + [None] * len(alone):
         model = alone[0] if layout is None else models.from_pretrained(name, mesh=layout)
         if model.mesh.pp.size == 1:
             assert_relative(model(**batch).logits[real], logits[real], 1e-4)
