@@ -36,9 +36,12 @@ def test_a_kill_at_any_step_leaves_the_old_checkpoint_or_the_new(cases):
             assert spared["outcomes"] == ["saved", "saved"]
             assert latest_step(spared) == 2
             assert len(killed) >= (5 if victim else 12)
-            for case in killed:
-                assert case["outcomes"][1 - victim].startswith("CommError"), case
             steps = [latest_step(case) for case in killed]
+            for case, step in zip(killed, steps, strict=True):
+                outcome = case["outcomes"][1 - victim]
+                # The last kills may come when the victim has already said that the save is committed.
+                over = case in killed[-2:] and (outcome, step) == ("saved", 2)
+                assert over or outcome.startswith("CommError"), case
             assert steps[:4] == [1] * 4
             assert victim or steps[-1] == 2
 
