@@ -3,8 +3,12 @@
 import codecs
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import TYPE_CHECKING
 
 import torch
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 MARKS = {
@@ -31,20 +35,27 @@ def read_text(path: str | None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def tokenize(text: str, model: str) -> torch.Tensor:
-    """Ids from the tokenizer of a hub model or a folder. The tiny model reads bytes."""
-    if model == "tiny":
-        return torch.tensor(list(text.encode()), dtype=torch.int64)
+def published_tokenizer(model: str) -> "Tokenizer":
+    """That of a hub model or a folder, set to neither cut nor pad a text."""
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HFValidationError
     from tokenizers import Tokenizer
 
-    file = (
-        Path(model, "tokenizer.json")
-        if Path(model).is_dir()
-        else Path(hf_hub_download(model, "tokenizer.json"))
-    )
+    file = Path(model, "tokenizer.json")
+    if not Path(model).is_dir():
+        try:
+            file = Path(hf_hub_download(model, "tokenizer.json"))
+        except (OSError, HFValidationError) as error:
+            raise SystemExit(f"{model} is no folder, and the hub gave no tokenizer.json: {error}") from None
     if not file.is_file():
         raise SystemExit(f"{model} has no tokenizer.json. Save the model's tokenizer into it.")
     tokenizer = Tokenizer.from_file(str(file))
     tokenizer.no_truncation()
-    return torch.tensor(tokenizer.encode(text).ids, dtype=torch.int64)
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def tokenize(text: str, model: str) -> torch.Tensor:
+    """Ids from the tokenizer of a hub model or a folder. The tiny model reads bytes."""
+    ids = list(text.encode()) if model == "tiny" else published_tokenizer(model).encode(text).ids
+    return torch.tensor(ids, dtype=torch.int64)

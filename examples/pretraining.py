@@ -5,9 +5,8 @@ import logging
 import re
 import tempfile
 from collections import Counter
-from pathlib import Path
 
-from corpus import read_text
+from corpus import published_tokenizer, read_text
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import parallel_core as pc
@@ -30,26 +29,19 @@ def options(description: str, *, steps: int, length: int) -> argparse.ArgumentPa
 
 
 def read_sentences(path: str | None) -> list[str]:
-    """A sentence ends at a blank line, or at a full stop or the like before a space."""
-    parts = re.split(r"\n\s*\n|(?<=[.!?])\s+", read_text(path))
-    sentences = [" ".join(part.split()) for part in parts if part.strip()]
-    if len(sentences) < 20:
-        raise SystemExit(f"{path} has {len(sentences)} sentences. Training and validation need at least 20.")
-    return sentences
+    """A sentence ends at a blank line, or at a full stop or the like. Where those are few, a line is one."""
+    text = read_text(path)
+    for end in (r"\n\s*\n|(?<=[.!?])\s+|(?<=[。！？])", r"\n"):
+        sentences = [" ".join(part.split()) for part in re.split(end, text) if part.strip()]
+        if len(sentences) >= 20:
+            return sentences
+    raise SystemExit(f"{path} has fewer than 20 sentences or lines. Training and validation need more.")
 
 
 def load_tokenizer(name: str | None, sentences: list[str]) -> Tokenizer:
     """That of a hub model or a folder; or with no name, a WordPiece of the text's letters and commonest words."""
     if name is not None:
-        from huggingface_hub import hf_hub_download
-
-        file = (
-            Path(name, "tokenizer.json") if Path(name).is_dir() else hf_hub_download(name, "tokenizer.json")
-        )
-        tokenizer = Tokenizer.from_file(str(file))
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+        return published_tokenizer(name)
     splitter = pre_tokenizers.BertPreTokenizer()
     words = Counter(word for sentence in sentences for word, _ in splitter.pre_tokenize_str(sentence))
     letters = sorted(set("".join(words)))
