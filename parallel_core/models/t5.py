@@ -219,7 +219,7 @@ def _block(config: T5Config, parts: Parts, index: int) -> Block:
 
     def attention(**kind: bool) -> Attention:
         # T5 does not scale its scores, so queries and keys start small enough to keep them near 1.
-        options = parts.weights(config.hidden**-0.5 * config.head_dim**-0.25) | kind
+        options: dict[str, Any] = parts.weights(config.hidden**-0.5 * config.head_dim**-0.25) | kind
         options |= {
             "qkv_bias": False,
             "out_bias": False,

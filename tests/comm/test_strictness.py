@@ -114,9 +114,7 @@ def test_replay_lets_a_batch_cross_but_not_meet_a_single_transfer():
 def test_replay_finds_a_missing_or_different_collective():
     with pytest.raises(pc.CommError, match=r"(?s)never matched.*rank 1 has ended"):
         replay({0: blocking(op(0, "all_reduce")), 1: []})
-    with pytest.raises(
-        pc.CommError, match=r"all_reduce\(x\) where rank 1 posts all_reduce\(y\)"
-    ):
+    with pytest.raises(pc.CommError, match=r"all_reduce\(x\) where rank 1 posts all_reduce\(y\)"):
         replay({0: blocking(op(0, "all_reduce")), 1: blocking(op(0, "all_reduce", "a", "y"))})
 
 

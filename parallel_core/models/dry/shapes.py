@@ -38,7 +38,7 @@ class ShapeCache:
 
 
 def _describe(values: Any, tensors: list[Tensor]) -> Hashable:
-    described: list[Hashable] = []
+    described: list[Any] = []
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value)
