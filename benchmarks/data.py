@@ -114,7 +114,7 @@ def sampling(bench: Bench, prefix: Path) -> None:
             bench.target(f"{family}: samples/s over megatron-core's", ratio and 1 / ratio, at_least=5)
     if bench.wants(title := f"UL2: {count} samples of {LENGTH} tokens"):
         loader = data.Loader(
-            ours(data.UL2, prefix), group=None, batch_size=count, micro_batch_size=8, steps=10**6
+            ours(data.UL2, prefix), group=None, batch_size=count, microbatch_size=8, steps=10**6
         )
         contenders = {
             "UL2": drawing(ours(data.UL2, prefix)),

@@ -27,7 +27,7 @@ training, held_out = (
     data.MaskedLM(split, vocabulary, length=args.length)
     for split in pretraining.write_corpus(sentences, tokenizer)
 )
-sizes = {"group": mesh.dp, "batch_size": args.batch, "micro_batch_size": 8, "trim": 8}
+sizes = {"group": mesh.dp, "batch_size": args.batch, "microbatch_size": 8, "trim": 8}
 loader, validation = data.Loader(training, steps=args.steps, **sizes), data.Loader(held_out, steps=2, **sizes)
 
 # 2. The model. Between its layers, the tp ranks each hold a share of the tokens.

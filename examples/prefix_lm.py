@@ -25,7 +25,7 @@ training, held_out = (
     data.UL2(split, vocabulary, length=args.length, architecture="prefix_lm", packed=True)
     for split in pretraining.write_corpus(sentences, tokenizer)
 )
-sizes = {"group": mesh.dp, "batch_size": args.batch, "micro_batch_size": 4, "trim": 8}
+sizes = {"group": mesh.dp, "batch_size": args.batch, "microbatch_size": 4, "trim": 8}
 loader, validation = data.Loader(training, steps=args.steps, **sizes), data.Loader(held_out, steps=2, **sizes)
 
 # 2. The model. The rows of the new tokens start near the mean of the others.

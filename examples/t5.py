@@ -34,7 +34,7 @@ training, held_out = (
     for split in pretraining.write_corpus(sentences, tokenizer)
 )
 ramp = data.BatchRamp.linear(4, 16, increment=4, samples=args.ramp)
-sizes = {"group": mesh.dp, "micro_batch_size": 4, "trim": 8}
+sizes = {"group": mesh.dp, "microbatch_size": 4, "trim": 8}
 loader = data.Loader(training, batch_size=ramp, steps=args.steps, **sizes)
 validation = data.Loader(held_out, batch_size=16, steps=1, **sizes)
 

@@ -75,29 +75,29 @@ class Dropout(nn.Module):
         self.p = p
         self.group = Group.of(group)
         self.sequence_parallel = sequence_parallel
-        self.reseed(draw_seed(self.group))
+        self._reseed(draw_seed(self.group))
 
-    def reseed(self, key: int, *, calls: int = 0) -> None:
+    def _reseed(self, key: int, *, calls: int = 0) -> None:
         self.key = key
         # No buffer: it must stay on the host, and out of the state dict.
-        self._calls = torch.zeros(1 + _TICKETS, dtype=torch.int64, device="cpu")
-        self._calls[0] = calls
+        self._counter = torch.zeros(1 + _TICKETS, dtype=torch.int64, device="cpu")
+        self._counter[0] = calls
 
     @property
-    def calls(self) -> int:
+    def _calls(self) -> int:
         """How many calls without keys have been counted. With `key`, it is all the state of this stream."""
-        return host_list(self._calls[0])
+        return host_list(self._counter[0])
 
     @property
-    def active(self) -> bool:
+    def _active(self) -> bool:
         """Whether a call would drop anything."""
         return self.training and self.p > 0
 
-    def next_keys(self, first: int, count: int, device: torch.device, *, behind: int = 0) -> Tensor:
+    def _next_keys(self, first: int, count: int, device: torch.device, *, behind: int = 0) -> Tensor:
         """Count one call, and return keys for `count` tokens that start at index `first` of the whole input."""
         # The first rank of a tensor-parallel group stands for its share of the data. Under context
         # parallelism, the rank that does so is `behind` ranks earlier.
-        stream = fold(self.group.ranks[0] - behind + 1, _count_call(self._calls))
+        stream = fold(self.group.ranks[0] - behind + 1, _count_call(self._counter))
         return fold(stream, torch.arange(first, first + count, device=device))
 
     def forward(
@@ -108,12 +108,12 @@ class Dropout(nn.Module):
         `keys` has a key for each local token: the shape `x.shape[:-1]`. Where features are split over the
         group, `first_feature` is the index of this rank's first.
         """
-        if not self.active:
+        if not self._active:
             return x if residual is None else residual + x
         if keys is None:
             rows = math.prod(x.shape[:-1])
             first = self.group.rank * rows if self.sequence_parallel else 0
-            keys = self.next_keys(first, rows, x.device).view(x.shape[:-1])
+            keys = self._next_keys(first, rows, x.device).view(x.shape[:-1])
         return kernels.dropout(x, self.p, keys, key=self.key, residual=residual, offset=first_feature)
 
     def extra_repr(self) -> str:
@@ -124,4 +124,4 @@ def seed_dropout(module: nn.Module, seed: int) -> None:
     """Start every dropout site's stream from the seed and the site's logical name."""
     for name, part in logical_modules(module):
         if isinstance(part, Dropout):
-            part.reseed(derive_key(seed, f"{name}/dropout"))
+            part._reseed(derive_key(seed, f"{name}/dropout"))

@@ -1,8 +1,8 @@
 """How checkpoints read and write, parameter by parameter, the state of an optimizer that shards it.
 
-To save: `parameter_states()`, the entries of `param_groups` other than `"params"`, and `extra_state()`.
-To load: `allocate_state()`, then write into `parameter_states()` and `param_groups` in place, then
-`load_extra_state()`. None of these calls is collective.
+To save: `_parameter_states()`, the entries of `param_groups` other than `"params"`, and `_extra_state()`.
+To load: `_allocate_state()`, then write into `_parameter_states()` and `param_groups` in place, then
+`_load_extra_state()`. None of these calls is collective.
 """
 
 from __future__ import annotations
@@ -48,17 +48,17 @@ class ShardedOptimizer(Protocol):
     def optimizer_class(self) -> type:
         """The plain optimizer whose state this one shards."""
 
-    def parameter_states(self) -> dict[Tensor, ParameterState]:
+    def _parameter_states(self) -> dict[Tensor, ParameterState]:
         """The state of each trained parameter, keyed by the model's own `Parameter`."""
 
-    def allocate_state(self, parameters: Iterable[Tensor]) -> None:
+    def _allocate_state(self, parameters: Iterable[Tensor]) -> None:
         """Forget all moments and scalars, and make room for those of `parameters`, which must then be written.
 
         The others are left as if they had never been stepped. Weights and masters do not change.
         """
 
-    def extra_state(self) -> dict[str, Any]:
+    def _extra_state(self) -> dict[str, Any]:
         """What belongs to no parameter, such as the loss scale: JSON values that are equal on all ranks."""
 
-    def load_extra_state(self, state: Mapping[str, Any]) -> None:
-        """Restore what `extra_state` gave."""
+    def _load_extra_state(self, state: Mapping[str, Any]) -> None:
+        """Restore what `_extra_state` gave."""

@@ -19,16 +19,18 @@ class CausalLM(Objective):
         length: The tokens in a row.
         packed: Fill each row, across documents. Otherwise a row has a piece of one document.
         isolate: Documents neither see nor predict each other. Otherwise a packed row is one sequence.
-        pad: The id that fills short rows.
+        pad_id: The id that fills short rows.
     """
 
     def __init__(
-        self, tokens: TokenFile, *, length: int, packed: bool = True, isolate: bool = True, pad: int = 0
+        self, tokens: TokenFile, *, length: int, packed: bool = True, isolate: bool = True, pad_id: int = 0
     ) -> None:
         super().__init__(tokens, length=length, packed=packed, seed=0)
-        if not hasattr(pad, "__index__") or pad < 0:
-            raise ConfigError(f"pad is {pad!r}, but must be a token id. Any will do: masks follow lengths.")
-        self._joined, self._pad = packed and not isolate, pad
+        if not hasattr(pad_id, "__index__") or pad_id < 0:
+            raise ConfigError(
+                f"pad_id is {pad_id!r}, but must be a token id. Any will do: masks follow lengths."
+            )
+        self._joined, self._pad = packed and not isolate, pad_id
         self._windows = Windows(tokens, length, packed=packed)
 
     def _build(self, pieces: list[Piece], key: int) -> Sample:

@@ -61,13 +61,13 @@ class Loader:
         dataset: An objective, a `Blend`, or any indexable collection of dicts of model arguments.
         group: The data ranks: `mesh.dp`.
         batch_size: The samples of a step over all ranks, or a `BatchRamp`.
-        micro_batch_size: As for `Sampler`.
+        microbatch_size: As for `Sampler`.
         steps: The length of the run. Give at most one of `steps`, `samples` and `epochs`; the default is 1 epoch.
         samples: See `steps`.
         epochs: See `steps`.
         shuffle: Take each epoch in a new order.
         seed: Fixes that order.
-        uneven: Allow batch sizes that dp × `micro_batch_size` does not divide. Otherwise such a size raises
+        uneven: Allow batch sizes that dp × `microbatch_size` does not divide. Otherwise such a size raises
             `LayoutError` when its first step is due, which is after `size_changes` has asked for a checkpoint.
         trim: As for `collate`.
         workers: The processes that build batches ahead. With 0, the loop's own process builds them.
@@ -90,7 +90,7 @@ class Loader:
         *,
         group: GroupLike,
         batch_size: int | BatchRamp,
-        micro_batch_size: int | None = None,
+        microbatch_size: int | None = None,
         steps: int | None = None,
         samples: int | None = None,
         epochs: int | None = None,
@@ -110,10 +110,10 @@ class Loader:
         )
         check_seed(seed)
         epoch = size_of(dataset)
-        self._sampler = Sampler(batch_size, micro_batch_size=micro_batch_size, group=group, stop=0)
+        self._sampler = Sampler(batch_size, microbatch_size=microbatch_size, group=group, stop=0)
         self._ramp, self._group = self._sampler._ramp, self._sampler._group
         self._steps, self._samples = steps and int(steps), int(samples or epoch * (epochs or 1))
-        self._unit = 1 if uneven else self._group.size * (micro_batch_size or 1)
+        self._unit = 1 if uneven else self._group.size * (microbatch_size or 1)
         self._order = {"seed": int(seed) if shuffle else None, "dataset": identity_of(dataset)}
         self._batches = DataLoader(
             _Steps(dataset, int(seed) if shuffle else None, trim),
@@ -204,7 +204,7 @@ class Loader:
 
     def _misfit(self, size: int, samples: int) -> str:
         return (
-            f"After {samples:,} samples the batch has {size}, which dp × micro_batch_size = {self._unit} does not "
+            f"After {samples:,} samples the batch has {size}, which dp × microbatch_size = {self._unit} does not "
             "divide. Resume there at a layout that divides it, or with uneven=True."
         )
 

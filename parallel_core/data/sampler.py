@@ -28,14 +28,14 @@ class Step(NamedTuple):
 class Sampler(data.Sampler[Step]):
     """Yields a `Step` for each optimizer step. It does not communicate.
 
-    Every rank gets the same number of microbatches, the fewest that `micro_batch_size` allows, so that all run
+    Every rank gets the same number of microbatches, the fewest that `microbatch_size` allows, so that all run
     the same collectives. Where sizes do not divide, the first ranks and microbatches take one sample more, and a
     microbatch may be empty.
 
     Args:
         batch_size: The samples of a step over all ranks, or a `BatchRamp`.
         group: The data ranks: `mesh.dp`.
-        micro_batch_size: The most samples in a microbatch; by default, all of this rank's.
+        microbatch_size: The most samples in a microbatch; by default, all of this rank's.
         start: The first sample id.
         stop: The id to stop before. The last step may be short.
     """
@@ -45,18 +45,18 @@ class Sampler(data.Sampler[Step]):
         batch_size: int | BatchRamp,
         *,
         group: GroupLike,
-        micro_batch_size: int | None = None,
+        microbatch_size: int | None = None,
         start: int = 0,
         stop: int,
     ) -> None:
         if not isinstance(batch_size, BatchRamp):
             require_positive(batch_size=batch_size)
-        if micro_batch_size is not None:
-            require_positive(micro_batch_size=micro_batch_size)
+        if microbatch_size is not None:
+            require_positive(microbatch_size=microbatch_size)
         if not all(hasattr(end, "__index__") and end >= 0 for end in (start, stop)):
             raise ConfigError(f"start and stop are counts of samples, but are {start!r} and {stop!r}.")
         self._ramp = batch_size if isinstance(batch_size, BatchRamp) else BatchRamp({0: batch_size})
-        self._micro_batch_size, self._group = micro_batch_size, Group.of(group)
+        self._microbatch_size, self._group = microbatch_size, Group.of(group)
         self._start, self._stop = start, stop
 
     def __len__(self) -> int:
@@ -69,6 +69,6 @@ class Sampler(data.Sampler[Step]):
 
     def _divide(self, samples: range) -> Step:
         shares = split_ranges(len(samples), self._group.size)
-        count = -(-len(shares[0]) // (self._micro_batch_size or len(samples)))
+        count = -(-len(shares[0]) // (self._microbatch_size or len(samples)))
         mine = samples[shares[self._group.rank].start : shares[self._group.rank].stop]
         return Step(samples, tuple(mine[part.start : part.stop] for part in split_ranges(len(mine), count)))

@@ -17,7 +17,7 @@ from parallel_core.data_parallel.copies import Census, Placement, flat_offset
 from parallel_core.dtensors import is_dtensor, local_part, narrow
 from parallel_core.errors import ConfigError, LayoutError
 from parallel_core.grad_owners import owner_of
-from parallel_core.mesh import Mesh
+from parallel_core.mesh import Mesh, check_mesh
 
 _DOT_LENGTH = 1 << 18  # A longer fp32 sum loses digits, and how many would depend on the layout.
 
@@ -28,8 +28,7 @@ def mesh_or_single(mesh: Mesh | None, model: nn.Module) -> Mesh:
             f"model must be an nn.Module, which says how its parameters are sharded, but is a "
             f"{type(model).__name__}. Pass the model itself, not model.parameters()."
         )
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise ConfigError(f"mesh must be a Mesh or None, but is {mesh!r}. Make one with pc.init_mesh().")
+    check_mesh(mesh)
     return mesh or Mesh.single(next((parameter.device for parameter in model.parameters()), "cpu"))
 
 

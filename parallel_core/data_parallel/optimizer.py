@@ -235,34 +235,34 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, for the same rank of the same layout. `dist_checkpointing` saves for any layout."""
         self._catch_up(saving=True)
-        return {**self._shards.state_dict(), "extra": self.extra_state()}
+        return {**self._shards.state_dict(), "extra": self._extra_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what `state_dict` gave on this rank. The model's weights are loaded separately."""
         self._catch_up()
         self._shards.load_state_dict(state_dict)
-        self.load_extra_state(state_dict["extra"])
+        self._load_extra_state(state_dict["extra"])
         self._publish()
 
-    def parameter_states(self) -> dict[Tensor, ParameterState]:
+    def _parameter_states(self) -> dict[Tensor, ParameterState]:
         """For checkpoints: views of this rank's share of each parameter's state."""
         self._catch_up(saving=True)
         return {
             parameter: self._shards.parameter_state(slot) for parameter, slot in self._shards.slots.items()
         }
 
-    def allocate_state(self, parameters: Iterable[Tensor]) -> None:
+    def _allocate_state(self, parameters: Iterable[Tensor]) -> None:
         """For checkpoints: forget all moments, and make room for those of `parameters`."""
         self._catch_up()
         self._shards.allocate(parameters)
         self._publish()
 
-    def extra_state(self) -> dict[str, Any]:
+    def _extra_state(self) -> dict[str, Any]:
         """For checkpoints: the loss scale and its counts."""
         return self._scaler.state()
 
-    def load_extra_state(self, state: Mapping[str, Any]) -> None:
-        """For checkpoints: restore what `extra_state` gave."""
+    def _load_extra_state(self, state: Mapping[str, Any]) -> None:
+        """For checkpoints: restore what `_extra_state` gave."""
         self._scaler.load(state)
 
     def __getstate__(self) -> dict[str, Any]:

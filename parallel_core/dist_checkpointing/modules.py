@@ -65,7 +65,7 @@ def describe_module(
         for box in entry.sharding.boxes:
             contents.add(f"{key}/{box.name}", box.shape, box.start, box.view(local))
     for name, site in _parts(key, module, _is_stream):
-        contents.note(key, "streams", [name], {"key": site.key, "calls": site.calls})
+        contents.note(key, "streams", [name], {"key": site.key, "calls": site._calls})
     for name, part in _parts(key, module, _is_scaled):
         contents.note(key, "magnitudes", [name], part._backend.magnitudes())
     for name, part in _parts(key, module, _has_extra):
@@ -138,7 +138,7 @@ def restore_module(
     if not options.weights_only:
         for name, site, node in _match(plan, stored, "streams", _parts(key, module, _is_stream), options):
             plan.finish.append(
-                partial(site.reseed, _int64(name, node["key"]), calls=_int64(name, node["calls"]))
+                partial(site._reseed, _int64(name, node["key"]), calls=_int64(name, node["calls"]))
             )
     return found
 

@@ -35,8 +35,8 @@ class OptimizerLoad:
         self._plan, self._key, self._stored_key, self._optimizer = plan, key, stored_key, optimizer
         self._stored = plan.entries[stored_key]
         self._sharded = isinstance(optimizer, ShardedOptimizer)
-        self._shares = optimizer.parameter_states() if self._sharded else {}
-        self._live = cache(optimizer.parameter_states) if self._sharded else lambda: optimizer.state
+        self._shares = optimizer._parameter_states() if self._sharded else {}
+        self._live = cache(optimizer._parameter_states) if self._sharded else lambda: optimizer.state
         self._fields = dict(rows_of(self._stored, "fields"))
         self._settings = [dict(plan.decode(node)) for node, _ in self._stored.get("groups", ())]
         self._stepped: dict[Tensor, dict[str, torch.dtype | None]] = {}
@@ -124,7 +124,7 @@ class OptimizerLoad:
                 state = {field: torch.zeros_like(parameter, dtype=dtype) for field, dtype in types.items()}
                 self._optimizer.state[parameter] = state
             return
-        self._optimizer.allocate_state(self._stepped)
+        self._optimizer._allocate_state(self._stepped)
         for parameter, types in self._stepped.items():
             if odd := (types.keys() - {MASTER}) ^ self._live()[parameter].moments.keys():
                 raise CheckpointError(

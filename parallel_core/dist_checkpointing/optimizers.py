@@ -90,13 +90,13 @@ def describe_optimizer(contents: Contents, key: str, optimizer: Any, owners: Map
     encoder, sharded = Encoder(contents, key), isinstance(optimizer, ShardedOptimizer)
     contents.entries[key] = {"kind": "optimizer", "algorithm": algorithm_of(optimizer)}
     if sharded:
-        contents.entries[key]["extra"] = encoder.encode(optimizer.extra_state(), f"{key}/extra")
+        contents.entries[key]["extra"] = encoder.encode(optimizer._extra_state(), f"{key}/extra")
     elif _has_other_state(optimizer):
         raise CheckpointError(
             f"{key}, a {type(optimizer).__name__}, keeps state that is not under its parameters in .state, so it "
             "can't be resharded. Use DistributedOptimizer, or save its state_dict() as a plain value."
         )
-    states = optimizer.parameter_states() if sharded else optimizer.state
+    states = optimizer._parameter_states() if sharded else optimizer.state
     for group in optimizer.param_groups:
         settings = {name: _number(value) for name, value in group.items() if name not in _NOT_SETTINGS}
         members = [find_owner(key, parameter, owners) for parameter in group["params"]]

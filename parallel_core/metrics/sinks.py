@@ -63,9 +63,7 @@ class TensorBoardSink:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         if importlib.util.find_spec("tensorboard") is None:
-            raise ConfigError(
-                "TensorBoardSink needs tensorboard. Run: pip install 'parallel-core[tensorboard]'."
-            )
+            raise ConfigError("TensorBoardSink needs tensorboard. Run: pip install tensorboard.")
         self._folder = os.path.expanduser(folder)
         self._writer: Any = None
 

@@ -122,7 +122,7 @@ class Parts:
 
 def dropped(hidden: Tensor, dropout: Dropout, tokens: Tokens) -> Tensor:
     """Dropout on hidden states between layers."""
-    if not dropout.active:
+    if not dropout._active:
         return hidden
     keys = tokens.sequences._keys_for(dropout, tuple(tokens.ids.shape), hidden.device)
     return dropout(hidden, local_share(keys, dropout))

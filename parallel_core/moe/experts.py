@@ -54,7 +54,6 @@ class Experts(DeclaredModule, Served):
 
     Attributes:
         local_experts: The `range` of experts that this rank holds.
-        selective: Compute the activation again in backward, in place of keeping it.
     """
 
     _role = "experts"

@@ -7,11 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import CommError
 from parallel_core.group import Group
+from parallel_core.logical import held_tensors
 from parallel_core.pipeline_parallel.boundary import Layout
 from parallel_core.pipeline_parallel.mailbox import Place
+from parallel_core.side_groups import side_group
 
 COUNT = "the number of microbatches"
 
@@ -22,6 +26,26 @@ def claim_facts(claims: Mapping[Place, Layout]) -> dict[str, str]:
     for (stage, _), layout in sorted(claims.items()):
         sums[stage] = zlib.crc32(repr(layout).encode(), sums.get(stage, 0))
     return {f"what shapes= declares for stage {stage}": f"checksum {crc:08x}" for stage, crc in sums.items()}
+
+
+def expert_groups(module: nn.Module) -> list[Group]:
+    """Host channels to the ranks that the module's experts are spread over, which may be other data ranks."""
+    records = [entry.declared for entry in held_tensors(module) if entry.sharding.expert]
+    groups = dict.fromkeys(group for record in records for group in record.split_over if group.size > 1)
+    return [side_group(group, "counts") for group in groups]
+
+
+def require_same_count(count: int, groups: Sequence[Group]) -> None:
+    """Collective. Each microbatch exchanges tokens with these ranks, so they must all run as many."""
+    known = {str(groups[0].ranks[groups[0].rank]): count} if groups else {}
+    for group in groups:
+        known = {rank: n for theirs in gather_values(known, group) for rank, n in theirs.items()}
+    if len(set(known.values())) > 1:
+        most, fewest = (pick(known, key=known.__getitem__) for pick in (max, min))
+        raise CommError(
+            f"Ranks that share experts disagree on {COUNT}: rank {most} has {known[most]}, and rank {fewest} has "
+            f"{known[fewest]}. Fill up with microbatches of no rows, as data.Loader does."
+        )
 
 
 @contextmanager

@@ -17,7 +17,13 @@ from parallel_core.errors import ConfigError, InputError
 from parallel_core.grad_owners import hold_grads, release_grads
 from parallel_core.group import Group, GroupLike
 from parallel_core.pipeline_parallel import boundary, refusals
-from parallel_core.pipeline_parallel.agreement import COUNT, agreeing, claim_facts
+from parallel_core.pipeline_parallel.agreement import (
+    COUNT,
+    agreeing,
+    claim_facts,
+    expert_groups,
+    require_same_count,
+)
 from parallel_core.pipeline_parallel.boundary import Layout, Value
 from parallel_core.pipeline_parallel.executor import execute
 from parallel_core.pipeline_parallel.mailbox import Mailbox, Place
@@ -108,6 +114,7 @@ class Pipeline(nn.Module):
         self.stages = (_GloballyNamed if global_names else nn.ModuleDict)(
             {str(i): m for i, m in ordered.items()}
         )
+        self._expert_groups = expert_groups(self.stages)
 
     def logical_names(self) -> dict[str, str]:
         """Global names leave the stages out."""
@@ -176,6 +183,7 @@ class Pipeline(nn.Module):
                     f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one."
                 )
             microbatches, device = list(given), self._where()
+            require_same_count(len(microbatches), self._expert_groups)
             claims = self._claims(microbatches, training)
             facts["the call"] = "step" if training else f"evaluate(broadcast={share})"
             facts[COUNT] = len(microbatches)

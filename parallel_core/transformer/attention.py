@@ -152,7 +152,7 @@ class Attention(nn.Module, Served):
         if self.cross != (memory is not None):
             raise InputError("Cross attention needs a memory, and self-attention takes none.")
         sequences = sequences or Sequences()
-        p = self.dropout.p if self.dropout.active else 0.0
+        p = self.dropout.p if self.dropout._active else 0.0
         explicit = self.scores == "explicit" or (self.scores == "auto" and p > 0 and x.device.type == "cpu")
         if memory is not None:
             operands = self._across(x, sequences, memory, explicit)

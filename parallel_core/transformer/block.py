@@ -135,7 +135,7 @@ class Block(nn.Module):
         sequences, keys = sequences or Sequences(), None
         if not self.training and plain.serves(self, x, sequences, memory):
             return plain.run(self, x, sequences, memory)
-        if self.training and any(isinstance(part, Dropout) and part.active for part in self.modules()):
+        if self.training and any(isinstance(part, Dropout) and part._active for part in self.modules()):
             site = self.attention_dropout
             keys = sequences._keys_for(site, whole_tokens(x, site), x.device)
         if self._recompute == "full":
@@ -211,7 +211,7 @@ def _add_and_norm(
     norm: Any, dropout: Dropout, branch: Tensor, residual: Tensor, keys: Tensor | None, selective: bool
 ) -> tuple[Tensor, Tensor]:
     """The normed sum and the sum, from one kernel where that is possible."""
-    fusable = not dropout.active and branch.dtype == residual.dtype and not torch.compiler.is_compiling()
+    fusable = not dropout._active and branch.dtype == residual.dtype and not torch.compiler.is_compiling()
     if fusable and is_untouched(norm, tuple(_NORMS.values())):
         return norm.add_and_norm(branch, residual)
     summed = dropout(branch, keys, residual=residual)

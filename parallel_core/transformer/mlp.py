@@ -93,10 +93,10 @@ class MLP(nn.Module):
             inputs = [self.up._apply_with(x, None), self.up.bias]
         else:
             inputs = [self.up(x)]
-        dropout = self.dropout if self.dropout is not None and self.dropout.active else None
+        dropout = self.dropout if self.dropout is not None and self.dropout._active else None
         if dropout is not None and keys is None:
             tokens = inputs[0].shape[:-1]
-            keys = dropout.next_keys(0, math.prod(tokens), x.device).view(tokens)
+            keys = dropout._next_keys(0, math.prod(tokens), x.device).view(tokens)
 
         shrunk = self._needs_headroom(inputs[0])
 

@@ -211,7 +211,7 @@ class Sequences:
     def _keys_for(self, dropout: Dropout, tokens: Sequence[int], device: torch.device) -> Tensor:
         """Each token's dropout key, laid out as the hidden states are. Without sample ids, `dropout` counts."""
         if self.sample_ids is None:
-            return dropout.next_keys(0, math.prod(tokens), device).view(tuple(tokens))
+            return dropout._next_keys(0, math.prod(tokens), device).view(tuple(tokens))
         ids = self.sample_ids
         return self._remember(("keys", tokens, device), lambda: self._sample_keys(ids.to(device), tokens))
 

@@ -81,7 +81,7 @@ class SplitSequences(Sequences):
         if self.whole.sample_ids is None:
             group = self.split.group
             behind = group.ranks[group.rank] - group.ranks[0]
-            return self._mine(dropout.next_keys(0, self.split.total, device, behind=behind), tokens)
+            return self._mine(dropout._next_keys(0, self.split.total, device, behind=behind), tokens)
         return self._remember(
             ("keys", tokens, device),
             lambda: self._mine(self.whole._keys_for(dropout, self._all, device), tokens),

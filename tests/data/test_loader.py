@@ -52,7 +52,7 @@ def test_the_shuffle_favours_no_place():
 
 
 def test_each_epoch_has_every_sample_in_a_new_order():
-    order = flat(data.Loader(numbered(50), group=None, batch_size=8, micro_batch_size=3, epochs=2))
+    order = flat(data.Loader(numbered(50), group=None, batch_size=8, microbatch_size=3, epochs=2))
     assert sorted(order[:50]) == sorted(order[50:]) == list(range(50))
     assert list(range(50)) != order[:50] != order[50:]
     assert flat(data.Loader(numbered(50), group=None, batch_size=8, seed=1)) != order[:50]
@@ -93,7 +93,7 @@ def test_each_dataset_of_a_blend_runs_through_its_own_epochs():
     ],
 )
 def test_a_ramp_gives_its_sizes_and_says_when_they_change(ramp, sizes):
-    loader = data.Loader(numbered(7), group=None, batch_size=ramp, micro_batch_size=2, steps=8)
+    loader = data.Loader(numbered(7), group=None, batch_size=ramp, microbatch_size=2, steps=8)
     assert (len(loader), loader.planned_samples) == (8, sum(sizes))
     batches = list(loader)
     assert [(batch.step, batch.num_samples) for batch in batches] == list(enumerate(sizes, 1))
@@ -106,19 +106,19 @@ def test_a_ramp_gives_its_sizes_and_says_when_they_change(ramp, sizes):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_size_that_will_not_fit_is_announced_before_it_raises(workers):
     options = {"group": None, "batch_size": BatchRamp.by_steps({0: 4, 2: 6}), "steps": 4, "uneven": False}
-    loader = data.Loader(numbered(30), micro_batch_size=4, workers=workers, **options)
+    loader = data.Loader(numbered(30), microbatch_size=4, workers=workers, **options)
     batches = iter(loader)
     with pytest.warns(UserWarning, match="will stop early"):
         assert [batch.size_changes for batch in islice(batches, 2)] == [False, True]
     with pytest.raises(pc.LayoutError, match="After 8 samples the batch has 6"):
         next(batches)
-    resumed = data.Loader(numbered(30), micro_batch_size=3, **options)
+    resumed = data.Loader(numbered(30), microbatch_size=3, **options)
     resumed.load_state_dict(loader.state_dict())
     assert [min(rows(batch)) for batch in resumed] == [8, 14]
 
 
 def test_a_short_last_step_that_will_not_fit_is_announced_too():
-    batches = iter(data.Loader(numbered(9), group=None, batch_size=4, micro_batch_size=2, uneven=False))
+    batches = iter(data.Loader(numbered(9), group=None, batch_size=4, microbatch_size=2, uneven=False))
     with pytest.warns(UserWarning, match="will stop early. After 8 samples the batch has 1"):
         assert [batch.size_changes for batch in islice(batches, 2)] == [False, True]
     with pytest.raises(pc.LayoutError, match="After 8 samples"):
@@ -128,7 +128,7 @@ def test_a_short_last_step_that_will_not_fit_is_announced_too():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda file: data.CausalLM(file, length=8, pad=None), "pad is None"),
+        (lambda file: data.CausalLM(file, length=8, pad_id=None), "pad_id is None"),
         (lambda file: data.MaskedLM(file, {"a": 0}, length=8), "from_tokenizer"),
         (lambda file: data.UL2(file, {"a": 0}, length=8), "from_tokenizer"),
         (lambda file: data.MaskedLM(file, vocabulary(), length=8, spans=3), "spans is 3"),
@@ -152,7 +152,7 @@ def test_a_resume_at_any_step_and_another_dp_gives_the_unbroken_runs_samples(tmp
     states = [alone.state_dict()]
     whole = [(batch, states.append(json.loads(json.dumps(alone.state_dict()))))[0] for batch in alone]
     for done, state in enumerate(states):
-        loader = data.Loader(dataset, group=dp, batch_size=RAMP, micro_batch_size=1 + done % 2, samples=41)
+        loader = data.Loader(dataset, group=dp, batch_size=RAMP, microbatch_size=1 + done % 2, samples=41)
         loader.load_state_dict(state)
         assert len(loader) == len(whole)
         for batch, wanted in zip(loader, whole[done:], strict=True):
@@ -226,7 +226,7 @@ def test_all_ranks_get_as_many_microbatches_and_together_the_whole_batch(size, m
     for rank in range(ranks):
         group = pc.Group()
         group.rank, group.size = rank, ranks
-        steps.append(next(iter(data.Sampler(size, micro_batch_size=micro, group=group, start=7, stop=99))))
+        steps.append(next(iter(data.Sampler(size, microbatch_size=micro, group=group, start=7, stop=99))))
     assert len({len(step.microbatches) for step in steps}) == 1
     assert all(len(ids) <= micro for step in steps for ids in step.microbatches)
     assert [at for step in steps for ids in step.microbatches for at in ids] == list(range(7, 7 + size))
@@ -273,7 +273,7 @@ def test_the_training_loop_gives_the_gradients_of_each_document_alone(corpus, ma
     dataset = objective(corpus, vocabulary(), length=48, packed=packed)
     model, reference = (models.build(config, mesh=layout, dtype=torch.float64) for layout in (mesh, None))
     # Three samples in microbatches of one leave the second of two ranks an empty microbatch.
-    options = {"batch_size": 3, "micro_batch_size": 3 - mesh.dp.size, "shuffle": False, "trim": trim}
+    options = {"batch_size": 3, "microbatch_size": 3 - mesh.dp.size, "shuffle": False, "trim": trim}
     batch = next(iter(data.Loader(dataset, group=mesh.dp, **options)))
     model.pipeline().step(batch.microbatches, scale=1 / batch.num_targets)
 

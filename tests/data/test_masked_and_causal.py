@@ -138,7 +138,7 @@ def test_every_next_token_is_a_target_once(tmp_path_factory, lengths, length, pa
 
 @pytest.mark.parametrize("pad", [0, END])
 def test_masks_follow_lengths_and_not_ids(tmp_path, pad):
-    dataset = data.CausalLM(write(tmp_path, [[0, 7, 0], [0, 9]], end_id=END), length=5, pad=pad)
+    dataset = data.CausalLM(write(tmp_path, [[0, 7, 0], [0, 9]], end_id=END), length=5, pad_id=pad)
     short, full = dataset[1], dataset[0]
     assert short["input_ids"].tolist() == [9, END, pad, pad, pad]
     assert short["targets"].tolist() == [END, -100, -100, -100, -100]

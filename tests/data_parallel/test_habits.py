@@ -142,7 +142,7 @@ def test_an_average_swapped_in_for_a_save_leaves_the_trained_weights():
     (model, ours), (twin, other) = half(), half()
     train(model, ours, None, [0])
     kept, model[0].weight.data = model[0].weight.data, torch.zeros_like(model[0].weight)
-    ours.state_dict(), ours.parameter_states()
+    ours.state_dict(), ours._parameter_states()
     model[0].weight.data = kept
     train(model, ours, None, [1])
     train(twin, other, None, [0, 1])

@@ -186,8 +186,8 @@ def test_state_moves_by_parameter_from_one_process_to_three(make_mesh, shard_sta
     assert isinstance(ours, ShardedOptimizer)
     model.load_state_dict(twin.state_dict())
     sources = {mine: plain.state[p] for mine, p in zip(model.parameters(), twin.parameters(), strict=True)}
-    ours.allocate_state(parameter for parameter, source in sources.items() if source)
-    for parameter, state in ours.parameter_states().items():
+    ours._allocate_state(parameter for parameter, source in sources.items() if source)
+    for parameter, state in ours._parameter_states().items():
         assert {*state.moments, *state.scalars} == set(sources[parameter])
         for key, view in state.moments.items():
             view.copy_(sources[parameter][key].flatten()[state.span.start : state.span.stop])
@@ -206,7 +206,7 @@ def test_state_moves_by_parameter_from_one_process_to_three(make_mesh, shard_sta
         ({"max_grad_norm": 0}, "max_grad_norm must be a positive"),
         ({"loss_scale": "dynamic"}, "loss_scale must be"),
         ({"bucket_bytes": 0}, "bucket_bytes"),
-        ({"mesh": "dp"}, "mesh must be a Mesh"),
+        ({"mesh": "dp"}, "Pass one from pc.init_mesh"),
         ({"optimizer_class": torch.optim.Adafactor}, "Pass shard_state=False"),
         ({"optimizer_class": torch.optim.LBFGS}, "line search"),
         ({"optimizer_class": "AdamW"}, "must be a class"),
@@ -272,4 +272,4 @@ def test_a_rank_with_nothing_to_train_still_steps():
         optimizer = DistributedOptimizer(model, AdamW, mesh=None, max_grad_norm=1.0, fused=True)
         optimizer.step()
         assert optimizer.grad_norm == 0
-        assert not optimizer.parameter_states()
+        assert not optimizer._parameter_states()

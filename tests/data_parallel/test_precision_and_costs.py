@@ -38,7 +38,7 @@ def test_16_bit_weights_are_the_rounded_fp32_masters(make_mesh, dtype, scale):
         plain.step()
         for parameter, master in zip(half.parameters(), masters, strict=True):
             parameter.data.copy_(master)
-    states = ours.parameter_states()
+    states = ours._parameter_states()
     for parameter, master in zip(model.parameters(), masters, strict=True):
         span, mine = (
             slice(states[parameter].span.start, states[parameter].span.stop),

@@ -155,7 +155,7 @@ def test_frozen_and_unused_parameters_are_treated_as_plain_adamw_does(make_mesh,
             optimizer.step()
             optimizer.zero_grad()
     assert_same_weights(model, twin)
-    states = ours.parameter_states()
+    states = ours._parameter_states()
     assert model.frozen.weight not in states
     assert not states[model.never.weight].scalars
     assert states[model.sometimes.weight].scalars["step"] == 2

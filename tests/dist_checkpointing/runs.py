@@ -54,7 +54,7 @@ class Run:
     def moments(self):
         """Each element of the optimizer's state, placed by an index that is cut as its parameter is."""
         sharded = isinstance(self.optimizer, DistributedOptimizer)
-        states = self.optimizer.parameter_states() if sharded else self.optimizer.state
+        states = self.optimizer._parameter_states() if sharded else self.optimizer.state
         mine = []
         for entry in held_tensors(self.model):
             if not (state := states.get(entry.tensor)):

@@ -26,11 +26,11 @@ def test_version_1_loads(mesh):
     assert_same(values["alike"], torch.ones(2))
     assert mesh.world.size == 1 or values["own"][0] == mesh.world.rank
     assert_same(pc.full_state_dict(state["model"]), WEIGHTS)
-    assert (state["model"][1].key, state["model"][1].calls) == (-12345, 7)
+    assert (state["model"][1].key, state["model"][1]._calls) == (-12345, 7)
     assert state["scheduler"].last_epoch == 1
     assert state["optimizer"].param_groups[0]["lr"] == 2**-13
     # Each gradient was its weight, so Adam moved every master by the rate, which bf16 can't show.
-    for parameter, held in state["optimizer"].parameter_states().items():
+    for parameter, held in state["optimizer"]._parameter_states().items():
         weight = parameter.detach().float().flatten()
         assert_same(dict(held.moments), {"exp_avg": weight / 2, "exp_avg_sq": weight**2 / 4})
         assert_same(held.master, weight - 2**-12 * weight.sign())

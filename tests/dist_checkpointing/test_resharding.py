@@ -164,7 +164,7 @@ def test_copies_whose_state_is_cut_at_different_places_are_stored_once(make_mesh
         (scale * state["model"](torch.ones(2, 7, dtype=torch.float64)).square().sum()).backward()
         state["optimizer"].step()
     ckpt.save(shared_path, saved, mesh=mesh)
-    expected = alone["optimizer"].parameter_states()[alone["model"][1].weight].moments["exp_avg"]
+    expected = alone["optimizer"]._parameter_states()[alone["model"][1].weight].moments["exp_avg"]
     assert_exact(ckpt.Checkpoint(shared_path).read("optimizer/model/1.weight/exp_avg").flatten(), expected)
 
 

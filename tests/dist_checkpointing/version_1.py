@@ -74,7 +74,7 @@ def save_sharded(path):
     mesh = pc.init_mesh(tp=2, device="cpu")
     state = build(mesh)
     pc.load_full_state_dict(state["model"], WEIGHTS)
-    state["model"][1].reseed(-12345, calls=7)
+    state["model"][1]._reseed(-12345, calls=7)
     sum(parameter.float().square().sum() / 2 for parameter in state["model"].parameters()).backward()
     state["optimizer"].step()
     state["scheduler"].step()

@@ -45,9 +45,9 @@ def losses(pretraining, tmp_path, monkeypatch):
 @pytest.mark.world(2)
 @pytest.mark.lenient
 def test_bert_learns_with_sequence_parallelism(losses):
-    steps, (before, after) = losses("bert", "--tp", 2, "--steps", 8, "--length", 32, "--batch", 8)
-    assert len(steps) == 8
-    assert after < before - 0.5
+    steps, (before, after) = losses("bert", "--tp", 2, "--steps", 16, "--length", 32, "--batch", 8)
+    assert len(steps) == 16
+    assert after < before - 1
 
 
 @pytest.mark.world(2)

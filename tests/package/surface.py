@@ -11,6 +11,8 @@ ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_suffix(".txt")
 # The library makes these, so their constructors are private.
 RETURNED = {"Mesh", "Decoder", "Bert", "T5", "Event", "Trace", "Loaded", "Recording", "TokenRoute"}
+# Users make these only to hand them over, and the reference shows no member.
+OPAQUE = {"TransformerEngine"}
 
 
 def documented_packages():
@@ -51,7 +53,9 @@ def public_things():
         for name in sorted(module.__all__):
             thing = getattr(module, name)
             yield f"{package}.{name}", thing if callable(thing) else None
-            for member, value in _members(thing).items() if inspect.isclass(thing) else ():
+            for member, value in (
+                _members(thing).items() if inspect.isclass(thing) and name not in OPAQUE else ()
+            ):
                 method = inspect.isroutine(value) and not isinstance(value, cached_property)
                 yield f"{package}.{name}.{member}", getattr(thing, member) if method else None
 

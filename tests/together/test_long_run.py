@@ -36,7 +36,7 @@ def test_500_steps_leave_no_memory_or_handles_behind(make_mesh, shared_path, tmp
     with data.TokenWriter(tmp_path / "text", vocab_size=37) as writer:
         writer.add(np.arange(999) % 37)
     dataset = data.CausalLM(data.TokenFile(tmp_path / "text"), length=8)
-    loader = data.Loader(dataset, group=mesh.dp, batch_size=1, micro_batch_size=1, steps=WARM_UP + STEPS)
+    loader = data.Loader(dataset, group=mesh.dp, batch_size=1, microbatch_size=1, steps=WARM_UP + STEPS)
     experts = models.MoEConfig(num_experts=2, top_k=1) if "ep" in sizes else None
     config = models.DecoderConfig(
         vocab_size=37,

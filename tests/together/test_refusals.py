@@ -85,3 +85,15 @@ def test_a_row_is_refused_with_advice(make_mesh, sizes, construct, advice):
     mesh = make_mesh(**sizes)
     with pytest.raises(pc.ParallelCoreError, match=advice):
         construct(mesh)
+
+
+@pytest.mark.world(4)
+@pytest.mark.parametrize("sizes", [{"ep": 2, "expert_tp": 2}, {"pp": 2, "ep": 2}])
+def test_ranks_that_share_experts_and_differ_in_their_microbatch_count_all_raise(make_mesh, sizes):
+    mesh, ids = make_mesh(**sizes), torch.arange(4)[None]
+    experts = models.MoEConfig(num_experts=2, top_k=1, layers=(0,))
+    pipeline = models.build(replace(LLAMA, moe=experts), mesh=mesh).pipeline()
+    microbatch = {"input_ids": ids, "targets": ids}
+    with pytest.raises(pc.CommError, match=r"share experts disagree .* rank 1 has 2, and rank 0 has 1"):
+        pipeline.step([microbatch] * (2 if mesh.dp.rank == 1 else 1))
+    assert pipeline.step([microbatch]).loss > 0

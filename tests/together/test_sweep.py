@@ -97,7 +97,7 @@ def train(case, phase, mesh, path):
     seen = []
     for step in STEPS[phase]:
         mine = torch.arange(SAMPLES).tensor_split(mesh.dp.size)[mesh.dp.rank]
-        parts = mine.tensor_split(min(layout.microbatches, len(mine)))
+        parts = mine.tensor_split(layout.microbatches)  # Some may have no rows.
         microbatches = [case.batch(step, samples.tolist()) for samples in parts]
         with (
             torch.autocast("cpu", torch.bfloat16, enabled=case.autocast),

@@ -200,7 +200,7 @@ class _Job:
         for event in trace.events:  # The trace has the other threads' too.
             if event.bytes_sent and event.channel == groups[event.axis]._key:
                 sent[event.axis] += event.bytes_sent
-        states = optimizer.parameter_states().values()
+        states = optimizer._parameter_states().values()
         return DryRun(
             rank=self.rank,
             sizes={axis: group.size for axis, group in groups.items() if axis not in ("dp_cp", "expert_dp")},
