@@ -56,7 +56,10 @@ class _Scaled(Products):
         result = _multiply(
             values, weights, (scale, weight_scale), dtype, out, bias=inside, use_fast_accum=values.is_cuda
         )
-        return result if bias is None or inside is not None else result.add_(bias)
+        if bias is None or inside is not None:
+            return result
+        # torch 2.11 compiles a Function whose result was last written in place to gradients of zero.
+        return result + bias if out is None and torch.compiler.is_compiling() else result.add_(bias)
 
     def input_grad(self, grad: Any, weight: Any, out: Tensor | None = None) -> Tensor:
         (values, _, scale, dtype), (_, weights, weight_scale, _) = grad, weight

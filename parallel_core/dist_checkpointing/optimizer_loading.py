@@ -76,7 +76,7 @@ class OptimizerLoad:
         if self._sharded:
             plan.finish.append(self._refresh_masters)
             if "extra" in self._stored:
-                plan.finish.append(partial(optimizer.load_extra_state, plan.decode(self._stored["extra"])))
+                plan.finish.append(partial(optimizer._load_extra_state, plan.decode(self._stored["extra"])))
 
     def _parameter(self, owned: Owned, names: dict[str, str], group: Mapping[str, Any]) -> None:
         plan, parameter = self._plan, owned.held.tensor

@@ -223,7 +223,7 @@ def test_state_moves_by_parameter_from_one_process_to_three(make_mesh, shard_sta
 )
 def test_what_cannot_work_is_refused_before_the_model_is_touched(options, message):
     model, ours, twin, plain = pair(None)
-    with pytest.raises(pc.ConfigError, match=message):
+    with pytest.raises(pc.LayoutError if "mesh" in options else pc.ConfigError, match=message):
         DistributedOptimizer(**{"model": model, "optimizer_class": AdamW, "mesh": None, **options})
     train(model, ours, None, [0])
     train(twin, plain, None, [0])
