@@ -109,8 +109,7 @@ class Tiling(NamedTuple):
             self.width,
             ROWS=self.tile_rows,
             COLS=self.tile_cols,
-            num_warps=self.warps,
-            **constants,
+            **({"num_warps": self.warps} | constants),
         )
 
     def _programs_per_processor(self) -> int:

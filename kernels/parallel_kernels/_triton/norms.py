@@ -235,7 +235,11 @@ def norm_forward(
     tiling = Tiling.of_rows(x, max_cols=_FORWARD_COLS if x.shape[-1] <= _FORWARD_COLS else _LOOP_COLS)
     inputs = (*strided_rows(x), *strided_rows(residual), vector(weight), vector(bias))
     kernel = _norm_forward if tiling.whole_rows else _wide_norm_forward
-    tiling.launch(kernel, normed, summed, mean, rstd, *inputs, eps, programs=tiling.row_tiles)
+    # For the widest rows, ptxas would spill to fit two programs on a processor. Half the threads fit without.
+    warps = tiling.warps // 2 if tiling.tile_cols == _FORWARD_COLS else tiling.warps
+    tiling.launch(
+        kernel, normed, summed, mean, rstd, *inputs, eps, programs=tiling.row_tiles, num_warps=warps
+    )
 
 
 def norm_backward(
