@@ -76,7 +76,7 @@ class WeightDropout(NamedTuple):
         return torch.cat(pieces, -1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch 2.11's compiler hashes a callable before its fields are set.
 class Ring:
     """One call's schedule. At step t, rank r has the keys and values of rank r - t."""
 
