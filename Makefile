@@ -18,7 +18,7 @@ example: $(READY)
 test: $(READY) $(SOURCES)
 	@failed=0; for world in $(WORLDS); do \
 	  echo "World size $$world"; \
-	  if [ $$world = 1 ]; then $(PY) -m pytest -q $(ARGS); \
+	  if [ $$world = 1 ]; then OMP_NUM_THREADS=1 $(PY) -m pytest -q -n 2 --dist loadgroup $(ARGS); \
 	  else OMP_NUM_THREADS=1 $(TORCHRUN) $$world -m pytest -q $(ARGS); fi || failed=1; \
 	done; exit $$failed
 

@@ -71,6 +71,12 @@ def pytest_ignore_collect(collection_path):
     return (WORLD > 4 and collection_path.is_file() and collection_path.name != "test_sweep.py") or None
 
 
+def pytest_itemcollected(item):
+    # Under xdist a file's tests stay together, and those that launch jobs of their own take turns.
+    launches = hasattr(getattr(item, "module", None), "torchrun")
+    item.add_marker(pytest.mark.xdist_group("launches" if launches else item.path.stem))
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def sizes(item):
@@ -87,8 +93,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_sessionfinish(session, exitstatus):
-    # The selected tests may all belong to other world sizes.
-    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and session.config.stash.get(ELSEWHERE, False):
+    # The selected tests may all belong to other world sizes. xdist's controller can't tell, since it collects none.
+    elsewhere = session.config.stash.get(ELSEWHERE, session.config.pluginmanager.has_plugin("dsession"))
+    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and elsewhere:
         session.exitstatus = pytest.ExitCode.OK
 
 
