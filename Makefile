@@ -12,7 +12,7 @@ export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 .PHONY: example test sweep check-package lint format docs gpu-check bench
 
 example: $(READY)
-	$(TORCHRUN) 2 examples/finetune.py $(or $(ARGS),--tp 2)
+	$(TORCHRUN) 2 examples/finetune.py $(if $(filter --pp%,$(ARGS)),,--tp 2) $(ARGS)
 
 # One launch for each world size; a failure at one size does not stop the others.
 test: $(READY) $(SOURCES)

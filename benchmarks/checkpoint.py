@@ -5,7 +5,6 @@ torchrun --nproc-per-node 2 -m benchmarks.checkpoint
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
 import re
@@ -216,9 +215,7 @@ class Cases:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--folder", help="where to write; by default the system's temporary folder")
-    bench = Bench("checkpoint", __doc__, parser)
+    bench = Bench("checkpoint", __doc__)
     cases = Cases(bench)
     made = tempfile.mkdtemp(dir=bench.args.folder) if bench.world.rank == 0 else None
     root, model = Path(gather_values(made, bench.world)[0]), cases.build(0)

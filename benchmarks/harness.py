@@ -121,6 +121,8 @@ class Bench:
         parser.add_argument("--only", default="", help="run the cases whose title has this text")
         parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this long")
         parser.add_argument("--results", type=Path, default=RESULTS)
+        parser.add_argument("--folder", help="where checkpoints go; on several nodes, one that all ranks see")
+        parser.add_argument("--peak-tflops", type=float, help="the device's dense bf16 peak, for MFU")
         self.args = parser.parse_args()
         if self.args.repeats is not None and self.args.repeats < 1:
             parser.error(f"--repeats must be at least 1, but is {self.args.repeats}")

@@ -8,8 +8,6 @@ Vectors that all rows share count once for each launch, since they stay in the c
 is one read of each tensor that the pass needs, and one write of each result.
 """
 
-import argparse
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -18,6 +16,7 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 import parallel_kernels as kernels
+from benchmarks.harness import Bench
 from parallel_kernels._triton.launch import Device
 from tests.kernels.cases import CASES, Case, as_tuple
 from tests.kernels.interpreter import interpreted
@@ -84,25 +83,18 @@ def cast_ratio(width: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--widths", type=int, nargs="+", default=[768, 8192, 16_384])
-    widths, missed = parser.parse_args().widths, []
-    print("| Forward / backward |", " | ".join(f"{width:,}" for width in widths), "|")
-    print("|---" * (len(widths) + 1) + "|")
-    for case in (case for case in CASES if case.name not in NOT_ROW_WISE):
-        cells = []
-        for width in widths:
-            forward, backward = ratios(case, width)
-            over = max(forward, backward) > TARGET
-            cells.append(
-                f"{forward:.3f} / {backward:.3f}" + " (second read)" * (over and width > ONE_READ_WIDTH)
-            )
-            if over and width <= ONE_READ_WIDTH:
-                missed.append(f"{case.name} at {width}")
-        print(f"| `{case.name}` |", " | ".join(cells), "|", flush=True)
-    print("| `to_fp8` |", " | ".join(f"{cast_ratio(width):.3f}" for width in widths), "|")
-    if missed:
-        sys.exit(f"Above {TARGET}: {', '.join(missed)}")
+    bench = Bench("kernel_traffic", __doc__)
+    for width in (64,) if bench.quick else (768, 8192, 16_384):
+        title = f"Bytes moved at width {width:,}"
+        if not bench.wants(title):
+            continue
+        moved = {"to_fp8": cast_ratio(width)}
+        for case in (case for case in CASES if case.name not in NOT_ROW_WISE):
+            moved[f"{case.name}, forward"], moved[f"{case.name}, backward"] = ratios(case, width)
+        bench.record(title, moved, unit="over the least possible")
+        if width <= ONE_READ_WIDTH:
+            bench.target(f"{title}: the worst kernel", max(moved.values()), at_most=TARGET)
+    bench.finish()
 
 
 if __name__ == "__main__":

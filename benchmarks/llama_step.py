@@ -6,7 +6,6 @@ small one. All contenders start from the same random weights, and must agree on 
 
 from __future__ import annotations
 
-import argparse
 import copy
 import tempfile
 from collections.abc import Callable
@@ -108,9 +107,7 @@ class Trainer:
 def main() -> None:
     import transformers
 
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--peak-tflops", type=float, help="the device's dense bf16 peak, for MFU")
-    bench = Bench("llama_step", __doc__, parser)
+    bench = Bench("llama_step", __doc__)
     device = bench.device
     *sizes, batch_size, length = _SIZES["quick" if bench.quick else device.type]
     config = transformers.LlamaConfig(

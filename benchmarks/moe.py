@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -85,7 +86,7 @@ def time_layer(bench: Bench, mesh: pc.Mesh, megatron: Worker, layer: Layer) -> N
 
 
 def main() -> None:
-    bench = Bench("moe", __doc__)
+    bench = Bench(f"moe-ep{os.environ.get('WORLD_SIZE', 1)}", __doc__)
     mesh = pc.init_mesh(ep=bench.world.size)
     tokens, hidden, dtype = (
         (8192, 2048, "bfloat16") if bench.device.type == "cuda" else (2048, 512, "float32")

@@ -120,7 +120,7 @@ class _Case:
 
 def _steps(bench: Bench) -> None:
     mesh = pc.init_mesh(pp=bench.world.size)
-    hidden, tokens = (32, 8) if bench.quick else (4096, 2048) if mesh.device.type == "cuda" else (512, 128)
+    hidden, tokens = (32, 8) if bench.quick else (2048, 2048) if mesh.device.type == "cuda" else (512, 128)
     count = 4 * mesh.pp.size
     title = f"Step: {2 * mesh.pp.size} MLP blocks of hidden {hidden}, {count} microbatches of {tokens} tokens"
     if not bench.wants(title):

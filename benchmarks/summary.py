@@ -45,13 +45,13 @@ def plot(results: dict[str, Any], path: Path) -> bool:
     return True
 
 
-def summarize(folder: Path) -> str:
+def summarize(folder: Path, *, quick: bool = False) -> str:
     """Write `summary.md` and a picture for each benchmark, and return the targets' table."""
     targets, links = [], []
-    for path in sorted(folder.glob("*.json")):
+    for path in sorted(path for path in folder.glob("*.json") if path.stem.endswith("-quick") == quick):
         results = json.loads(path.read_text(encoding="utf-8"))
-        date = results["environment"]["date"]
-        targets += [{"benchmark": path.stem, **row, "date": date} for row in results["targets"]]
+        facts = {key: results["environment"][key] for key in ("device", "ranks", "date")}
+        targets += [{"benchmark": path.stem, **row, **facts} for row in results["targets"]]
         picture = f"\n\n![Times]({path.stem}.png)" if plot(results, path.with_suffix(".png")) else ""
         links.append(f"## [{path.stem}]({path.stem}.md){picture}")
     if not links:
@@ -67,5 +67,6 @@ def summarize(folder: Path) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS)
-    folder = parser.parse_known_args()[0].results  # The other options are the benchmarks' own.
-    print(f"{summarize(folder)}\n\nThe plots are in {folder / 'summary.md'}")
+    parser.add_argument("--quick", action="store_true", help="read the results of --quick runs")
+    args = parser.parse_known_args()[0]  # The other options are the benchmarks' own.
+    print(f"{summarize(args.results, quick=args.quick)}\n\nThe plots are in {args.results / 'summary.md'}")

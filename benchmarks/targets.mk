@@ -18,7 +18,7 @@ bench-kernel-speed: $(PEERS)
 
 BENCHMARKS += bench-kernel-traffic
 bench-kernel-traffic: $(READY)
-	$(ALONE) benchmarks.kernel_traffic
+	$(ALONE) benchmarks.kernel_traffic $(ARGS)
 
 BENCHMARKS += bench-linear-loss
 bench-linear-loss: $(PEERS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
@@ -166,9 +167,14 @@ def main() -> None:
     bench = Bench("tensor_parallel", __doc__)
     mesh = pc.init_mesh(tp=bench.world.size)
     tokens, hidden, layers, vocab = (32, 32, 2, 64) if bench.quick else (1024, 512, 4, 8192)
+    if bench.device.type == "cuda" and not bench.quick:
+        tokens, hidden, vocab = 4096, 4096, 32_768
+    # The peers need every size to divide by the ranks.
+    heads = math.lcm(8, mesh.tp.size)
+    tokens, hidden, vocab = (size + -size % heads for size in (tokens, hidden, vocab))
     with start_worker(bench, "benchmarks.megatron_peer") as megatron:
         time_mlp(bench, mesh, megatron, tokens=tokens, hidden=hidden)
-        time_gpt(bench, mesh, megatron, tokens=tokens, hidden=hidden, heads=8, layers=layers, vocab=vocab)
+        time_gpt(bench, mesh, megatron, tokens=tokens, hidden=hidden, heads=heads, layers=layers, vocab=vocab)
     bench.finish()
 
 

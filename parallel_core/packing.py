@@ -16,7 +16,7 @@ def read_bounds(cu_seqlens: Tensor | Sequence[int], shape: tuple[int, int] | Non
     bounds = host_list(cu_seqlens) if isinstance(cu_seqlens, Tensor) else list(cu_seqlens)
     if (
         not isinstance(bounds, list)
-        or len(bounds) < 2
+        or len(bounds) < (1 if shape is not None and shape[0] == 0 else 2)
         or not all(hasattr(bound, "__index__") for bound in bounds)
         or bounds[0] != 0
         or any(end < start for start, end in pairwise(bounds))

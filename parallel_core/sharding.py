@@ -116,7 +116,7 @@ class Sharding:
         return tuple(max(column) for column in zip(*ends, strict=True))
 
     @property
-    def partial_boxes(self) -> list[Box]:
+    def _partial_boxes(self) -> list[Box]:
         """The boxes whose gradient must be summed with other ranks'."""
         return [box for box in self.boxes if box.partial_over is not None and box.partial_over.size > 1]
 
@@ -163,7 +163,9 @@ def _sum_over(parts: Sequence[tuple[Box, Tensor]], group: Group) -> None:
 def complete_grads(pairs: Sequence[tuple[Sharding, Tensor]]) -> list[Tensor]:
     """`Sharding.complete_grad` for parameters of one dtype and one operation, with one all-reduce for all."""
     completed = [parameter for _, parameter in pairs]
-    partial = [i for i, (record, tensor) in enumerate(pairs) if tensor.requires_grad and record.partial_boxes]
+    partial = [
+        i for i, (record, tensor) in enumerate(pairs) if tensor.requires_grad and record._partial_boxes
+    ]
     if partial:
         views = _CompleteGrads.apply([pairs[i][0] for i in partial], *[completed[i] for i in partial])
         for i, view in zip(partial, views, strict=True):
@@ -184,11 +186,11 @@ class _CompleteGrads(torch.autograd.Function):
         parts: list[tuple[Box, Tensor]] = []
         for sharding, parameter, grad in zip(ctx.shardings, ctx.parameters, grads, strict=True):
             owner = None if parameter is None else owner_of(parameter)
-            if owner is not None and owner.defer(sharding.partial_boxes, grad):
+            if owner is not None and owner.defer(sharding._partial_boxes, grad):
                 results.append(None)
                 continue
             grad = grad.clone(memory_format=torch.contiguous_format)
             results.append(grad)
-            parts += [(box, box.view(grad)) for box in sharding.partial_boxes]
+            parts += [(box, box.view(grad)) for box in sharding._partial_boxes]
         sum_partial_boxes(parts)
         return None, *results

@@ -81,6 +81,8 @@ def pytest_itemcollected(item):
 def pytest_collection_modifyitems(config, items):
     def sizes(item):
         marker = item.get_closest_marker("world")
+        if marker and max(marker.args) > 4 and item.path.name != "test_sweep.py":
+            raise pytest.UsageError(f"{item.nodeid} would never run: see pytest_ignore_collect.")
         return marker.args if marker else (1,)
 
     others = [item for item in items if WORLD not in sizes(item)]

@@ -23,23 +23,19 @@ class Event:
     Attributes:
         kind: `all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all`, `broadcast`, `send`, `recv`,
             `exchange` (a batch of sends and receives) or `wait`.
-        handle: The number that an operation shares with its wait.
         axis: The group's name.
         ranks: The group's global ranks.
-        channel: Tells apart groups that have the same ranks.
-        payload: What all ranks must agree on, such as `float32[4, 8]`.
         bytes_sent: What this rank must send at the least; for a collective, what a ring sends.
-        transfers: The sends and receives of a point-to-point operation.
     """
 
     kind: str
-    handle: int
+    handle: int  # Shared by an operation and its wait.
     axis: str = ""
     ranks: tuple[int, ...] = ()
-    channel: str = ""
-    payload: str = ""
+    channel: str = ""  # Tells apart groups that have the same ranks.
+    payload: str = ""  # What all ranks must agree on, such as float32[4, 8].
     bytes_sent: int = 0
-    transfers: tuple[Transfer, ...] = ()
+    transfers: tuple[Transfer, ...] = ()  # The sends and receives of a point-to-point operation.
 
     def __str__(self) -> str:
         parts = [f"{'to' if t.sending else 'from'} rank {t.peer}: {t.payload}" for t in self.transfers]

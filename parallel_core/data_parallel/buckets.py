@@ -95,7 +95,7 @@ def make_buckets(placements: Sequence[Placement], *, limit: int, sharded: bool) 
     full = []
     for index, each in reversed(list(enumerate(placements))):
         tensor, record = each.held.tensor, each.held.sharding
-        kind = (record.expert, tensor.dtype, tensor.device, bool(record.partial_boxes), *each.sharers)
+        kind = (record.expert, tensor.dtype, tensor.device, bool(record._partial_boxes), *each.sharers)
         filling.setdefault(kind, []).insert(0, index)
         room[kind] = room.get(kind, limit) - each.extent * _wide(tensor.dtype).itemsize
         if room[kind] <= 0:

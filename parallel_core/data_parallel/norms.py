@@ -129,35 +129,35 @@ def _counted_grads(each: Placement) -> list[Tensor]:
     return [box.view(local_part(tensor.grad).to_dense()) for box in record.boxes if all(box.size)]
 
 
-def grad_norm(model: nn.Module, *, mesh: Mesh | None) -> Tensor:
-    """Collective. The 2-norm that the model's gradients would have in one process.
+def grad_norm(module: nn.Module, *, mesh: Mesh | None) -> Tensor:
+    """Collective. The 2-norm that the module's gradients would have in one process.
 
     It is for users of plain optimizers, and does not make the host wait for the device.
 
     Args:
-        model: Any module or pipeline. With several data ranks its gradients must have been reduced over
+        module: Any module or pipeline. With several data ranks its gradients must have been reduced over
             them already, as DDP and FSDP2 do.
         mesh: Its layout, or `None` for one process.
 
     Returns:
         A float64 scalar, the same on every rank.
     """
-    mesh = mesh_or_single(mesh, model)
-    placements = Census(model, mesh).placements
+    mesh = mesh_or_single(mesh, module)
+    placements = Census(module, mesh).placements
     with fail_together(mesh.world):
         pieces = [piece for each in placements for piece in _counted_grads(each)]
     return global_norm(pieces, mesh)
 
 
-def clip_grad_norm_(model: nn.Module, max_norm: float, *, mesh: Mesh | None) -> Tensor:
+def clip_grad_norm_(module: nn.Module, max_norm: float, *, mesh: Mesh | None) -> Tensor:
     """Collective. Scale the gradients down so that their `grad_norm` is at most `max_norm`.
 
     Returns:
         The norm before clipping. If it is not finite, neither are the gradients afterwards, as in torch.
     """
     require_max_norm("max_norm", max_norm)
-    norm = grad_norm(model, mesh=mesh)
-    grads = [local_part(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
+    norm = grad_norm(module, mesh=mesh)
+    grads = [local_part(parameter.grad) for parameter in module.parameters() if parameter.grad is not None]
     if grads and max_norm < math.inf:
         torch._foreach_mul_(grads, torch.as_tensor(clip_factor(norm, max_norm)).clamp(max=1))
     return norm

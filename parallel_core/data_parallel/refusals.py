@@ -82,7 +82,7 @@ def check_experts(model: nn.Module, trained: Sequence[Placement], mesh: Mesh) ->
 
 
 def _spans(held: Held, ranks: Sequence[int]) -> bool:
-    groups = [*held.sharding.split_over, *(box.partial_over for box in held.sharding.partial_boxes)]
+    groups = [*held.sharding.split_over, *(box.partial_over for box in held.sharding._partial_boxes)]
     return any(group is not None and set(group.ranks).issuperset(ranks) for group in groups)
 
 

@@ -55,7 +55,7 @@ class Slot:
             self.shard, self.shard_grad = self.shard.view(shape), self.grad
 
         # The pipeline sums a tied weight's buffer across stages, so all of its gradient must be in there.
-        self.partial_boxes = [] if placement.tied else placement.held.sharding.partial_boxes
+        self.partial_boxes = [] if placement.tied else placement.held.sharding._partial_boxes
         self._partials: list[Tensor] = []
         self._marker = Marker(self.values)
         self._visible = self.grad.dtype == self.values.dtype and not self.partial_boxes

@@ -219,7 +219,7 @@ def _block(config: BertConfig, parts: Parts, index: int) -> Block:
         ),
         MLP(config.hidden, config.ffn_hidden, activation=config.activation, **weights),
         post_norm=config.post_norm,
-        eps=config.norm_eps,
+        norm_eps=config.norm_eps,
         dropout=config.hidden_dropout,
         recompute=parts.mode(index),
     )

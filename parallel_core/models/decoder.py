@@ -147,7 +147,7 @@ def _block(config: DecoderConfig, parts: Parts, index: int) -> Block:
         attention,
         mixture.feed_forward(config, parts, index),
         norm=config.norm,
-        eps=config.norm_eps,
+        norm_eps=config.norm_eps,
         dropout=config.hidden_dropout,
         recompute=parts.mode(index),
     )

@@ -243,7 +243,7 @@ def _block(config: T5Config, parts: Parts, index: int) -> Block:
         mlp,
         cross_attention=attention(cross=True) if decoding else None,
         norm="rms",
-        eps=config.norm_eps,
+        norm_eps=config.norm_eps,
         dropout=config.hidden_dropout,
         recompute=parts.mode(index),
     )

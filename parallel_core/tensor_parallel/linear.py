@@ -98,6 +98,10 @@ class ColumnParallelLinear(_Linear):
         dtype: As for `nn.Linear`.
 
     Attributes:
+        in_features: As given.
+        out_features: As given.
+        sequence_parallel: As given.
+        group: The `Group`.
         ranges: Every rank's features, in the form that the argument takes.
         local_ranges: This rank's features of each part. The one part of a plain layer is called `""`.
         local_sizes: Their lengths, for `split`.
@@ -216,6 +220,10 @@ class RowParallelLinear(_Linear):
     must equal those of the layer that feeds this one.
 
     Attributes:
+        in_features: As given.
+        out_features: As given.
+        sequence_parallel: As given.
+        group: The `Group`.
         ranges: Every rank's input features.
         local_range: This rank's.
     """

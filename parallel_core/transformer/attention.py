@@ -141,11 +141,11 @@ class Attention(nn.Module, Served):
         sequences: Sequences | None = None,
         *,
         memory: Memory | None = None,
-        keys: Tensor | None = None,
+        dropout_keys: Tensor | None = None,
     ) -> Tensor:
         """Attend within the sequences of `x`, which by default is `[batch, seq, hidden]` with no padding.
 
-        Cross attention takes `memory`, whose sequences pair up with those of `x`. `keys` has a dropout key
+        Cross attention takes `memory`, whose sequences pair up with those of `x`. `dropout_keys` has a key
         for every token, in place of those that `sequences` gives. With `SplitSequences`, `x` is this rank's
         part of the sequences, and the call is collective over their group too.
         """
@@ -158,11 +158,11 @@ class Attention(nn.Module, Served):
             operands = self._across(x, sequences, memory, explicit)
         elif isinstance(sequences, SplitSequences):
             return self.out(
-                self._split(*self._project(x, sequences), sequences, keys, explicit, p).flatten(-2)
+                self._split(*self._project(x, sequences), sequences, dropout_keys, explicit, p).flatten(-2)
             )
         else:
             operands = self._within(*self._project(x, sequences), sequences, self._heads, explicit)
-        merge, outputs = self._attend(operands, sequences, keys, self._heads, explicit, p)
+        merge, outputs = self._attend(operands, sequences, dropout_keys, self._heads, explicit, p)
         merged, (_, runs, _, run_masks) = merge(*outputs), operands
         # Fused attention keeps its own output. Where merging had to copy that, do not keep the copy as well.
         copied = sequences.layout == "sbhd" or len(runs) > 1 or merged.numel() != outputs[0].numel()

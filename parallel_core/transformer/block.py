@@ -66,7 +66,7 @@ class Block(nn.Module):
         cross_attention: An `Attention(cross=True)`, which reads the `memory` of each call.
         post_norm: Normalise after each residual sum, as BERT does.
         norm: `"layer"` or `"rms"`.
-        eps: The norms' epsilon.
+        norm_eps: The norms' epsilon.
         dropout: The probability of dropping an element of a branch, before it joins the residual.
         recompute: What backward computes again in place of keeping it. `"selective"`: the norms' outputs, the
             activation's output and any explicit attention scores, but no linear. `"full"`: all but the
@@ -81,7 +81,7 @@ class Block(nn.Module):
         cross_attention: Attention | None = None,
         post_norm: bool = False,
         norm: Literal["layer", "rms"] = "layer",
-        eps: float = 1e-5,
+        norm_eps: float = 1e-5,
         dropout: float = 0.0,
         recompute: Recompute = "none",
     ) -> None:
@@ -97,7 +97,7 @@ class Block(nn.Module):
                         "sequence_parallel."
                     )
         like = next(attention.parameters())
-        norms = partial(make_norm, norm, attention.hidden, eps, group, sequence_parallel)
+        norms = partial(make_norm, norm, attention.hidden, norm_eps, group, sequence_parallel)
         dropouts = partial(Dropout, dropout, group=group, sequence_parallel=sequence_parallel)
         self.attention_norm = norms(device=like.device, dtype=like.dtype)
         self.attention = attention
@@ -147,11 +147,11 @@ class Block(nn.Module):
     ) -> Tensor | MoEOutput:
         selective = self._recompute == "selective"
         mine = None if keys is None else local_share(keys, self.attention_dropout)
-        branches: list[Any] = [lambda h: self.attention(h, sequences, keys=keys)]
+        branches: list[Any] = [lambda h: self.attention(h, sequences, dropout_keys=keys)]
         norms, dropouts = [self.attention_norm, self.mlp_norm], [self.attention_dropout, self.mlp_dropout]
         if self.cross_attention is not None:
             cross = self.cross_attention
-            branches.append(lambda h: cross(h, sequences, memory=memory, keys=keys))
+            branches.append(lambda h: cross(h, sequences, memory=memory, dropout_keys=keys))
             norms.insert(1, self.cross_attention_norm)
             dropouts.insert(1, self.cross_attention_dropout)
         branches.append(lambda h: self._feed_forward(h, sequences, keys))
@@ -188,7 +188,7 @@ class Block(nn.Module):
             if isinstance(part, MoE):
                 return self.mlp(x, **self._membership(x, sequences))
             if isinstance(part, MLP):
-                return self.mlp(x) if part.dropout is None else self.mlp(x, keys=keys)
+                return self.mlp(x) if part.dropout is None else self.mlp(x, dropout_keys=keys)
         return self.mlp(x)
 
     def _membership(self, x: Tensor, sequences: Sequences) -> dict[str, Any]:

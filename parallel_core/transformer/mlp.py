@@ -86,8 +86,9 @@ class MLP(nn.Module):
         """Fusing is no part of a name."""
         return {"up": ""} if self.gated else {}
 
-    def forward(self, x: Tensor, *, keys: Tensor | None = None) -> Tensor:
-        """Apply the MLP. `keys` has a dropout key for every token, also those of other ranks."""
+    def forward(self, x: Tensor, *, dropout_keys: Tensor | None = None) -> Tensor:
+        """Apply the MLP. `dropout_keys` has a key for every token, also those of other ranks."""
+        keys = dropout_keys
         fuse_bias = not self.gated and self.activation in ("gelu", "gelu_tanh")
         if fuse_bias and is_untouched(self.up, tp.ColumnParallelLinear) and self.up.bias is not None:
             inputs = [self.up._apply_with(x, None), self.up.bias]

@@ -99,7 +99,8 @@ class Sequences:
         # Generation sets these: the earlier tokens, and each row's number of prompt tokens.
         self._cache: Cache | None = None
         self._prompt_lengths: Tensor | None = None
-        self._bounds = None if cu_seqlens is None else read_bounds(cu_seqlens, shape)
+        bounds = [] if cu_seqlens is None else read_bounds(cu_seqlens, shape)
+        self._bounds = bounds if len(bounds) > 1 else None  # A batch of no rows has no documents.
         self._derived: dict[Any, Any] = {}
 
     def _remember(self, key: Any, compute: Callable[[], T]) -> T:

@@ -7,12 +7,15 @@ import re
 from functools import cached_property
 from pathlib import Path
 
+from parallel_core.models import building
+
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_suffix(".txt")
 # The library makes these, so their constructors are private.
 RETURNED = {"Mesh", "Decoder", "Bert", "T5", "Event", "Trace", "Loaded", "Recording", "TokenRoute"}
 # Users make these only to hand them over, and the reference shows no member.
 OPAQUE = {"TransformerEngine"}
+PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__"}
 
 
 def documented_packages():
@@ -33,6 +36,7 @@ def _signature(function):
 
 def _members(kind):
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    hidden = set(fields) if kind.__name__ == "Event" else set()  # It has more fields than it documents.
     members = dict.fromkeys([*fields, *getattr(kind, "_fields", ())])
     for base in filter(_ours, reversed(kind.__mro__)):
         members |= {
@@ -42,8 +46,11 @@ def _members(kind):
         listed = re.search(
             r"^Attributes:\n((?: +.*\n?)+)", inspect.cleandoc(base.__doc__ or ""), re.MULTILINE
         )
-        members |= dict.fromkeys(re.findall(r"^ {4}(\w+):", listed[1], re.MULTILINE) if listed else ())
-    return {name: value for name, value in sorted(members.items()) if not name.startswith("_")}
+        attributes = re.findall(r"^ {4}(\w+):", listed[1], re.MULTILINE) if listed else ()
+        members |= dict.fromkeys(attributes)
+        hidden -= set(attributes)
+    public = [name for name in sorted(members) if name in PROTOCOLS or not name.startswith("_")]
+    return {name: members[name] for name in public if name not in hidden}
 
 
 def public_things():
@@ -66,7 +73,10 @@ def surface():
             return f"{name} < {', '.join(base.__name__ for base in thing.__bases__)}"
         return name if thing is None or name.rpartition(".")[2] in RETURNED else name + _signature(thing)
 
-    return [line(*pair) for pair in public_things()]
+    options = [*building._PART_OPTIONS, *building._LAYER_OPTIONS, *building._STAGE_OPTIONS]
+    return [line(*pair) for pair in public_things()] + [
+        f"parallel_core.models.build(**{name})" for name in options
+    ]
 
 
 if __name__ == "__main__":

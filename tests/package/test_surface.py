@@ -21,4 +21,7 @@ def test_the_api_reference_has_every_package():
 
 def test_every_public_function_class_and_method_has_a_docstring():
     """The API reference leaves out those that have none."""
-    assert [name for name, thing in public_things() if thing is not None and not inspect.getdoc(thing)] == []
+    named = [
+        (name, thing) for name, thing in public_things() if thing is not None and not name.endswith("__")
+    ]
+    assert [name for name, thing in named if not inspect.getdoc(thing)] == []

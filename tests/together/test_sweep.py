@@ -19,7 +19,9 @@ from parallel_core.state import local_grad
 from tests.together.draws import SAMPLES, draw_case
 
 WORLD = 8
-SEEDS = range(*map(int, os.environ.get("SWEEP_SEEDS", "4").split(":")))
+# By default one of each family, in float64, with sharded state at both layouts; and an empty packed microbatch.
+CHOSEN = os.environ.get("SWEEP_SEEDS")
+SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else (196, 29, 18, 51, 47)
 STEPS = ((0, 1, 2), (3,))
 # The large epsilon keeps Adam from turning the rounding of a gradient that should be 0 into a whole step.
 ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
