@@ -101,6 +101,7 @@ class Tiling(NamedTuple):
 
     def launch(self, kernel: Any, *args: Any, programs: int | None = None, **constants: Any) -> None:
         """Run a kernel whose arguments go on with `rows, width, ROWS, COLS`: by default, once for each tile."""
+        constants.setdefault("num_warps", self.warps)
         launch(
             kernel,
             self.row_tiles * self.col_tiles if programs is None else programs,
@@ -109,7 +110,7 @@ class Tiling(NamedTuple):
             self.width,
             ROWS=self.tile_rows,
             COLS=self.tile_cols,
-            **({"num_warps": self.warps} | constants),
+            **constants,
         )
 
     def _programs_per_processor(self) -> int:
