@@ -76,8 +76,9 @@ class LossScaler:
     def state(self) -> dict[str, Any]:
         return {
             "loss_scale": self.scale if self._rule else None,
-            "good_steps": self._good_steps,
-            "overflows": self._overflows,
+            # Only a dynamic scale reads these back, and a resumed run must save what an unbroken one does.
+            "good_steps": self._good_steps if self._rule else 0,
+            "overflows": self._overflows if self._rule else 0,
             "skipped_steps": self.skipped_steps,
         }
 

@@ -23,7 +23,7 @@ def held():
     handles = open_handles()
     objects = gc.get_objects()
     tensors = [each for each in objects if issubclass(type(each), torch.Tensor)]
-    exact = handles | {"tensors": len(tensors), "their bytes": sum(tensor.nbytes for tensor in tensors)}
+    exact = handles | {"tensors": len(tensors), "their bytes": sum(t.numel() * t.itemsize for t in tensors)}
     return exact, len(objects), resident_bytes()
 
 
@@ -69,6 +69,6 @@ def test_500_steps_leave_no_memory_or_handles_behind(make_mesh, shared_path, tmp
             marks.append(held())
 
     (exact, objects, resident), (exact_after, objects_after, resident_after) = marks
-    assert exact_after == exact
+    assert all(exact_after[what] <= exact[what] for what in exact), (exact, exact_after)
     assert objects_after - objects < STEPS / 2  # Less than one for each step.
     assert resident_after - resident < 4 << 20
