@@ -77,7 +77,9 @@ def megatron(family: str, prefix: Path) -> Any:
     kind = getattr(module, f"{family}MaskedWordPieceDataset")
     file = kind.build_low_level_dataset(str(prefix), config)
     documents = np.arange(kind.numel_low_level_dataset(file), dtype=np.int32)
-    samples = int(file.sequence_lengths.sum()) // LENGTH  # Its index builder fails on None, which means one epoch.
+    samples = (
+        int(file.sequence_lengths.sum()) // LENGTH
+    )  # Its index builder fails on None, which means one epoch.
     with mock.patch("torch.distributed.get_rank", return_value=0):
         return kind(file, str(prefix), documents, samples, module.Split.train, config)
 
