@@ -19,11 +19,20 @@ RUNS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _hide_earlier_objects():
+    """Other tests leave fake tensors behind, and asking their sizes builds symbolic expressions."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def held():
     handles = open_handles()
     objects = gc.get_objects()
     tensors = [each for each in objects if issubclass(type(each), torch.Tensor)]
-    exact = handles | {"tensors": len(tensors), "their bytes": sum(t.numel() * t.itemsize for t in tensors)}
+    exact = handles | {"tensors": len(tensors), "their bytes": sum(tensor.nbytes for tensor in tensors)}
     return exact, len(objects), resident_bytes()
 
 
