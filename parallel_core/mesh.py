@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from parallel_core import side_groups, startup
+from parallel_core import gloo_threads, side_groups, startup
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import ConfigError, LayoutError, require_positive
 from parallel_core.group import Group
@@ -234,7 +234,8 @@ def _build(grid: np.ndarray, ep: int, expert_tp: int, device: torch.device, time
     backend = _agree_on_backend([*grid.shape, ep, expert_tp], device, timeout)
 
     def join(rows: np.ndarray) -> dist.ProcessGroup:
-        return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout, backend=backend)[0]
+        with gloo_threads.patient(backend):
+            return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout, backend=backend)[0]
 
     return lay_out(grid, ep, expert_tp, device, join)
 

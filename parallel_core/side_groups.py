@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from parallel_core import gloo_threads
 from parallel_core.group import Group
 
 _made: WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()
@@ -27,15 +28,16 @@ def side_group(group: Group, purpose: str) -> Group:
     if purpose not in made:
         # `new_group` needs every rank of the job or, with local synchronisation, members that have all made
         # equally many groups. A name that follows from the parent's needs neither.
-        made[purpose], _ = c10d._new_process_group_helper(
-            group.size,
-            group.rank,
-            list(group.ranks),
-            "gloo",
-            parent.get_group_store(),
-            f"{group._key}:{purpose}",  # type: ignore[arg-type]
-            timeout=_timeout(parent),
-        )
+        with gloo_threads.patient("gloo"):
+            made[purpose], _ = c10d._new_process_group_helper(
+                group.size,
+                group.rank,
+                list(group.ranks),
+                "gloo",
+                parent.get_group_store(),
+                f"{group._key}:{purpose}",  # type: ignore[arg-type]
+                timeout=_timeout(parent),
+            )
         c10d._world.pg_group_ranks[made[purpose]] = {rank: index for index, rank in enumerate(group.ranks)}
     return Group(made[purpose], name=f"{group.name}.{purpose}")
 

@@ -1,4 +1,5 @@
 import copy
+import os
 import subprocess
 import sys
 from unittest import mock
@@ -161,3 +162,21 @@ def test_a_closed_mesh_gives_back_its_sockets_and_threads_and_says_so_when_used(
     with pytest.raises(pc.CommError, match="was closed"):
         tp.sum_partials(torch.ones(1), closed[0].tp)
     assert tp.sum_partials(torch.ones(1), mesh.tp) == 2
+
+
+@pytest.mark.world(2)
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+@pytest.mark.parametrize("refused", [False, True])
+def test_gloos_threads_do_not_preempt_and_the_callers_policy_stays(monkeypatch, refused):
+    def threads():
+        return set(map(int, os.listdir("/proc/self/task")))
+
+    if refused:
+        monkeypatch.setattr(os, "sched_setscheduler", mock.Mock(side_effect=PermissionError))
+    before, mine = threads(), os.sched_getscheduler(0)
+    brief = pc.init_mesh(tp=2, device="cpu")
+    side_group(brief.tp, "test")
+    policies = {os.sched_getscheduler(thread) for thread in threads() - before}
+    brief.close()
+    assert policies == {os.SCHED_BATCH if mine == os.SCHED_OTHER and not refused else mine}
+    assert os.sched_getscheduler(0) == mine
