@@ -1,7 +1,6 @@
 """Seeds every test, and runs those marked `world` on all the ranks of a torchrun job."""
 
 import os
-from functools import cache
 
 import pytest
 import torch
@@ -15,6 +14,10 @@ from tests.harness.ranks import Ranks
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))
 DEADLINE = 90
 ELSEWHERE = pytest.StashKey[bool]()
+OPEN_MESHES = 4
+
+# torch keeps the stack of each of its last 2,000 collectives. That takes time, and looks like a leak as it fills.
+os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
 
 settings.register_profile(
     "seeded",
@@ -29,21 +32,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@cache
+_meshes = {}
+
+
 def _mesh(**sizes):
-    return pc.init_mesh(**{"device": "cpu", "timeout": DEADLINE, **sizes})
+    options = {"device": "cpu", "timeout": DEADLINE} | {axis: n for axis, n in sizes.items() if n != 1}
+    key = frozenset(options.items())
+    if key not in _meshes:
+        _meshes[key] = pc.init_mesh(**options)
+    return _meshes[key]
 
 
 @pytest.fixture
 def make_mesh():
-    """`pc.init_mesh` on the CPU, with each layout made only once."""
+    """`pc.init_mesh` on the CPU. Tests share the newest meshes, and older ones are closed: idle groups still poll."""
+    for key in list(_meshes)[1 : 1 - OPEN_MESHES]:
+        _meshes.pop(key).close()
     return _mesh
 
 
 @pytest.fixture
-def mesh():
+def mesh(make_mesh):
     """All the ranks as one tensor-parallel group."""
-    return _mesh(tp=WORLD)
+    return make_mesh(tp=WORLD)
 
 
 @pytest.fixture
@@ -62,7 +73,7 @@ def _seeded():
 def pytest_configure(config):
     if WORLD > 1:
         _mesh(tp=WORLD)
-        config.ranks = Ranks(config, dist.get_rank(), WORLD, DEADLINE, on_failure=_mesh.cache_clear)
+        config.ranks = Ranks(config, dist.get_rank(), WORLD, DEADLINE, on_failure=_meshes.clear)
         config.pluginmanager.register(config.ranks)
 
 

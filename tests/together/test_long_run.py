@@ -1,6 +1,7 @@
 """A long run holds at its end what it held near its start."""
 
 import gc
+import time
 
 import numpy as np
 import pytest
@@ -22,19 +23,28 @@ RUNS = {
 
 @pytest.fixture(autouse=True)
 def _hide_earlier_objects():
-    """Other tests leave fake tensors behind, and asking their sizes builds symbolic expressions."""
+    """Count only what this run makes."""
     gc.collect()
     gc.freeze()
     yield
     gc.unfreeze()
 
 
-def held():
+def count():
     handles = open_handles()
     objects = gc.get_objects()
     tensors = [each for each in objects if issubclass(type(each), torch.Tensor)]
     exact = handles | {"tensors": len(tensors), "their bytes": sum(tensor.nbytes for tensor in tensors)}
     return exact, len(objects), resident_bytes()
+
+
+def held():
+    """gloo's threads let go of a collective's buffers after its `wait()` has returned, once they get the GIL."""
+    before, now = None, count()
+    while before is None or before[0] != now[0]:
+        time.sleep(0.25)
+        before, now = now, count()
+    return now
 
 
 @pytest.mark.world(2)
@@ -79,10 +89,10 @@ def test_500_steps_leave_no_memory_or_handles_behind(make_mesh, shared_path, tmp
             marks.append(held())
 
     (exact, objects, resident), (exact_after, objects_after, resident_after) = marks
-    assert all(exact_after[what] <= exact[what] for what in exact), (exact, exact_after)
-    growth = gather_values([objects_after - objects, resident_after - resident], mesh.world)
-    # Less than one object for each step.
-    flat = all(count < STEPS / 2 and size < 4 << 20 for count, size in growth)
-    if not flat and "tp" in sizes:
-        pytest.xfail(f"Unexplained growth at tp=2, as [objects, resident bytes] on each rank: {growth}")
-    assert flat, growth
+    after = gather_values(
+        [exact, exact_after, objects_after - objects, resident_after - resident], mesh.world
+    )
+    for exact, exact_after, more_objects, more_bytes in after:
+        assert exact_after == exact
+        assert more_objects < STEPS / 2  # Less than one for each step.
+        assert more_bytes < 4 << 20
