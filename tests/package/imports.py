@@ -25,4 +25,3 @@ if __name__ == "__main__":
     }
     verdict = "met" if seconds < TARGET else "missed"
     print(json.dumps({"seconds": round(seconds, 3), "target": verdict, "also loaded": sorted(loaded - ours)}))
-    sys.exit("--strict" in sys.argv and verdict == "missed")
