@@ -23,8 +23,12 @@ class RowExchange:
     tensor that requires a gradient, such as an earlier exchange's `link`. Backward then runs this exchange,
     and goes on to whatever made `after`.
 
+    A `rider` of shape `[rows, m]`, in a type at least as wide as that of `x`, travels in the same message, and so
+    does its gradient.
+
     Attributes:
         link: After `wait()`, an empty tensor that depends on this exchange.
+        rider: After `wait()`, the rider's rows that arrived.
     """
 
     def __init__(
@@ -35,16 +39,17 @@ class RowExchange:
         send: Sequence[int] | None = None,
         receive: Sequence[int] | None = None,
         after: Tensor | None = None,
+        rider: Tensor | None = None,
     ) -> None:
-        self.link = after
+        self.link, self.rider = after, rider
         self._flight = _Flight(group, send, receive)
-        self._ticket = x if group.size == 1 else _Start.apply(x, after, self._flight)
+        self._ticket = x if group.size == 1 else _Start.apply(x, rider, after, self._flight)
 
     def wait(self) -> Tensor:
         """The rows from each rank in turn. Call it once."""
         if self._flight.group.size == 1:
             return self._ticket
-        rows, self.link = _Finish.apply(self._ticket, self._flight)
+        rows, self.rider, self.link = _Finish.apply(self._ticket, self._flight)
         return rows
 
 
@@ -53,32 +58,47 @@ class _Flight:
 
     def __init__(self, group: Group, send: Sequence[int] | None, receive: Sequence[int] | None) -> None:
         self.group, self.send, self.receive = group, send, receive
-        self.pending: list[
-            Pending[Tensor]
-        ] = []  # Emptied on arrival, or the graph would keep the rows alive.
+        # Emptied on arrival, or the graph would keep the rows alive.
+        self._pending: list[tuple[Pending[Tensor], int, torch.dtype | None]] = []
+
+    def start(self, x: Tensor, rider: Tensor | None, *, back: bool = False) -> None:
+        send, receive = (self.receive, self.send) if back else (self.send, self.receive)
+        # The rider's bits pose as more columns. Autograd never sees them, since it might add them up.
+        message = x if rider is None else torch.cat([x, _recast(rider, x.dtype)], 1)
+        pending = all_to_all(message, self.group, send=send, receive=receive)
+        self._pending.append((pending, x.shape[-1], None if rider is None else rider.dtype))
+
+    def finish(self) -> tuple[Tensor, Tensor | None]:
+        pending, width, dtype = self._pending.pop()
+        message = pending.wait()
+        return (message, None) if dtype is None else (message[:, :width], _recast(message[:, width:], dtype))
+
+
+def _recast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bits in another type. The copy gives them that type's alignment."""
+    return x.new_empty(x.shape).copy_(x).view(dtype)
 
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, after: Tensor | None, flight: _Flight) -> Tensor:
+    def forward(ctx: Any, x: Tensor, rider: Tensor | None, after: Tensor | None, flight: _Flight) -> Tensor:
         ctx.flight = flight
-        flight.pending.append(all_to_all(x, flight.group, send=flight.send, receive=flight.receive))
+        flight.start(x, rider)
         return x.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.flight.pending.pop().wait(), None, None
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.flight.finish(), None, None
 
 
 class _Finish(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ticket: Tensor, flight: _Flight) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, ticket: Tensor, flight: _Flight) -> tuple[Tensor | None, ...]:
         ctx.flight = flight
-        return flight.pending.pop().wait(), ticket.new_empty(0)
+        return *flight.finish(), ticket.new_empty(0)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
-        flight = ctx.flight
-        flight.pending.append(all_to_all(grad, flight.group, send=flight.receive, receive=flight.send))
+    def backward(ctx: Any, grad: Tensor, rider_grad: Tensor | None, _: Tensor) -> tuple[Tensor, None]:
+        ctx.flight.start(grad, rider_grad, back=True)
         return grad.new_empty(0), None

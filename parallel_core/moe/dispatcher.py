@@ -19,6 +19,7 @@ from parallel_core.group import Group, GroupLike
 from parallel_core.moe.placement import by_expert, place
 from parallel_core.partition import split_ranges
 from parallel_kernels.checks import check_floats, check_operand
+from parallel_kernels.rows import wide_dtype
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -50,6 +51,7 @@ class TokenRoute:
     _regrouping: Tensor | None
     _traffic: _Traffic
     _link: Tensor | None
+    _arrived_weights: Tensor | None  # Where whole tokens came, and are weighted beside their experts.
 
 
 def check_capacity(capacity: int | None, capacity_factor: float | None) -> None:
@@ -147,8 +149,16 @@ class TokenDispatcher:
         *,
         trusted: bool,
         experts_train: bool,
+        weights: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, TokenRoute]:
-        """`trusted` ids come from a top-k, and so are in range."""
+        """`trusted` ids come from a top-k, and so are in range.
+
+        Given the `weights` that `combine` will get, a token with more choices than there are ranks travels whole:
+        once to each rank, with its weights and ids, and not once for each choice.
+        """
+        size, parts = self.group.size, self.expert_tp_group.size
+        dropless = self.capacity is None and self.capacity_factor is None
+        riding = weights if dropless and size * parts > 1 and expert_ids.shape[1] > size else None
         routed, stray = None if mask is None else mask[:, None], None
         if not trusted:
             outside = (expert_ids < 0) | (expert_ids >= self.num_experts)
@@ -158,19 +168,26 @@ class TokenDispatcher:
         slots, kept, dropped = place(expert_ids, routed, self.num_experts, limit=limit, stride=self.capacity)
         if self.capacity is None:
             told = (self._even_counts(expert_ids.shape), None) if kept.is_meta else (kept, stray)
-            traffic = self._exchange_counts(*told, tokens, experts_train)
+            traffic = self._exchange_counts(*told, tokens, riding, experts_train)
         else:
             traffic = self._fixed_traffic(self.capacity, stray, tokens.device)
 
+        rider = None
+        if riding is not None:
+            wide, ids = wide_dtype(tokens), expert_ids.where(slots >= 0, -1)
+            rider = torch.cat([riding.to(wide), ids.to(wide)], 1).repeat(size, 1)
+            slots = torch.arange(rider.shape[0], device=slots.device).view(size, tokens.shape[0]).t()
         rows = kernels.permute(tokens, slots, sum(traffic.send), gaps=self.capacity is not None)
         anchor = _anchor(tokens, traffic.tokens_train)
-        exchange = RowExchange(rows, self.group, send=traffic.send, receive=traffic.receive, after=anchor)
+        exchange = RowExchange(
+            rows, self.group, send=traffic.send, receive=traffic.receive, after=anchor, rider=rider
+        )
         try:
             if meanwhile is not None:
                 meanwhile()
         finally:  # A recomputation ends by an exception, as soon as it has what it needs.
             rows = exchange.wait()
-        if (parts := self.expert_tp_group.size) > 1:
+        if parts > 1:
             send = [rows.shape[0]] * parts
             exchange = RowExchange(
                 rows.repeat(parts, 1),
@@ -178,15 +195,27 @@ class TokenDispatcher:
                 send=send,
                 receive=traffic.shares,
                 after=exchange.link,
+                rider=None if exchange.rider is None else exchange.rider.repeat(parts, 1),
             )
             rows = exchange.wait()
-        regrouping = None
-        if min(traffic.blocks.shape) > 1:
-            regrouping = by_expert(traffic.blocks.to(rows.device), rows.shape[0])
-            rows = kernels.permute(rows, regrouping, rows.shape[0], gaps=False)
+        regrouping, arrived_weights = self._regrouping(rows, exchange.rider, traffic)
+        if regrouping is not None:
+            rows = kernels.permute(rows, regrouping, sum(traffic.counts), gaps=False)
         link = exchange.link if traffic.tokens_train else _anchor(tokens, traffic.experts_train)
         counts = torch.tensor(traffic.counts, dtype=torch.int64, device="cpu")
-        return rows, counts, TokenRoute(kept, dropped, slots, regrouping, traffic, link)
+        return rows, counts, TokenRoute(kept, dropped, slots, regrouping, traffic, link, arrived_weights)
+
+    def _regrouping(
+        self, rows: Tensor, rider: Tensor | None, traffic: _Traffic
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The slots that sort what arrived by local expert, if it needs that; and the weights of whole tokens."""
+        if rider is not None:
+            weights, ids = rider.chunk(2, 1)
+            ids, local = ids.detach().long() - self.local_experts.start, len(self.local_experts)
+            return place(ids, (ids >= 0) & (ids < local), local).slots, weights
+        if min(traffic.blocks.shape) > 1:
+            return by_expert(traffic.blocks.to(rows.device), rows.shape[0]), None
+        return None, None
 
     def combine(self, expert_rows: Tensor, weights: Tensor, route: TokenRoute) -> Tensor:
         """Collective. Return the results to their tokens, and add up each token's by weight.
@@ -206,9 +235,10 @@ class TokenDispatcher:
                 f"expert_rows has shape {list(rows.shape)}, but dispatch gave {sum(traffic.counts)} rows. "
                 "Return one row for each, in the same order."
             )
-        check_operand(weights, route._slots.shape, rows, what="weights")
+        owed = weights if route._arrived_weights is None else None
+        check_operand(owed, route._slots.shape, rows, what="weights")
         if route._regrouping is not None:
-            rows = kernels.combine(rows, route._regrouping, gaps=False)
+            rows = kernels.combine(rows, route._regrouping, route._arrived_weights, gaps=False)
         if (parts := self.expert_tp_group.size) > 1:
             mine = sum(traffic.receive)
             exchange = RowExchange(
@@ -217,7 +247,7 @@ class TokenDispatcher:
             rows = exchange.wait().unflatten(0, (parts, mine)).sum(0, dtype=rows.dtype)
             link = exchange.link
         rows = RowExchange(rows, self.group, send=traffic.receive, receive=traffic.send, after=link).wait()
-        return kernels.combine(rows, route._slots, weights, gaps=self.capacity is not None)
+        return kernels.combine(rows, route._slots, owed, gaps=self.capacity is not None)
 
     def _limit(self, expert_ids: Tensor, mask: Tensor | None) -> Tensor | int | None:
         if self.capacity_factor is None:
@@ -238,17 +268,18 @@ class TokenDispatcher:
         return all_gather(all_gather(values[None], self.group).wait(), self.expert_tp_group).wait()
 
     def _exchange_counts(
-        self, kept: Tensor, stray: Tensor | None, tokens: Tensor, experts_train: bool
+        self, kept: Tensor, stray: Tensor | None, tokens: Tensor, riding: Tensor | None, experts_train: bool
     ) -> _Traffic:
         # What else the ranks must agree on travels with the counts, and so costs nothing.
-        train = [flag and torch.is_grad_enabled() for flag in (tokens.requires_grad, experts_train)]
-        notes = torch.tensor([tokens.shape[1], _FLOATS.index(tokens.dtype), *train], device="cpu")
+        sent_train = tokens.requires_grad or (riding is not None and riding.requires_grad)
+        train = [flag and torch.is_grad_enabled() for flag in (sent_train, experts_train)]
+        notes = torch.tensor([*tokens.shape, _FLOATS.index(tokens.dtype), *train], device="cpu")
         stray = kept.new_zeros(()) if stray is None else stray
         table = self._from_all(torch.cat([kept, stray[None], notes.to(kept.device, non_blocking=True)]))
         blocks = table[:, self.local_experts.start : self.local_experts.stop]
         parts = [kept, blocks.sum(0), blocks.sum(1), *table[:, self.num_experts :].unbind(1)]
         read = iter(torch.cat(parts).tolist())
-        mine, counts, arriving, strays, widths, types, *wanted = (
+        mine, counts, arriving, strays, lengths, widths, types, *wanted = (
             list(islice(read, len(part))) for part in parts
         )
         if any(strays):
@@ -259,8 +290,10 @@ class TokenDispatcher:
                 f"The ranks' tokens are {' and '.join(kinds)}. All must pass one width and dtype, also with no tokens."
             )
         size = self.group.size
-        by_part = [arriving[first : first + size] for first in range(0, len(arriving), size)]
         send = [sum(mine[held.start : held.stop]) for held in self._ranges]
+        if riding is not None:
+            send, arriving = [tokens.shape[0]] * size, lengths
+        by_part = [arriving[first : first + size] for first in range(0, len(arriving), size)]
         receive, shares = by_part[self.expert_tp_group.rank], list(map(sum, by_part))
         return _Traffic(send, receive, shares, counts, blocks, any(wanted[0]), any(wanted[1]))
 

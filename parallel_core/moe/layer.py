@@ -203,6 +203,7 @@ class MoE(nn.Module):
             meanwhile,
             trusted=True,
             experts_train=any(weight.requires_grad for weight in self.experts.parameters()),
+            weights=routing.weights,
         )
         output = self.dispatcher.combine(self.experts(rows, counts), routing.weights, route)
         if whole:

@@ -49,7 +49,7 @@ RUNS = {
     4: {
         "tp-pp": (GROUPED, {"tp": 2, "pp": 2}, {"dtype": torch.bfloat16, "recompute": "selective"}),
         "cp-dp": (DENSE, {"cp": 2}, {"context_parallel": "all_to_all"}),
-        "ep-pp": (MOE, {"ep": 2, "pp": 2}, {}),
+        "ep-pp": (replace(MOE, moe=replace(MOE.moe, top_k=3)), {"ep": 2, "pp": 2}, {}),
         "ep-tp-capacity": (CAPPED, {"ep": 2, "tp": 2}, {}),
     },
 }

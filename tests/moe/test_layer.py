@@ -65,7 +65,7 @@ def total(x, group):
 @settings(max_examples={1: 20, 2: 5}.get(WORLD, 2))
 @given(
     experts=st.integers(2, 6),
-    top_k=st.integers(1, 2),
+    top_k=st.integers(1, 6),
     # For each data rank, each token's sequence; -1 is padding.
     batches=st.lists(st.lists(st.integers(-1, 2), max_size=11), min_size=4, max_size=4),
     options=st.sampled_from(OPTIONS),
@@ -74,8 +74,9 @@ def total(x, group):
 @example(experts=3, top_k=2, batches=[[0, 0, -1, 1, 1, 1, 2], [1] * 5, [], [0]], options=OPTIONS[1])
 @example(experts=5, top_k=3, batches=[[0, 1, 1, 0, 0], [], [2] * 4, [0]], options=OPTIONS[2])
 @example(experts=5, top_k=2, batches=[[0] * 5 + [-1] * 3, [1] * 3, [0], []], options=OPTIONS[3])
+@example(experts=6, top_k=5, batches=[[0, -1, 1, 1, 2], [], [0] * 3, [-1]], options=OPTIONS[1])
 def test_equals_a_loop_over_experts(make_mesh, layout, sequence_parallel, experts, top_k, batches, options):
-    mesh = make_mesh(**layout)
+    mesh, top_k = make_mesh(**layout), min(top_k, experts)
     layer = build(mesh, experts, top_k, sequence_parallel=sequence_parallel, **options)
     weights = randomize(layer)
     batches = [
@@ -124,11 +125,12 @@ def test_rows_of_a_batch_are_sequences(mesh, batch_first, sequence_parallel):
 @pytest.mark.world(2)
 @pytest.mark.parametrize("recomputed", [False, True])
 @pytest.mark.parametrize("trained", ["x", "router", "experts", "shared", "nothing"])
-def test_frozen_parts_and_a_rank_with_no_tokens(make_mesh, trained, recomputed):
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_frozen_parts_and_a_rank_with_no_tokens(make_mesh, top_k, trained, recomputed):
     mesh = make_mesh(ep=2)
-    layer = build(mesh, 1, 1, shared=True, renormalize=False, scores="sigmoid")
+    layer = build(mesh, top_k, top_k, shared=True, renormalize=False, scores="sigmoid")
     weights, x = randomize(layer), tokens(3)
-    mixture(weights, x, 1, renormalize=False, scores="sigmoid")[0].sum().backward()
+    mixture(weights, x, top_k, renormalize=False, scores="sigmoid")[0].sum().backward()
     for name, parameter in layer.named_parameters():
         parameter.requires_grad_(name.startswith(trained))
     mine = x.detach().requires_grad_(trained == "x") if mesh.ep.rank else x.detach()[:0]
@@ -155,10 +157,12 @@ def test_idle_experts_get_zero_gradients(make_mesh):
 @pytest.mark.world(2)
 @pytest.mark.lenient
 @pytest.mark.parametrize(
-    ("limits", "exchanges"), [({}, 1), ({"capacity_factor": 1.0}, 1), ({"capacity": 3}, 0)]
+    ("limits", "exchanges"),
+    [({}, 1), ({"top_k": 3, "dtype": torch.float32}, 1), ({"capacity_factor": 1.0}, 1), ({"capacity": 3}, 0)],
 )
 def test_collectives_and_host_syncs(make_mesh, limits, exchanges):
     layer, x = build(make_mesh(ep=2), z_loss=0.1, bias_rate=0.1, **limits), tokens(2, 8)
+    x = x.to(layer.router.weight.dtype)
     with comm.count_host_syncs() as syncs:
         with comm.trace() as forward:
             result = layer(x, padding_mask=torch.arange(8).expand(2, 8) < 6)
@@ -169,6 +173,28 @@ def test_collectives_and_host_syncs(make_mesh, limits, exchanges):
     ]
     assert started == [["all_gather"] * exchanges + ["all_to_all"] * 2, ["all_to_all"] * 2]
     assert len(syncs) == exchanges
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("count", [1, 9])
+def test_a_token_with_more_choices_than_ranks_goes_once_to_each(make_mesh, count, autocast, dtype):
+    mesh, stored = make_mesh(ep=2), torch.float32 if autocast else dtype
+    layer, x = build(mesh, 6, 5, dtype=stored), tokens(count, seed=mesh.ep.rank, dtype=stored)
+    alone = build(pc.Mesh.single(), 6, 5)
+    pc.load_full_state_dict(alone, pc.full_state_dict(layer))
+    with torch.autograd.set_detect_anomaly(True), comm.trace() as trace:
+        with torch.autocast("cpu", dtype, enabled=autocast and dtype != torch.float32):
+            out = layer(x).output
+        actual = out, *torch.autograd.grad(out.sum(), [x, layer.router.weight])
+    out = alone(x.double()).output
+    expected = out, *torch.autograd.grad(out.sum(), [x, alone.router.weight])
+    for pair in zip(actual, expected, strict=True):
+        assert_relative(*pair, 16 * torch.finfo(dtype).eps)
+    row, rider = HIDDEN * dtype.itemsize, 2 * 5 * 4
+    sent = [event.bytes_sent for event in trace.events if event.kind == "all_to_all"]
+    assert sent == [count * (row + rider), count * row, count * row, count * (row + rider)]
 
 
 @pytest.mark.world(2)
@@ -200,7 +226,7 @@ def test_nothing_grows_with_tokens_times_experts_times_hidden(make_mesh):
 
 
 @pytest.mark.world(1, 2)
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, {"top_k": 3}], ids=str)
 def test_nan_scores_stay_with_their_token(make_mesh, options):
     layer, x = build(make_mesh(ep=WORLD), **options), tokens(5).detach()
     expected = layer(x).output
@@ -211,7 +237,7 @@ def test_nan_scores_stay_with_their_token(make_mesh, options):
     layer.router.weight.detach().fill_(math.nan)
     result = layer(x)
     result.output.sum().backward()
-    assert result.tokens_per_expert.sum() == 10
+    assert result.tokens_per_expert.sum() == 5 * options.get("top_k", 2)
 
 
 @pytest.mark.world(3)

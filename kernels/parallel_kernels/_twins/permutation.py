@@ -62,6 +62,14 @@ def spread_rows(
         dots.copy_(_cleared(row_dots[flat.clamp(0, rows - 1), 0], unused).view(dots.shape))
 
 
+def _ragged(slots: Tensor, skipped: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The slots in use and their factors, flat, and where each token's begin. For a CPU, which has no sync."""
+    counts = slots.shape[1] - skipped.sum(1)
+    used = torch.nonzero_static(~skipped.flatten(), size=torch._C.TensorBase.tolist(counts.sum()))[:, 0]
+    offsets = (counts.cumsum(0) - counts).to(slots.dtype)
+    return slots.flatten()[used], offsets, None if factors is None else factors.flatten()[used]
+
+
 def sum_rows(out: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -> None:
     if not (rows.shape[0] and slots.shape[1]):
         out.zero_()
@@ -71,9 +79,12 @@ def sum_rows(out: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -
     if skipped is None and factors is None and slots.shape[1] == 1:
         torch.index_select(rows.detach(), 0, slots[:, 0], out=out)
         return
-    if skipped is None and rows.dtype == torch.float32 and can_adopt(out):
+    if (skipped is None or rows.is_cpu) and rows.dtype == torch.float32 and can_adopt(out):
         # One pass with no temporaries. In 16 bits it would round the weights.
-        adopt(out, F.embedding_bag(slots, rows.detach(), per_sample_weights=factors, mode="sum"))
+        offsets = None
+        if skipped is not None:
+            slots, offsets, factors = _ragged(slots, skipped, factors)
+        adopt(out, F.embedding_bag(slots, rows.detach(), offsets, per_sample_weights=factors, mode="sum"))
         return
     if factors is not None and skipped is not None:
         factors = factors.masked_fill(skipped, 0)
