@@ -15,7 +15,7 @@ from benchmarks.worker import Worker, start_worker
 from benchmarks.workloads import Workload
 from parallel_core import moe, transformer
 
-_PATCHED = "SequentialMLP; on a CPU, its CUDA streams, device and RNG are patched out"
+_PATCHED = "SequentialMLP; on a CPU, its CUDA streams, device, RNG and split sizes are patched"
 _DENSE = "dense MLP, same FLOPs"
 
 

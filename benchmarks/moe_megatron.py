@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from typing import Any
 from unittest import mock
 
@@ -13,12 +14,18 @@ from benchmarks.megatron_peer import RANK, WORLD, TransformerConfig, build_modul
 from benchmarks.moe_workload import Layer
 from benchmarks.workloads import Workload
 
+mappings = importlib.import_module("megatron.core.tensor_parallel.mappings")
 parallel_state.destroy_model_parallel()
 parallel_state.initialize_model_parallel(expert_model_parallel_size=WORLD)
 if not torch.cuda.is_available():
     # Its all-to-all dispatcher copies the counts to the host on a side stream.
     torch.cuda.Stream = torch.cuda.current_stream = lambda *_: mock.Mock()
     torch.cuda.stream = lambda _: contextlib.nullcontext()
+    # It turns only CUDA counts into arrays, and torch takes no tensors as split sizes.
+    _all_to_all = mappings._AllToAll.apply
+    mappings._AllToAll.apply = lambda group, x, *splits: _all_to_all(
+        group, x, *(sizes.tolist() if torch.is_tensor(sizes) else sizes for sizes in splits)
+    )
 
 
 def moe(device: torch.device, *, dispatcher: str, **sizes: Any) -> Workload:
