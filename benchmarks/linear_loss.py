@@ -1,4 +1,4 @@
-"""`linear_cross_entropy`, forward and backward in bf16, beside a linear and an fp32 `F.cross_entropy`."""
+"""`linear_cross_entropy`, forward and backward, beside a linear and an fp32 `F.cross_entropy`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 import parallel_kernels as kernels
 from benchmarks.harness import Bench, Contender, peer
 from benchmarks.memory import peak_bytes
-from benchmarks.workloads import Workload, forward_backward, require_liger
+from benchmarks.workloads import Workload, forward_backward, require_liger, training_dtype
 
 # Tokens, hidden and classes. A CPU gets a quarter of each, which keeps the tensors' proportions.
 _SIZES = {"cuda": (8192, 2048, 128256), "cpu": (2048, 512, 32064), "quick": (32, 16, 96)}
@@ -27,7 +27,7 @@ def _plain(hidden: Tensor, weight: Tensor, target: Tensor, *, reduction: str) ->
 
 
 def time_reduction(bench: Bench, title: str, reduction: str, tokens: int, width: int, classes: int) -> None:
-    placed = {"device": bench.device, "dtype": torch.bfloat16}
+    placed = {"device": bench.device, "dtype": training_dtype(bench.device)}
     hidden = torch.randn(tokens, width, **placed).requires_grad_()
     weight = (torch.randn(classes, width, **placed) * width**-0.5).requires_grad_()
     target = torch.randint(classes, (tokens,), device=bench.device)
@@ -69,8 +69,9 @@ def time_reduction(bench: Bench, title: str, reduction: str, tokens: int, width:
 def main() -> None:
     bench = Bench("linear_loss", __doc__)
     sizes = _SIZES["quick" if bench.quick else bench.device.type]
+    dtype = str(training_dtype(bench.device)).removeprefix("torch.")
     for reduction in _TIME_TARGETS:
-        title = "{:,} tokens, hidden {:,}, {:,} classes, reduction={}".format(*sizes, reduction)
+        title = "{:,} tokens, hidden {:,}, {:,} classes, {}, reduction={}".format(*sizes, dtype, reduction)
         if bench.wants(title):
             time_reduction(bench, title, reduction, *sizes)
     bench.finish()

@@ -1,4 +1,4 @@
-"""One training step of a bf16 Llama on one device, beside `transformers` eager, compiled and with Liger.
+"""One training step of a Llama on one device, beside `transformers` eager, compiled and with Liger.
 
 A step is forward, backward and torch's fused AdamW. A GPU gets the architecture of Llama 3.2 1B, and a CPU a
 small one. All contenders start from the same random weights, and must agree on loss and gradient norm.
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from benchmarks.harness import Bench, Contender, peer
 from benchmarks.memory import peak_bytes
-from benchmarks.workloads import compiled, require_liger, require_same, token_ids
+from benchmarks.workloads import compiled, require_liger, require_same, token_ids, training_dtype
 from parallel_core import Mesh, models
 
 _FIELDS = (
@@ -44,7 +44,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 def _ours(original: Any, device: torch.device) -> tuple[nn.Module, Loss]:
     with tempfile.TemporaryDirectory() as folder:
         original.save_pretrained(folder)
-        model = models.from_pretrained(folder, mesh=Mesh.single(device), dtype=torch.bfloat16).train()
+        model = models.from_pretrained(folder, mesh=Mesh.single(device), dtype=original.dtype).train()
     return model, lambda ids, targets: model(ids, targets=targets).loss_sum / targets.numel()
 
 
@@ -116,7 +116,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     with device:
         original = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, attn_implementation="sdpa"
+            config, dtype=training_dtype(device), attn_implementation="sdpa"
         )
     batch = [some.to(device) for some in token_ids(batch_size, length, config.vocab_size)]
     trainers = {"parallel-core": Trainer(*_ours(original, device), batch)}
@@ -153,7 +153,8 @@ def main() -> None:
             "peak MB": memory,
         }
 
-    title = f"Llama of {parameters / 1e6:,.1f}M parameters, {batch_size} × {length:,} tokens, bf16"
+    title = f"Llama of {parameters / 1e6:,.1f}M parameters, {batch_size} × {length:,} tokens, "
+    title += str(original.dtype).removeprefix("torch.")
     bench.time(title, contenders, repeats=10 if device.type == "cuda" else 5, columns=columns)
     bench.finish()
 

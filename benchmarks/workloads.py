@@ -84,6 +84,12 @@ def compiled(function: Any, *, quick: bool) -> Any:
     return torch.compile(function, dynamic=False, backend="aot_eager" if quick else "inductor")
 
 
+def training_dtype(device: torch.device) -> torch.dtype:
+    """bf16, but fp32 on a CPU whose bf16 matmuls are up to 50 times slower, and would take hours."""
+    slow = device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.float32 if slow else torch.bfloat16
+
+
 def require_liger(device: torch.device) -> None:
     """Raise unless Liger's kernels can run. Triton's interpreter will do, to check the calls."""
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
