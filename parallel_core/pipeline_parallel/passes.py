@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -51,6 +52,7 @@ class Passes:
         self.last = len(schedule.placement) - 1
         self._sums: dict[str, Tensor] = {}
         self._outputs: dict[int, Any] = {}
+        self._detached_losses = 0
         self._split = {(s, index) for s, kind, index in schedule.actions[mailbox.group.rank] if kind == "W"}
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._queues: dict[tuple[int, int], WeightGradQueue] = {}
@@ -92,6 +94,7 @@ class Passes:
             roots = self._pass_on(output, stage, index)
         elif training:
             roots = [self._add_up(output)]
+            self._check_graph(roots[0], stage, index)
             mail.tensors[False, stage, index] = [torch.ones_like(roots[0])]
         else:
             self._outputs[index] = output
@@ -142,6 +145,19 @@ class Passes:
                 )
             self._sums[name] = value.clone() if total is None else total + value
         return loss
+
+    def _check_graph(self, loss: Tensor, stage: int, index: int) -> None:
+        """A microbatch's loss may be a constant. So may all, on a data rank with no samples, and so this only warns."""
+        self._detached_losses += not loss.requires_grad
+        if self._detached_losses < len(self.microbatches):
+            return
+        wanted = boundary.gradients_of(self.mailbox.layouts[stage - 1, index]) if stage else ()
+        if wanted or any(parameter.requires_grad for parameter in self._parameters[stage]):
+            warnings.warn(
+                "No loss of this step requires a gradient, so it trains nothing. Compute the loss without detach() "
+                "or no_grad(), or use evaluate(). For a microbatch with no targets, return the empty sum.",
+                stacklevel=1,
+            )
 
     def _backward(self, stage: int, index: int) -> None:
         mail, (roots, input_grads) = self.mailbox, self._graphs.pop((stage, index))

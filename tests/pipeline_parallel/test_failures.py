@@ -70,6 +70,26 @@ def test_ranks_that_disagree_are_named(group):
     assert_step_matches(pipeline, stages, microbatches(2))
 
 
+class Detaching(Link):
+    """The loss of a microbatch of two rows has no graph."""
+
+    def forward(self, previous, microbatch):
+        out = super().forward(previous, microbatch)
+        return out.detach() if self.last and len(microbatch) == 2 else out
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("last_frozen", [False, True])
+def test_a_step_whose_losses_are_all_detached_warns(group, last_frozen, recwarn):
+    stages = chain(2 * WORLD, Detaching)
+    stages[-1].requires_grad_(not last_frozen)
+    pipeline = pipeline_of(stages, group, "interleaved")
+    assert_step_matches(pipeline, stages, microbatches(3))
+    assert not recwarn
+    pipeline.step([microbatches(2)[1]] * 3)
+    assert ["trains nothing" in str(each.message) for each in recwarn] == [True] * (group.rank == WORLD - 1)
+
+
 def test_calls_that_can_not_work_say_why():
     pipeline = pipeline_of(chain(1), pc.Group())
     with torch.inference_mode(), pytest.raises(pc.InputError, match="no gradients in inference mode"):
