@@ -43,6 +43,14 @@ def test_triton_gives_the_gradients_of_float64_on_the_cpu(mesh, name, dtype, tol
     )
 
 
+@pytest.mark.parametrize("top_k", [2, 3])
+def test_experts_spread_over_the_ranks_give_the_gradients_of_float64_on_the_cpu(make_mesh, mesh, top_k):
+    spread = make_mesh(tp=mesh.tp.size, ep=mesh.tp.size, device=mesh.device.type)
+    config = replace(CONFIGS["qwen"], **WIDE, moe=models.MoEConfig(num_experts=5, top_k=top_k))
+    batch, alone = inputs(), models.build(config, dtype=torch.float64)
+    assert_relative(gradients(models.build(config, mesh=spread), batch), gradients(alone, batch), 1e-4)
+
+
 def test_explicit_attention_dropout_matches_one_process(mesh):
     config = replace(CONFIGS["qwen"], **WIDE, attention_dropout=0.2)
     testing.assert_matches_single_process(

@@ -12,6 +12,8 @@ from parallel_core.comm.collectives import all_to_all
 from parallel_core.comm.pending import Pending
 from parallel_core.group import Group
 
+_ALIGNMENT = 16  # Elements. Triton reads rows with wide loads only if this divides their stride.
+
 
 class RowExchange:
     """Starts `all_to_all(x, group, send=send, receive=receive)`; `wait()` gives the rows that arrive.
@@ -59,19 +61,25 @@ class _Flight:
     def __init__(self, group: Group, send: Sequence[int] | None, receive: Sequence[int] | None) -> None:
         self.group, self.send, self.receive = group, send, receive
         # Emptied on arrival, or the graph would keep the rows alive.
-        self._pending: list[tuple[Pending[Tensor], int, torch.dtype | None]] = []
+        self._pending: list[Pending[tuple[Tensor, Tensor | None]]] = []
 
     def start(self, x: Tensor, rider: Tensor | None, *, back: bool = False) -> None:
         send, receive = (self.receive, self.send) if back else (self.send, self.receive)
+        if rider is None:
+            plain = all_to_all(x, self.group, send=send, receive=receive)
+            self._pending.append(Pending(lambda: (plain.wait(), None)))
+            return
         # The rider's bits pose as more columns. Autograd never sees them, since it might add them up.
-        message = x if rider is None else torch.cat([x, _recast(rider, x.dtype)], 1)
-        pending = all_to_all(message, self.group, send=send, receive=receive)
-        self._pending.append((pending, x.shape[-1], None if rider is None else rider.dtype))
+        bits, dtype = _recast(rider, x.dtype), rider.dtype
+        width, end = x.shape[1], x.shape[1] + bits.shape[1]
+        filler = x.new_zeros(x.shape[0], -bits.shape[1] % _ALIGNMENT)
+        sent = all_to_all(torch.cat([x, bits, filler], 1), self.group, send=send, receive=receive)
+        self._pending.append(
+            Pending(lambda: (sent.wait()[:, :width], _recast(sent.wait()[:, width:end], dtype)))
+        )
 
     def finish(self) -> tuple[Tensor, Tensor | None]:
-        pending, width, dtype = self._pending.pop()
-        message = pending.wait()
-        return (message, None) if dtype is None else (message[:, :width], _recast(message[:, width:], dtype))
+        return self._pending.pop().wait()
 
 
 def _recast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -34,6 +34,7 @@ class _Traffic(NamedTuple):
     blocks: Tensor  # On the device: the same by source, `[sources, local experts]`.
     tokens_train: bool  # On any rank.
     experts_train: bool
+    rider_trains: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,7 +179,8 @@ class TokenDispatcher:
             rider = torch.cat([riding.to(wide), ids.to(wide)], 1).repeat(size, 1)
             slots = torch.arange(rider.shape[0], device=slots.device).view(size, tokens.shape[0]).t()
         rows = kernels.permute(tokens, slots, sum(traffic.send), gaps=self.capacity is not None)
-        anchor = _anchor(tokens, traffic.tokens_train)
+        grads_return = traffic.tokens_train or traffic.rider_trains
+        anchor = _anchor(tokens, grads_return)
         exchange = RowExchange(
             rows, self.group, send=traffic.send, receive=traffic.receive, after=anchor, rider=rider
         )
@@ -199,9 +201,12 @@ class TokenDispatcher:
             )
             rows = exchange.wait()
         regrouping, arrived_weights = self._regrouping(rows, exchange.rider, traffic)
+        rows = (
+            rows if traffic.tokens_train else rows.detach()
+        )  # The rider alone may have put them in the graph.
         if regrouping is not None:
             rows = kernels.permute(rows, regrouping, sum(traffic.counts), gaps=False)
-        link = exchange.link if traffic.tokens_train else _anchor(tokens, traffic.experts_train)
+        link = exchange.link if grads_return else _anchor(tokens, traffic.experts_train)
         counts = torch.tensor(traffic.counts, dtype=torch.int64, device="cpu")
         return rows, counts, TokenRoute(kept, dropped, slots, regrouping, traffic, link, arrived_weights)
 
@@ -271,8 +276,8 @@ class TokenDispatcher:
         self, kept: Tensor, stray: Tensor | None, tokens: Tensor, riding: Tensor | None, experts_train: bool
     ) -> _Traffic:
         # What else the ranks must agree on travels with the counts, and so costs nothing.
-        sent_train = tokens.requires_grad or (riding is not None and riding.requires_grad)
-        train = [flag and torch.is_grad_enabled() for flag in (sent_train, experts_train)]
+        flags = tokens.requires_grad, experts_train, riding is not None and riding.requires_grad
+        train = [flag and torch.is_grad_enabled() for flag in flags]
         notes = torch.tensor([*tokens.shape, _FLOATS.index(tokens.dtype), *train], device="cpu")
         stray = kept.new_zeros(()) if stray is None else stray
         table = self._from_all(torch.cat([kept, stray[None], notes.to(kept.device, non_blocking=True)]))
@@ -295,7 +300,7 @@ class TokenDispatcher:
             send, arriving = [tokens.shape[0]] * size, lengths
         by_part = [arriving[first : first + size] for first in range(0, len(arriving), size)]
         receive, shares = by_part[self.expert_tp_group.rank], list(map(sum, by_part))
-        return _Traffic(send, receive, shares, counts, blocks, any(wanted[0]), any(wanted[1]))
+        return _Traffic(send, receive, shares, counts, blocks, *map(any, wanted))
 
     def _fixed_traffic(self, capacity: int, stray: Tensor | None, device: torch.device) -> _Traffic:
         if stray is not None:

@@ -46,3 +46,15 @@ def test_training_through_triton_matches_the_torch_twins(mesh, config, used):
         "_logits_gradient",
     ]
     assert {*shared, *used} <= set(launches)
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("top_k", [2, 3])
+def test_experts_on_two_ranks_through_triton_match_the_torch_twins(make_mesh, top_k):
+    from tests.kernels.interpreter import interpreted
+
+    config, mesh = replace(QWEN, moe=models.MoEConfig(num_experts=5, top_k=top_k)), make_mesh(tp=2, ep=2)
+    with interpreted() as launches:
+        history = train(config, mesh)
+    torch.testing.assert_close(history, train(config, mesh), rtol=1e-4, atol=1e-5)
+    assert {"_spread_rows", "_sum_rows"} <= set(launches)

@@ -65,7 +65,8 @@ def spread_rows(
 def _ragged(slots: Tensor, skipped: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """The slots in use and their factors, flat, and where each token's begin. For a CPU, which has no sync."""
     counts = slots.shape[1] - skipped.sum(1)
-    used = torch.nonzero_static(~skipped.flatten(), size=torch._C.TensorBase.tolist(counts.sum()))[:, 0]
+    (total,) = torch._C.TensorBase.tolist(counts.sum(0, keepdim=True))
+    used = torch.nonzero_static(~skipped.flatten(), size=total)[:, 0]
     offsets = (counts.cumsum(0) - counts).to(slots.dtype)
     return slots.flatten()[used], offsets, None if factors is None else factors.flatten()[used]
 
