@@ -21,7 +21,7 @@ from benchmarks.harness import Bench, Contender, peer
 from parallel_core import data
 
 LENGTH, VOCABULARY, FIRST_ORDINARY = 512, 30_522, 110
-ROLES = {"pad": 0, "end": 1, "first": 2, "separator": 3, "mask": 4}
+ROLES = {"pad_id": 0, "end_id": 1, "first_id": 2, "separator_id": 3, "mask_id": 4}
 SENTINELS = range(10, FIRST_ORDINARY)
 WORD_STARTS = np.random.default_rng(0).random(VOCABULARY) < 0.8
 PEER_NOTE = "its own datasets and sample index, with stand-ins for the tokenizer and the rank"
@@ -95,7 +95,7 @@ def sampling(bench: Bench, prefix: Path) -> None:
         """Mean tokens of text in a sample: the ordinary ids of its input, and what T5 moves to its target."""
         keys = ("input_ids", "decoder_input_ids", "text", "text_enc", "text_dec")
         rows = [sample[key] for sample in samples for key in keys if key in sample]
-        return sum(int(((row >= FIRST_ORDINARY) | (row == ROLES["mask"])).sum()) for row in rows) / len(
+        return sum(int(((row >= FIRST_ORDINARY) | (row == ROLES["mask_id"])).sum()) for row in rows) / len(
             samples
         )
 

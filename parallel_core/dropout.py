@@ -114,7 +114,7 @@ class Dropout(nn.Module):
             rows = math.prod(x.shape[:-1])
             first = self.group.rank * rows if self.sequence_parallel else 0
             keys = self._next_keys(first, rows, x.device).view(x.shape[:-1])
-        return kernels.dropout(x, self.p, keys, key=self.key, residual=residual, offset=first_feature)
+        return kernels.dropout(x, self.p, keys, key=self.key, residual=residual, first_feature=first_feature)
 
     def extra_repr(self) -> str:
         return f"p={self.p}"

@@ -7,6 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+SHOWN = re.compile(r"^```py\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())
 ]
@@ -21,3 +22,10 @@ def test_the_code_of_a_page_runs(page, shared_path, monkeypatch):
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], page, "exec"), namespace)
+
+
+def test_the_blocks_that_are_too_large_to_run_or_need_a_gpu_compile():
+    blocks = [(page, code) for page in PAGES for code in SHOWN.findall(page.read_text())]
+    assert blocks
+    for page, code in blocks:
+        compile(code, page, "exec")

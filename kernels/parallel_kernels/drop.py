@@ -25,11 +25,11 @@ def dropout(
     key: int,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
-    offset: int = 0,
+    first_feature: int = 0,
 ) -> Tensor:
     """`residual + dropout(x + bias)`, with a mask that is the same however the tensor is split.
 
-    The mask is a function of `key`, the row's key and `offset` plus the feature's index, and of nothing
+    The mask is a function of `key`, the row's key and `first_feature` plus the feature's index, and of nothing
     else: not of the device, the back end or torch's generators. Backward keeps only `row_keys`.
 
     Args:
@@ -39,7 +39,7 @@ def dropout(
         key: Any int64, for the seed and the site.
         bias: `[width]`, of any floating-point type.
         residual: The shape of `x`. The result has the dtype of `x + residual`.
-        offset: The index of the first feature of `x` in the whole row.
+        first_feature: The index of the first feature of `x` in the whole row.
     """
     check_floats(x, what="x")
     check_fraction(p, what="The dropout probability p")
@@ -49,13 +49,15 @@ def dropout(
     # Comparing a traced key with the ends of int64 would put constants past int64 into the guards.
     if not torch.compiler.is_compiling() and not -(2**63) <= key < 2**63:
         raise ConfigError(f"key is {key}. Use an integer from -2**63 to 2**63 - 1.")
-    if offset < 0:
-        raise ConfigError(f"offset is {offset}. Use the index of the first feature, which is at least 0.")
+    if first_feature < 0:
+        raise ConfigError(
+            f"first_feature is {first_feature}. Use the index of the first feature, which is at least 0."
+        )
     if p == 0 and bias is None:
         return x if residual is None else x + residual
     if residual is not None and residual.dtype == torch.float64:
         x = x.double()
-    return _Dropout.apply(x, bias, distinct(residual, x), row_keys, float(p), key, offset)
+    return _Dropout.apply(x, bias, distinct(residual, x), row_keys, float(p), key, first_feature)
 
 
 def cutoff(p: float) -> int:

@@ -14,22 +14,22 @@ from parallel_kernels.dispatch import Kernel
 from parallel_kernels.errors import InputError
 
 
-def permute(tokens: Tensor, slots: Tensor, rows: int, *, gaps: bool = True) -> Tensor:
+def permute(tokens: Tensor, slots: Tensor, num_rows: int, *, gaps: bool = True) -> Tensor:
     """Copy each token into its slots: `out[slots[t, j]] = tokens[t]`.
 
     Args:
         tokens: `[T, width]`.
-        slots: int64 or int32 `[T, k]`. No two may name the same row. One outside `range(rows)` is skipped.
-        rows: The number of rows of the result.
+        slots: int64 or int32 `[T, k]`. No two may name the same row. One outside `range(num_rows)` is skipped.
+        num_rows: The number of rows of the result.
         gaps: Rows that no slot names are zero. `False` promises that there are none, and saves a pass.
     """
     _check(tokens, slots, what="tokens")
-    if slots.shape[0] != tokens.shape[0] or rows < 0:
+    if slots.shape[0] != tokens.shape[0] or num_rows < 0:
         raise InputError(
-            f"There are {tokens.shape[0]} tokens, slots for {slots.shape[0]}, and rows={rows}. Give each token "
+            f"There are {tokens.shape[0]} tokens, slots for {slots.shape[0]}, and num_rows={num_rows}. Give each token "
             "its slots, and a number of rows from 0 up."
         )
-    return _Permute.apply(tokens, slots, rows, gaps)
+    return _Permute.apply(tokens, slots, num_rows, gaps)
 
 
 def combine(rows: Tensor, slots: Tensor, weights: Tensor | None = None, *, gaps: bool = True) -> Tensor:

@@ -69,7 +69,9 @@ class WeightDropout(NamedTuple):
         first, stop = block.keys.start, block.keys.stop
         parts = early[first:stop], late[max(first - len(early), 0) : max(stop - len(early), 0)]
         pieces = [
-            kernels.dropout(like.new_ones(*rows.shape, len(part)), self.p, rows, key=self.key, offset=part[0])
+            kernels.dropout(
+                like.new_ones(*rows.shape, len(part)), self.p, rows, key=self.key, first_feature=part[0]
+            )
             for part in parts
             if part
         ]

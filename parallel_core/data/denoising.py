@@ -106,7 +106,7 @@ class UL2(Objective):
         if not self.denoisers or not all(isinstance(denoiser, Denoiser) for denoiser in self.denoisers):
             raise ConfigError(f"denoisers is {denoisers!r:.80}. Pass a list of at least one Denoiser.")
         words = any(denoiser.whole_words for denoiser in self.denoisers)
-        needed = ["end", "separator", "sentinels", *["word_starts"] * words]
+        needed = ["end_id", "separator_id", "sentinels", *["word_starts"] * words]
         self._end, self._separator, *_ = vocabulary._require(type(self).__name__, needed)
         self._vocabulary, self._architecture = vocabulary, architecture
         self._two_stacks = architecture == "encoder_decoder"
@@ -231,11 +231,11 @@ class UL2(Objective):
 
     def _for_two_stacks(self, sources: list[np.ndarray], targets: list[np.ndarray]) -> Sample:
         vocabulary, width = self._vocabulary, self.target_length
-        start = np.array([vocabulary.decoder_start])
+        start = np.array([vocabulary.decoder_start_id])
         shifted = [part for target in targets for part in (start, target[:-1])]
         return {
-            "input_ids": row(sources, self.length, vocabulary.pad),
-            "decoder_input_ids": row(shifted, width, vocabulary.pad),
+            "input_ids": row(sources, self.length, vocabulary.pad_id),
+            "decoder_input_ids": row(shifted, width, vocabulary.pad_id),
             "targets": row(targets, width, IGNORED),
             **layout([*map(len, sources)], self.length, packed=self.packed, positions=False),
             **layout([*map(len, targets)], width, packed=self.packed, positions=False, prefix="decoder_"),
@@ -249,7 +249,7 @@ class UL2(Objective):
             lengths.append(len(source) + len(target) - 1)
             at += lengths[-1]
             wanted[at - len(target) : at] = target
-        sample = {"input_ids": row(inputs, self.length, self._vocabulary.pad), "targets": wanted}
+        sample = {"input_ids": row(inputs, self.length, self._vocabulary.pad_id), "targets": wanted}
         if self._architecture == "prefix_lm":
             sample["prefix_lengths"] = np.array([*map(len, sources)], np.int64)
         return sample | layout(lengths, self.length, packed=self.packed)

@@ -52,7 +52,7 @@ class MaskedLM(Objective):
     ) -> None:
         super().__init__(tokens, length=length, packed=packed, seed=seed)
         check_vocabulary(vocabulary)
-        needed = ["first", "separator", "mask", *["word_starts"] * whole_words]
+        needed = ["first_id", "separator_id", "mask_id", *["word_starts"] * whole_words]
         self._first, self._separator, self._mask, *_ = vocabulary._require("MaskedLM", needed)
         check_rate(rate)
         check_spans(spans)
@@ -78,12 +78,12 @@ class MaskedLM(Objective):
 
     def _build(self, pieces: list[Piece], key: int) -> Sample:
         rng, vocabulary = generator(key), self._vocabulary
-        inputs = np.full(self.length, vocabulary.pad, np.int64)
+        inputs = np.full(self.length, vocabulary.pad_id, np.int64)
         targets, types = row([], self.length, IGNORED), np.zeros(self.length, np.int64)
         lengths, orders, at = [], [], 0
         for start, stop, _ in pieces:
             text = vocabulary._checked(self.tokens.read(start, stop))
-            text = text[:-1] if text[-1] in (vocabulary.end, vocabulary.separator) else text
+            text = text[:-1] if text[-1] in (vocabulary.end_id, vocabulary.separator_id) else text
             chosen = positions_in(
                 choose_spans(
                     text,

@@ -15,11 +15,11 @@ MODES = ("[R]", "[S]", "[X]")
 _SENTINELS = 100
 # For each role: its attribute on a `transformers` tokenizer, and its usual spellings.
 _ROLES = {
-    "pad": ("pad_token_id", ("[PAD]", "<pad>", "<|pad|>")),
-    "end": ("eos_token_id", ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")),
-    "first": ("cls_token_id", ("[CLS]", "<cls>", "<s>")),
-    "separator": ("sep_token_id", ("[SEP]", "<sep>")),
-    "mask": ("mask_token_id", ("[MASK]", "<mask>")),
+    "pad_id": ("pad_token_id", ("[PAD]", "<pad>", "<|pad|>")),
+    "end_id": ("eos_token_id", ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")),
+    "first_id": ("cls_token_id", ("[CLS]", "<cls>", "<s>")),
+    "separator_id": ("sep_token_id", ("[SEP]", "<sep>")),
+    "mask_id": ("mask_token_id", ("[MASK]", "<mask>")),
 }
 _BYTE_LEVEL_SPACES = ("Ġ", "Ċ", "ĉ", "č")  # Space, line feed, tab and carriage return.
 
@@ -31,12 +31,12 @@ class Vocabulary:
 
     Args:
         size: The number of tokens. The model's vocabulary must be at least as large.
-        pad: Fills rows; by default `end`, or 0. Masks follow lengths, so it may equal any other id.
-        end: Ends a document, an encoder's input and a target.
-        first: Starts a BERT sample: `[CLS]`.
-        separator: Ends a BERT segment, and parts a decoder's input from its target; by default `end`.
-        mask: BERT's `[MASK]`.
-        decoder_start: An encoder-decoder's first decoder input; by default `pad`, as in T5.
+        pad_id: Fills rows; by default `end_id`, or 0. Masks follow lengths, so it may equal any other id.
+        end_id: Ends a document, an encoder's input and a target.
+        first_id: Starts a BERT sample: `[CLS]`.
+        separator_id: Ends a BERT segment, and parts a decoder's input from its target; by default `end_id`.
+        mask_id: BERT's `[MASK]`.
+        decoder_start_id: An encoder-decoder's first decoder input; by default `pad_id`, as in T5.
         sentinels: Stand for the spans of a sample, in this order.
         modes: The ids of UL2's mode tokens, by name.
         special: Any other ids that must never be masked.
@@ -47,12 +47,12 @@ class Vocabulary:
         self,
         size: int,
         *,
-        pad: int | None = None,
-        end: int | None = None,
-        first: int | None = None,
-        separator: int | None = None,
-        mask: int | None = None,
-        decoder_start: int | None = None,
+        pad_id: int | None = None,
+        end_id: int | None = None,
+        first_id: int | None = None,
+        separator_id: int | None = None,
+        mask_id: int | None = None,
+        decoder_start_id: int | None = None,
         sentinels: Iterable[int] = (),
         modes: Mapping[str, int] | None = None,
         special: Iterable[int] = (),
@@ -60,16 +60,20 @@ class Vocabulary:
     ) -> None:
         require_positive(size=size)
         sentinels, self.modes = list(sentinels), dict(modes or {})
-        roles = [role for role in (pad, end, first, separator, mask, decoder_start) if role is not None]
+        roles = [
+            role
+            for role in (pad_id, end_id, first_id, separator_id, mask_id, decoder_start_id)
+            if role is not None
+        ]
         named = [*roles, *sentinels, *self.modes.values(), *special]
         if wrong := [token for token in named if not hasattr(token, "__index__") or not 0 <= token < size]:
             raise ConfigError(f"Special ids must be integers from 0 to {size - 1}, but include {wrong[0]!r}.")
         if len(set(sentinels)) < len(sentinels):
             raise ConfigError("The sentinels repeat an id. Each span needs one of its own.")
-        self.size, self.end, self.first, self.mask = size, end, first, mask
-        self.pad = (end or 0) if pad is None else pad
-        self.separator = end if separator is None else separator
-        self.decoder_start = self.pad if decoder_start is None else decoder_start
+        self.size, self.end_id, self.first_id, self.mask_id = size, end_id, first_id, mask_id
+        self.pad_id = (end_id or 0) if pad_id is None else pad_id
+        self.separator_id = end_id if separator_id is None else separator_id
+        self.decoder_start_id = self.pad_id if decoder_start_id is None else decoder_start_id
         self.sentinels = np.array(sentinels, np.int64)
         self.is_special = np.zeros(size, bool)
         self.is_special[named] = True

@@ -49,7 +49,7 @@ def load(
     *,
     mesh: Mesh | None,
     strict: bool = True,
-    weights_only: bool = False,
+    modules_only: bool = False,
     convert_dtype: bool = False,
     rename: Rename = None,
     checksums: bool = True,
@@ -67,7 +67,7 @@ def load(
             are not read. A module may be on the meta device, and an optimizer need not have stepped.
         mesh: The layout, or `None` for this process alone. Meta tensors go to its device, or to the CPU.
         strict: With `False`, missing and unexpected names are reported in the result and do not raise.
-        weights_only: Load only the modules' tensors and extra state: no dropout stream, other entry or value.
+        modules_only: Load only the modules' tensors and extra state: no dropout stream, other entry or value.
         convert_dtype: Accept weights that were saved in another type than the module's.
         rename: From stored names, such as `"model/norm.weight"`, to today's. A function, or a dict whose keys
             are whole names or their beginnings up to a dot or slash. The longest key that matches is used.
@@ -81,7 +81,7 @@ def load(
         source = open_checkpoint(
             as_path(path), checksums=checksums, first=mesh.world.rank, step=mesh.world.size
         )
-        options = Options(renamer(rename), mesh.device, weights_only, convert_dtype)
+        options = Options(renamer(rename), mesh.device, modules_only, convert_dtype)
     return restore(source, state, mesh, options, strict=strict, progress=progress)
 
 
@@ -141,7 +141,7 @@ def _arrange(
     held, owners = survey(state)
     stored_keys = options.renamed(plan.entries)
     kinds = {key: kind_of(state[key]) for key in sorted(state)}
-    kinds = {key: kind for key, kind in kinds.items() if kind == "module" or not options.weights_only}
+    kinds = {key: kind for key, kind in kinds.items() if kind == "module" or not options.modules_only}
     found = {}
     for key, kind in kinds.items():
         if key not in stored_keys:
@@ -159,7 +159,7 @@ def _arrange(
         for key in (key for key, kind in found.items() if kind == "optimizer"):
             optimizers[key] = OptimizerLoad(plan, key, stored_keys[key], state[key])
             optimizers[key].arrange(owners, names)
-    for key, stored_key in () if options.weights_only else stored_keys.items():
+    for key, stored_key in () if options.modules_only else stored_keys.items():
         entry = plan.entries[stored_key]
         try:
             if found.get(key) == "object":

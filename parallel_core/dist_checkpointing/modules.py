@@ -80,7 +80,7 @@ class Options:
 
     rename: Callable[[str], str]
     device: torch.device
-    weights_only: bool
+    modules_only: bool
     convert_dtype: bool
 
     def renamed(self, names: Iterable[str]) -> dict[str, str]:
@@ -135,7 +135,7 @@ def restore_module(
         plan.finish.append(partial(part.set_extra_state, plan.decode(node)))
     for name, part, node in _match(plan, stored, "magnitudes", _parts(key, module, _is_scaled), options):
         plan.finish.append(partial(part._backend.restore_magnitudes, _magnitudes(name, node)))
-    if not options.weights_only:
+    if not options.modules_only:
         for name, site, node in _match(plan, stored, "streams", _parts(key, module, _is_stream), options):
             plan.finish.append(
                 partial(site._reseed, _int64(name, node["key"]), calls=_int64(name, node["calls"]))

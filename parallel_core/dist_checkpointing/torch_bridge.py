@@ -132,7 +132,7 @@ def from_torch(
     *,
     mesh: Mesh | None,
     strict: bool = True,
-    weights_only: bool = False,
+    modules_only: bool = False,
     convert_dtype: bool = False,
     rename: Rename = None,
 ) -> Loaded:
@@ -145,6 +145,6 @@ def from_torch(
     with fail_together(mesh.world):
         stored, options = (
             _TorchSource(source),
-            Options(renamer(rename), mesh.device, weights_only, convert_dtype),
+            Options(renamer(rename), mesh.device, modules_only, convert_dtype),
         )
     return restore(stored, state, mesh, options, strict=strict, progress=None)

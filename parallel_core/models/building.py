@@ -29,8 +29,12 @@ _PART_OPTIONS = {
     "attention_scores": "auto",
     "context_parallel": "ring",
 }
-_LAYER_OPTIONS = ("backend", "overlap_gather", "overlap_scatter")
-_STAGE_OPTIONS = ("schedule", "chunks", "stage_layers")
+_STAGE_OPTIONS = {"schedule": "1f1b", "chunks": None, "stage_layers": None}
+OPTIONS: dict[str, Any] = {
+    **_PART_OPTIONS,
+    **{"backend": "native", "overlap_gather": False, "overlap_scatter": False},
+    **_STAGE_OPTIONS,
+}
 
 
 def build(
@@ -77,20 +81,22 @@ def build(
 
 def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, options: dict[str, Any]) -> Model:
     """The model on the meta device."""
-    known = [*_PART_OPTIONS, *_LAYER_OPTIONS, *_STAGE_OPTIONS]
-    if unknown := sorted(options.keys() - set(known)):
-        raise ConfigError(f"Unknown option {', '.join(unknown)}. The model's options are {', '.join(known)}.")
+    if unknown := sorted(options.keys() - OPTIONS.keys()):
+        raise ConfigError(
+            f"Unknown option {', '.join(unknown)}. The model's options are {', '.join(OPTIONS)}."
+        )
     if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         raise ConfigError(
             f"dtype={dtype!r} is not supported. Use torch.float32, bfloat16, float16 or float64."
         )
-    chosen: list[Any] = [options.get(name, default) for name, default in _PART_OPTIONS.items()]
-    stages = {name: value for name, value in options.items() if name in _STAGE_OPTIONS}
+    options = OPTIONS | options
+    chosen, stages = (
+        [options[name] for name in _PART_OPTIONS],
+        {name: options[name] for name in _STAGE_OPTIONS},
+    )
     model = _CLASSES[type(config)](config, Parts(check_mesh(mesh), dtype, *chosen), **stages)
     if isinstance(head := getattr(model, "head", None), tp.ColumnParallelLinear):
         head._stays_native = True  # It is multiplied inside the loss, in the model's own type.
-    backends.use(model, options.get("backend", "native"))
-    tp.set_overlap(
-        model, gather=options.get("overlap_gather", False), scatter=options.get("overlap_scatter", False)
-    )
+    backends.use(model, options["backend"])
+    tp.set_overlap(model, gather=options["overlap_gather"], scatter=options["overlap_scatter"])
     return model

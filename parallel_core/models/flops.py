@@ -28,7 +28,7 @@ def _decoder(config: DecoderConfig, length: float) -> float:
     head = config.head_dim or config.hidden // config.heads
     widths = config.heads * head, (config.kv_heads or config.heads) * head
     inner = sum(active_width(config, layer) for layer in range(config.layers))
-    routed = len(config.moe.layers or range(config.layers)) * config.moe.num_experts if config.moe else 0
+    routed = len(config.moe.layer_ids or range(config.layers)) * config.moe.num_experts if config.moe else 0
     linears = config.hidden * ((2 + config.gated) * inner + routed + config.vocab_size)
     return length * linears + config.layers * _attention(config.hidden, *widths, length, length)
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from parallel_core.errors import ConfigError, require_choice, require_positive
 from parallel_core.moe import MoE, MoEOutput
 from parallel_core.moe.dispatcher import check_capacity
-from parallel_core.moe.router import Scores, check_routing
+from parallel_core.moe.router import Scoring, check_routing
 from parallel_core.transformer import MLP
 
 if TYPE_CHECKING:
     from parallel_core.models.config import DecoderConfig
     from parallel_core.models.parts import Parts
 
-_ROUTING = ("scores", "renormalize", "balance_loss", "z_loss", "bias_rate", "capacity", "capacity_factor")
+_ROUTING = ("scoring", "renormalize", "balance_loss", "z_loss", "bias_rate", "capacity", "capacity_factor")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +30,15 @@ class MoEConfig:
     Attributes:
         ffn_hidden: Each expert's inner width; by default the decoder's.
         shared_ffn_hidden: The inner width of all the shared experts together, if there are any.
-        layers: The indices of the layers that have experts; by default all. The others have an MLP.
+        layer_ids: The indices of the layers that have experts; by default all. The others have an MLP.
     """
 
     num_experts: int
     top_k: int
     ffn_hidden: int | None = None
     shared_ffn_hidden: int | None = None
-    layers: tuple[int, ...] | None = None
-    scores: Scores = "softmax"
+    layer_ids: tuple[int, ...] | None = None
+    scoring: Scoring = "softmax"
     renormalize: bool = True
     balance_loss: float = 0.01
     z_loss: float = 0.0
@@ -48,30 +48,34 @@ class MoEConfig:
 
     def __post_init__(self) -> None:
         rates = {name: getattr(self, name) for name in ("balance_loss", "z_loss", "bias_rate")}
-        check_routing(self.num_experts, self.top_k, self.scores, **rates)
+        check_routing(self.num_experts, self.top_k, self.scoring, **rates)
         check_capacity(self.capacity, self.capacity_factor)
         require_choice("renormalize", self.renormalize, (False, True))
         widths = {"ffn_hidden": self.ffn_hidden, "shared_ffn_hidden": self.shared_ffn_hidden}
         require_positive(**{name: width for name, width in widths.items() if width is not None})
-        if self.layers is not None:
-            listed = isinstance(self.layers, tuple | list | range)
+        if self.layer_ids is not None:
+            listed = isinstance(self.layer_ids, tuple | list | range)
             if not (
-                listed and self.layers and all(type(index) is int and index >= 0 for index in self.layers)
+                listed
+                and self.layer_ids
+                and all(type(index) is int and index >= 0 for index in self.layer_ids)
             ):
-                raise ConfigError(f"layers must hold one or more indices from 0 up, but is {self.layers!r}.")
-            object.__setattr__(self, "layers", tuple(sorted(set(self.layers))))
+                raise ConfigError(
+                    f"layer_ids must hold one or more indices from 0 up, but is {self.layer_ids!r}."
+                )
+            object.__setattr__(self, "layer_ids", tuple(sorted(set(self.layer_ids))))
 
 
 def check_mixture(moe: object, layers: int) -> None:
     if not isinstance(moe, MoEConfig | None):
         raise ConfigError(f"moe must be a models.MoEConfig or None, but is {moe!r}.")
-    if moe is not None and moe.layers and moe.layers[-1] >= layers:
-        raise ConfigError(f"moe.layers is {moe.layers}, but the model's layers are 0 to {layers - 1}.")
+    if moe is not None and moe.layer_ids and moe.layer_ids[-1] >= layers:
+        raise ConfigError(f"moe.layer_ids is {moe.layer_ids}, but the model's layers are 0 to {layers - 1}.")
 
 
 def _experts_at(config: DecoderConfig, index: int) -> MoEConfig | None:
     moe = config.moe
-    return moe if moe is not None and (moe.layers is None or index in moe.layers) else None
+    return moe if moe is not None and (moe.layer_ids is None or index in moe.layer_ids) else None
 
 
 def active_width(config: DecoderConfig, index: int) -> int:

@@ -82,18 +82,18 @@ class StagedModel(nn.Module):
         """Pipeline ranks hold different layers."""
         return (self.mesh.pp,)
 
-    def flops(self, batch: int, length: float, *, decoder_length: float | None = None) -> int:
+    def flops(self, batch_size: int, length: float, *, decoder_length: float | None = None) -> int:
         """The FLOPs of the whole model's forward and backward pass, for MFU. They are the same at every layout.
 
         Only matrix products count. Attention counts as a full square, as in the PaLM paper, and recompute is
         left out.
 
         Args:
-            batch: The number of sequences.
+            batch_size: The number of sequences.
             length: The tokens in each; a mean will do.
             decoder_length: For an encoder-decoder, the tokens in each target.
         """
-        return round(6 * batch * multiplications(self.config, length, decoder_length))
+        return round(6 * batch_size * multiplications(self.config, length, decoder_length))
 
     def pipeline(self, loss_fn: LossFn | None = None, *, batched: bool = False) -> Pipeline:
         """Collective. A `Pipeline` over this model's own parameters, at any pp.

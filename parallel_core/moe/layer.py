@@ -17,7 +17,7 @@ from parallel_core.group import Group, GroupLike
 from parallel_core.mesh import Mesh
 from parallel_core.moe.dispatcher import TokenDispatcher
 from parallel_core.moe.experts import Experts
-from parallel_core.moe.router import Router, Scores
+from parallel_core.moe.router import Router, Scoring
 from parallel_core.randomness import Init
 from parallel_kernels.checks import check_operand
 
@@ -67,7 +67,7 @@ class MoE(nn.Module):
         activation: As for `Experts`.
         gated: As for `Experts`.
         bias: As for `Experts`.
-        scores: As for `Router`.
+        scoring: As for `Router`.
         renormalize: As for `Router`.
         balance_loss: As for `Router`.
         z_loss: As for `Router`.
@@ -101,7 +101,7 @@ class MoE(nn.Module):
         activation: Activation = "silu",
         gated: bool = True,
         bias: bool = False,
-        scores: Scores = "softmax",
+        scoring: Scoring = "softmax",
         renormalize: bool = True,
         balance_loss: float = 0.01,
         z_loss: float = 0.0,
@@ -134,7 +134,7 @@ class MoE(nn.Module):
             top_k,
             tp_group=tp_group,
             cp_group=cp_group,
-            scores=scores,
+            scoring=scoring,
             renormalize=renormalize,
             balance_loss=balance_loss,
             z_loss=z_loss,

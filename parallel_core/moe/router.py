@@ -23,7 +23,7 @@ from parallel_core.sharding import Sharding
 from parallel_kernels.checks import check_floats, check_ids, check_operand
 from parallel_kernels.rows import wide_dtype
 
-Scores: TypeAlias = Literal["softmax", "sigmoid"]
+Scoring: TypeAlias = Literal["softmax", "sigmoid"]
 
 
 class Routing(NamedTuple):
@@ -46,11 +46,11 @@ class Routing(NamedTuple):
     tokens_per_expert: Tensor
 
 
-def check_routing(num_experts: int, top_k: int, scores: str, **rates: float) -> None:
+def check_routing(num_experts: int, top_k: int, scoring: str, **rates: float) -> None:
     require_positive(num_experts=num_experts, top_k=top_k)
     if top_k > num_experts:
         raise ConfigError(f"top_k={top_k} is more than the {num_experts} experts. Use 1 to {num_experts}.")
-    require_choice("scores", scores, get_args(Scores))
+    require_choice("scoring", scoring, get_args(Scoring))
     for name, rate in rates.items():
         if not isinstance(rate, int | float) or not 0 <= rate < math.inf:
             raise ConfigError(f"{name} must be a finite number from 0 up, but is {rate!r}.")
@@ -70,7 +70,7 @@ class Router(DeclaredModule):
         top_k: How many each token goes to.
         tp_group: Ranks that route different tokens of one microbatch, and return the same losses.
         cp_group: Ranks that hold different parts of the same sequences, and each return a part of the losses.
-        scores: `"softmax"` or `"sigmoid"`.
+        scoring: `"softmax"` or `"sigmoid"`.
         renormalize: Scale each token's weights to add up to 1.
         balance_loss: The balance loss's weight.
         z_loss: The z-loss's weight.
@@ -92,7 +92,7 @@ class Router(DeclaredModule):
         *,
         tp_group: GroupLike = None,
         cp_group: GroupLike = None,
-        scores: Scores = "softmax",
+        scoring: Scoring = "softmax",
         renormalize: bool = True,
         balance_loss: float = 0.01,
         z_loss: float = 0.0,
@@ -103,7 +103,7 @@ class Router(DeclaredModule):
     ) -> None:
         require_positive(hidden=hidden)
         check_routing(
-            num_experts, top_k, scores, balance_loss=balance_loss, z_loss=z_loss, bias_rate=bias_rate
+            num_experts, top_k, scoring, balance_loss=balance_loss, z_loss=z_loss, bias_rate=bias_rate
         )
         tp = Group.of(tp_group)
         record = Sharding.replicated(
@@ -112,7 +112,7 @@ class Router(DeclaredModule):
         super().__init__({"weight": record}, copies=tp, device=device, dtype=dtype)
         self.hidden, self.num_experts, self.top_k = hidden, num_experts, top_k
         self.tp_group, self.cp_group = tp, Group.of(cp_group)
-        self.scores, self.renormalize = scores, renormalize
+        self.scoring, self.renormalize = scoring, renormalize
         self.balance_loss, self.z_loss, self.bias_rate = balance_loss, z_loss, bias_rate
         bias = self.weight.new_zeros(num_experts, dtype=wide_dtype(self.weight)) if bias_rate else None
         self.register_buffer("bias", bias)
@@ -150,7 +150,7 @@ class Router(DeclaredModule):
         if padding_mask is not None:
             logits = logits.where(padding_mask[:, None], 0)
         # A softmax of these gives the scores' shares, also where the scores themselves would underflow.
-        log_scores = logits.log_softmax(-1) if self.scores == "softmax" else F.logsigmoid(logits)
+        log_scores = logits.log_softmax(-1) if self.scoring == "softmax" else F.logsigmoid(logits)
         ranked = logits.detach() if self.bias is None else log_scores.detach().exp() + self.bias
         expert_ids = ranked.topk(self.top_k, dim=-1).indices
         chosen = log_scores.gather(-1, expert_ids)
@@ -204,7 +204,7 @@ class Router(DeclaredModule):
             check_ids(real, max(count, 1), what="sequence_ids", advice="Raise num_sequences.")
 
     def extra_repr(self) -> str:
-        return f"{self.hidden}, {self.num_experts}, top_k={self.top_k}, scores={self.scores!r}"
+        return f"{self.hidden}, {self.num_experts}, top_k={self.top_k}, scoring={self.scoring!r}"
 
 
 def update_biases(module: nn.Module, *, mesh: Mesh | None) -> None:

@@ -14,7 +14,14 @@ WORD_STARTS = np.random.default_rng(0).random(SIZE) < 0.7
 
 
 def vocabulary(**changes):
-    roles = {"pad": 0, "end": END, "first": FIRST, "separator": SEPARATOR, "mask": MASK, "special": [UNKNOWN]}
+    roles = {
+        "pad_id": 0,
+        "end_id": END,
+        "first_id": FIRST,
+        "separator_id": SEPARATOR,
+        "mask_id": MASK,
+        "special": [UNKNOWN],
+    }
     given = {"sentinels": SENTINELS, "modes": MODES, "word_starts": WORD_STARTS}
     return data.Vocabulary(SIZE, **(roles | given | changes))
 

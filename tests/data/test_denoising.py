@@ -182,7 +182,7 @@ def test_a_sample_depends_on_seed_index_and_epoch_alone(long_text):
     [
         ({"sentinels": ()}, {}, "sentinels.*grow=True"),
         ({"modes": {}}, {}, r"no mode token '\[R\]'"),
-        ({"end": None}, {}, "Pass end="),
+        ({"end_id": None}, {}, "Pass end_id="),
         ({"word_starts": None}, {"denoisers": WORDS}, "whole_words=False"),
         ({}, {"length": 3}, "Use at least 4"),
         ({}, {"target_length": 2}, "leaves no room"),

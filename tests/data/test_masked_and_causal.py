@@ -104,7 +104,7 @@ def test_bert_never_masks_a_special_token(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"mask": None}, {}, "Pass mask="),
+        ({"mask_id": None}, {}, "Pass mask_id="),
         ({}, {"rate": 15}, "between 0 and 1"),
         ({}, {"replace": (80, 10)}, "shares"),
     ],

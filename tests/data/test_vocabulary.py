@@ -44,7 +44,13 @@ def assert_whole_words(tokenizer, vocabulary, folder):
 def test_whole_words_are_masked_with_any_kind_of_tokenizer(tmp_path, kind):
     tokenizer = trained(kind)
     vocabulary = data.Vocabulary.from_tokenizer(tokenizer)
-    roles = [vocabulary.pad, vocabulary.first, vocabulary.separator, vocabulary.mask, vocabulary.end]
+    roles = [
+        vocabulary.pad_id,
+        vocabulary.first_id,
+        vocabulary.separator_id,
+        vocabulary.mask_id,
+        vocabulary.end_id,
+    ]
     assert roles == [0, 2, 3, 4, 5]
     assert vocabulary.is_special.nonzero()[0].tolist() == list(range(6))
     assert_whole_words(tokenizer, vocabulary, tmp_path)
@@ -62,7 +68,7 @@ def test_growing_adds_the_missing_tokens_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"pad": 10}, {"sentinels": [1, 1]}, {"word_starts": [True]}, {"end": "</s>"}]
+    "options", [{"pad_id": 10}, {"sentinels": [1, 1]}, {"word_starts": [True]}, {"end_id": "</s>"}]
 )
 def test_ids_that_cannot_be_right_are_refused(options):
     with pytest.raises(pc.ConfigError):
@@ -86,11 +92,11 @@ def test_published_tokenizers(tmp_path, name, size, pad, end, sentinel):
     plain.no_truncation()
     for tokenizer in (AutoTokenizer.from_pretrained(name), plain):
         vocabulary = data.Vocabulary.from_tokenizer(tokenizer, grow=True)
-        assert (vocabulary.size, vocabulary.pad, vocabulary.end, vocabulary.sentinels[0]) == (
+        assert (vocabulary.size, vocabulary.pad_id, vocabulary.end_id, vocabulary.sentinels[0]) == (
             size,
             pad,
             end,
             sentinel,
         )
-        spare = dict(zip(("first", "separator", "mask"), vocabulary.sentinels, strict=False))
+        spare = dict(zip(("first_id", "separator_id", "mask_id"), vocabulary.sentinels, strict=False))
         assert_whole_words(plain, data.Vocabulary.from_tokenizer(tokenizer, **spare), tmp_path)

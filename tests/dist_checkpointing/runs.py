@@ -24,7 +24,7 @@ DENSE = models.DecoderConfig(
     hidden_dropout=0.2,
 )
 # With ep=4 one rank holds no expert.
-SPARSE = replace(DENSE, moe=models.MoEConfig(num_experts=3, top_k=2, layers=(1, 2)))
+SPARSE = replace(DENSE, moe=models.MoEConfig(num_experts=3, top_k=2, layer_ids=(1, 2)))
 SAMPLES, LENGTH = 12, 5
 
 

@@ -81,11 +81,11 @@ def test_two_names_cannot_be_renamed_to_one(tmp_path):
         ckpt.load(tmp_path, {"model": layers("a")}, mesh=None, rename={"model/b": "model/a"})
 
 
-def test_weights_only_in_another_type(tmp_path):
+def test_modules_only_in_another_type(tmp_path):
     saved, model = trained(layers("a")), layers("a").bfloat16()
     ckpt.save(tmp_path, saved | {"step": 1}, mesh=None)
     state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
-    assert ckpt.load(tmp_path, state, mesh=None, weights_only=True, convert_dtype=True) == {}
+    assert ckpt.load(tmp_path, state, mesh=None, modules_only=True, convert_dtype=True) == {}
     assert_same(model["a"].weight, saved["model"]["a"].weight.bfloat16())
     assert not state["optimizer"].state
 

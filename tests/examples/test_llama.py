@@ -42,7 +42,7 @@ def test_the_example_saves_what_the_stock_model_learns_in_one_process(llama, sha
         torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    ckpt.load(shared_path / "run", {"model": loaded}, mesh=None, weights_only=True)
+    ckpt.load(shared_path / "run", {"model": loaded}, mesh=None, modules_only=True)
     torch.testing.assert_close(
         loaded.state_dict(), stock.state_dict(), rtol=0, atol=1e-4
     )  # A step moves 1e-3.

@@ -21,7 +21,7 @@ def mixture(
     top_k,
     *,
     activation="silu",
-    scores="softmax",
+    scoring="softmax",
     renormalize=True,
     balance_loss=0.01,
     z_loss=0.0,
@@ -30,7 +30,7 @@ def mixture(
     """The output, the auxiliary loss and the counts for the real tokens `[n, hidden]` of one sequence."""
     logits = x @ weights["router.weight"].T
     experts = logits.shape[1]
-    score = logits.softmax(-1) if scores == "softmax" else logits.sigmoid()
+    score = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
     choices = (score + weights.get("router.bias", 0)).argsort(-1, descending=True)[:, :top_k]
     chosen = torch.zeros_like(score).scatter(1, choices, 1)
     gates = score * chosen

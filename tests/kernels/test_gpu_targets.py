@@ -100,7 +100,7 @@ def _rare_options(x):
     """The branches that `CASES` leaves out: absent operands, a partial rotation, an offset, two masks."""
     keys = torch.empty(len(x), dtype=torch.int64, device=x.device)
     x = kernels.bias_gelu(kernels.layer_norm(x, None, None, 0.1), None)
-    x = kernels.masked_softmax(kernels.dropout(x, 0.1, keys, key=1, offset=3), x > 0, causal=True)
+    x = kernels.masked_softmax(kernels.dropout(x, 0.1, keys, key=1, first_feature=3), x > 0, causal=True)
     table = torch.empty(x.shape[-1] // 4, device=x.device)
     q, k, v = kernels.rope(x[:, None], x[:, None], x[:, None], table, table)
     return kernels.cross_entropy((q + k + v)[:, 0], keys)

@@ -102,7 +102,7 @@ def test_mix64_is_splitmix64():
 @pytest.mark.parametrize("offset", [0, 1, 6, 2**35 + 3])
 def test_the_dropout_mask_is_the_documented_function(device, key, offset):
     row_keys = torch.tensor([[0], [-(2**62)], [2**40]], device=device)
-    kept = kernels.dropout(torch.ones(3, 2, 21, device=device), 0.5, row_keys, key=key, offset=offset)
+    kept = kernels.dropout(torch.ones(3, 2, 21, device=device), 0.5, row_keys, key=key, first_feature=offset)
     assert torch.equal(kept, 2.0 * reference_mask(row_keys.expand(3, 2), 21, 0.5, key, offset))
 
 

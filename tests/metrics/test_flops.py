@@ -6,7 +6,7 @@ import parallel_core as pc
 from parallel_core import models
 
 SIZES = {"vocab_size": 53, "hidden": 16, "layers": 3, "heads": 4, "ffn_hidden": 40}
-EXPERTS = models.MoEConfig(num_experts=5, top_k=2, ffn_hidden=24, shared_ffn_hidden=8, layers=(0, 2))
+EXPERTS = models.MoEConfig(num_experts=5, top_k=2, ffn_hidden=24, shared_ffn_hidden=8, layer_ids=(0, 2))
 CONFIGS = {
     "llama": models.DecoderConfig(**SIZES, kv_heads=2, head_dim=6),
     "gpt2": models.DecoderConfig(**SIZES, rotary=None, gated=False, activation="gelu", tie_embeddings=True),

@@ -23,7 +23,7 @@ MIXED = replace(
     layers=4,
     init_std=0.3,
     hidden_dropout=0.2,
-    moe=replace(EXPERTS, layers=(0, 2), shared_ffn_hidden=4, scores="sigmoid", bias_rate=0.05),
+    moe=replace(EXPERTS, layer_ids=(0, 2), shared_ffn_hidden=4, scoring="sigmoid", bias_rate=0.05),
 )
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v", "v_half"]
 
@@ -195,8 +195,8 @@ def test_generation_equals_repeated_forward_passes():
 def test_bad_configs_are_named():
     for call, message in [
         (lambda: replace(EXPERTS, top_k=4), "top_k=4 is more"),
-        (lambda: replace(EXPERTS, layers=()), "one or more indices"),
-        (lambda: replace(LLAMA, moe=replace(EXPERTS, layers=[2])), "layers are 0 to 1"),
+        (lambda: replace(EXPERTS, layer_ids=()), "one or more indices"),
+        (lambda: replace(LLAMA, moe=replace(EXPERTS, layer_ids=[2])), "layers are 0 to 1"),
         (lambda: replace(LLAMA, moe=8), "must be a models.MoEConfig"),
         (lambda: models.build({"model_type": "mixtral", **SMALL, "router_jitter_noise": 0.1}), "jitter"),
     ]:

@@ -28,7 +28,7 @@ CONFIGS = {
     "qwen2": replace(LLAMA, qkv_bias=True, tie_embeddings=True, rotary=Rotary(scaling="yarn", **STRETCHED)),
     "qwen3": replace(LLAMA, qk_norm=True, rotary=Rotary(scaling="linear", factor=2)),
     "mixtral": replace(LLAMA, moe=EXPERTS),
-    "qwen3_moe": replace(LLAMA, qk_norm=True, moe=replace(EXPERTS, layers=(1,), renormalize=False)),
+    "qwen3_moe": replace(LLAMA, qk_norm=True, moe=replace(EXPERTS, layer_ids=(1,), renormalize=False)),
     "bert": models.BertConfig(**SIZES),
     "megatron-bert": models.BertConfig(**SIZES, post_norm=False, tie_embeddings=False),
     "t5": T5,
@@ -113,7 +113,7 @@ def test_the_iterator_gathers_one_tensor_at_a_time_and_only_where_it_is_wanted(m
         (replace(GPT2, kv_heads=2), "gpt2 can't express kv_heads=2"),
         (replace(LLAMA, rotary=Rotary(magnitude=2.0)), r"rotary\.magnitude=2"),
         (replace(LLAMA, qk_norm=True, family="llama"), "llama can't express qk_norm=True. Choose"),
-        (replace(LLAMA, moe=replace(EXPERTS, scores="sigmoid")), r"mixtral can't express moe\.scores"),
+        (replace(LLAMA, moe=replace(EXPERTS, scoring="sigmoid")), r"mixtral can't express moe\.scoring"),
         (replace(T5, cross_attention_bias=True), "cross_attention_bias"),
     ],
 )

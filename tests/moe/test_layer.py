@@ -32,8 +32,8 @@ LAYOUTS = {
 }
 OPTIONS = [
     {},
-    {"scores": "sigmoid", "z_loss": 0.1, "bias_rate": 0.01, "shared": True},
-    {"scores": "sigmoid", "renormalize": False, "activation": "relu", "capacity": 40},
+    {"scoring": "sigmoid", "z_loss": 0.1, "bias_rate": 0.01, "shared": True},
+    {"scoring": "sigmoid", "renormalize": False, "activation": "relu", "capacity": 40},
     {"renormalize": False, "gated": False, "activation": "gelu", "bias": True, "capacity_factor": 9.0},
 ]
 
@@ -128,14 +128,16 @@ def test_rows_of_a_batch_are_sequences(mesh, batch_first, sequence_parallel):
 @pytest.mark.parametrize("top_k", [1, 3])
 def test_frozen_parts_and_a_rank_with_no_tokens(make_mesh, top_k, trained, recomputed):
     mesh = make_mesh(ep=2)
-    layer = build(mesh, top_k, top_k, shared=True, renormalize=False, scores="sigmoid")
+    layer = build(mesh, top_k, top_k, shared=True, renormalize=False, scoring="sigmoid")
     weights, x = randomize(layer), tokens(3)
-    mixture(weights, x, top_k, renormalize=False, scores="sigmoid")[0].sum().backward()
+    mixture(weights, x, top_k, renormalize=False, scoring="sigmoid")[0].sum().backward()
     for name, parameter in layer.named_parameters():
         parameter.requires_grad_(name.startswith(trained))
     mine = x.detach().requires_grad_(trained == "x") if mesh.ep.rank else x.detach()[:0]
+    wanted = []
+    layer.experts.register_forward_pre_hook(lambda _, inputs: wanted.append(inputs[0].requires_grad))
     out = (checkpoint(layer, mine, use_reentrant=False) if recomputed else layer(mine)).output
-    assert out.requires_grad == (trained != "nothing")
+    assert (out.requires_grad, wanted) == (trained != "nothing", [trained == "x"])
     if out.requires_grad:
         out.sum().backward()
     grads = pc.full_grads(layer, mesh=mesh)
@@ -192,7 +194,7 @@ def test_a_token_with_more_choices_than_ranks_goes_once_to_each(make_mesh, count
     expected = out, *torch.autograd.grad(out.sum(), [x, alone.router.weight])
     for pair in zip(actual, expected, strict=True):
         assert_relative(*pair, 16 * torch.finfo(dtype).eps)
-    row, rider = HIDDEN * dtype.itemsize, 2 * 5 * 4
+    row, rider = HIDDEN * dtype.itemsize, 64  # Five weights and five ids of 4 bytes, and filler.
     sent = [event.bytes_sent for event in trace.events if event.kind == "all_to_all"]
     assert sent == [count * (row + rider), count * row, count * row, count * (row + rider)]
 
@@ -338,7 +340,7 @@ def test_bad_arguments_are_named():
     layer, x, ids = build(alone), tokens(3), torch.tensor([0, 1, 2])
     for call, message in [
         (lambda: build(alone, 2, 3), "top_k=3 is more than the 2 experts"),
-        (lambda: build(alone, scores="tanh"), "scores='tanh'"),
+        (lambda: build(alone, scoring="tanh"), "scoring='tanh'"),
         (lambda: build(alone, z_loss=-1), "z_loss must be"),
         (lambda: layer(x[0]), "two or three dimensions"),
         (lambda: layer(x[:, :2]), "needs 6 features"),

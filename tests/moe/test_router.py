@@ -24,7 +24,7 @@ def test_a_16_bit_router_computes_in_fp32_and_saves_no_wider_copy():
 
 
 def test_scores_that_underflow_still_give_weights():
-    router = moe.Router(1, 3, 2, scores="sigmoid")
+    router = moe.Router(1, 3, 2, scoring="sigmoid")
     router.weight.detach().copy_(torch.tensor([[-500.0], [-400.0], [-400.0]]))
     routing = router(torch.ones(1, 1))
     assert routing.weights.tolist() == [[0.5, 0.5]]
@@ -41,7 +41,7 @@ def test_the_bias_is_saved_and_keeps_its_precision():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputation_and_evaluation_are_not_counted(reentrant):
-    router = moe.Router(2, 2, 1, scores="sigmoid", bias_rate=0.25)
+    router = moe.Router(2, 2, 1, scoring="sigmoid", bias_rate=0.25)
     router.weight.detach().copy_(torch.eye(2))
     first, second = (row.expand(count, 2) for row, count in zip(torch.eye(2), (2, 3), strict=True))
     weights = checkpoint(lambda x: router(x).weights, first.clone().requires_grad_(), use_reentrant=reentrant)
@@ -58,7 +58,7 @@ def test_recomputation_and_evaluation_are_not_counted(reentrant):
 def test_biases_even_out_the_load_alike_at_every_layout(make_mesh, layout):
     def train(mesh, microbatches):
         options = {"tp_group": mesh.tp, "cp_group": mesh.cp, "dtype": torch.float64}
-        router = moe.Router(3, 4, 1, scores="sigmoid", bias_rate=0.02, **options)
+        router = moe.Router(3, 4, 1, scoring="sigmoid", bias_rate=0.02, **options)
         randomize(router)
         for _ in range(40):
             for some in x.chunk(mesh.world.size)[mesh.world.rank].chunk(microbatches):

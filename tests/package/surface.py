@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_suffix(".txt")
 # The library makes these, so their constructors are private.
 RETURNED = {"Mesh", "Decoder", "Bert", "T5", "Event", "Trace", "Loaded", "Recording", "TokenRoute"}
+RETURNED |= {"ModelOutput", "MoEOutput", "Routing", "StepResult", "Generation", "Simulation", "DryRun"}
+RETURNED |= {"Batch", "Step", "ShardedBatch", "Timing", "TensorInfo"}
 # Users make these only to hand them over, and the reference shows no member.
 OPAQUE = {"TransformerEngine"}
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__"}
@@ -37,6 +39,7 @@ def _signature(function):
 def _members(kind):
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     hidden = set(fields) if kind.__name__ == "Event" else set()  # It has more fields than it documents.
+    hidden.add("extra_repr")
     members = dict.fromkeys([*fields, *getattr(kind, "_fields", ())])
     for base in filter(_ours, reversed(kind.__mro__)):
         members |= {
@@ -73,10 +76,10 @@ def surface():
             return f"{name} < {', '.join(base.__name__ for base in thing.__bases__)}"
         return name if thing is None or name.rpartition(".")[2] in RETURNED else name + _signature(thing)
 
-    options = [*building._PART_OPTIONS, *building._LAYER_OPTIONS, *building._STAGE_OPTIONS]
-    return [line(*pair) for pair in public_things()] + [
-        f"parallel_core.models.build(**{name})" for name in options
+    options = [
+        f"parallel_core.models.build(**{name}={default!r})" for name, default in building.OPTIONS.items()
     ]
+    return [line(*pair) for pair in public_things()] + options
 
 
 if __name__ == "__main__":

@@ -60,6 +60,9 @@ ROWS = {
         (2, {}, optimizing(torch.optim.Adafactor), "shard_state=False"),
         (2, {"tp": 2}, optimizing(torch.optim.Adafactor, shard_state=False), "Use tp=1"),
     ],
+    "LBFGS or SparseAdam inside `DistributedOptimizer`": [
+        (2, {}, optimizing(kind), kind.__name__) for kind in (torch.optim.LBFGS, torch.optim.SparseAdam)
+    ],
     "`DistributedOptimizer` around DDP or FSDP2": [
         (2, {}, optimizing(torch.optim.AdamW, DistributedDataParallel), "already reduces")
     ],
@@ -91,7 +94,7 @@ def test_a_row_is_refused_with_advice(make_mesh, sizes, construct, advice):
 @pytest.mark.parametrize("sizes", [{"ep": 2, "expert_tp": 2}, {"pp": 2, "ep": 2}])
 def test_ranks_that_share_experts_and_differ_in_their_microbatch_count_all_raise(make_mesh, sizes):
     mesh, ids = make_mesh(**sizes), torch.arange(4)[None]
-    experts = models.MoEConfig(num_experts=2, top_k=1, layers=(0,))
+    experts = models.MoEConfig(num_experts=2, top_k=1, layer_ids=(0,))
     pipeline = models.build(replace(LLAMA, moe=experts), mesh=mesh).pipeline()
     microbatch = {"input_ids": ids, "targets": ids}
     with pytest.raises(pc.CommError, match=r"share experts disagree .* rank 1 has 2, and rank 0 has 1"):

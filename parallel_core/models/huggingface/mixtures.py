@@ -54,7 +54,7 @@ def qwen_experts(settings: Settings) -> MoEConfig | None:
         count=128,
         top_k=8,
         ffn_hidden=settings.get("moe_intermediate_size", 768),
-        layers=tuple(sparse) if 0 < len(sparse) < layers else None,
+        layer_ids=tuple(sparse) if 0 < len(sparse) < layers else None,
         renormalize=settings.get("norm_topk_prob", False),
     )
     return experts if sparse else None

@@ -106,7 +106,7 @@ def _experts(config: DecoderConfig, count_key: str, width_key: str) -> dict[str,
         count_key: moe.num_experts,
         width_key: moe.ffn_hidden or config.ffn_hidden,
         "num_experts_per_tok": moe.top_k,
-        "router_aux_loss_coef": moe.balance_loss * len(moe.layers or range(config.layers)) / moe.top_k,
+        "router_aux_loss_coef": moe.balance_loss * len(moe.layer_ids or range(config.layers)) / moe.top_k,
     }
 
 
@@ -117,7 +117,7 @@ def _mixtral(config: DecoderConfig) -> dict[str, Any]:
 
 def _qwen3_moe(config: DecoderConfig) -> dict[str, Any]:
     values = _qwen3(config, "Qwen3MoeForCausalLM") | _experts(config, "num_experts", "moe_intermediate_size")
-    sparse = (config.moe and config.moe.layers) or range(config.layers)
+    sparse = (config.moe and config.moe.layer_ids) or range(config.layers)
     return values | {
         "mlp_only_layers": [index for index in range(config.layers) if index not in sparse],
         "norm_topk_prob": config.moe is not None and config.moe.renormalize,
@@ -201,7 +201,7 @@ def _meaning(config: Config) -> dict[str, Any]:
         fields |= {f"rotary.{name}": value for name, value in turning.items()}
     if moe is not None:
         routing = dataclasses.asdict(moe) | {"ffn_hidden": moe.ffn_hidden or config.ffn_hidden}
-        routing["layers"] = sparse = moe.layers or tuple(range(config.layers))
+        routing["layer_ids"] = sparse = moe.layer_ids or tuple(range(config.layers))
         if len(sparse) == config.layers:
             del fields["ffn_hidden"]
         fields |= {f"moe.{name}": value for name, value in routing.items()}
