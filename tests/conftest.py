@@ -1,6 +1,7 @@
 """Seeds every test, and runs those marked `world` on all the ranks of a torchrun job."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -48,6 +49,10 @@ def make_mesh():
     """`pc.init_mesh` on the CPU. Tests share the newest meshes, and older ones are closed: idle groups still poll."""
     for key in list(_meshes)[1 : 1 - OPEN_MESHES]:
         _meshes.pop(key).close()
+        if "torch.distributed.tensor" in sys.modules:
+            from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+            _clear_sharding_prop_cache()  # It would answer for a new DeviceMesh with an equal, closed one.
     return _mesh
 
 
