@@ -8,9 +8,20 @@ import torch
 import torch.nn.functional as F
 
 import parallel_kernels as kernels
+from parallel_kernels._twins import blocks as twin_blocks
 from parallel_kernels.hashing import mix64
 from tests.kernels.cases import reference_mask, reference_rope, reference_softmax, splitmix
 from tests.kernels.compare import assert_close, assert_matches, output_grads, randn
+
+
+@pytest.fixture(params=["whole", "blocks"])
+def blocks(request, device, monkeypatch):
+    """The twins also in blocks, so small that they cut several dimensions."""
+    if request.param == "blocks":
+        if kernels.backend_for(torch.empty(0, device=device)) != "torch":
+            pytest.skip("only the twins work in blocks")
+        monkeypatch.setattr(twin_blocks, "_ELEMENTS_PER_THREAD", 12 // torch.get_num_threads())
+        monkeypatch.setattr(twin_blocks, "_DEVICE_ELEMENTS", 12)
 
 
 def side_by_side(parts, dim):
@@ -75,7 +86,7 @@ def test_gate_and_up_gradients_share_one_buffer(device):
     ("leading", "table"), [((5, 2), (5, 1)), ((2, 5), (5,)), ((7,), (7,)), ((), ()), ((2, 3, 2), (2, 1, 2))]
 )
 @pytest.mark.parametrize(("heads", "dim", "pairs"), [((3, 1, 1), 10, 3), ((18, 3, 3), 80, 40)])
-def test_rope_on_fused_qkv_in_every_layout(device, leading, table, heads, dim, pairs):
+def test_rope_on_fused_qkv_in_every_layout(device, blocks, leading, table, heads, dim, pairs):
     fused = randn(*leading, sum(heads), dim, device=device)
     cos, sin = torch.randn(2, *table, pairs).to(device)
     assert_matches(
@@ -132,7 +143,7 @@ def test_dropout_masks_have_the_rate_and_no_correlation():
         ((2, 2, 2, 3, 5), (2, 1, 1, 3, 5), ()),
     ],
 )
-def test_softmax_broadcasts_its_mask_and_bias(device, causal, shape, mask_shape, bias_shape):
+def test_softmax_broadcasts_its_mask_and_bias(device, blocks, causal, shape, mask_shape, bias_shape):
     options = {"mask": torch.rand(mask_shape).to(device) < 0.7, "scale": 0.3, "causal": causal}
     inputs = [randn(*shape, device=device), randn(*bias_shape, device=device)]
     assert_matches(

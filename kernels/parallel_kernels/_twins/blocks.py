@@ -10,22 +10,34 @@ from parallel_kernels.backend import exporting
 from parallel_kernels.rows import as_rows, wide_dtype
 
 # Sized for the last-level cache: smaller blocks lose more to the cost of each call than they gain.
-_ELEMENTS_PER_THREAD = 2**20
+_ELEMENTS_PER_THREAD = 2**19
 # On a GPU the blocks only bound the fp32 temporaries.
 _DEVICE_ELEMENTS = 2**26
 
 
 def row_blocks(x: Tensor, *others: Tensor | None) -> Iterator[tuple[Any, ...]]:
     """The same rows of every tensor, as matrices. `x` sets their number, and `None` stays `None`."""
-    first = as_rows(x)
-    matrices = (first, *(None if other is None else as_rows(other) for other in others))
+    matrices = (None if other is None else as_rows(other) for other in others)
+    return leading_blocks(as_rows(x), *matrices, inner=1)
+
+
+def leading_blocks(x: Tensor, *others: Tensor | None, inner: int) -> Iterator[tuple[Any, ...]]:
+    """Matching views of `x` and of tensors that broadcast to it. The last `inner` dimensions stay whole."""
     elements = _ELEMENTS_PER_THREAD * torch.get_num_threads() if x.is_cpu else _DEVICE_ELEMENTS
-    if exporting() or first.numel() <= elements:
-        yield matrices
+    if exporting() or x.numel() <= elements or x.shape[:-inner].numel() == 1:
+        yield x, *others
         return
-    step = max(1, elements // first.shape[1])
-    for start in range(0, first.shape[0], step):
-        yield tuple(None if matrix is None else matrix[start : start + step] for matrix in matrices)
+    dim = next(dim for dim in range(-x.ndim, -inner) if x.shape[dim] > 1)
+    size = x.shape[dim]
+    step = max(1, elements * size // x.numel())
+    for start in range(0, size, step):
+        length = min(step, size - start)
+        parts = (_narrowed(other, dim, start, length) for other in others)
+        yield from leading_blocks(x.narrow(dim, start, length), *parts, inner=inner)
+
+
+def _narrowed(x: Tensor | None, dim: int, start: int, length: int) -> Tensor | None:
+    return x if x is None or x.ndim < -dim or x.shape[dim] == 1 else x.narrow(dim, start, length)
 
 
 def widen(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import row_blocks, widen
+from parallel_kernels._twins.blocks import leading_blocks, row_blocks, widen
 
 
 def softmax_forward(
@@ -13,21 +13,22 @@ def softmax_forward(
 ) -> None:
     if scores.shape[-1] == 0:
         return
-    logits = widen(scores) * scale
-    if bias is not None:
-        logits += bias
     if causal:
         queries, keys = scores.shape[-2:]
         last_key = torch.arange(queries, device=scores.device)[:, None] + (keys - queries)
         earlier = torch.arange(keys, device=scores.device) <= last_key
         mask = earlier if mask is None else mask & earlier
-    if mask is not None:
-        logits.masked_fill_(~mask, -math.inf)
-    for rows, out in row_blocks(logits, probs):
+    hidden = None if mask is None else ~mask
+    for rows, bias_rows, hidden_rows, out in leading_blocks(scores, bias, hidden, probs, inner=1):
+        logits = widen(rows) * scale
+        if bias_rows is not None:
+            logits += bias_rows
+        if hidden_rows is not None:
+            logits.masked_fill_(hidden_rows, -math.inf)
         # The softmax of a row with no key is NaN. Lifting the row to 0 avoids that, and leaves true NaNs.
-        has_key = rows.amax(1, keepdim=True) != -math.inf
-        floor = torch.where(has_key, -math.inf, 0.0).to(rows.dtype)
-        torch.mul(rows.clamp_min_(floor).softmax(1), has_key.to(rows.dtype), out=out)
+        has_key = logits.amax(-1, keepdim=True) != -math.inf
+        floor = torch.where(has_key, -math.inf, 0.0).to(logits.dtype)
+        torch.mul(logits.clamp_min_(floor).softmax(-1), has_key.to(logits.dtype), out=out)
 
 
 def softmax_backward(scores_grad: Tensor, probs: Tensor, grad: Tensor, scale: float) -> None:
