@@ -45,7 +45,7 @@ class Case:
         name: The row's title.
         inputs: Makes the arguments.
         ours: The call to `parallel_kernels`.
-        eager: Plain torch. It is also what `torch.compile` gets, and what the others must agree with.
+        eager: Plain torch. It is also what `torch.compile` gets, and in fp32 what all must agree with.
         passes: The least traffic of forward and of backward, in tensors of `rows × width`.
         liger: The call to Liger, if it has one. It may overwrite its arguments and gradients.
         widths: The widths to time, the most typical first.

@@ -103,10 +103,15 @@ def copy_bandwidth(bench: Bench, elements: int) -> float:
     return moved / timing.median()
 
 
+def _in_fp32(function: Function, *args: Tensor) -> Any:
+    """bf16 is no reference: on a CPU, torch's LayerNorm gets its weight's gradient 7% wrong in it."""
+    return function(*(x.float() if x.is_floating_point() else x for x in args))
+
+
 def time_case(bench: Bench, case: Case, shape: Shape, title: str, bandwidth: float) -> list[Result]:
     torch.compiler.reset()  # Or the cases would use up the recompilations allowed to a shared function.
     passes = Passes(case, shape)
-    expected = passes.answers(case.eager)
+    expected = passes.answers(partial(_in_fp32, case.eager))
 
     def checked(function: Function) -> Function:
         if function is case.liger:
