@@ -79,7 +79,7 @@ def time_layer(bench: Bench, mesh: pc.Mesh, megatron: Worker, layer: Layer) -> N
             lambda k=kind: checked(megatron.workload("moe", dispatcher=k, **asdict(layer))), note=_PATCHED
         )
     contenders[_DENSE] = replace(_dense(layer, mesh).contender, role="reference", note="nothing sent")
-    timing = bench.time(title, contenders, repeats=9, warmup=1)
+    timing = bench.time(title, contenders, warmup=1)
     bench.target(f"{name}: time over the fastest peer's", timing.ratio(), at_most=1.0)
     if layer.experts == 8 and mesh.ep.size == 1:
         bench.target(f"{name}: time over the dense MLP's", timing.ratio(over=_DENSE), at_most=1.15)

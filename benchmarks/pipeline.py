@@ -133,7 +133,7 @@ def _steps(bench: Bench) -> None:
         "zero_bubble_v", declare=False, note="shapes not declared"
     )
     contenders |= {twin: peer(partial(case.theirs, name)) for name, twin in _TWINS.items() if twin}
-    timing = bench.time(title, contenders | {"floor": case.floor()}, repeats=9, warmup=0)
+    timing = bench.time(title, contenders | {"floor": case.floor()}, repeats=40, warmup=0)
     best = min(_TWINS, key=timing.median)
     bench.target(f"Our best ({best}) over torch's best", timing.ratio(best), at_most=0.92)
     for name, twin in _TWINS.items():
