@@ -104,6 +104,10 @@ class _Case:
             pipelining.PipelineStage(part, i, total, self.mesh.device, group=group.process_group)
             for i, part in blocks.items()
         ]
+        if self.mesh.device.type == "cpu":
+            # Only NCCL needs this greeting. In a V, torch 2.11 sends it to its own rank, which gloo refuses.
+            for stage in stages:
+                stage._get_init_p2p_neighbors_ops = list
         runner = getattr(pipelining, _TWINS[schedule])(
             stages if len(stages) > 1 else stages[0], self.count, loss_fn=_loss, scale_grads=False
         )
