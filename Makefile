@@ -11,16 +11,22 @@ export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 
 .PHONY: example test sweep check-package lint format docs gpu-check bench
 
+# Two ranks; but one where there is one GPU and ARGS names no layout. A GPU gets a batch that can fill it.
+example: GPUS = $(shell $(PY) -c "import torch; print(torch.cuda.device_count())")
+example: RANKS = $(if $(filter --tp% --pp%,$(ARGS)),2,$(if $(filter 1,$(GPUS)),1,2))
 example: $(READY)
-	$(TORCHRUN) 2 examples/finetune.py $(if $(filter --pp%,$(ARGS)),,--tp 2) $(ARGS)
+	$(TORCHRUN) $(RANKS) examples/finetune.py $(if $(filter --pp%,$(ARGS)),,--tp $(RANKS)) \
+	  $(if $(filter 0,$(GPUS)),,--batch 16 --length 1024) $(ARGS)
 
-# One launch for each world size; a failure at one size does not stop the others.
+# One launch for each world size; a failure at one size does not stop the others. A whole run ends by checking
+# that it has executed the lines that only a GPU takes.
+test: WHOLE = $(if $(ARGS)$(filter-out $(WORLDS),1 2),,yes)
 test: $(READY) $(SOURCES)
-	@failed=0; for world in $(WORLDS); do \
+	@$(if $(WHOLE),export GPU_LINES=$$(mktemp -d);) failed=0; for world in $(WORLDS); do \
 	  echo "World size $$world"; \
 	  if [ $$world = 1 ]; then OMP_NUM_THREADS=1 $(PY) -m pytest -q -n 2 --dist loadgroup $(ARGS); \
 	  else OMP_NUM_THREADS=1 $(TORCHRUN) $$world -m pytest -q $(ARGS); fi || failed=1; \
-	done; exit $$failed
+	done; $(if $(WHOLE),$(PY) -m tests.gpu_route.lines || failed=1; rm -r $$GPU_LINES;) exit $$failed
 
 # SEEDS is a count, or a range such as 17:18.
 SEEDS ?= 200

@@ -13,6 +13,7 @@ nav:
       - dry-run.md
   - Models:
       - transformer.md
+      - attention.md
       - models.md
       - generation.md
       - kernels.md
@@ -26,6 +27,7 @@ nav:
       - own-modules.md
       - existing-trainer.md
       - from-megatron-core.md
+  - gpus.md
   - benchmarks.md
   - limits.md
   - contributing.md
@@ -39,6 +41,7 @@ nav:
       - api/dist_checkpointing.md
       - api/data.md
       - api/metrics.md
+      - api/attention.md
       - api/transformer.md
       - api/models.md
       - api/backends.md

@@ -17,7 +17,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 import parallel_kernels as kernels
 from benchmarks.harness import Bench
-from parallel_kernels._triton.launch import Device
+from parallel_kernels.hardware import Capabilities, assume
 from tests.kernels.cases import CASES, Case, as_tuple
 from tests.kernels.interpreter import interpreted
 
@@ -62,7 +62,7 @@ def bytes_moved(work: Callable[[], Any], width: int) -> tuple[Any, int]:
 def ratios(case: Case, width: int, rows: int = ROWS_PER_PROCESSOR) -> tuple[float, float]:
     """Bytes moved over the least possible, forward and backward."""
     inputs = case.inputs(rows, width, torch.bfloat16)
-    with mock.patch("parallel_kernels._triton.launch.describe", return_value=Device(32, 1, 0)):
+    with assume(Capabilities(processors=1)):
         outputs, forward = bytes_moved(lambda: as_tuple(case.kernel(*inputs)), width)
         output_grads = [torch.randn_like(out) for out in outputs]
         _, backward = bytes_moved(lambda: torch.autograd.grad(outputs, inputs, output_grads), width)

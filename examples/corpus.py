@@ -1,11 +1,16 @@
 """Text for the examples, as token ids."""
 
 import codecs
+import re
+import tempfile
+from itertools import accumulate, cycle, pairwise, takewhile
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import TYPE_CHECKING
 
 import torch
+
+from parallel_core import data
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -24,8 +29,8 @@ def read_text(path: str | None) -> str:
     if path is None:
         return "\n\n".join(topics[name] for name in sorted(topics))
     try:
-        data = Path(path).read_bytes()
-        text = data.decode(next((name for mark, name in MARKS.items() if data.startswith(mark)), "utf-8-sig"))
+        raw = Path(path).read_bytes()
+        text = raw.decode(next((name for mark, name in MARKS.items() if raw.startswith(mark)), "utf-8-sig"))
     except OSError as error:
         raise SystemExit(f"Can't read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -56,6 +61,29 @@ def published_tokenizer(model: str) -> "Tokenizer":
 
 
 def tokenize(text: str, model: str) -> torch.Tensor:
+    return torch.tensor(tokenize_each([text], model)[0], dtype=torch.int64)
+
+
+def tokenize_each(texts: list[str], model: str) -> list[list[int]]:
     """Ids from the tokenizer of a hub model or a folder. The tiny model reads bytes."""
-    ids = list(text.encode()) if model == "tiny" else published_tokenizer(model).encode(text).ids
-    return torch.tensor(ids, dtype=torch.int64)
+    if model == "tiny":
+        return [list(text.encode()) for text in texts]
+    return [encoding.ids for encoding in published_tokenizer(model).encode_batch(texts)]
+
+
+def documents(text: str) -> list[str]:
+    """Runs of 1 to 16 paragraphs, so that their lengths vary as real documents' do. Or of lines, if those are few."""
+    parts = re.findall(r"(?s).+?(?:\n\n+|\Z)", text)
+    parts = parts if len(parts) >= 200 else text.splitlines(keepends=True)
+    parts = parts if len(parts) >= 200 else re.findall(r"\s*\S+", text)
+    ends = list(takewhile(lambda end: end < len(parts), accumulate(cycle([3, 16, 1, 7, 12]), initial=0)))
+    return ["".join(parts[start:end]) for start, end in pairwise([*ends, len(parts)])]
+
+
+def token_file(ids: list[list[int]], vocab_size: int) -> data.TokenFile:
+    """A real corpus is written once, beforehand, and not by each rank."""
+    with tempfile.TemporaryDirectory() as folder:
+        with data.TokenWriter(f"{folder}/corpus", vocab_size=vocab_size) as writer:
+            for document in ids:
+                writer.add(document)
+        return data.TokenFile(f"{folder}/corpus")  # A mapped file outlives its name.

@@ -8,16 +8,15 @@ With --checkpoints FOLDER a run saves there, and resumes from there at whatever 
 """
 
 import argparse
-import time
 
 import torch
-import torch.distributed as dist
-from corpus import read_text, tokenize
+from corpus import documents, read_text, token_file, tokenize_each
 from tqdm import tqdm
 
 import parallel_core as pc
-from parallel_core import data_parallel, models
+from parallel_core import data, data_parallel, metrics, models
 from parallel_core import dist_checkpointing as ckpt
+from parallel_kernels import capabilities
 
 parser = argparse.ArgumentParser(description="Fine-tune a language model across ranks.")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name, a folder, or 'tiny'")
@@ -25,11 +24,14 @@ parser.add_argument("--text", help="a text file; by default, Python's reference 
 parser.add_argument("--tp", type=int, default=1, help="ranks that split each layer")
 parser.add_argument("--pp", type=int, default=1, help="ranks that hold different layers")
 parser.add_argument("--schedule", default="1f1b", help="the pipeline's schedule, such as zero_bubble_v")
-parser.add_argument("--microbatch", type=int, help="sequences at a time; by default 1 with --pp, else all")
+parser.add_argument("--microbatch", type=int, help="rows at a time; by default 1 with --pp, else all")
 parser.add_argument("--steps", type=int, default=30)
-parser.add_argument("--batch", type=int, default=4, help="sequences in each step, over all ranks")
-parser.add_argument("--length", type=int, default=128, help="tokens in each sequence")
+parser.add_argument("--batch", type=int, default=4, help="rows in each step, over all ranks")
+parser.add_argument("--length", type=int, default=128, help="tokens in each row")
 parser.add_argument("--lr", type=float, help="the learning rate; by default 1e-4, or 3e-3 for 'tiny'")
+parser.add_argument(
+    "--dtype", choices=["bfloat16", "float32"], help="by default bfloat16 on a GPU that has it"
+)
 parser.add_argument("--checkpoints", help="a folder to save to, and to resume from")
 parser.add_argument("--save-every", type=int, default=10, help="steps between checkpoints")
 args = parser.parse_args()
@@ -47,70 +49,80 @@ if args.batch < mesh.dp.size:
 log = tqdm.write if mesh.world.rank == 0 else lambda line: None
 
 # 2. The model. Each rank reads or draws only its own share of the weights.
+dtype = getattr(torch, args.dtype or ("bfloat16" if capabilities(mesh.device).bf16 else "float32"))
+options = {"mesh": mesh, "dtype": dtype, "schedule": args.schedule, "seed": 0}
 dropout = {"hidden_dropout": 0.1, "attention_dropout": 0.0}
 if args.model == "tiny":
     config = models.DecoderConfig(vocab_size=256, hidden=64, layers=2, heads=4, ffn_hidden=192, **dropout)
-    model = models.build(config, mesh=mesh, schedule=args.schedule, seed=0)
+    model = models.build(config, **options)
 else:
-    model = models.from_pretrained(args.model, mesh=mesh, schedule=args.schedule, seed=0, **dropout)
+    model = models.from_pretrained(args.model, **options, **dropout)
 pipeline = model.pipeline()
 lr = args.lr or (3e-3 if args.model == "tiny" else 1e-4)
 optimizer = data_parallel.DistributedOptimizer(
     model, torch.optim.AdamW, mesh=mesh, max_grad_norm=1.0, lr=lr, fused=True
 )
 
-# 3. The data: shuffled windows of text, the first few held out. Every rank cuts the same ones.
-ids = tokenize(read_text(args.text), args.model)
-if len(ids) <= 2 * args.batch * args.length:
-    parser.error(f"the text has {len(ids)} tokens, too few for two batches; lower --batch or --length")
-windows = ids.unfold(0, args.length + 1, args.length)
-windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
-held_out, training = windows[: args.batch], windows[args.batch :]
-num_targets = args.batch * args.length
-
-
-def microbatches(source: torch.Tensor, samples: torch.Tensor) -> list[dict[str, torch.Tensor]]:
-    """This data rank's share of the samples, whose ids also fix the dropout masks."""
-    mine = samples.tensor_split(mesh.dp.size)[mesh.dp.rank].split(args.microbatch)
-    pairs = [(ids, source[ids % len(source)]) for ids in mine]
-    return [{"input_ids": rows[:, :-1], "targets": rows[:, 1:], "sample_ids": ids} for ids, rows in pairs]
-
-
-def total(loss: torch.Tensor) -> float:
-    """The sum over the data ranks, for the log."""
-    loss = loss.detach().clone()
-    if mesh.dp_cp.size > 1:
-        dist.all_reduce(loss, group=mesh.dp_cp.process_group)
-    return loss.item()
+# 3. The data: rows that are packed with documents, which do not see each other. A tenth of those is held out.
+ids = tokenize_each(documents(read_text(args.text)), args.model)
+if len(ids) < 10 or sum(map(len, ids)) <= 2 * args.batch * args.length:
+    parser.error(
+        f"the text has {sum(map(len, ids))} tokens, too few for two batches; lower --batch or --length"
+    )
+splits = token_file(ids, model.config.vocab_size).split([9, 1])
+training, held_out = (
+    data.Loader(
+        data.CausalLM(split, length=args.length),
+        group=mesh.dp,
+        batch_size=args.batch,
+        microbatch_size=args.microbatch,
+        steps=steps,
+    )
+    for split, steps in zip(splits, (args.steps, 1), strict=True)
+)
+# A token attends within its document, so for MFU its work is that of the mean length around a token.
+span = sum(len(each) * min(len(each), args.length) for each in ids) / sum(map(len, ids))
+flops_per_token = model.flops(1, span) / span
+run = metrics.RunMetrics(mesh=mesh)
 
 
 def held_out_loss() -> float:
     model.eval()
-    outputs = pipeline.evaluate(microbatches(held_out, torch.arange(args.batch)), broadcast=True)
-    return total(sum(output.loss_sum for output in outputs)) / num_targets
+    (batch,) = held_out
+    loss = sum(output.loss_sum for output in pipeline.evaluate(batch.microbatches, broadcast=True))
+    return run.report(sums={"loss": loss / batch.num_targets})["loss"]
+
+
+def speed(figures: dict) -> str:
+    """MFU is known on a GPU whose peak the library knows."""
+    mfu = "" if figures["mfu"] is None else f"  MFU {figures['mfu']:.1%}"
+    return f"{figures['recent_tokens_per_second']:,.0f} tokens/s{mfu}"
 
 
 # 4. The loop. Gradients are summed over the data ranks, so each divides by the whole batch's targets.
-log(f"{args.model} on {mesh}")
-state, done = {"model": model, "optimizer": optimizer}, 0
+log(f"{args.model} in {dtype} on {mesh}")
+state = {"model": model, "optimizer": optimizer}
 saver = ckpt.AsyncSaver(mesh=mesh)
 if args.checkpoints and (latest := ckpt.latest(args.checkpoints)):
     done = ckpt.load(latest, state, mesh=mesh)["step"]
+    training.load_state_dict({"steps": done, "samples": done * args.batch})
     log(f"resumed from {latest}, with its learning rate")
 before = held_out_loss()
 model.train()
-for step in tqdm(range(done, args.steps), disable=mesh.world.rank > 0, unit="step"):
-    start = time.perf_counter()
-    batch = microbatches(training, torch.arange(args.batch) + step * args.batch)
-    with optimizer.last_backward():
-        result = pipeline.step(batch, scale=optimizer.loss_scale / num_targets)
-    loss = result.metrics["loss_sum"] / num_targets
-    optimizer.step()
-    optimizer.zero_grad()
-    log(
-        f"step {step + 1:3}  loss {total(loss):.4f}  {num_targets / (time.perf_counter() - start):,.0f} tokens/s"
-    )
-    if args.checkpoints and ((step + 1) % args.save_every == 0 or step + 1 == args.steps):
-        saver.save(f"{args.checkpoints}/step-{step + 1}", state | {"step": step + 1}, keep=2)
+for batch in tqdm(training, initial=training.steps_done, disable=mesh.world.rank > 0, unit="step"):
+    run = metrics.RunMetrics(
+        mesh=mesh
+    )  # One for each step, so that the first, which compiles, counts in no other.
+    with run.train_step(
+        samples=batch.num_samples, tokens=batch.num_tokens, flops=flops_per_token * batch.num_tokens
+    ):
+        with optimizer.last_backward():
+            result = pipeline.step(batch.microbatches, scale=optimizer.loss_scale / batch.num_targets)
+        optimizer.step()
+        optimizer.zero_grad()
+    figures = run.report(sums={"loss": result.metrics["loss_sum"] / batch.num_targets})
+    log(f"step {batch.step:3}  loss {figures['loss']:.4f}  {speed(figures)}")
+    if args.checkpoints and (batch.step % args.save_every == 0 or batch.step == args.steps):
+        saver.save(f"{args.checkpoints}/step-{batch.step}", state | {"step": batch.step}, keep=2)
 saver.wait()
 log(f"held-out loss {before:.4f} -> {held_out_loss():.4f}")

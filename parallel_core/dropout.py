@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 import parallel_kernels as kernels
-from parallel_core.comm.host_syncs import host_list
+from parallel_core.devices import host_list
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.group import Group, GroupLike
 from parallel_core.logical import logical_modules
@@ -93,11 +93,15 @@ class Dropout(nn.Module):
         """Whether a call would drop anything."""
         return self.training and self.p > 0
 
+    def _next_call(self) -> Tensor:
+        """Count one call, and return its number on the host. A recomputation gets that of the call it repeats."""
+        return _count_call(self._counter)
+
     def _next_keys(self, first: int, count: int, device: torch.device, *, behind: int = 0) -> Tensor:
         """Count one call, and return keys for `count` tokens that start at index `first` of the whole input."""
         # The first rank of a tensor-parallel group stands for its share of the data. Under context
         # parallelism, the rank that does so is `behind` ranks earlier.
-        stream = fold(self.group.ranks[0] - behind + 1, _count_call(self._counter))
+        stream = fold(self.group.ranks[0] - behind + 1, self._next_call())
         return fold(stream, torch.arange(first, first + count, device=device))
 
     def forward(

@@ -9,14 +9,17 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from parallel_core import devices
 from parallel_core.dropout import seed_dropout
 from parallel_core.dtensors import is_dtensor, shard_of
 from parallel_core.errors import ConfigError
 from parallel_core.logical import Held, held_tensors, logical_modules
 from parallel_core.randomness import Constant, Init, derive_key, uniform
 from parallel_core.sharding import Box, Sharding
+from parallel_kernels.hardware import capabilities
 
-_CHUNK = {"cpu": 1 << 16, "cuda": 1 << 23}  # Elements at a time: within a CPU's cache, and few GPU launches.
+# Elements at a time: within a CPU's cache, and few launches on a GPU.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 16, 1 << 23
 
 
 def initialize(module: nn.Module, *, seed: int, device: torch.device | str | None = None) -> None:
@@ -38,17 +41,13 @@ def initialize(module: nn.Module, *, seed: int, device: torch.device | str | Non
     resets = _plan_resets(module, plain)
     unset = [entry for entry in plain if entry.tensor.is_meta and entry.tensor.is_floating_point()]
     materialize(held, device)
-    gpus = list({entry.tensor.device.index for entry in plain if entry.tensor.is_cuda})
+    places = {entry.tensor.device for entry in plain}
     with torch.no_grad():
         for entry in unset:
             entry.local.fill_(math.nan)
         sharded = [entry for entry in held if is_dtensor(entry.tensor)]
         for name, part in resets:
-            with torch.random.fork_rng(gpus), _made_whole(part, sharded):
-                key = derive_key(seed, name)
-                torch.default_generator.manual_seed(key)
-                for gpu in gpus:
-                    torch.cuda.default_generators[gpu].manual_seed(key)
+            with devices.seeded(places, derive_key(seed, name)), _made_whole(part, sharded):
                 getattr(part, _reset_method(part))()
         for entry in unset:
             if entry.local.isnan().any():
@@ -126,7 +125,7 @@ def _no_rule(entry: Held) -> ConfigError:
 
 def materialize(held: list[Held], device: torch.device | str | None) -> None:
     """Give meta tensors zeroed memory. Each stays the same object, so ties and optimizers still hold it."""
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device(device or devices.default_device())
     for entry in held:
         if entry.tensor.is_meta:
             real = _like(entry.tensor, torch.zeros_like(entry.tensor, device=device))
@@ -161,6 +160,6 @@ def fill_box(target: Tensor, box: Box, init: Init, key: int) -> None:
     within_row = torch.zeros((), dtype=torch.int64, device=target.device)
     for axis in axes[1:]:
         within_row = within_row[..., None] + axis
-    rows = max(1, _CHUNK.get(target.device.type, _CHUNK["cuda"]) // within_row.numel())
+    rows = max(1, (_GPU_CHUNK if capabilities(target.device).gpu else _CPU_CHUNK) // within_row.numel())
     for part, offsets in zip(target.split(rows), axes[0].split(rows), strict=True):
         part.copy_(init(uniform(key, offsets.view(-1, *[1] * within_row.ndim) + within_row)))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from parallel_core import gloo_threads, side_groups, startup
+from parallel_core import devices, gloo_threads, side_groups, startup
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import ConfigError, LayoutError, require_positive
 from parallel_core.group import Group
@@ -94,8 +94,7 @@ class Mesh:
         require_positive(ep=ep, expert_tp=expert_tp)
         _check_experts(grid[0].size, ep, expert_tp)
         device = torch.device(device_mesh.device_type)
-        if device.type == "cuda":
-            device = torch.device("cuda", torch.cuda.current_device())
+        device = device if device.type == "cpu" else devices.default_device()
         return _build(grid, ep, expert_tp, device, _as_timedelta(timeout))
 
     def close(self) -> None:
@@ -217,7 +216,9 @@ def _agree_on_backend(layout: list[Any], device: torch.device, timeout: timedelt
         return "fake"
     gpu = None
     if device.type == "cuda":
-        gpu = f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}"
+        # NCCL takes ranks with different values of NCCL_HOSTID for ranks on different machines.
+        host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+        gpu = f"{host}/{torch.cuda.get_device_properties(device).uuid}"
     probe = dist.new_group(backend="gloo", timeout=timeout)
     answers = gather_values([[*layout, device.type], gpu], Group.of(probe))
     dist.destroy_process_group(probe)

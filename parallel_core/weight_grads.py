@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from parallel_core.backends import matmul
 from parallel_core.comm.collectives import all_gather
-from parallel_core.comm.host_syncs import host_list
+from parallel_core.devices import host_list
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.grad_owners import owner_of
 from parallel_core.group import Group

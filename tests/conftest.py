@@ -20,6 +20,9 @@ OPEN_MESHES = 4
 # torch keeps the stack of each of its last 2,000 collectives. That takes time, and looks like a leak as it fills.
 os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
 
+if os.environ.get("NCCL_ON_A_SHARED_CARD"):  # See benchmarks/gpu_check.py.
+    os.environ["NCCL_HOSTID"] = f"host-of-rank-{os.environ['RANK']}"
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -115,6 +118,25 @@ def pytest_sessionfinish(session, exitstatus):
     elsewhere = session.config.stash.get(ELSEWHERE, session.config.pluginmanager.has_plugin("dsession"))
     if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and elsewhere:
         session.exitstatus = pytest.ExitCode.OK
+
+
+@pytest.fixture(scope="session")
+def _recorder():
+    from tests.gpu_route import lines
+
+    recorder = lines.recorder(os.environ["GPU_LINES"])
+    yield recorder
+    recorder.save()
+
+
+@pytest.fixture(autouse=True)
+def _covered(request):
+    """Records the lines that a test executes, for `tests.gpu_route.lines`."""
+    if not os.environ.get("GPU_LINES") or WORLD > 2:
+        yield
+        return
+    with request.getfixturevalue("_recorder").collect():
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

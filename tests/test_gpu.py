@@ -63,7 +63,9 @@ def test_a_step_never_stalls_the_host(mesh):
     model = models.build(
         replace(CONFIGS["llama"], **WIDE, hidden_dropout=0.1), mesh=mesh, dtype=torch.bfloat16
     )
-    batch = {name: tensor.cuda() for name, tensor in inputs().items()}
+    batch = inputs() | {
+        "cu_seqlens": torch.tensor([0, 30, 67, 134, 140, 201])
+    }  # On the host, as from a loader.
     model(**batch).loss_sum.backward()
     torch.cuda.set_sync_debug_mode("error")
     try:

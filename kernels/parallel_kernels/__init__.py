@@ -4,6 +4,7 @@ from parallel_kernels.activations import bias_gelu, geglu, swiglu
 from parallel_kernels.backend import backend_for, use_backend
 from parallel_kernels.drop import dropout
 from parallel_kernels.fp8 import to_fp8
+from parallel_kernels.hardware import Capabilities, capabilities
 from parallel_kernels.linear_loss import linear_cross_entropy
 from parallel_kernels.losses import VocabShard, cross_entropy
 from parallel_kernels.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -12,11 +13,13 @@ from parallel_kernels.rotary import rope
 from parallel_kernels.softmax import masked_softmax
 
 __all__ = [
+    "Capabilities",
     "VocabShard",
     "add_layer_norm",
     "add_rms_norm",
     "backend_for",
     "bias_gelu",
+    "capabilities",
     "combine",
     "cross_entropy",
     "dropout",

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib.util
 import os
+import shutil
+import warnings
 from collections.abc import Iterator
 from typing import Literal
 
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from parallel_kernels.checks import check_choice
 from parallel_kernels.errors import ConfigError
+from parallel_kernels.hardware import capabilities
 
 _VARIABLE = "PARALLEL_KERNELS_BACKEND"
 _NAMES = ("auto", "torch", "triton")
@@ -44,7 +47,8 @@ def backend_for(x: Tensor) -> Literal["torch", "triton"]:
     """The back end that a kernel called on `x` would use now.
 
     Triton serves GPU tensors, and CPU tensors under `TRITON_INTERPRET=1`. The twins serve the rest,
-    and always serve float64, empty tensors, and `torch.export` and ONNX export.
+    and always serve float64, empty tensors, and `torch.export` and ONNX export. Where Triton can't build
+    its kernels, as on a machine with no C compiler, the twins serve the GPU too, after one warning.
     """
     return resolve(_forced, x)
 
@@ -61,17 +65,48 @@ def resolve(forced: str, x: Tensor) -> Literal["torch", "triton"]:
         check_choice(name, _NAMES, what=_VARIABLE)
     if name == "torch" or x.dtype not in _TRITON_DTYPES or exporting() or x.numel() == 0:
         return "torch"
-    reachable = x.is_cuda or (x.is_cpu and _interpreting())
+    if x.is_cpu and _interpreting() and _has_triton():
+        return "triton"
+    on_gpu = capabilities(x.device).gpu and not x.is_meta
     if name == "auto":
-        return "triton" if reachable and _has_triton() else "torch"
+        return "triton" if on_gpu and _works(x.device) else "torch"
     if not _has_triton():
         raise ConfigError('The "triton" back end is forced, but Triton is missing. Run `pip install triton`.')
-    if not reachable and not x.is_meta:
+    if on_gpu and (failure := triton_failure(x.device)):
+        raise ConfigError(f'The "triton" back end is forced, but {failure}')
+    if not on_gpu and not x.is_meta:
         raise ConfigError(
             f'The "triton" back end is forced, but the tensor is on {x.device}. '
             'Move it to a GPU, start Python with TRITON_INTERPRET=1, or choose "auto".'
         )
     return "triton"
+
+
+@functools.cache
+def triton_failure(device: torch.device) -> str:
+    """Why Triton can't run on a GPU, or "". It builds C code on first use, so that it imports proves nothing."""
+    advice = "Triton needs a C compiler, such as gcc, and Python's headers."
+    # A kernel cache from another machine may let one launch succeed, so look for the compiler too.
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return f"no C compiler was found. {advice}"
+    try:
+        importlib.import_module("parallel_kernels._triton.probe").try_launch(device)
+    except Exception as error:  # Triton's compiler, its driver and the C compiler each raise their own kinds.
+        return f"its first launch failed with {type(error).__name__}: {error}. {advice}"
+    return ""
+
+
+@functools.cache
+def _works(device: torch.device) -> bool:
+    if not _has_triton():
+        return False
+    if failure := triton_failure(device):
+        warnings.warn(
+            f"The slower torch kernels will run on {device} in place of Triton's, because {failure} "
+            f"Set {_VARIABLE}=torch to choose them with no warning.",
+            stacklevel=2,
+        )
+    return not failure
 
 
 def exporting() -> bool:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from parallel_kernels._twins.blocks import row_blocks
+from parallel_kernels.hardware import capabilities
+from parallel_kernels.products import add_product
 from parallel_kernels.rows import as_rows
-
-_PARTIAL_ELEMENTS = 2**19
 
 
 class Projection:
@@ -34,28 +34,37 @@ class Projection:
         self._hidden, self._weight = as_rows(hidden), weight.to(dtype)
         self._bias = None if bias is None else bias.to(dtype)
         self._buffer: Tensor | None = None
+        # With a vocabulary such as 50,257, cuBLAS would take kernels that load one element at a time. So the
+        # buffer's rows are padded, and the last few classes get matmuls of their own.
+        self._alignment, classes = capabilities(hidden.device).alignment, weight.shape[0]
+        body = classes - classes % self._alignment
+        self._parts = [slice(body, classes), slice(body)] if 0 < body < classes else [slice(classes)]
         self._hidden_grad = hidden.new_empty(hidden.shape, dtype=dtype) if wanted[0] else None
         self._weight_grad = weight.new_empty(weight.shape, dtype=self.sum_dtype) if wanted[1] else None
         self._bias_grad = weight.new_zeros(weight.shape[0], dtype=self.sum_dtype) if wanted[2] else None
 
     def logits(self, rows: slice) -> Tensor:
         """The logits of some rows, valid until the next call. No chunk may be longer than the first."""
-        hidden = self._hidden[rows].to(self._weight.dtype)
+        hidden, classes = self._hidden[rows].to(self._weight.dtype), self._weight.shape[0]
         if self._buffer is None:
-            self._buffer = torch.nn.functional.linear(hidden, self._weight, self._bias)
-            return self._buffer
-        out = self._buffer[: hidden.shape[0]]
-        if self._bias is None:
-            return torch.mm(hidden, self._weight.T, out=out)
-        return torch.addmm(self._bias, hidden, self._weight.T, out=out)
+            self._buffer = hidden.new_empty(hidden.shape[0], classes + -classes % self._alignment)
+        out = self._buffer[: hidden.shape[0], :classes]
+        for part in self._parts:
+            if self._bias is None:
+                torch.mm(hidden, self._weight[part].T, out=out[:, part])
+            else:
+                torch.addmm(self._bias[part], hidden, self._weight[part].T, out=out[:, part])
+        return out
 
     def backward(self, rows: slice, logits_grad: Tensor) -> None:
         """Add what one chunk sends back. The chunks must come in order."""
-        if self._hidden_grad is not None:
-            torch.mm(logits_grad, self._weight, out=as_rows(self._hidden_grad)[rows])
-        if self._weight_grad is not None:
-            hidden = self._hidden[rows].to(self._weight.dtype)
-            _add_product(self._weight_grad, logits_grad.T, hidden, first=rows.start == 0)
+        for index, part in enumerate(self._parts):
+            grad = logits_grad[:, part]
+            if self._hidden_grad is not None:
+                as_rows(self._hidden_grad)[rows].addmm_(grad, self._weight[part], beta=min(index, 1))
+            if self._weight_grad is not None:
+                hidden = self._hidden[rows].to(self._weight.dtype)
+                add_product(self._weight_grad[part], grad.T, hidden, overwrite=rows.start == 0)
         if self._bias_grad is not None:
             for (block,) in row_blocks(logits_grad):
                 self._bias_grad += block.sum(0, dtype=self.sum_dtype)
@@ -83,20 +92,3 @@ def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     for block, out in row_blocks(grad, result):
         torch.mul(block, scale.reshape(1), out=out)
     return result
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
-    """`total += left @ right`, where `total` may be wider than the factors, and is unset at first."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right, beta=0 if first else 1)
-    elif total.is_cuda and torch.version.hip is None and left.numel():
-        torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if first else 1, out=total)
-    else:
-        # Only cuBLAS gives a 16-bit product in fp32. Elsewhere each chunk's product is rounded once, and
-        # the errors don't build up as those of a 16-bit running sum do.
-        step = max(1, _PARTIAL_ELEMENTS // max(1, total.shape[1])) if total.is_cpu else max(1, total.shape[0])
-        for block, factor in zip(total.split(step), left.split(step), strict=True):
-            if first:
-                block.copy_(factor @ right)
-            else:
-                block.add_(factor @ right)

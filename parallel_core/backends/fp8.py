@@ -11,27 +11,19 @@ from torch import Tensor
 import parallel_kernels as kernels
 from parallel_core.backends.native import NATIVE, PLAIN, Backend, Factor, Products, Role
 from parallel_core.errors import ConfigError
+from parallel_kernels.hardware import capabilities
 
 _MULTIPLE = 16
 
 
-def formats(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+def formats(device: torch.device) -> tuple[torch.dtype, ...]:
     """The types of the forward factors and of the gradients."""
-    if device.type == "cuda":
-        properties = torch.cuda.get_device_properties(device)
-        if torch.version.hip is not None:
-            chip = properties.gcnArchName.partition(":")[0]
-            if chip == "gfx942":
-                return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
-            capable = chip.startswith(("gfx95", "gfx12"))
-        else:
-            capable = (properties.major, properties.minor) >= (8, 9)
-        if not capable:
-            raise ConfigError(
-                f"{properties.name} has no FP8 matmul, which needs compute capability 8.9 or gfx942. "
-                'Use backend="native".'
-            )
-    return torch.float8_e4m3fn, torch.float8_e5m2
+    record = capabilities(device)
+    if not record.fp8:
+        raise ConfigError(
+            f'{record.name} has no FP8 matmul, which needs compute capability 8.9 or gfx942. Use backend="native".'
+        )
+    return record.fp8
 
 
 def _multiply(
@@ -53,8 +45,9 @@ class _Scaled(Products):
     def output(self, x: Any, weight: Any, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
         (values, _, scale, dtype), (weights, _, weight_scale, _) = x, weight
         inside = None if dtype == torch.float32 else bias  # cuBLAS adds no bias to an fp32 result.
+        fast = capabilities(values.device).gpu
         result = _multiply(
-            values, weights, (scale, weight_scale), dtype, out, bias=inside, use_fast_accum=values.is_cuda
+            values, weights, (scale, weight_scale), dtype, out, bias=inside, use_fast_accum=fast
         )
         if bias is None or inside is not None:
             return result

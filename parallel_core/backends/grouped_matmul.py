@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate
 from typing import TypeAlias
 
@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core.backends import matmul
+from parallel_core.devices import to_device
+from parallel_kernels.hardware import capabilities
 
 Rows: TypeAlias = Sequence[Tensor]
 """All the rows as one tensor, or apart: a tensor for each weight."""
@@ -28,7 +30,7 @@ class Segments:
     @cached_property
     def ends(self) -> Tensor:
         ends = torch.tensor(list(accumulate(self.sizes)), dtype=torch.int32, device="cpu")
-        return ends.to(self._device, non_blocking=True)
+        return to_device(ends, self._device)
 
     def of(self, x: Rows) -> Rows:
         return x[0].split_with_sizes(self.sizes) if len(x) == 1 else x
@@ -37,12 +39,8 @@ class Segments:
         return [like.new_empty(size, width) for size in (self.sizes if apart else [sum(self.sizes)])]
 
 
-@cache
 def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Elsewhere `F.grouped_mm` is missing, or is itself a loop that first reads the sizes back."""
-    if device.type != "cuda" or torch.version.hip is not None:
-        return False
-    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return dtype == torch.bfloat16 and capabilities(device).grouped_matmul
 
 
 def describe(weight: Tensor) -> str:

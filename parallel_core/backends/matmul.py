@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_kernels.products import add_product
+
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `F.linear` would multiply `x`: autocast's where that applies, else its own."""
@@ -35,17 +37,4 @@ def input_grad(grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tenso
 
 def weight_grad(grad: Tensor, x: Tensor, into: Tensor | None = None) -> Tensor:
     """The weight's gradient, or `into` with that gradient added."""
-    if into is None:
-        return grad.t() @ x
-    if into.dtype == grad.dtype:
-        return into.addmm_(grad.t(), x)
-    # Only cuBLAS adds a 16-bit product to an fp32 sum with no rounding, temporary or second pass.
-    if (
-        into.is_cuda
-        and into.dtype == torch.float32
-        and torch.version.hip is None
-        and grad.numel()
-        and x.numel()
-    ):
-        return torch.addmm(into, grad.t(), x, out_dtype=into.dtype, out=into)
-    return into.add_(grad.t() @ x)
+    return grad.t() @ x if into is None else add_product(into, grad.t(), x)

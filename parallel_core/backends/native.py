@@ -44,6 +44,7 @@ class Backend:
         adds_residual: Whether the norms that add a residual in the same pass are its own.
         recomputes: Whether a recomputed region must go through its `checkpoint`.
         has_history: Whether it has `magnitudes` for a checkpoint to keep.
+        has_attention: Whether the attention core should offer it the calls that `attention` can describe.
     """
 
     roles: ClassVar[tuple[Role, ...]] = ("linear", "norm", "attention")
@@ -51,6 +52,7 @@ class Backend:
     adds_residual: ClassVar[bool] = True
     recomputes = False
     has_history = False
+    has_attention = False
 
     def for_linear(self, shape: Sequence[int]) -> tuple[Backend, int]:
         """What serves a local weight of this shape; and, if that is a fallback, what its sides must divide by."""
@@ -75,16 +77,24 @@ class Backend:
         return kernels.rms_norm(x, weight, eps)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, p: float
-    ) -> Tensor | None:
-        """Attention with no bias on `[batch, heads, length, head_dim]`, or `None` to leave it to torch."""
-        return None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        offsets: Tensor | None = None,
+        longest: tuple[int, int] | None = None,
+        *,
+        band: tuple[int | None, int | None],
+        cross: bool,
+        scale: float,
+        p: float,
+    ) -> Tensor:
+        """Attention on `[batch, length, heads, width]`, or with `offsets` on `[tokens, heads, width]`.
 
-    def packed_attention(
-        self, qkv: Sequence[Sequence[Tensor]], causal: bool, scale: float, p: float
-    ) -> list[Tensor] | None:
-        """The same for several batches of different lengths in one call, or `None` to take them one by one."""
-        return None
+        `offsets` holds the `cu_seqlens` of the queries and of the keys. `band` is how many keys before and after
+        its own a query sees, with `None` for all.
+        """
+        raise NotImplementedError
 
     def checkpoint(self, linears: Sequence[Backend], function: Callable[..., Any], *args: Any) -> Any:
         """Recompute `function`, whose linears have these back ends, in backward."""

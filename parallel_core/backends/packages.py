@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from parallel_core.errors import ConfigError
+from parallel_kernels.hardware import capabilities
 
 
 def require(module: str, package: str, advice: str) -> ModuleType:
@@ -20,12 +21,8 @@ def require(module: str, package: str, advice: str) -> ModuleType:
         ) from error
 
 
-def on_gpu(x: Tensor) -> bool:
-    return x.is_cuda
-
-
 def check_tensor(x: Tensor, package: str) -> None:
-    if not on_gpu(x) or x.dtype == torch.float64:
+    if not capabilities(x.device).gpu or x.dtype == torch.float64:
         raise ConfigError(
             f"{package} takes GPU tensors of 16 or 32 bits, but this one is {x.dtype} on {x.device}. "
             'Move the module, or call backends.use(module, "native").'

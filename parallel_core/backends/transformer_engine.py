@@ -11,7 +11,6 @@ import importlib
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -51,6 +50,7 @@ class TransformerEngine(Backend):
 
     traceable = False
     adds_residual = False
+    has_attention = True
 
     def __init__(self, *, recipe: Any = None) -> None:
         require(MODULE, NAME, _INSTALL)
@@ -76,7 +76,11 @@ class TransformerEngine(Backend):
 
     def describe(self, role: Role, like: Tensor) -> str:
         gemm = "GEMM" if self._recipe is None else f"FP8 GEMM with {type(self._recipe).__name__}"
-        kernel = {"linear": gemm, "norm": "norm", "attention": "DotProductAttention; torch's under a mask"}
+        kernel = {
+            "linear": gemm,
+            "norm": "norm",
+            "attention": "DotProductAttention in 16 bits; torch's otherwise",
+        }
         return f"transformer_engine {self._version}: {kernel[role]}"
 
     def products(self, x: Tensor) -> Products:
@@ -109,68 +113,50 @@ class TransformerEngine(Backend):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return norm(x, weight, None, eps) if x.numel() else super().rms_norm(x, weight, eps)
 
-    @torch._disable_dynamo
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, p: float
-    ) -> Tensor | None:
-        same_length = q.shape[2] == k.shape[2]
-        if not q.numel() or not k.numel() or (causal and not same_length):
-            return None
-        # The format follows the memory of this call, so that neither side has to transpose.
-        time_major = q.shape[0] > 1 and q.stride(2) > q.stride(0)
-        there, back = ((2, 0, 1, 3), (1, 2, 0, 3)) if time_major else ((0, 2, 1, 3), (0, 2, 1, 3))
-        attend = self._attention(q, k, "causal" if causal else "no_mask", scale, p, same_length)
-        out = attend(
-            _dense(q.permute(there)),
-            _dense(k.permute(there)),
-            _dense(v.permute(there)),
-            qkv_format="sbhd" if time_major else "bshd",
-        )
-        return out.unflatten(-1, (q.shape[1], -1)).permute(back)
-
-    @torch._disable_dynamo
-    def packed_attention(
-        self, qkv: Sequence[Sequence[Tensor]], causal: bool, scale: float, p: float
-    ) -> list[Tensor] | None:
-        queries, keys, _ = qkv
-        shapes = [(q.shape[0], q.shape[2]) for q in queries]
-        fits = all(q.numel() and q.shape[2] == k.shape[2] for q, k in zip(queries, keys, strict=True))
-        if not fits or queries[0].element_size() != 2:  # Its fused kernels take 16 bits.
-            return None
-        lengths = [length for count, length in shapes for _ in range(count)]
-        ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-        ends = ends.to(queries[0].device, non_blocking=True)
-        q, k, v = (torch.cat([x.transpose(1, 2).flatten(0, 1) for x in batches]) for batches in qkv)
-        mask = "padding_causal" if causal else "padding"
-        attend = self._attention(queries[0], keys[0], mask, scale, p, True)
-        out = attend(
-            q,
-            k,
-            v,
-            qkv_format="thd",
-            cu_seqlens_q=ends,
-            cu_seqlens_kv=ends,
-            max_seqlen_q=max(lengths),
-            max_seqlen_kv=max(lengths),
-        )
-        pieces = out.unflatten(-1, q.shape[1:]).split([count * length for count, length in shapes])
-        return [x.unflatten(0, shape).transpose(1, 2) for x, shape in zip(pieces, shapes, strict=True)]
-
-    def _attention(self, q: Tensor, k: Tensor, mask: str, scale: float, p: float, same_length: bool) -> Any:
-        """A module takes its window from its own mask type, and warns in every call that passes another."""
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        offsets: Tensor | None = None,
+        longest: tuple[int, int] | None = None,
+        *,
+        band: tuple[int | None, int | None],
+        cross: bool,
+        scale: float,
+        p: float,
+    ) -> Tensor:
         check_tensor(q, NAME)
-        key, te = (q.shape[1], k.shape[1], q.shape[3], mask, scale, p, same_length), package()
+        masks = ("no_mask", "causal") if offsets is None else ("padding", "padding_causal")
+        mask, window = masks[band[1] == 0], tuple(-1 if side is None else side for side in band)
+        # A module takes its window from its own mask type, and warns in every call that passes another.
+        key, te = (*q.shape[-2:], k.shape[-2], mask, window, scale, p, cross), package()
         if key not in self._attentions:
             self._attentions[key] = te.DotProductAttention(
-                q.shape[1],
-                q.shape[3],
-                num_gqa_groups=k.shape[1],
+                q.shape[-2],
+                q.shape[-1],
+                num_gqa_groups=k.shape[-2],
                 attention_dropout=p,
                 attn_mask_type=mask,
-                attention_type="self" if same_length else "cross",
+                window_size=window,
+                attention_type="cross" if cross else "self",
                 softmax_scale=scale,
             )
-        return self._attentions[key]
+        attend = self._attentions[key]
+        if offsets is None or longest is None:
+            return attend(_dense(q), _dense(k), _dense(v), qkv_format="bshd").view(q.shape)
+        out = attend(
+            _dense(q),
+            _dense(k),
+            _dense(v),
+            qkv_format="thd",
+            cu_seqlens_q=offsets[0],
+            cu_seqlens_kv=offsets[1],
+            # cuDNN, which it may choose, builds a plan for each longest length. A bound will do.
+            max_seqlen_q=1 << (longest[0] - 1).bit_length(),
+            max_seqlen_kv=1 << (longest[1] - 1).bit_length(),
+        )
+        return out.view(q.shape)
 
     def checkpoint(self, linears: Sequence[Backend], function: Callable[..., Any], *args: Any) -> Any:
         histories = [each._history for each in linears if isinstance(each, TransformerEngine)]
@@ -189,7 +175,7 @@ def _dense(x: Tensor) -> Tensor:
     """`x` with the plain strides of its shape, from the start of its storage.
 
     The package guesses the layout from offsets, and cuDNN then works the strides out from the shape. It would
-    misread a view of the key/value cache, and refuse a document that is not the first.
+    misread a view of a wider buffer.
     """
     if x.storage_offset() or not x.is_contiguous():
         return x.clone(memory_format=torch.contiguous_format)

@@ -16,11 +16,20 @@ _ALWAYS = frozenset(
 _READERS = ("tolist", "numpy")  # On a CPU these never reach the dispatcher.
 
 
+def _blocks_on_copy(source: torch.device, target: torch.device, non_blocking: bool) -> bool:
+    return source != target and "cpu" in (source.type, target.type) and not non_blocking
+
+
 def _stalls(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if name == "repeat_interleave":
         return kwargs.get("output_size") is None
     if name in ("index", "index_put", "index_put_"):
         return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if name == "_to_copy":
+        source = args[0].device
+        return _blocks_on_copy(source, kwargs.get("device") or source, kwargs.get("non_blocking", False))
+    if name == "copy_":
+        return _blocks_on_copy(args[1].device, args[0].device, len(args) > 2 and args[2])
     return name in _ALWAYS
 
 
@@ -39,6 +48,9 @@ class _Counter(TorchDispatchMode):
 @contextmanager
 def count_host_syncs() -> Iterator[list[str]]:
     """Yield a list that gains the name of each `.item()`, `.tolist()`, `nonzero` and the like.
+
+    It also counts each blocking copy between the host and a device, which may be the meta device. It leaves out
+    the library's own reads of what stays on the host in a GPU job too, such as a loader's `cu_seqlens`.
 
     It is a test aid: it slows every operation down, and replaces two `Tensor` methods while it is open.
     """
@@ -60,8 +72,3 @@ def count_host_syncs() -> Iterator[list[str]]:
     finally:
         for name, read in originals.items():
             setattr(torch.Tensor, name, read)
-
-
-def host_list(tensor: torch.Tensor) -> Any:
-    """`tolist()` for metadata that stays on the CPU in a GPU job too, and so is no sync."""
-    return torch._C.TensorBase.tolist(tensor) if tensor.device.type == "cpu" else tensor.tolist()

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from parallel_core import devices
 from parallel_core.comm.strictness import referees
 from parallel_core.comm.tracing import Event, Transfer, open_traces, record
 from parallel_core.errors import CommError
@@ -53,9 +54,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def carrier(tensor: Tensor, group: Group) -> torch.device:
     """The device whose memory the group's back end will read and write."""
     if tensor.device.type == "cpu":
-        return (
-            tensor.device if "cpu" in group._backends else torch.device("cuda", torch.cuda.current_device())
-        )
+        return tensor.device if "cpu" in group._backends else devices.default_device()
     return torch.device("cpu") if group._backends.get(tensor.device.type) == "gloo" else tensor.device
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from parallel_core import errors
 from parallel_core.comm.collectives import all_gather
-from parallel_core.comm.host_syncs import host_list
+from parallel_core.devices import host_list
 from parallel_core.group import Group
 
 _SHORT = 512  # Bytes. Values of up to this length take one round trip, and longer ones two.

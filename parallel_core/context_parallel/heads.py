@@ -3,73 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial
 from itertools import cycle
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parallel_core.comm.collectives import all_to_all
-from parallel_core.context_parallel.blocks import Visibility, checked
-from parallel_core.context_parallel.flash import repeated
 from parallel_core.context_parallel.split import Split
 from parallel_core.errors import LayoutError
 from parallel_core.partition import split_ranges
-
-
-def all_to_all_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    split: Split,
-    *,
-    causal: bool = True,
-    scale: float | None = None,
-    padding_mask: Tensor | None = None,
-    prefix_lengths: Tensor | None = None,
-) -> Tensor:
-    """Collective. Each rank attends over whole sequences, with its share of the heads.
-
-    The arguments and the result are those of `ring_attention`. Forward runs two all-to-alls, and so does
-    backward. Every rank needs a query head; the heads need not divide, and a key/value head goes to each rank
-    that reads it.
-    """
-    q, k, v = checked(q, k, v, split)
-    visibility = Visibility(Split(split.lengths, group=None), causal, padding_mask, prefix_lengths, q.device)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, _: range) -> Tensor:
-        blocks, outputs = list(visibility.blocks(0)), []
-        sizes = [block.span.whole.stop - block.span.whole.start for block in blocks]
-        pieces = [(x,) if len(sizes) == 1 else x.split(sizes) for x in (q, k, v)] if sizes else [()]
-        for block, *operands in zip(blocks, *pieces, strict=True):
-            batches = [x.unflatten(0, (-1, block.span.length)).transpose(1, 2) for x in operands]
-            out = _fused(batches[0], batches[1], batches[2], visibility.allowed(block), block.causal, scale)
-            outputs.append(out.transpose(1, 2).flatten(0, 1))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs or [q])
-
-    return over_heads(attend, q, k, v, split)
-
-
-def _fused(
-    q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, causal: bool, scale: float | None
-) -> Tensor:
-    if q.is_cuda and (allowed is not None or q.element_size() > 2):
-        k, v = repeated(q, k, v)  # Or torch would hold the scores.
-    attend = partial(
-        F.scaled_dot_product_attention, q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
-    if allowed is None:
-        return attend(is_causal=causal)
-    if causal:
-        allowed = allowed.expand(-1, -1, q.shape[2], -1).tril()
-    # Some kernels give NaN for a query with no key, and cuDNN's has for other masked rows.
-    blind = ~allowed.any(-1, keepdim=True)
-    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if q.is_cuda else nullcontext():
-        return attend(allowed | blind).masked_fill(blind, 0)
 
 
 def require_heads(heads: int, ranks: int) -> None:
@@ -88,13 +32,18 @@ def over_heads(
     rank, per_key = split.group.rank, q.shape[1] // k.shape[1]
     queries = split_ranges(q.shape[1], split.group.size)
     keys = [range(part[0] // per_key, part[-1] // per_key + 1) for part in queries]
-    q, k, v = _trade(_Trade(split, [queries, keys, keys]), True, q, k, v)
+    widths = [x.shape[2] for x in (q, k, v)]
+    if widths[0] != widths[2]:  # One message has one width.
+        q, k, v = (F.pad(x, (0, max(widths) - x.shape[2])) for x in (q, k, v))
+    q, k, v = _Move.apply(_Trade(split, [queries, keys, keys]), True, q, k, v)
+    if widths[0] != widths[2]:
+        q, k, v = (x[..., :width] for x, width in zip((q, k, v), widths, strict=True))
     mine = queries[rank]
     if len(keys[rank]) > 1 and (mine.start % per_key or mine.stop % per_key):
         # These queries do not form equal groups, so each gets its own copy of its keys.
         read = torch.arange(mine.start, mine.stop, device=q.device) // per_key - keys[rank].start
         k, v = k.index_select(1, read), v.index_select(1, read)
-    return _trade(_Trade(split, [queries]), False, attend(q, k, v, mine))[0]
+    return _Move.apply(_Trade(split, [queries]), False, attend(q, k, v, mine))[0]
 
 
 class _Trade:
@@ -156,8 +105,3 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *_Move.apply(ctx.trade, not ctx.to_heads, *grads)
-
-
-def _trade(trade: _Trade, to_heads: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
-    apply = torch.compiler.disable(_Move.apply) if torch.compiler.is_compiling() else _Move.apply
-    return apply(trade, to_heads, *tensors)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from parallel_core.comm.differentiable import gather_tokens
+from parallel_core.devices import to_device
 from parallel_core.errors import InputError, require_positive
 from parallel_core.group import Group, GroupLike
 from parallel_core.packing import read_bounds
@@ -18,10 +19,9 @@ from parallel_core.partition import split_ranges
 
 
 class Span(NamedTuple):
-    """Consecutive sequences of one length, which attention takes as one batch.
+    """Consecutive sequences of one length.
 
     Attributes:
-        sequences: Their indices.
         whole: Their tokens, among those of all ranks.
         local: Their rows, which are the same on every rank.
         length: Of each sequence.
@@ -29,19 +29,11 @@ class Span(NamedTuple):
         chunks: For each rank, the positions of its two chunks.
     """
 
-    sequences: slice
     whole: slice
     local: slice
     length: int
     width: int
     chunks: tuple[tuple[range, range], ...]
-
-    def view(self, x: Tensor, rows: slice) -> Tensor:
-        """Some rows of each sequence, from `[tokens, heads, ...]`, as `[sequences, heads, rows, ...]`."""
-        return x[self.local].unflatten(0, (-1, self.width))[:, rows].transpose(1, 2)
-
-    def positions(self, rank: int, device: torch.device) -> Tensor:
-        return torch.cat([torch.arange(part.start, part.stop, device=device) for part in self.chunks[rank]])
 
 
 class Split:
@@ -69,15 +61,15 @@ class Split:
             raise InputError(f"lengths must be a list of integers from 0 up, but is {lengths!r}.")
         self.group, self.lengths = Group.of(group), tuple(map(int, lengths))
         self._spans: list[Span] = []
-        ranks, first, total, rows = self.group.size, 0, 0, 0
+        ranks, total, rows = self.group.size, 0, 0
         for length, same in groupby(self.lengths):
             count, width, cuts = len(list(same)), -(-length // ranks), split_ranges(length, 2 * ranks)
-            starts = first, total, rows
-            first, total, rows = first + count, total + count * length, rows + count * width
+            starts = total, rows
+            total, rows = total + count * length, rows + count * width
             if length:
-                sequences, whole, local = map(slice, starts, (first, total, rows))
+                whole, local = map(slice, starts, (total, rows))
                 chunks = tuple(zip(cuts[:ranks], cuts[::-1], strict=False))
-                self._spans.append(Span(sequences, whole, local, length, width, chunks))
+                self._spans.append(Span(whole, local, length, width, chunks))
         self.total, self.tokens = total, rows + -rows % multiple
         self._indices: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
 
@@ -117,7 +109,7 @@ class Split:
             mine = sources[self.group.rank]
             with torch.inference_mode(False):  # A later backward may have to save them.
                 found = [torch.from_numpy(part) for part in (places, mine.clip(min=0), mine < 0)]
-                there = [part.to(device, non_blocking=True) for part in found]
+                there = [to_device(part, device) for part in found]
             self._indices[device] = there[0], there[1], there[2]
         return self._indices[device]
 
@@ -179,7 +171,7 @@ def shard_batch(
     split = Split(lengths, group=group, multiple=multiple)
     if position_ids is None:
         counted = np.arange(split.total) - np.repeat(np.cumsum([0, *lengths])[:-1], split.lengths)
-        position_ids = torch.from_numpy(counted).to(input_ids.device, non_blocking=True)
+        position_ids = to_device(torch.from_numpy(counted), input_ids.device)
     return ShardedBatch(
         split.shard(input_ids.flatten()),
         split.shard(position_ids.flatten()),

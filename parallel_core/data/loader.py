@@ -13,16 +13,18 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh32_intdigest
 
+from parallel_core import devices
 from parallel_core.comm.collectives import all_reduce
-from parallel_core.comm.host_syncs import host_list
 from parallel_core.comm.values import fail_together
 from parallel_core.data.collation import Arrays, emptied, join
 from parallel_core.data.objective import IGNORED, check_seed
 from parallel_core.data.order import identity_of, sample_at, size_of
 from parallel_core.data.ramp import BatchRamp
 from parallel_core.data.sampler import Sampler, Step
+from parallel_core.devices import host_list
 from parallel_core.errors import CheckpointError, ConfigError, LayoutError, require_positive
 from parallel_core.group import GroupLike
+from parallel_kernels.hardware import capabilities
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class Loader:
             batch_size=None,
             sampler=self._sampler,
             num_workers=workers,
-            pin_memory=torch.cuda.is_available() if pin_memory is None else pin_memory,
+            pin_memory=capabilities(devices.default_device()).gpu if pin_memory is None else pin_memory,
             generator=torch.Generator(),  # Or each loop would draw from torch's global one.
         )
         self._seek(0, 0)

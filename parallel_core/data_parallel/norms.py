@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core.comm.collectives import all_reduce
-from parallel_core.comm.host_syncs import host_list
 from parallel_core.comm.values import fail_together
 from parallel_core.data_parallel.buckets import Bucket
 from parallel_core.data_parallel.copies import Census, Placement, flat_offset
+from parallel_core.devices import host_list
 from parallel_core.dtensors import is_dtensor, local_part, narrow
 from parallel_core.errors import ConfigError, LayoutError
 from parallel_core.grad_owners import owner_of
 from parallel_core.mesh import Mesh, check_mesh
+from parallel_kernels.hardware import capabilities
 
 _DOT_LENGTH = 1 << 18  # A longer fp32 sum loses digits, and how many would depend on the layout.
 
@@ -49,15 +50,19 @@ def global_norm(pieces: Sequence[Tensor], mesh: Mesh, *, copies: Sequence[Tensor
     return all_reduce(total, mesh.world).wait().sqrt()
 
 
+def _by_dot(piece: Tensor) -> bool:
+    """A CPU's dot product is several times faster than its norm, and a GPU takes many norms in one kernel."""
+    return not (capabilities(piece.device).gpu or piece.is_meta)
+
+
 def _sum_of_squares(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
     squares = [torch.zeros((), device=device)]
-    # A CPU's dot product is several times faster than its norm, and a GPU takes many norms in one kernel.
     for piece in pieces:
-        if piece.is_cpu:
+        if _by_dot(piece):
             flat = piece.reshape(-1).to(torch.promote_types(piece.dtype, torch.float32))
             squares += [torch.dot(part, part).to(device) for part in flat.split(_DOT_LENGTH)]
     for wide in (True, False):
-        some = [p for p in pieces if not p.is_cpu and (p.dtype == torch.float64) == wide]
+        some = [p for p in pieces if not _by_dot(p) and (p.dtype == torch.float64) == wide]
         if some:
             norms = torch._foreach_norm(some, 2, dtype=torch.float64 if wide else torch.float32)
             squares.append(torch.stack(norms).double().square().sum())

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel_core import devices
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.manifest import ShardFile
 from parallel_core.dist_checkpointing.progress import Report
@@ -25,6 +26,7 @@ from parallel_core.dist_checkpointing.saving import Save, agree
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.group import Group
 from parallel_core.mesh import Mesh, check_mesh
+from parallel_kernels.hardware import capabilities
 
 _ALIGNMENT = 64
 _HEAD_START = 0.01  # Seconds. On few cores, a busy thread would hold up ranks that are still in save().
@@ -90,19 +92,19 @@ class AsyncSaver:
 
     def _stage(self, pieces: dict[str, Tensor]) -> dict[str, Tensor]:
         sizes = [piece.nbytes + -piece.nbytes % _ALIGNMENT for piece in pieces.values()]
-        gpus = {piece.device for piece in pieces.values() if piece.is_cuda}
+        gpus = {piece.device for piece in pieces.values() if capabilities(piece.device).gpu}
         if sum(sizes) > len(self._memory):
             self._memory = self._memory.new_empty(0)  # Free the old memory first.
             # Plain values change in length, and some slack keeps that from costing a new allocation.
             size = sum(sizes) + (1 << 16)
-            self._memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=bool(gpus))
+            self._memory = devices.host_bytes(size, pinned=bool(gpus))
         staged, offset = {}, 0
         for (key, piece), size in zip(pieces.items(), sizes, strict=True):
             place = self._memory[offset : offset + piece.nbytes].view(piece.dtype).view(piece.shape)
             staged[key] = place.copy_(piece, non_blocking=True)
             offset += size
         for gpu in gpus:
-            torch.cuda.current_stream(gpu).synchronize()
+            devices.synchronize(gpu)
         return staged
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from parallel_core.comm.collectives import all_gather, all_to_all, broadcast
-from parallel_core.comm.host_syncs import host_list
 from parallel_core.comm.values import fail_together
+from parallel_core.devices import host_list
 from parallel_core.group import Group
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from parallel_core import devices
+
 
 @dataclass(frozen=True)
 class PerRank:
@@ -37,13 +39,11 @@ class RandomState(PerRank):
 
 class _GlobalGenerators:
     def state_dict(self) -> dict[str, Any]:
-        gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         host = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
-        return {**host, "torch": torch.get_rng_state(), "gpu": gpu}
+        return {**host, "torch": torch.get_rng_state(), "gpu": devices.gpu_generator_state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
-        if state["gpu"] is not None and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["gpu"])
+        devices.restore_gpu_generator(state["gpu"])

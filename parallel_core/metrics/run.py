@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import resource
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,10 +12,12 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor
 
+from parallel_core import devices
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.errors import CheckpointError, ConfigError, require_positive
 from parallel_core.mesh import Mesh, check_mesh
 from parallel_core.metrics.timers import Stopwatch, Timers
+from parallel_kernels.hardware import capabilities
 
 Figures = dict[str, Any]
 _PHASES = ("train", "validation", "checkpoint")
@@ -35,7 +35,7 @@ class RunMetrics:
         planned_steps: The steps of the whole run, such as `len(loader)`.
         planned_samples: Its samples.
         planned_tokens: Its tokens. By default they are projected from `planned_samples` and the run so far.
-        peak_flops: The FLOP/s of one device, for MFU.
+        peak_flops: The FLOP/s of one device, for MFU. By default the nominal bf16 figure of a known GPU.
         timers: Their report joins the figures, as `timers/<name>/max` and so on.
         sinks: Callables that get each report, on rank 0.
     """
@@ -51,14 +51,15 @@ class RunMetrics:
         timers: Timers | None = None,
         sinks: Iterable[Callable[[Figures], object]] = (),
     ) -> None:
-        self._mesh = check_mesh(mesh or Mesh.single("cuda" if torch.cuda.is_available() else "cpu"))
+        self._mesh = check_mesh(mesh or Mesh.single(devices.default_device()))
         self._planned = {"steps": planned_steps, "samples": planned_samples, "tokens": planned_tokens}
         require_positive(**{f"planned_{name}": n for name, n in self._planned.items() if n is not None})
         if peak_flops is not None and not 0 < peak_flops < math.inf:
             raise ConfigError(f"peak_flops is one device's FLOP/s, such as 989e12, but is {peak_flops!r}.")
         if not isinstance(sinks, Iterable):
             raise ConfigError(f"sinks is a list of callables, but is {sinks!r}. Put it in brackets.")
-        self._peak_flops, self._timers, self._sinks = peak_flops, timers, list(sinks)
+        self._peak_flops = peak_flops or capabilities(self._mesh.device).peak_flops
+        self._timers, self._sinks = timers, list(sinks)
         if wrong := [sink for sink in self._sinks if not callable(sink)]:
             raise ConfigError(f"A sink is a callable, such as JsonLinesSink(path), but one is {wrong[0]!r}.")
         self._watches = {phase: Stopwatch(phase, self._mesh.device) for phase in ("train", "validation")}
@@ -134,7 +135,7 @@ class RunMetrics:
         mine = {
             "phases": phases,
             "elapsed": now - self._since,
-            "memory": _peak_memory(mesh.device),
+            "memory": devices.peak_memory(mesh.device),
             "sums": sums,
         }
         ranks = gather_values(mine | {"work": [totals[name] for name in _WORK]}, mesh.world)
@@ -193,10 +194,3 @@ def _ratio(amount: float, per: float) -> float | None:
 def _plain(value: Any) -> Any:
     value = value.detach() if isinstance(value, Tensor) else value
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _peak_memory(device: torch.device) -> int:
-    """The most that torch has allocated on a GPU, or that this process has had resident on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict, deque
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from parallel_core.comm.values import gather_values
+from parallel_core.devices import Timestamp, default_device
 from parallel_core.errors import ConfigError
 from parallel_core.group import Group, GroupLike
 
@@ -40,7 +40,7 @@ class Stopwatch:
     def __init__(self, name: str, device: torch.device) -> None:
         self._name, self._device = name, device
         self._began: Any = None
-        self._pending: deque[tuple[Any, Any]] = deque()
+        self._pending: deque[tuple[Timestamp, Timestamp]] = deque()
         self._seconds, self._calls = 0.0, 0
 
     def __enter__(self) -> None:
@@ -48,38 +48,27 @@ class Stopwatch:
             raise ConfigError(
                 f"The timer {self._name!r} is already running. Give the inner block another name."
             )
-        self._began = self._now()
+        self._began = Timestamp(self._device)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         began, self._began = self._began, None
         if kind is not None:
             return
         self._calls += 1
-        if self._device.type != "cuda":
-            self._seconds += self._now() - began
-            return
-        self._pending.append((began, self._now()))
-        while self._pending and self._pending[0][1].query():  # Or events would pile up until the next read.
+        self._pending.append((began, Timestamp(self._device)))
+        while self._pending and self._pending[0][1].reached():  # Or events would pile up until the next read.
             self._add_oldest()
 
     def take(self) -> tuple[float, int]:
         """The seconds and the number of the blocks that have ended since the last call. It waits for them."""
         while self._pending:
-            self._pending[0][1].synchronize()
             self._add_oldest()
         result, self._seconds, self._calls = (self._seconds, self._calls), 0.0, 0
         return result
 
     def _add_oldest(self) -> None:
         began, ended = self._pending.popleft()
-        self._seconds += began.elapsed_time(ended) / 1e3
-
-    def _now(self) -> Any:
-        if self._device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+        self._seconds += ended.seconds_since(began)
 
 
 class Timers:
@@ -96,7 +85,7 @@ class Timers:
 
     def __init__(self, *, group: GroupLike, level: int = 0, device: torch.device | str | None = None) -> None:
         self.level, self._group = level, Group.of(group)
-        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._device = torch.device(device or default_device())
         self._watches: dict[str, Stopwatch] = {}
 
     def __call__(self, name: str, *, level: int = 0) -> AbstractContextManager[None]:

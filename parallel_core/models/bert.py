@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from parallel_core import tensor_parallel as tp
 from parallel_core.backends.activation import activate
 from parallel_core.declared import DeclaredModule
+from parallel_core.devices import host_list, on_host, to_device
 from parallel_core.errors import InputError
 from parallel_core.models.config import BertConfig
 from parallel_core.models.output import ModelOutput, amended, predict
@@ -119,8 +120,8 @@ class Bert(StagedModel):
             raise InputError("targets needs a masked-LM head. Make the model with mlm_head=True.")
         if pairs is not None and not self.config.pair_head:
             raise InputError("pair_targets needs a pair head. Make the model with pair_head=True.")
-        if self.config.pooler and any(run.count and not run.length for run in tokens.runs):
-            raise InputError("The pooler reads each sequence's first token, but a sequence is empty.")
+        if self.config.pooler:
+            _require_first_tokens(tokens)
         return _Call(tokens, types, pairs, hidden_states)
 
     def _run_unit(self, index: int, carried: Carried, call: _Call) -> Carried | ModelOutput:
@@ -134,7 +135,7 @@ class Bert(StagedModel):
         tokens, types = call.tokens, torch.zeros_like(call.tokens.ids)
         if call.token_type_ids is not None:
             types = tokens.sequences._per_token(
-                "token_type_ids", call.token_type_ids.to(types.device), types.shape
+                "token_type_ids", call.token_type_ids, types.shape, types.device
             )
             check_ids(types, self.config.token_types, what="token_type_ids")
         positions = learned_positions(tokens, self.config.max_positions)
@@ -159,24 +160,35 @@ class Bert(StagedModel):
             output = amended(output, pair_logits=self.pair_head(output.pooled))
         if call.pair_targets is None or output.pair_logits is None:
             return output
-        loss = cross_entropy(output.pair_logits, call.pair_targets.to(hidden.device), reduction="none")
+        loss = cross_entropy(
+            output.pair_logits, to_device(call.pair_targets, hidden.device), reduction="none"
+        )
         if tokens.targets is None:
             return amended(output, loss_sum=loss.new_zeros(()), aux_loss_sum=loss.sum())
         wanted = F.pad(tokens.targets.flatten() != IGNORED, (0, tokens.filler))
-        counts = torch.cat([batch.sum(1) for batch in tokens.sequences._batches(wanted, tokens.runs)])
+        counts = tokens.sequences._count(wanted, wanted.shape)
         return amended(output, aux_loss_sum=(loss * counts).sum())
 
     def _first_tokens(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         """`[sequences, hidden]` on every rank. Only those rows are sent."""
-        device, group = hidden.device, self._layout.token_group
-        first = torch.cat(
-            [torch.arange(run.count, device=device) * run.length + run.first_token for run in tokens.runs]
+        first, group = (
+            tokens.sequences._bounds(tokens.ids.shape, hidden.device)[:-1],
+            self._layout.token_group,
         )
         if group is None:
             return hidden[first]
         local = first - group.rank * len(hidden)
         foreign = (local < 0) | (local >= len(hidden))
         return tp.sum_partials(hidden[local.masked_fill(foreign, 0)].masked_fill(foreign[:, None], 0), group)
+
+
+def _require_first_tokens(tokens: Tokens) -> None:
+    message = "The pooler reads each sequence's first token, but a sequence is empty."
+    bounds, rows, length, _ = tokens.packing
+    if bounds is not None and not on_host(bounds):
+        torch._assert_async((bounds.diff() > 0).all(), message)
+    elif (rows and not length) or (bounds is not None and 0 in host_list(bounds.diff())):
+        raise InputError(message)
 
 
 class _OutputBias(DeclaredModule):

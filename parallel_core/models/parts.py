@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core import tensor_parallel as tp
+from parallel_core.context_parallel.sequences import Method
 from parallel_core.declared import DeclaredModule
+from parallel_core.devices import on_host
 from parallel_core.dropout import Dropout
 from parallel_core.errors import ConfigError, InputError, LayoutError, require_choice
 from parallel_core.group import Group
@@ -19,8 +21,8 @@ from parallel_core.models.tokens import Tokens
 from parallel_core.randomness import Constant, Normal
 from parallel_core.sharding import Sharding
 from parallel_core.transformer.block import Recompute, local_share, make_norm
-from parallel_core.transformer.split_sequences import Method
 from parallel_kernels.checks import check_ids
+from parallel_kernels.hardware import capabilities
 
 Scores = Literal["auto", "fused", "explicit"]
 
@@ -39,7 +41,8 @@ class Table(DeclaredModule):
             # ONNX drops the callers' checks. Unclamped, an id past the table makes the runtime raise.
             return F.embedding(ids, weight)
         # Thousands of tokens add to a row's gradient, and the CPU's kernel sums them in the table's type.
-        table = weight.float() if weight.is_cpu and weight.element_size() < 4 else weight
+        narrow = weight.element_size() < 4 and not (capabilities(weight.device).gpu or weight.is_meta)
+        table = weight.float() if narrow else weight
         return F.embedding(ids.clamp(0, self.count - 1), table).to(weight.dtype)
 
 
@@ -131,10 +134,11 @@ def dropped(hidden: Tensor, dropout: Dropout, tokens: Tokens) -> Tensor:
 def learned_positions(tokens: Tokens, most: int) -> Tensor:
     """Every token's row in a table of `most` positions."""
     sequences, count = tokens.sequences, tuple(tokens.ids.shape)
-    if sequences.positions is None and tokens.longest > most:
-        raise InputError(
-            f"A sequence has {tokens.longest} tokens, but the model has {most} positions. Cut it."
-        )
+    # Lengths that the host can't read are left to the check of the positions.
+    bounds = sequences._cu_seqlens
+    readable = not sequences._is_split and sequences.positions is None and (bounds is None or on_host(bounds))
+    if readable and (longest := tokens.packing.longest()) > most:
+        raise InputError(f"A sequence has {longest} tokens, but the model has {most} positions. Cut it.")
     positions = sequences._token_positions(count, tokens.ids.device)
     check_ids(positions, most, what="position_ids")
     return positions

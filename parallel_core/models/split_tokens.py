@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from parallel_core.context_parallel.heads import require_heads
+from parallel_core.context_parallel.sequences import SplitSequences
 from parallel_core.errors import LayoutError
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.parts import Parts, learned_positions
 from parallel_core.models.tokens import IGNORED, Tokens
 from parallel_core.transformer.heads import split_heads
-from parallel_core.transformer.split_sequences import SplitSequences
 from parallel_kernels.checks import check_ids
 
 

@@ -170,7 +170,8 @@ class T5(StagedModel):
 
     def _encode(self, layer: int, hidden: Tensor, source: Tokens) -> Tensor:
         if source.sequences.position_bias is None:
-            source.sequences.position_bias = self.encoder_bias(source.longest, source.longest)
+            longest = source.packing.longest()
+            source.sequences.position_bias = self.encoder_bias(longest, longest)
         hidden = self.encoder[str(layer)](hidden, source.sequences)
         if layer < self.config.layers - 1:
             return hidden
@@ -180,11 +181,10 @@ class T5(StagedModel):
         target, sequences = call.target, call.target.sequences
         if sequences.position_bias is None:
             past = 0 if sequences._cache is None else sequences._cache.length
-            sequences.position_bias = self.decoder_bias(
-                target.longest, past + target.longest, first_query=past
-            )
+            longest = target.packing.longest()
+            sequences.position_bias = self.decoder_bias(longest, past + longest, first_query=past)
             if self.config.cross_attention_bias:
-                call.cross_bias = self.cross_bias(target.longest, call.source.longest, first_query=past)
+                call.cross_bias = self.cross_bias(longest, call.source.packing.longest(), first_query=past)
         hidden = carried["hidden"] if layer else self._embed(target, self.decoder_input_dropout)
         memory = Memory(carried["memory"], call.source.sequences, call.cross_bias)
         hidden = self.decoder[str(layer)](hidden, sequences, memory=memory)

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_core.comm.host_syncs import host_list
+from parallel_core.attention import Sequences
+from parallel_core.attention.cache import Cache
+from parallel_core.attention.mask import Packing
+from parallel_core.devices import host_list, on_host, to_device
 from parallel_core.errors import InputError
-from parallel_core.transformer.cache import Cache
-from parallel_core.transformer.sequences import Run, Sequences
 
 IGNORED = -100
 
@@ -63,9 +64,8 @@ class Tokens:
             raise InputError("log_probs=True gives the log-probabilities of targets. Pass targets too.")
         self.shape = (input_ids.shape[0], input_ids.shape[1])
         self.filler = -input_ids.numel() % shards
-        non_blocking = device.type != "cpu"  # Towards the host, such a copy could be read before it ends.
-        self.ids = F.pad(input_ids.to(device, non_blocking=non_blocking).flatten(), (0, self.filler))
-        self.targets = None if targets is None else targets.to(device, non_blocking=non_blocking)
+        self.ids = F.pad(to_device(input_ids, device).flatten(), (0, self.filler))
+        self.targets = None if targets is None else to_device(targets, device)
         self.log_probs = log_probs
         if (
             attention_mask is not None
@@ -86,20 +86,17 @@ class Tokens:
             positions=position_ids,
             sample_ids=sample_ids,
         )
+        self.sequences._padding_unread = (
+            not dense and _decoding is None and _ignores_padding(targets, attention_mask)
+        )
         self.last = None
         if _decoding is not None:
             self.last = _decoding.last
             self.sequences._cache, self.sequences._prompt_lengths = _decoding.cache, _decoding.prompt_lengths
 
     @property
-    def runs(self) -> list[Run]:
-        return self.sequences._runs(self.ids.shape)
-
-    @property
-    def longest(self) -> int:
-        """The length of the longest row or packed document."""
-        lengths = [run.length for run in self.runs]
-        return lengths[0] if len(lengths) == 1 else max(lengths)
+    def packing(self) -> Packing:
+        return self.sequences._packing(self.ids.shape)
 
     def flatten(self, x: Tensor, fill: int) -> Tensor:
         """`[batch, seq]` as `[tokens]`, with `fill` in the filler."""
@@ -111,6 +108,17 @@ class Tokens:
 
 
 def _hides_nothing(mask: Tensor) -> bool:
-    """Any mask rules out the fastest attention kernel. One on the host can be looked at with no stall."""
-    readable = mask.is_cpu and type(mask) is Tensor and not torch.compiler.is_compiling()
-    return readable and host_list((mask == 1).all())
+    """One on the host can be looked at with no stall. Without it, layers with experts have less to do too."""
+    return on_host(mask) and host_list((mask == 1).all())
+
+
+def _ignores_padding(targets: Tensor | None, mask: Tensor | None) -> bool:
+    """Whether the host can tell that the result is a loss, to which no output at padding adds."""
+    if (
+        targets is None
+        or mask is None
+        or mask.shape != targets.shape
+        or not (on_host(targets) and on_host(mask))
+    ):
+        return False
+    return host_list(((mask != 0) | (targets == IGNORED)).all())

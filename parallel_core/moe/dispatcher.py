@@ -14,6 +14,7 @@ from torch import Tensor
 import parallel_kernels as kernels
 from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.row_exchange import RowExchange
+from parallel_core.devices import to_device
 from parallel_core.errors import ConfigError, InputError, require_positive
 from parallel_core.group import Group, GroupLike
 from parallel_core.moe.placement import by_expert, place
@@ -219,7 +220,7 @@ class TokenDispatcher:
             ids, local = ids.detach().long() - self.local_experts.start, len(self.local_experts)
             return place(ids, (ids >= 0) & (ids < local), local).slots, weights
         if min(traffic.blocks.shape) > 1:
-            return by_expert(traffic.blocks.to(rows.device), rows.shape[0]), None
+            return by_expert(to_device(traffic.blocks, rows.device), rows.shape[0]), None
         return None, None
 
     def combine(self, expert_rows: Tensor, weights: Tensor, route: TokenRoute) -> Tensor:
@@ -280,7 +281,7 @@ class TokenDispatcher:
         train = [flag and torch.is_grad_enabled() for flag in flags]
         notes = torch.tensor([*tokens.shape, _FLOATS.index(tokens.dtype), *train], device="cpu")
         stray = kept.new_zeros(()) if stray is None else stray
-        table = self._from_all(torch.cat([kept, stray[None], notes.to(kept.device, non_blocking=True)]))
+        table = self._from_all(torch.cat([kept, stray[None], to_device(notes, kept.device)]))
         blocks = table[:, self.local_experts.start : self.local_experts.stop]
         parts = [kept, blocks.sum(0), blocks.sum(1), *table[:, self.num_experts :].unbind(1)]
         read = iter(torch.cat(parts).tolist())

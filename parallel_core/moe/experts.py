@@ -15,14 +15,15 @@ from parallel_core.backends.activation import Activation, activate, inner_unit
 from parallel_core.backends.grouped_matmul import Segments
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.backends.native import Served
-from parallel_core.comm.host_syncs import host_list
 from parallel_core.declared import DeclaredModule
+from parallel_core.devices import host_list
 from parallel_core.errors import InputError, require_choice, require_positive
 from parallel_core.group import Group, GroupLike
 from parallel_core.partition import split_ranges
 from parallel_core.randomness import Constant, Init, Uniform
 from parallel_core.sharding import Sharding, box_along
 from parallel_core.weight_grads import Route
+from parallel_kernels.hardware import capabilities
 
 # From here up, a CPU keeps each expert's inner activations in a tensor of their own. The allocator reuses small
 # blocks, but maps a large one afresh each time, and its page faults cost more than the activation does.
@@ -138,7 +139,7 @@ class Experts(DeclaredModule, Served):
             )
         segments, function = Segments(sizes, rows.device), partial(activate, self.activation, self.gated)
         large = rows.shape[0] * self.up_weight.shape[1] * dtype.itemsize >= _APART_BYTES
-        apart = large and rows.is_cpu and not self.selective
+        apart = large and not (capabilities(rows.device).gpu or rows.is_meta) and not self.selective
         widened = _GroupedLinear.apply(self.up_weight, self.up_bias, segments, True, apart, rows.to(dtype))
         inner = [function(piece) for piece in widened]
         with recompute.rebuilt(self.selective, inner[0], function, widened[0]):

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 
-import torch
 from torch import Tensor
 
+from parallel_core import devices
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import CommError
 from parallel_core.grad_owners import release_grads
@@ -91,7 +91,7 @@ def _fail(error: Exception, rank: int, where: str, rest: Iterator[Action | Step]
 
     def wind_down() -> None:
         try:
-            with torch.cuda.device(mail.device) if mail.device.type == "cuda" else nullcontext():
+            with devices.made_current(mail.device):
                 for step in rest:
                     if isinstance(step, Step):
                         _communicate(step, passes)

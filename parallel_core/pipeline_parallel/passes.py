@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from parallel_core.backends.matmul import no_autocast
+from parallel_core.devices import to_device
 from parallel_core.errors import InputError
 from parallel_core.grad_owners import owner_of
 from parallel_core.pipeline_parallel import boundary
@@ -112,7 +113,7 @@ class Passes:
         layout, tensors = boundary.flatten(output, training=self.scale is not None)
         if place in mail.layouts:
             layout, tensors = mail.layouts[place], boundary.meet_claim(mail.layouts[place], layout, tensors)
-        tensors = [tensor.to(mail.device, non_blocking=mail.device.type != "cpu") for tensor in tensors]
+        tensors = [to_device(tensor, mail.device) for tensor in tensors]
         if self.headers and stage + 1 not in self.stages:
             mail.headers_to_send[place] = boundary.write_header(layout)
         mail.layouts[place], mail.tensors[True, stage, index] = layout, [t.detach() for t in tensors]
@@ -136,7 +137,7 @@ class Passes:
                 )
             if not isinstance(value, Tensor):
                 value = torch.full((), value, device=self.mailbox.device)
-            value = _widen(value.detach()).to(self.mailbox.device)
+            value = to_device(_widen(value.detach()), self.mailbox.device)
             total = self._sums.get(name)
             if total is not None and total.shape != value.shape:
                 raise InputError(

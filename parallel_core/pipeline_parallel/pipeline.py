@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from parallel_core import devices
 from parallel_core.comm.collectives import broadcast as broadcast_tensor
 from parallel_core.comm.point_to_point import warm_up
 from parallel_core.errors import ConfigError, InputError
@@ -243,7 +244,7 @@ class Pipeline(nn.Module):
         if tensor is not None:
             return tensor.device
         on_gpus = "nccl" in self.group._backends.values()
-        return torch.device("cuda", torch.cuda.current_device()) if on_gpus else torch.device("cpu")
+        return devices.default_device() if on_gpus else devices.HOST
 
 
 @lru_cache(maxsize=16)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from parallel_core.comm.values import fail_together, gather_values
+from parallel_core.devices import Timestamp, synchronize
 from parallel_core.errors import ConfigError
 from parallel_core.group import Group
 from parallel_core.pipeline_parallel.program import Step
@@ -26,11 +26,11 @@ class Recording:
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group, self._device = group, device
-        self._marks: list[tuple[Action | Step, Any, Any]] = []
+        self._marks: list[tuple[Action | Step, Timestamp, Timestamp]] = []
         self._rows: list[list[Any]] = []
-        self._synchronize()
+        synchronize(device)
         gather_values(None, group)  # Clocks differ between hosts, so each rank counts from this meeting.
-        self._origin = self._now()
+        self._origin = Timestamp(self._device)
 
     def costs(self) -> dict[str, list[float]]:
         """Each rank's median seconds for `forward`, `input_grad` and `weight_grad`, as `simulate` takes them.
@@ -65,16 +65,15 @@ class Recording:
     @contextmanager
     def _span(self, step: Action | Step) -> Iterator[None]:
         """Time one step of a program."""
-        start = self._now()
+        start = Timestamp(self._device)
         yield
-        self._marks.append((step, start, self._now()))
+        self._marks.append((step, start, Timestamp(self._device)))
 
     def _close(self) -> None:
         """Collective. Share the times among the ranks."""
-        self._synchronize()
         row = []
         for step, start, end in self._marks:
-            times = self._between(self._origin, start), self._between(start, end)
+            times = start.seconds_since(self._origin), end.seconds_since(start)
             if isinstance(step, Action):
                 row.append([str(step), step.kind, step.stage, *times])
             else:
@@ -85,17 +84,3 @@ class Recording:
         if not self._rows:
             raise ConfigError("The recording is still open. Read it after the `with` block.")
         return self._rows
-
-    def _synchronize(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-
-    def _now(self) -> Any:
-        if self._device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    def _between(self, start: Any, end: Any) -> float:
-        return start.elapsed_time(end) / 1e3 if self._device.type == "cuda" else end - start

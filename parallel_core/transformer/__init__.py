@@ -1,11 +1,11 @@
 """Attention, MLP and block, built from the tensor-parallel layers."""
 
+from parallel_core.attention import Memory, Sequences
+from parallel_core.context_parallel.sequences import SplitSequences
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.block import Block
 from parallel_core.transformer.mlp import MLP
 from parallel_core.transformer.relative_bias import RelativeBias
 from parallel_core.transformer.rotary import Rotary
-from parallel_core.transformer.sequences import Memory, Sequences
-from parallel_core.transformer.split_sequences import SplitSequences
 
 __all__ = ["MLP", "Attention", "Block", "Memory", "RelativeBias", "Rotary", "Sequences", "SplitSequences"]

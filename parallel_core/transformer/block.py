@@ -10,15 +10,14 @@ from torch import Tensor, nn
 
 from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
+from parallel_core.attention import Memory, Sequences
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.dropout import Dropout
 from parallel_core.errors import ConfigError, InputError, require_choice
 from parallel_core.group import Group
 from parallel_core.moe import Experts, MoE, MoEOutput
-from parallel_core.transformer import plain
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.mlp import MLP, is_untouched
-from parallel_core.transformer.sequences import Memory, Sequences
 
 Recompute: TypeAlias = Literal["none", "selective", "full"]
 _NORMS = {"layer": tp.SequenceParallelLayerNorm, "rms": tp.SequenceParallelRMSNorm}
@@ -68,8 +67,8 @@ class Block(nn.Module):
         norm: `"layer"` or `"rms"`.
         norm_eps: The norms' epsilon.
         dropout: The probability of dropping an element of a branch, before it joins the residual.
-        recompute: What backward computes again in place of keeping it. `"selective"`: the norms' outputs, the
-            activation's output and any explicit attention scores, but no linear. `"full"`: all but the
+        recompute: What backward computes again in place of keeping it. `"selective"`: the norms' outputs and the
+            activation's output, but no linear. `"full"`: all but the
             input. Gradients and dropout masks are the same in every mode. It can be changed at any time.
     """
 
@@ -121,7 +120,7 @@ class Block(nn.Module):
         require_choice("recompute", mode, get_args(Recompute))
         self._recompute = mode
         for part in self.modules():
-            if isinstance(part, Attention | MLP | Experts):
+            if isinstance(part, MLP | Experts):
                 part.selective = mode == "selective"
 
     def forward(
@@ -133,8 +132,6 @@ class Block(nn.Module):
         if memory is None and self.cross_attention is not None:
             raise InputError("This block has cross attention, so it needs a memory.")
         sequences, keys = sequences or Sequences(), None
-        if not self.training and plain.serves(self, x, sequences, memory):
-            return plain.run(self, x, sequences, memory)
         if self.training and any(isinstance(part, Dropout) and part._active for part in self.modules()):
             site = self.attention_dropout
             keys = sequences._keys_for(site, whole_tokens(x, site), x.device)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core.attention import Sequences
 from parallel_core.errors import ConfigError, require_choice, require_positive
-from parallel_core.transformer.sequences import Sequences
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,16 @@ class Rotary:
     def _turn(
         self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, training: bool
     ) -> tuple[Tensor, ...]:
-        """Rotate `[..., heads, head_dim]` queries and keys. `v` passes through, to lie beside them."""
+        """Rotate `[..., heads, head_dim]` queries and keys. `v` passes through, to lie beside them if it can."""
         tokens, width = tuple(q.shape[:-2]), q.shape[-1]
         cos, sin, gain = sequences._remember(
             (self, training, width, tokens, q.dtype, q.device),
             lambda: self._angles(sequences, tokens, width, q, training=training),
         )
-        q, k, v = kernels.rope(q, k, v, cos, sin)
+        if v.shape == k.shape:
+            q, k, v = kernels.rope(q, k, v, cos, sin)
+        else:
+            q, k, _ = kernels.rope(q, k, k.detach(), cos, sin)
         return q if gain is None else (q * gain[..., None, None]).to(q.dtype), k, v
 
     def _angles(

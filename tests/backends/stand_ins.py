@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 
 from parallel_core.backends import packages
+from tests.harness.cards import record_of
 
 
 class Format(enum.Enum):
@@ -105,35 +106,36 @@ def _rmsnorm_bwd(grad, x, scale, weight, *_):
 
 def _attention(formats):
     def build(
-        heads, width, *, num_gqa_groups, attention_dropout, attn_mask_type, attention_type, softmax_scale
+        heads, width, *, num_gqa_groups, attention_dropout, attn_mask_type, window_size, softmax_scale, **_
     ):
+        assert ("causal" in attn_mask_type) == (window_size[1] == 0), (
+            "it would overrule the window, with a warning"
+        )
+
         def attend(q, k, v, *, qkv_format, **packed):
             formats.append(qkv_format)
             for x in (q, k, v):  # cuDNN is given a pointer and a shape.
                 assert (x.storage_offset(), x.stride()) == (0, torch.empty(x.shape).stride())
-            if qkv_format != "thd":
-                return batched(q, k, v, qkv_format, attn_mask_type)
-            lengths = packed["cu_seqlens_q"].diff().tolist()
-            assert packed["cu_seqlens_q"].dtype == torch.int32
-            assert packed["max_seqlen_q"] == max(lengths)
-            mask = {"padding": "no_mask", "padding_causal": "causal"}[attn_mask_type]
-            documents = zip(*(x[None].split(lengths, 1) for x in (q, k, v)), strict=True)
-            return torch.cat([batched(*each, "bshd", mask)[0] for each in documents])
+            assert ("padding" in attn_mask_type) == (qkv_format == "thd")
+            if qkv_format == "bshd":
+                return batched(q, k, v)
+            sides = []
+            for x, side in zip((q, k, v), ("q", "kv", "kv"), strict=True):
+                offsets = packed[f"cu_seqlens_{side}"]
+                assert offsets.dtype == torch.int32
+                assert 0 < offsets.diff().min() <= offsets.diff().max() <= packed[f"max_seqlen_{side}"]
+                sides.append(x[None].split(offsets.diff().tolist(), 1))
+            return torch.cat([batched(*document)[0] for document in zip(*sides, strict=True)])
 
-        def batched(q, k, v, qkv_format, attn_mask_type):
+        def batched(q, k, v):
             assert (q.shape[2:], k.shape[2:]) == ((heads, width), (num_gqa_groups, width))
-            q, k, v = (torch.einsum(f"{qkv_format}->bhsd", x) for x in (q, k, v))
+            ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None]
+            left, right = (torch.inf if side < 0 else side for side in window_size)
+            operands = *(x.transpose(1, 2) for x in (q, k, v)), (ahead >= -left) & (ahead <= right)
             out = F.scaled_dot_product_attention(
-                q,
-                k,
-                v,
-                None,
-                attention_dropout,
-                attn_mask_type == "causal",
-                scale=softmax_scale,
-                enable_gqa=True,
+                *operands, attention_dropout, scale=softmax_scale, enable_gqa=True
             )
-            return torch.einsum(f"bhsd->{qkv_format}", out).flatten(-2)
+            return out.transpose(1, 2).flatten(-2)
 
         return attend
 
@@ -211,4 +213,4 @@ def install_apex(monkeypatch):
 def _install(monkeypatch, modules):
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
-    monkeypatch.setattr(packages, "on_gpu", lambda x: True)
+    monkeypatch.setattr(packages, "capabilities", lambda device: record_of("H100"))

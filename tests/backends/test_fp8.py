@@ -3,7 +3,6 @@
 import pydoc_data.topics
 import warnings
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ from parallel_core.backends import fp8
 from parallel_core.data_parallel import DistributedOptimizer
 from parallel_core.weight_grads import WeightGradQueue
 from tests.backends.small import GPT, LLAMA, backward, distance, grads
+from tests.harness.cards import pretending
 from tests.harness.compare import assert_relative
 
 
@@ -129,18 +129,15 @@ def test_routed_experts_stay_native_and_are_reported():
     assert found["layers.0.mlp.shared.up"].startswith("fp8")
 
 
-def test_formats_follow_the_gpu(monkeypatch):
-    """The GPUs' properties are made up."""
+def test_formats_follow_the_gpu():
+    def formats(card):
+        with pretending(card):
+            return fp8.formats(torch.device("cpu"))
 
-    def formats(hip, **properties):
-        monkeypatch.setattr(torch.version, "hip", hip)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(**properties))
-        return fp8.formats(torch.device("cuda"))
-
-    assert formats("7", gcnArchName="gfx942:sramecc+") == (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-    assert formats(None, major=9, minor=0) == (torch.float8_e4m3fn, torch.float8_e5m2)
-    with pytest.raises(pc.ConfigError, match="A100 has no FP8"):
-        formats(None, major=8, minor=0, name="A100")
+    assert formats("MI300") == (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+    assert formats("H100") == (torch.float8_e4m3fn, torch.float8_e5m2)
+    with pytest.raises(pc.ConfigError, match=r"A100.* has no FP8"):
+        formats("A100")
 
 
 def test_bad_choices_are_named():

@@ -15,9 +15,12 @@ import parallel_core as pc
 from parallel_core import backends, models, transformer
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core import tensor_parallel as tp
+from parallel_core.attention import attention
 from parallel_core.data_parallel import DistributedOptimizer
+from tests.attention.cases import assert_close, every_case
 from tests.backends import stand_ins
 from tests.backends.small import GPT, LLAMA, backward, distance, grads
+from tests.harness.cards import pretending
 
 RECIPES = ["Float8CurrentScaling", "DelayedScaling"]
 
@@ -101,15 +104,15 @@ def test_scaling_state_is_saved_and_a_checkpoint_moves_between_back_ends(te, mes
 @pytest.mark.parametrize("causal", [True, False])
 def test_packed_documents_give_the_native_results(te, causal):
     placed = {"device": te.device, "dtype": torch.bfloat16}
-    attention = transformer.Attention(64, 4, kv_heads=2, causal=causal, group=None, **placed)
+    layer = transformer.Attention(64, 4, kv_heads=2, causal=causal, group=None, **placed)
     x = torch.randn(15, 64, **placed, requires_grad=True)
 
     def results():
-        out = attention(x, transformer.Sequences(layout="thd", cu_seqlens=[0, 3, 6, 13, 15]))
+        out = layer(x, transformer.Sequences(layout="thd", cu_seqlens=[0, 3, 6, 13, 15]))
         return {"output": out, "gradient": torch.autograd.grad(out.square().sum(), x)[0]}
 
     native = results()
-    backends.use(attention, "transformer_engine")
+    backends.use(layer, "transformer_engine")
     assert distance(results(), native) < 0.02
 
 
@@ -123,10 +126,25 @@ def test_generation_reads_the_cache_rightly(te):
 
 @pytest.mark.world(2)
 def test_ranks_that_are_seeded_alike_drop_different_attention_weights(te, mesh):
-    attention = transformer.Attention(32, 2, group=None, dropout=0.5, scores="fused", device=te.device)
-    backends.use(attention, "transformer_engine")
-    first, second = tp.gather_tokens(attention(torch.randn(1, 8, 32, device=te.device)), mesh.tp)
+    placed = {"device": te.device, "dtype": torch.bfloat16}
+    layer = transformer.Attention(32, 2, group=None, dropout=0.5, **placed)
+    backends.use(layer, "transformer_engine")
+    with pretending("H100" if te.device == "cpu" else "cpu") as card:
+        first, second = tp.gather_tokens(layer(torch.randn(1, 8, 32, **placed)), mesh.tp)
     assert not torch.allclose(first, second)
+    assert card is None or not card.calls
+
+
+def test_on_a_stand_in_every_option_is_passed_on_or_kept_from_it(monkeypatch):
+    calls = stand_ins.install_transformer_engine(monkeypatch)
+    backend = backends.TransformerEngine()
+    for case in [*every_case(["none"]), *list(every_case())[::11]]:
+        q, k, v, upstream, sinks, bias = operands = case.operands(torch.bfloat16)
+        inputs = [x.requires_grad_() for x in (q, k, v, sinks, bias) if x is not None]
+        out = attention(q, k, v, case.sequences(bias), **case.options(sinks), _backend=backend)
+        found = [out, *torch.autograd.grad(out, inputs, upstream)]
+        assert_close(found, case.expected(*operands), torch.bfloat16, case)
+    assert len(calls.formats) >= 8
 
 
 def test_on_a_stand_in_the_recipe_chooses_each_accumulator(monkeypatch):
@@ -147,13 +165,23 @@ def test_a_compiled_layer_runs_it_eagerly(te):
 
 def test_on_a_stand_in_each_call_has_its_format_and_fp8_has_its_recompute(monkeypatch):
     calls = stand_ins.install_transformer_engine(monkeypatch)
-    attention, x = transformer.Attention(32, 4, group=None), torch.randn(3, 5, 32)
-    layouts = [transformer.Sequences(layout=layout) for layout in ("bshd", "sbhd", "bshd")]
-    expected = [attention(x, sequences) for sequences in layouts]
-    backends.use(attention, "transformer_engine")
-    torch.testing.assert_close([attention(x, sequences) for sequences in layouts], expected)
-    attention.bfloat16()(x[0].bfloat16(), transformer.Sequences(layout="thd", cu_seqlens=[0, 2, 5]))
-    assert calls.formats == ["bshd", "sbhd", "bshd", "thd"]
+    layer, x = transformer.Attention(32, 4, group=None).bfloat16(), torch.randn(2, 512, 32).bfloat16()
+    cross = transformer.Attention(32, 4, cross=True, group=None).bfloat16()
+    memory = transformer.Memory(x[:, :7], transformer.Sequences())
+
+    def results():
+        return [
+            layer(x),
+            layer(x[:, :5]),
+            torch.compile(layer, backend="eager")(x[:, :5]),
+            cross(x, memory=memory),
+        ]
+
+    expected = results()
+    backends.use(torch.nn.ModuleList([layer, cross]), "transformer_engine")
+    torch.testing.assert_close(results(), expected, atol=0.01, rtol=0.02)
+    layer.float()(x.float())
+    assert calls.formats == ["bshd", "thd", "thd", "thd"]
     for recipe, count in ((None, 0), (stand_ins.DelayedScaling(), 1)):
         backward(models.build(GPT, backend=backends.TransformerEngine(recipe=recipe), recompute="full"))
         assert len(calls.checkpoints) == count

@@ -1,6 +1,8 @@
 """The harness's arithmetic, on contenders that state their own times."""
 
+import json
 import os
+import re
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from benchmarks.memory import peak_bytes
 from benchmarks.summary import summarize
 from benchmarks.worker import start_worker
 from benchmarks.workloads import require_same
+from tests.harness.launch import ROOT
 
 
 def taking(*seconds):
@@ -149,7 +152,7 @@ def test_workers_form_a_job_of_their_own_and_may_fail(command_line, tmp_path, mo
             assert peer(lambda: worker.call("crash")).note == "failed: its process has ended"
 
 
-def test_gpu_check_goes_on_after_a_stage_fails_or_overruns():
+def test_gpu_check_goes_on_after_a_stage_fails_or_overruns(tmp_path):
     stages = [
         gpu_check.Stage("slow", ("-c", "import time; time.sleep(60)"), 1),
         gpu_check.Stage("broken", ("-c", "raise SystemExit(3)"), 50),
@@ -157,9 +160,21 @@ def test_gpu_check_goes_on_after_a_stage_fails_or_overruns():
             "told its time", ("-c", "import sys; sys.exit('--seconds=' not in sys.argv[1])"), 49, True
         ),
     ]
-    slow, broken, last = gpu_check.run_stages(stages, 30).values()
+    slow, broken, last = gpu_check.run_stages(stages, 30, tmp_path).values()
     assert slow.startswith("stopped after")
     assert (broken, last) == ("failed with status 3", "passed")
+    assert list(json.loads((tmp_path / "outcomes.json").read_text()).values()) == [slow, broken, last]
+    assert len(list(tmp_path.glob("*.log"))) == 3
+
+
+def test_gpu_check_runs_every_example_that_needs_no_download():
+    commands = " ".join(" ".join(stage.arguments) for stage in gpu_check.stages(1, "scratch"))
+    scripts = {path.name for path in ROOT.glob("examples/*.py")} - {
+        "corpus.py",
+        "pretraining.py",
+        "prefix_lm.py",
+    }
+    assert set(re.findall(r"examples/(\S+)", commands)) == scripts
 
 
 def test_gpu_check_says_when_there_is_no_gpu(monkeypatch):

@@ -3,14 +3,13 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import parallel_core as pc
 from parallel_core import comm
 from parallel_core import context_parallel as cp
+from parallel_core.attention.kernels.cpu import Cpu
 from parallel_core.comm.tracing import Event, record
 from parallel_core.comm.values import gather_values
-from parallel_core.context_parallel import explicit, flash
 from tests.harness.compare import assert_exact, assert_relative, saved_bytes
 
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))
@@ -111,17 +110,6 @@ def test_scores_far_apart_merge_without_overflow(group):
     compare(cp.ring_attention, group, [21], gain=512)
 
 
-@pytest.mark.world(1, 3)
-def test_the_fallback_gives_the_same(group, monkeypatch):
-    monkeypatch.setattr(explicit, "_SCORES", 100)
-    monkeypatch.delattr(flash._Cpu, "forward")
-    with sdpa_kernel(SDPBackend.MATH):
-        for options in masks([19, 7, 7]):
-            compare(cp.ring_attention, group, [19, 7, 7], **options)
-    monkeypatch.setattr(flash._Cpu, "name", "removed_from_torch")
-    compare(cp.ring_attention, group, [9])
-
-
 @pytest.mark.world(4)
 @both_forms
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -185,19 +173,19 @@ def test_bytes_sent_match_the_formula_and_nothing_stalls(group, form, kv_heads):
 @pytest.fixture
 def work(monkeypatch):
     """Counts the scores that the kernel is asked for, and marks its calls in any open trace."""
-    scores, find = Counter(), flash._operator
+    scores = Counter()
 
-    def spy(name):
-        def call(*args, **options):
-            q, k = args[1:3] if name.endswith("backward") else args[:2]
-            causal = args[-1]
-            scores[name] += len(q) * q.shape[2] * ((k.shape[2] + 1) / 2 if causal else k.shape[2])
+    def spy(name, original):
+        def call(kernel, *args):
+            (q, k), mask = args[0][1:3] if name == "differentiate" else args[:2], args[-2]
+            scores[name] += len(q) * q.shape[2] * ((k.shape[2] + 1) / 2 if mask.causal else k.shape[2])
             record(Event("kernel", -1))
-            return find(name)(*args, **options)
+            return original(kernel, *args)
 
         return call
 
-    monkeypatch.setattr(flash, "_operator", spy)
+    for name in ("attend", "differentiate"):
+        monkeypatch.setattr(Cpu, name, spy(name, getattr(Cpu, name)))
     return scores
 
 
@@ -227,7 +215,7 @@ def test_every_transfer_of_the_ring_is_in_flight_during_a_kernel(group, work):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"q": torch.zeros(5, 4, 8)}, r"must be \[6, heads"),
+        ({"q": torch.zeros(5, 4, 8)}, "each rank holds 6"),
         ({"q": torch.zeros(6, 3, 8)}, "divides the number of query heads"),
         ({"v": torch.zeros(6, 2, 8).double()}, "one floating type"),
         ({"padding_mask": torch.ones(3).bool()}, "do not shard it"),
@@ -249,18 +237,6 @@ def test_all_to_all_needs_a_head_for_each_rank(group):
         cp.all_to_all_attention(*operands(split, 1, 1), split)
 
 
-@pytest.mark.parametrize(("kernel", "masked"), [(flash._Flash(), False), (flash._Efficient(), True)])
-def test_the_cuda_calls_fit_torchs_schemas(kernel, masked):
-    q, k, v = (
-        torch.empty(2, *shape, 16, dtype=torch.bfloat16, device="meta")
-        for shape in [(6, 37), (2, 21), (2, 21)]
-    )
-    bias = q.new_empty(2, 1, 1, 21) if masked else None
-    out, lse = kernel.forward(q, k, v, bias, False, 0.25)
-    grads = kernel.backward(out, (q, k, v, out, lse), bias, False, 0.25)
-    assert [x.shape for x in (out, lse, *grads)] == [q.shape, q.shape[:3], q.shape, k.shape, v.shape]
-
-
 @pytest.mark.gpu
 @pytest.mark.world(1, 2)
 @both_forms
@@ -274,10 +250,3 @@ def test_gpu_kernels_equal_float64_on_the_cpu(make_mesh, form, dtype, tolerance)
     group, lengths = make_mesh(cp=WORLD, device="cuda").cp, [301, 67, 67, 1, 18]
     for options in masks(lengths):
         compare(form, group, lengths, width=64, dtype=dtype, device="cuda", check=check, **options)
-
-
-@pytest.mark.gpu
-def test_a_gpu_gets_the_fused_kernels():
-    q, k = (torch.empty(1, heads, 64, 64, dtype=torch.bfloat16, device="cuda") for heads in (4, 2))
-    assert isinstance(flash.choose(q, k, k, False, True), flash._Flash)
-    assert isinstance(flash.choose(q, k, k, True, True), flash._Efficient)

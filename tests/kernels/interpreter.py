@@ -28,6 +28,7 @@ import parallel_kernels._triton.fp8
 import parallel_kernels._triton.losses
 import parallel_kernels._triton.norms
 import parallel_kernels._triton.permutation
+import parallel_kernels._triton.probe
 import parallel_kernels._triton.rotary  # noqa: F401
 
 _truncating_cast = interpreter.InterpreterBuilder.cast_impl

@@ -14,6 +14,8 @@ import pytest
 import torch
 
 import parallel_kernels as kernels
+from parallel_kernels.hardware import assume
+from tests.harness.cards import record_of
 from tests.kernels.cases import CASES, as_tuple
 
 triton = pytest.importorskip("triton")
@@ -22,15 +24,14 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource, make_backend  # noqa: E402
 from triton.runtime.jit import JITFunction, create_function_from_signature  # noqa: E402
 
-from parallel_kernels._triton.launch import Device  # noqa: E402
-
 # The target, the device as the launchers see it, and the shared memory that one program may use.
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), Device(32, 108, 164 * 1024), 163 * 1024),
-    "sm_90": (GPUTarget("cuda", 90, 32), Device(32, 132, 228 * 1024), 227 * 1024),
-    "sm_100": (GPUTarget("cuda", 100, 32), Device(32, 148, 228 * 1024), 227 * 1024),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Device(64, 304, 0), 64 * 1024),
+    "sm_80": (GPUTarget("cuda", 80, 32), record_of("A100"), 163 * 1024),
+    "sm_90": (GPUTarget("cuda", 90, 32), record_of("H100"), 227 * 1024),
+    "sm_100": (GPUTarget("cuda", 100, 32), record_of("B200"), 227 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), record_of("MI300"), 64 * 1024),
 }
+WIDE_LOAD = r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\.global.*0x10"
 WIDTHS = [768, 1024, 2048, 4096, 5120, 8192, 16_384]
 if os.environ.get("KERNEL_MATRIX") == "full":
     MATRIX = [(target, width, "bfloat16") for target in TARGETS for width in [*WIDTHS, 32_768]]
@@ -57,7 +58,8 @@ def compiling(name):
     with (
         kernels.use_backend("triton"),
         mock.patch.object(JITFunction, "run", run),
-        mock.patch("parallel_kernels._triton.launch.describe", return_value=device),
+        assume(device),
+        mock.patch.object(torch.cuda, "current_device", lambda: -1),
     ):
         yield compiled
 
@@ -89,11 +91,22 @@ def test_compiles_at_its_real_settings(case, target, width, dtype, tmp_path):
         if target == "sm_90":
             assert spilled_bytes(kernel, tmp_path) == 0, kernel.name
             ptx = kernel.asm["ptx"]
-            wide = re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\.global.*0x10", ptx)
-            assert wide, kernel.name
-            # The one narrow load allowed is that of the target's logit.
+            assert re.search(WIDE_LOAD, ptx), kernel.name
+            # The narrow loads allowed are those of the target's logit and of the last few logits of a row.
             narrow = re.findall(r"ld\.global\.b16", ptx)
-            assert len(narrow) <= (kernel.name == "_logits_statistics"), kernel.name
+            assert len(narrow) <= 2 * (kernel.name == "_logits_statistics"), kernel.name
+
+
+def test_a_vocabulary_of_50257_gets_wide_loads_and_stores():
+    with compiling("sm_90") as compiled:
+        hidden, weight = (torch.empty(n, 768, dtype=torch.bfloat16, device="meta") for n in (64, 50_257))
+        targets = torch.empty(64, dtype=torch.int64, device="meta")
+        kernels.linear_cross_entropy(hidden.requires_grad_(), weight, targets).backward()
+    ptx = {kernel.name: kernel.asm["ptx"] for kernel in compiled}
+    for name in ("_logits_statistics", "_logits_gradient"):
+        assert re.search(WIDE_LOAD, ptx[name]), name
+        assert len(re.findall(r"ld\.global\.b16", ptx[name])) <= 2, name
+    assert re.search(r"st\.global\.v4", ptx["_logits_gradient"])
 
 
 def _rare_options(x):

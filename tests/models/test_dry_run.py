@@ -12,7 +12,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import parallel_core as pc
@@ -226,7 +225,6 @@ def test_the_bubble_follows_the_schedule_and_the_cut():
 
 
 def process_state():
-    q = torch.empty(1, 1, 4, 8, device="meta", requires_grad=True)
     return {
         "random": torch.get_rng_state().tolist(),
         "threads": threading.active_count(),
@@ -234,7 +232,6 @@ def process_state():
         "started": dist.is_initialized(),
         "hook": sys.excepthook,
         "mode": torch.utils._python_dispatch.is_in_torch_dispatch_mode(),
-        "attention": F.scaled_dot_product_attention(q, q, q).grad_fn.name(),
     }
 
 

@@ -193,11 +193,16 @@ def test_a_changed_layer_takes_part_in_generation(change):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_unchanged_layers_on_one_rank_skip_what_only_training_needs(monkeypatch, name):
-    model = build(CONFIGS[name])
-    for block in (model.decoder if name == "t5" else model.layers).values():
-        monkeypatch.setattr(block, "_layer", lambda *_: pytest.fail("took the slow path"))
+def test_every_pass_goes_through_the_layers_that_train(monkeypatch, name):
+    model, calls, attend = build(CONFIGS[name]), [], pc.transformer.attention.attention
+    monkeypatch.setattr(
+        pc.transformer.attention, "attention", lambda *a, **k: calls.append(1) or attend(*a, **k)
+    )
     models.generate(model, torch.randint(37, (3, 5)), MASK, max_new_tokens=3, eos_token_id=torch.tensor(99))
+    config = model.config
+    assert len(calls) == (
+        config.layers + 3 * 2 * config.decoder_layers if name == "t5" else 3 * config.layers
+    )
 
 
 @pytest.mark.world(1, 2)

@@ -14,7 +14,7 @@ PINNED = Path(__file__).with_suffix(".txt")
 # The library makes these, so their constructors are private.
 RETURNED = {"Mesh", "Decoder", "Bert", "T5", "Event", "Trace", "Loaded", "Recording", "TokenRoute"}
 RETURNED |= {"ModelOutput", "MoEOutput", "Routing", "StepResult", "Generation", "Simulation", "DryRun"}
-RETURNED |= {"Batch", "Step", "ShardedBatch", "Timing", "TensorInfo"}
+RETURNED |= {"Batch", "Step", "ShardedBatch", "Timing", "TensorInfo", "RouteResult", "Capabilities"}
 # Users make these only to hand them over, and the reference shows no member.
 OPAQUE = {"TransformerEngine"}
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__"}

@@ -16,12 +16,19 @@ from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel import DistributedOptimizer
 from parallel_core.logical import held_tensors
 from parallel_core.state import local_grad
+from parallel_kernels import capabilities
+from tests.harness.cards import pretending
 from tests.together.draws import SAMPLES, draw_case
 
-WORLD = 8
+WORLD = int(os.environ.get("SWEEP_WORLD", "8"))
+# "cuda", or the name of a card whose routes the CPU then takes, such as "H100".
+DEVICE = os.environ.get("SWEEP_DEVICE")
 # By default one of each family, in float64, with sharded state at both layouts; and an empty packed microbatch.
 CHOSEN = os.environ.get("SWEEP_SEEDS")
 SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else (196, 29, 18, 51, 47)
+RUNS = [(seed, DEVICE or "cpu") for seed in SEEDS] + (
+    [] if CHOSEN or DEVICE else [(17, "H100"), (24, "H100")]
+)
 STEPS = ((0, 1, 2), (3,))
 # The large epsilon keeps Adam from turning the rounding of a gradient that should be 0 into a whole step.
 ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
@@ -57,7 +64,7 @@ def write_grads(model, mesh, scale, file):
     boxes = {}
     for entry in held_tensors(model):
         if entry.tensor.requires_grad:
-            grad = local_grad(entry, mesh).double() / scale
+            grad = local_grad(entry, mesh).cpu().double() / scale
             boxes |= {
                 json.dumps([b.name, b.shape, b.start]): b.view(grad).clone() for b in entry.sharding.boxes
             }
@@ -81,7 +88,10 @@ def read_grads(files):
 def train(case, phase, mesh, path):
     """What each step saw, and the weights at the end. The second phase resumes from the first."""
     layout = case.layouts[phase]
-    model = build(case, mesh, seed=phase, dtype=case.dtype, **layout.model)
+    # On a GPU, only explicit scores have the dropout masks of one process.
+    explicit = case.config.attention_dropout and capabilities(mesh.device).gpu
+    options = layout.model | ({"attention_scores": "explicit"} if explicit else {})
+    model = build(case, mesh, seed=phase, dtype=case.dtype, **options)
     pipeline = model.pipeline(batched=layout.batched)
     scale = 64.0 if case.dtype == torch.float16 else 1.0
     optimizer = DistributedOptimizer(
@@ -102,7 +112,7 @@ def train(case, phase, mesh, path):
         parts = mine.tensor_split(layout.microbatches)  # Some may have no rows.
         microbatches = [case.batch(step, samples.tolist()) for samples in parts]
         with (
-            torch.autocast("cpu", torch.bfloat16, enabled=case.autocast),
+            torch.autocast(mesh.device.type, torch.bfloat16, enabled=case.autocast),
             optimizer.last_backward() if layout.reduce_in_backward else nullcontext(),
         ):
             result = pipeline.step(microbatches, scale=scale / targets_in(case.batch(step)))
@@ -166,13 +176,14 @@ def assert_follows_one_process(case, seen, final, path):
 
 @pytest.mark.world(WORLD)
 @pytest.mark.deadline(180)
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_drawn_run_resumes_at_another_layout_and_equals_one_process(seed, shared_path):
+@pytest.mark.parametrize(("seed", "device"), RUNS)
+def test_a_drawn_run_resumes_at_another_layout_and_equals_one_process(seed, device, shared_path):
     case, seen = draw_case(seed, WORLD), []
     print(case)
     for phase, layout in enumerate(case.layouts):
-        mesh = pc.init_mesh(**layout.mesh, device="cpu", timeout=120)
-        steps, weights = train(case, phase, mesh, shared_path)
+        mesh = pc.init_mesh(**layout.mesh, device="cuda" if device == "cuda" else "cpu", timeout=120)
+        with pretending("cpu" if device == "cuda" else device):
+            steps, weights = train(case, phase, mesh, shared_path)
         seen += steps
         mesh.close()
     # The ranks hold the same whole tensors, so one of them, in turn, does the comparing.

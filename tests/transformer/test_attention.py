@@ -5,6 +5,7 @@ import parallel_core as pc
 from parallel_core import tensor_parallel as tp
 from parallel_core.transformer import Attention, Rotary, Sequences
 from parallel_core.transformer.heads import split_heads
+from tests.attention.cases import Case
 from tests.harness import reference
 from tests.harness.compare import assert_exact, assert_local_grads, randomize
 
@@ -164,19 +165,35 @@ def test_casting_to_bf16_does_not_degrade_the_angles():
     assert torch.equal(cos[0], torch.tensor([100_001, 1000.01], dtype=torch.float64).cos().float())
 
 
-def test_no_fused_kernel_is_given_a_row_with_nothing_to_attend_to(monkeypatch):
-    def naive(q, k, v, bias, **options):
-        return (q @ k.mT + bias).softmax(-1) @ v
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
+def test_the_layer_passes_on_its_window_cap_sinks_and_value_width(mesh, layout):
+    options = {
+        "window": 4,
+        "softcap": 1.5,
+        "sinks": True,
+        "value_dim": 24,
+        "scale": 0.3,
+        "dtype": torch.float64,
+    }
+    biases = {"qkv_bias": False, "out_bias": False}
+    layer = Attention(7, 6, kv_heads=2, head_dim=16, rotary=Rotary(), group=mesh.tp, **options, **biases)
+    weights, case = randomize(layer), Case(window=4, extra="all")
+    x = torch.randn(3, 21, 7, dtype=torch.float64)
+    q, k, v = (
+        (x.flatten(0, 1) @ weights[f"{name}.weight"].T).unflatten(1, (heads, -1))
+        for name, heads in {"q": 6, "k": 2, "v": 2}.items()
+    )
+    angles = (case.place[:, None] * 10_000 ** -(torch.arange(8).double() / 8))[:, None]
+    q, k = (
+        torch.complex(*part.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles) for part in (q, k)
+    )
+    q, k = (torch.cat([part.real, part.imag], -1) for part in (q, k))
+    expected = case.reference(q, k, v, weights["sinks"], None).flatten(1) @ weights["out.weight"].T
+    expected.square().sum().backward()
 
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", naive)
-    layer, x = Attention(8, 2, out_bias=False, group=None), torch.randn(1, 4, 8, requires_grad=True)
-    out = layer(x, Sequences(padding_mask=torch.tensor([[0, 0, 1, 1]])))
-    out.sum().backward()
-    assert not out[0, :2].any()
-    assert x.grad.isfinite().all()
-
-
-@pytest.mark.world(2)
-def test_fused_dropout_differs_between_ranks_that_were_seeded_alike(mesh):
-    layer, x = Attention(8, 2, dropout=0.5, scores="fused", group=None), torch.randn(1, 16, 8)
-    assert not torch.equal(*tp.gather_tokens(layer(x), mesh.tp))
+    arrange = (lambda t: t) if layout == "bshd" else (lambda t: t.transpose(0, 1))
+    out = arrange(layer(arrange(x), Sequences(layout)))
+    out.square().sum().backward()
+    assert_exact(out.flatten(0, 1), expected)
+    assert_local_grads(layer, weights)

@@ -144,14 +144,14 @@ def test_selective_recompute_frees_the_memory_and_runs_no_linear_twice(autocast)
     assert flops["selective"] == flops["none"] > 0
 
 
-def test_selective_recompute_drops_explicit_scores():
+def test_explicit_scores_are_not_kept():
     def kept(length, mode):
         block = make_block(None, scores="explicit", dropout=0.1, recompute=mode)
         x = torch.randn(1, length, 16, dtype=torch.float64, requires_grad=True)
         return kept_per_token_and_feature(block, x, Sequences())
 
     assert kept(64, "selective") == kept(16, "selective")
-    assert kept(64, "none") > 2 * kept(16, "none")
+    assert kept(64, "none") == kept(16, "none")
 
 
 def test_selective_recompute_notices_an_input_changed_in_place():

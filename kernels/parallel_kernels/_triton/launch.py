@@ -4,13 +4,13 @@ Settings are computed from the shape and the device, never autotuned: the first 
 and the order of every sum is the same in each run.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from parallel_kernels.hardware import capabilities
 from parallel_kernels.rows import as_rows
 
 # Sixteen 16-bit elements are two 128-bit loads for each tensor that a thread reads.
@@ -20,26 +20,6 @@ _MAX_THREADS = 512
 _MAX_STAGES = 3
 
 
-class Device(NamedTuple):
-    """What the settings depend on. `shared_bytes` is per multiprocessor, and 0 turns prefetching off."""
-
-    warp_size: int
-    processors: int
-    shared_bytes: int
-
-
-@functools.cache
-def describe(device: torch.device) -> Device:
-    """The device's limits. The interpreter gets a small machine, so that programs still share rows out."""
-    if device.type != "cuda":
-        return Device(warp_size=32, processors=2, shared_bytes=0)
-    properties = torch.cuda.get_device_properties(device)
-    # Triton prefetches through shared memory on NVIDIA GPUs with asynchronous copies only.
-    prefetches = torch.version.hip is None and properties.major >= 8
-    shared_bytes = properties.shared_memory_per_multiprocessor if prefetches else 0
-    return Device(properties.warp_size, properties.multi_processor_count, shared_bytes)
-
-
 def power_of_two(n: int) -> int:
     """The least power of two that is at least `n`."""
     return 1 << max(0, n - 1).bit_length()
@@ -47,7 +27,7 @@ def power_of_two(n: int) -> int:
 
 def warps_for(device: torch.device, elements: int) -> int:
     """The warps of a program that holds this many elements at a time."""
-    return max(1, min(elements // _ELEMENTS_PER_THREAD, _MAX_THREADS) // describe(device).warp_size)
+    return max(1, min(elements // _ELEMENTS_PER_THREAD, _MAX_THREADS) // capabilities(device).warp_size)
 
 
 class Tiling(NamedTuple):
@@ -89,14 +69,14 @@ class Tiling(NamedTuple):
 
     def resident_groups(self) -> int:
         """How many programs for each column tile fill the device once, when each loops over its rows."""
-        programs = describe(self.device).processors * self._programs_per_processor()
+        programs = capabilities(self.device).processors * self._programs_per_processor()
         return max(1, min(self.row_tiles, programs // self.col_tiles))
 
     def stages(self, *streams: Tensor | None) -> int:
         """The pipeline depth of such a loop: the tiles of `streams` that shared memory can hold, plus one."""
         tile_bytes = self.tile_rows * self.tile_cols * sum(x.itemsize for x in streams if x is not None)
         # The last quarter is left for reductions and changes of layout.
-        budget = describe(self.device).shared_bytes * 3 // 4 // self._programs_per_processor()
+        budget = capabilities(self.device).shared_bytes * 3 // 4 // self._programs_per_processor()
         return min(_MAX_STAGES, 1 + budget // tile_bytes)
 
     def launch(self, kernel: Any, *args: Any, programs: int | None = None, **constants: Any) -> None:
@@ -114,12 +94,12 @@ class Tiling(NamedTuple):
         )
 
     def _programs_per_processor(self) -> int:
-        return _MAX_THREADS // (self.warps * describe(self.device).warp_size)
+        return _MAX_THREADS // (self.warps * capabilities(self.device).warp_size)
 
 
 def launch(kernel: triton.JITFunction, programs: int, first: Tensor, *args: Any, **constants: Any) -> None:
     """Run a kernel on the device of its first argument, which need not be the current one."""
-    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+    if capabilities(first.device).gpu and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
             kernel[(programs,)](first, *args, **constants)
     else:

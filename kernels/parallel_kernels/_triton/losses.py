@@ -11,6 +11,9 @@ from parallel_kernels._triton.tiles import locate, read, rows_of
 _MAX_COLS = 4096
 # A run is the 16-bit logits of one 128-bit load.
 _RUN = 8
+# Triton loads a row in wide pieces only if its mask ends at a multiple of this. So the kernels take the `body`,
+# which does, and then the few logits that are left.
+_TAIL = tl.constexpr(16)
 
 
 @triton.jit(do_not_specialize=["start", "ignore_index"])
@@ -21,6 +24,7 @@ def _logits_statistics(
     TARGET: tl.tensor,
     start: tl.tensor,
     ignore_index: tl.tensor,
+    body: tl.tensor,
     width: tl.tensor,
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
@@ -33,27 +37,36 @@ def _logits_statistics(
     peaks = tl.full((RUNS,), -float("inf"), tl.float32)
     totals = tl.zeros((RUNS,), tl.float32)
     sums = tl.zeros((RUNS,), tl.float32)
-    for first in range(0, tl.where(target == ignore_index, 0, width), RUNS * RUN):
+    for first in range(0, tl.where(target == ignore_index, 0, body), RUNS * RUN):
         col = first + tl.arange(0, RUNS)[:, None] * RUN + tl.arange(0, RUN)[None, :]
-        logits = read(logits_row + col, col < width)
+        logits = read(logits_row + col, col < body)
         if WITH_SUM:
             sums += tl.sum(logits, 1)
-        logits = tl.where(col < width, logits, -float("inf"))
+        logits = tl.where(col < body, logits, -float("inf"))
         higher = tl.maximum(peaks, tl.max(logits, 1))
         shifts = finite_peak(higher)
         totals = totals * tl.exp(peaks - shifts) + tl.sum(tl.exp(logits - shifts[:, None]), 1)
         peaks = higher
-    peak = tl.max(peaks, 0)
-    total = tl.sum(totals * tl.exp(peaks - finite_peak(peak)), 0)
+    last = body + tl.arange(0, _TAIL)
+    in_tail = (last < width) & (target != ignore_index)
+    tail = read(logits_row + last, in_tail)
+    logit_sum = tl.sum(sums, 0)
+    if WITH_SUM:
+        logit_sum += tl.sum(tail, 0)
+    tail = tl.where(in_tail, tail, -float("inf"))
+    peak = tl.maximum(tl.max(peaks, 0), tl.max(tail, 0))
+    shift = finite_peak(peak)
+    total = tl.sum(totals * tl.exp(peaks - shift), 0) + tl.sum(tl.exp(tail - shift), 0)
     column = target - start
     tl.store(STATISTICS + 3 * row, peak + tl.log(tl.where(total == 0, 1.0, total)))
     tl.store(STATISTICS + 3 * row + 1, read(logits_row + column, (column >= 0) & (column < width)))
-    tl.store(STATISTICS + 3 * row + 2, tl.sum(sums, 0))
+    tl.store(STATISTICS + 3 * row + 2, logit_sum)
 
 
 @triton.jit(do_not_specialize=["start", "rows"])
 def _logits_gradient(
     LOGITS_GRAD: tl.tensor,
+    grad_stride: tl.tensor,
     LOGITS: tl.tensor,
     logits_stride: tl.tensor,
     TARGET: tl.tensor,
@@ -63,20 +76,39 @@ def _logits_gradient(
     on_target: tl.tensor,
     on_each: tl.tensor,
     z_loss: tl.tensor,
+    body: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    HAS_TAIL: tl.constexpr,
 ) -> None:
     tile, _, col = locate(width, COLS)
     row = rows_of(tile, ROWS)
     scale = read(SCALES + row, row < rows)
-    used = scale != 0
-    lse = read(LSE + row, used)
+    lse = read(LSE + row, scale != 0)
     column = (tl.load(TARGET + row, mask=row < rows, other=0) - start).to(tl.int32)
-    probs = tl.exp(read(LOGITS + row * logits_stride + col, used & (col < width)) - lse)
+    logits_row, grad_row = LOGITS + row * logits_stride, LOGITS_GRAD + row * grad_stride
+    terms = (scale, lse, column, on_target, on_each, z_loss)
+    _write_gradient(grad_row, logits_row, col, (row < rows) & (col < body), terms)
+    if HAS_TAIL:
+        last = body + tl.arange(0, _TAIL)[None, :]
+        first_of_row = tl.program_id(0) % tl.cdiv(width, COLS) == 0
+        _write_gradient(grad_row, logits_row, last, (row < rows) & (last < width) & first_of_row, terms)
+
+
+@triton.jit
+def _write_gradient(
+    grad_row: tl.tensor, logits_row: tl.tensor, col: tl.tensor, inside: tl.tensor, terms: tl.tuple
+) -> None:
+    scale, lse, column, on_target, on_each, z_loss = terms
+    probs = tl.exp(read(logits_row + col, inside & (scale != 0)) - lse)
     grad = probs * (1 + 2 * z_loss * lse) - tl.where(col == column, on_target + on_each, on_each)
-    tl.store(LOGITS_GRAD + row * width + col, grad * scale, mask=(row < rows) & (col < width))
+    tl.store(grad_row + col, grad * scale, mask=inside)
+
+
+def _body(width: int) -> int:
+    return width - width % _TAIL.value
 
 
 def logits_statistics(
@@ -84,7 +116,7 @@ def logits_statistics(
 ) -> None:
     width = logits.shape[-1]
     cols = min(max(power_of_two(width), _RUN), _MAX_COLS)
-    arguments = (statistics, *strided_rows(logits), vector(target), start, ignore_index, width)
+    arguments = (statistics, *strided_rows(logits), vector(target), start, ignore_index, _body(width), width)
     constants = (cols // _RUN, _RUN, with_sum)
     launch(_logits_statistics, len(target), *arguments, *constants, num_warps=warps_for(logits.device, cols))
 
@@ -101,6 +133,7 @@ def logits_gradient(
     z_loss: float,
 ) -> None:
     inputs = (*strided_rows(logits), vector(target), vector(lse), vector(scales))
-    options = (start, 1 - smoothing, smoothing / total, z_loss)
+    options = (start, 1 - smoothing, smoothing / total, z_loss, _body(logits.shape[-1]))
     # Wide tiles, even where they don't divide the row: each of them reads the row's three numbers again.
-    Tiling.of_rows(logits, max_cols=2048).launch(_logits_gradient, logits_grad, *inputs, *options)
+    tiling, out = Tiling.of_rows(logits, max_cols=2048), strided_rows(logits_grad)
+    tiling.launch(_logits_gradient, *out, *inputs, *options, HAS_TAIL=_body(tiling.width) < tiling.width)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from parallel_kernels.backend import exporting
+from parallel_kernels.hardware import capabilities
 from parallel_kernels.rows import as_rows, wide_dtype
 
 # Sized for the last-level cache: smaller blocks lose more to the cost of each call than they gain.
@@ -23,7 +24,7 @@ def row_blocks(x: Tensor, *others: Tensor | None) -> Iterator[tuple[Any, ...]]:
 
 def leading_blocks(x: Tensor, *others: Tensor | None, inner: int) -> Iterator[tuple[Any, ...]]:
     """Matching views of `x` and of tensors that broadcast to it. The last `inner` dimensions stay whole."""
-    elements = _ELEMENTS_PER_THREAD * torch.get_num_threads() if x.is_cpu else _DEVICE_ELEMENTS
+    elements = _ELEMENTS_PER_THREAD * torch.get_num_threads() if _in_cache(x) else _DEVICE_ELEMENTS
     if exporting() or x.numel() <= elements or x.shape[:-inner].numel() == 1:
         yield x, *others
         return
@@ -34,6 +35,10 @@ def leading_blocks(x: Tensor, *others: Tensor | None, inner: int) -> Iterator[tu
         length = min(step, size - start)
         parts = (_narrowed(other, dim, start, length) for other in others)
         yield from leading_blocks(x.narrow(dim, start, length), *parts, inner=inner)
+
+
+def _in_cache(x: Tensor) -> bool:
+    return not (capabilities(x.device).gpu or x.is_meta)
 
 
 def _narrowed(x: Tensor | None, dim: int, start: int, length: int) -> Tensor | None:

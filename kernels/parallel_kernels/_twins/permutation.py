@@ -6,13 +6,18 @@ from torch import Tensor
 
 from parallel_kernels._twins.blocks import adopt, can_adopt, row_blocks, widen
 from parallel_kernels.backend import exporting
+from parallel_kernels.hardware import capabilities
 from parallel_kernels.rows import wide_dtype
+
+
+def _readable(x: Tensor) -> bool:
+    return not (capabilities(x.device).gpu or x.is_meta or exporting())
 
 
 def _skipped(indices: Tensor, size: int) -> Tensor | None:
     """Where the indices are out of range; `None` if none is, and finding that out stalls no device."""
     outside = (indices < 0) | (indices >= size)
-    if indices.is_cpu and not exporting() and not torch._C.TensorBase.tolist(outside.any()):
+    if _readable(indices) and not torch._C.TensorBase.tolist(outside.any()):
         return None
     return outside
 
@@ -80,7 +85,7 @@ def sum_rows(out: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -
     if skipped is None and factors is None and slots.shape[1] == 1:
         torch.index_select(rows.detach(), 0, slots[:, 0], out=out)
         return
-    if (skipped is None or rows.is_cpu) and rows.dtype == torch.float32 and can_adopt(out):
+    if (skipped is None or _readable(rows)) and rows.dtype == torch.float32 and can_adopt(out):
         # One pass with no temporaries. In 16 bits it would round the weights.
         offsets = None
         if skipped is not None:

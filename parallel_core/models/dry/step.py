@@ -21,7 +21,7 @@ from parallel_core.group import Group
 from parallel_core.mesh import Mesh, rank_grid
 from parallel_core.models.building import Model, build
 from parallel_core.models.config import Config, T5Config
-from parallel_core.models.dry.device import Meter, fused_attention, stored_bytes
+from parallel_core.models.dry.device import Meter, stored_bytes
 from parallel_core.models.dry.peers import Line, fake_mesh, unwatched
 from parallel_core.models.dry.report import DryRun
 from parallel_core.models.dry.shapes import ShapeCache
@@ -110,7 +110,6 @@ def dry_run(
         torch.random.fork_rng([]),
         kernels.use_backend("auto"),
         unwatched(),
-        fused_attention(),
     ):
         # Modes set a flag of the process. The threads leave theirs in any order, so one more puts it back.
         with Meter(shapes):

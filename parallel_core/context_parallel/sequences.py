@@ -8,12 +8,17 @@ from typing import Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
-from parallel_core.context_parallel import Split
-from parallel_core.context_parallel.blocks import Visibility
+from parallel_core.attention import Sequences, function
+from parallel_core.attention.core import attend_here, describe
+from parallel_core.attention.options import Options
+from parallel_core.context_parallel.blocks import RingBlocks
+from parallel_core.context_parallel.heads import over_heads
+from parallel_core.context_parallel.ring import Ring
+from parallel_core.context_parallel.split import Split
+from parallel_core.devices import host_list
 from parallel_core.dropout import Dropout
 from parallel_core.errors import InputError, require_choice
 from parallel_core.group import GroupLike
-from parallel_core.transformer.sequences import Run, Sequences
 
 Method: TypeAlias = Literal["ring", "all_to_all"]
 
@@ -34,11 +39,19 @@ class SplitSequences(Sequences):
         split: The `context_parallel.Split`, which shards inputs and gathers outputs.
     """
 
+    _is_split = True
+
     def __init__(
-        self, whole: Sequences, *, group: GroupLike, method: Method = "ring", multiple: int = 1
+        self,
+        whole: Sequences,
+        *,
+        group: GroupLike,
+        method: Method = "ring",
+        multiple: int = 1,
+        _split: Split | None = None,
     ) -> None:
         require_choice("method", method, get_args(Method))
-        if whole.shape is None and whole._bounds is None:
+        if whole.shape is None and whole._cu_seqlens is None:
             raise InputError(
                 "To be split, sequences must lie end to end and state their lengths. Pass Sequences('thd') with "
                 "shape=(batch, seq), cu_seqlens or both."
@@ -52,18 +65,40 @@ class SplitSequences(Sequences):
             )
         super().__init__("thd")
         self.whole, self.method, self.positions = whole, method, whole.positions
-        self._all = (whole.shape[0] * whole.shape[1] if whole.shape else (whole._bounds or [0])[-1],)
-        lengths = [run.length for run in whole._runs(self._all) for _ in range(run.count)]
-        self.split = Split(lengths, group=group, multiple=multiple)
+        self.prefix_lengths, self.sample_ids = whole.prefix_lengths, whole.sample_ids
+        if whole._cu_seqlens is not None:
+            lengths = host_list(whole._cu_seqlens.diff())
+        elif whole.shape is not None:
+            lengths = [whole.shape[1]] * whole.shape[0]
+        self.split = _split or Split(lengths, group=group, multiple=multiple)
+        self._all = (self.split.total,)
 
-    def _runs(self, tokens: Sequence[int]) -> list[Run]:
-        """The whole sequences, after a check that `tokens` is the shape of this rank's part."""
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        """What `attention` does with these sequences."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._attend)(q, k, v, options)
+        for x in (q, k):
+            self._check_mine(x.shape[:-2])
+        if self.method == "ring":
+            mask = describe(self.whole, None, self._all, self._all, options)
+            key = ("ring", options.causal, options.window, options.call.dropout is None, q.device)
+            blocks = self._remember(key, lambda: RingBlocks(self.split, mask, options.call, q.device))
+            return function.attend(q, k, v, Ring(blocks), options.call)
+        if (dropout := options.call.dropout) is not None and dropout.token_keys is not None:
+            dropout = dropout._replace(token_keys=self.split.gather(dropout.token_keys))
+            options = options._replace(call=options.call._replace(dropout=dropout))
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, heads: range) -> Tensor:
+            return attend_here(q, k, v, self.whole, None, options.for_heads(heads))
+
+        return over_heads(attend, q, k, v, self.split)
+
+    def _check_mine(self, tokens: Sequence[int]) -> None:
         if tuple(tokens) != (self.split.tokens,):
             raise InputError(
-                f"The hidden states' tokens have shape {tuple(tokens)}, but each rank holds {self.split.tokens}. "
-                "Take them with sequences.split.shard."
+                f"The tokens have shape {tuple(tokens)}, but each rank holds {self.split.tokens}. Take them with "
+                "split.shard."
             )
-        return self.whole._runs(self._all)
 
     def _token_positions(self, tokens: Sequence[int], device: torch.device) -> Tensor:
         return self._mine(self.whole._token_positions(self._all, device), tokens)
@@ -87,17 +122,6 @@ class SplitSequences(Sequences):
             lambda: self._mine(self.whole._keys_for(dropout, self._all, device), tokens),
         )
 
-    def _visibility(self, causal: bool, device: torch.device) -> Visibility:
-        """The masks, as the ring takes them."""
-
-        def derive() -> Visibility:
-            real = self.whole.padding_mask
-            if real is not None:
-                real = self.whole._per_token("padding_mask", real.to(device) != 0, self._all)
-            return Visibility(self.split, causal, real, self.whole.prefix_lengths, device)
-
-        return self._remember(("visibility", causal, device), derive)
-
     def _mine(self, values: Tensor, tokens: Sequence[int]) -> Tensor:
-        self._runs(tokens)
+        self._check_mine(tokens)
         return self.split.shard(values)

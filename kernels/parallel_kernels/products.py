@@ -1,0 +1,21 @@
+"""Adds a matrix product to a sum that may be wider than its factors."""
+
+import torch
+from torch import Tensor
+
+from parallel_kernels._twins.blocks import row_blocks
+from parallel_kernels.hardware import capabilities
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, *, overwrite: bool = False) -> Tensor:
+    """`total += left @ right`; or with `overwrite`, `total = left @ right`, whatever `total` held."""
+    beta = 0 if overwrite else 1
+    if total.dtype == left.dtype:
+        return total.addmm_(left, right, beta=beta)
+    fused = capabilities(total.device).fp32_accumulation and total.dtype == torch.float32
+    if fused and left.element_size() == 2 and left.numel() and right.numel():
+        return torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
+    # Each product is rounded once, and the errors don't build up as those of a 16-bit running sum do.
+    for block, factor in row_blocks(total, left):
+        (block.copy_ if overwrite else block.add_)(factor @ right)
+    return total

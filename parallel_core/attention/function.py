@@ -1,0 +1,119 @@
+"""Attention under autograd.
+
+The backward is our own, because torch's operators drop the gradient of the log-sum-exp, through which blocks and
+sinks are merged. Given the output and log-sum-exp of whole rows, a kernel's backward gives its block's exact share.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from parallel_core.attention import kernels
+from parallel_core.attention.blocks import Block
+from parallel_core.attention.call import Call, Saved
+from parallel_core.attention.mask import Mask, to_blocks
+from parallel_core.attention.sums import Gradient, Softmax, add_gradients
+from parallel_core.backends.matmul import no_autocast
+from parallel_core.errors import InputError
+from parallel_kernels.rows import wide_dtype
+
+
+class Schedule(Protocol):
+    """The blocks of a call, and where their keys come from."""
+
+    def forward(self, softmax: Softmax, k: Tensor, v: Tensor, call: Call) -> None:
+        """Show `softmax` all the keys."""
+        ...
+
+    def backward(self, saved: Saved, call: Call, bias_grad: Tensor | None) -> list[Tensor]:
+        """Return the gradients of q, k and v, and add to that of the bias."""
+        ...
+
+
+class Local(NamedTuple):
+    """The schedule of a call whose keys are all on this rank."""
+
+    blocks: list[Block]
+
+    @staticmethod
+    def of(mask: Mask, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Local:
+        blocks = to_blocks(mask, q, k, narrow=kernels.takes_any_lengths(q, v, call))
+        if call.bias is not None and not mask.dense:
+            _check_corners(call.bias, blocks)
+        return Local(blocks)
+
+    def forward(self, softmax: Softmax, k: Tensor, v: Tensor, call: Call) -> None:
+        for block in self.blocks:
+            softmax.add(k, v, block, call)
+
+    def backward(self, saved: Saved, call: Call, bias_grad: Tensor | None) -> list[Tensor]:
+        totals = Gradient(saved.q), Gradient(saved.k), Gradient(saved.v)
+        for block in self.blocks:
+            add_gradients(totals, saved, block, call, bias_grad)
+        return [total.result() for total in totals]
+
+
+def _check_corners(bias: Tensor, blocks: list[Block]) -> None:
+    runs = [run for block in blocks for run in block.runs]
+    queries = max((run.query_offset + run.queries.length for run in runs), default=0)
+    keys = max((run.key_offset + run.keys.length for run in runs), default=0)
+    if bias.shape[2] < queries or bias.shape[3] < keys:
+        raise InputError(
+            f"position_bias has shape {tuple(bias.shape[1:])}. It needs at least {queries} queries and {keys} keys."
+        )
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, call: Call) -> tuple[Tensor, Tensor]:
+    """The output, and each query's log-sum-exp."""
+    softmax = Softmax(q, v.shape[-1])
+    with no_autocast(q.device):
+        schedule.forward(softmax, k, v, call)
+        return softmax.result(call.sinks)
+
+
+def backward(saved: Saved, schedule: Schedule, call: Call) -> list[Tensor | None]:
+    """The gradients of q, k, v, the bias and the sinks."""
+    bias, wide = call.bias if call.bias_grad else None, wide_dtype(saved.q)
+    bias_grad, sinks_grad = None if bias is None else bias.new_zeros(bias.shape, dtype=wide), None
+    with no_autocast(saved.q.device):
+        grads = schedule.backward(saved._replace(grad=saved.grad.contiguous()), call, bias_grad)
+        if call.sinks is not None:
+            means = (saved.grad.to(wide) * saved.out).sum(-1)
+            sinks_grad = -((call.sinks - saved.lse).exp_() * means).sum(0)
+    return [*grads, None if bias_grad is None else bias_grad.to(saved.q.dtype), sinks_grad]
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        sinks: Tensor | None,
+        schedule: Schedule,
+        call: Call,
+    ) -> Tensor:
+        out, lse = forward(q, k, v, schedule, call)
+        ctx.schedule, ctx.call = schedule, call._replace(bias=None, sinks=None)
+        ctx.save_for_backward(q, k, v, out, lse, bias, sinks)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Unpacking may recompute the layer, with its collectives, so it comes before a schedule posts any.
+        *tensors, bias, sinks = ctx.saved_tensors
+        call = ctx.call._replace(bias=bias, sinks=sinks)
+        return *backward(Saved(grad, *tensors), ctx.schedule, call), None, None
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, call: Call) -> Tensor:
+    """`forward`, with its backward."""
+    if not torch.is_grad_enabled():
+        return forward(q, k, v, schedule, call)[0]
+    return _Attend.apply(q, k, v, call.bias, call.sinks, schedule, call)

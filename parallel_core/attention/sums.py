@@ -1,0 +1,92 @@
+"""Runs kernels on blocks, and adds their pieces up. A piece that is the whole result is never copied."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from parallel_core.attention import kernels
+from parallel_core.attention.blocks import Block, Rows
+from parallel_core.attention.call import Call, Saved
+from parallel_kernels.rows import wide_dtype
+
+
+class Softmax:
+    """The attention of `q` over the keys that it has met so far. Pieces that overlap merge in at least fp32."""
+
+    def __init__(self, q: Tensor, value_width: int) -> None:
+        self._q, self._shape = q, (*q.shape[:2], value_width)
+        self._sums: tuple[Tensor, Tensor] | None = None
+
+    def add(self, k: Tensor, v: Tensor, block: Block, call: Call) -> None:
+        if not self._q.numel() or not k.numel():
+            return
+        kernel = kernels.choose(self._q, v, block, call)
+        overlaps = kernel.tiled or self._sums is not None
+        for rows, part, part_lse in kernel.forward(self._q, k, v, block, call):
+            if self._sums is None and rows.are_all(len(self._q)):
+                self._sums = part.flatten(0, 1), part_lse.flatten(0, 1)
+                continue
+            out, lse = self._sums or self._empty(part.dtype)
+            self._sums = out.to(lse.dtype) if overlaps else out, lse
+            out, lse = map(rows.of, self._sums)
+            if overlaps:
+                # The share is NaN for a query that has seen no key in either.
+                out.lerp_(part.to(out.dtype), (part_lse - lse).sigmoid_().nan_to_num_(0)[..., None])
+                lse.copy_(torch.logaddexp(lse, part_lse))
+            else:
+                out.copy_(part)
+                lse.copy_(part_lse)
+
+    def result(self, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The output, and the log-sum-exp as `Saved` has it."""
+        out, lse = self._sums or self._empty(self._q.dtype)
+        if sinks is not None:
+            total = torch.logaddexp(lse, sinks)
+            out, lse = out.mul_((lse - total).exp_().nan_to_num_(0)[..., None]), total
+        # For a query with no key, any finite value makes backward's weights 0 and not NaN.
+        lse.nan_to_num_(torch.nan, torch.inf, 0)
+        # `out` may be a view of a kernel's result, and autograd lets nobody write to a Function's views.
+        return out.to(self._q.dtype).contiguous().detach(), lse
+
+    def _empty(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        lse = self._q.new_full(self._shape[:2], -torch.inf, dtype=wide_dtype(self._q))
+        return self._q.new_zeros(self._shape, dtype=dtype), lse
+
+
+class Gradient:
+    """The gradient of one operand so far."""
+
+    def __init__(self, operand: Tensor) -> None:
+        self._operand = operand
+        self.value: Tensor | None = None
+
+    def add(self, rows: Rows, part: Tensor, *, overlaps: bool) -> None:
+        if self.value is None and rows.are_all(len(self._operand)):
+            self.value = part.flatten(0, 1)
+            return
+        value = part.new_zeros(self._operand.shape) if self.value is None else self.value
+        self.value = value.to(wide_dtype(value)) if overlaps else value
+        (rows.of(self.value).add_ if overlaps else rows.of(self.value).copy_)(part)
+
+    def result(self) -> Tensor:
+        like = self._operand
+        return like.new_zeros(like.shape) if self.value is None else self.value.to(like.dtype)
+
+
+def add_gradients(
+    totals: tuple[Gradient, ...], saved: Saved, block: Block, call: Call, bias_grad: Tensor | None = None
+) -> None:
+    """Add one block's share to the gradients of q, k and v, and to that of the bias."""
+    if not saved.q.numel() or not saved.k.numel():
+        return
+    kernel = kernels.choose(saved.q, saved.v, block, call)
+    overlaps = [kernel.tiled or total.value is not None for total in totals]
+    for run, *parts, part_bias in kernel.backward(saved, block, call):
+        sides = (run.queries, run.keys, run.keys)
+        for total, rows, part, shared in zip(totals, sides, parts, overlaps, strict=True):
+            total.add(rows, part, overlaps=shared)
+        if bias_grad is not None and part_bias is not None:
+            corner = run.of(bias_grad)
+            broadcast = [dim for dim in range(4) if corner.shape[dim] < part_bias.shape[dim]]
+            corner += part_bias.sum(broadcast, keepdim=True, dtype=corner.dtype) if broadcast else part_bias

@@ -1,0 +1,245 @@
+"""The routes that `check_device` tries. Sizes are odd on purpose, so that edges and tails are part of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import parallel_kernels as kernels
+from parallel_core import tensor_parallel as tp
+from parallel_core.attention import Memory, Sequences, attention
+from parallel_core.attention.cache import Cache
+from parallel_core.backends import grouped_matmul
+from parallel_core.comm import collectives
+from parallel_core.comm.point_to_point import exchange, warm_up
+from parallel_core.devices import HOST
+from parallel_core.dropout import Dropout
+from parallel_core.group import Group
+from parallel_core.mesh import Mesh
+from parallel_kernels.hardware import DISABLE, capabilities
+from parallel_kernels.products import add_product
+
+_Results = tuple[Sequence[Tensor], Sequence[Tensor]]
+_Draw = Callable[..., Tensor]
+_ROUNDING = {
+    torch.float32: 2e-3,
+    torch.bfloat16: 4e-2,
+    torch.float16: 5e-3,
+}  # fp32 may be multiplied as TF32.
+
+
+class Check(NamedTuple):
+    """`run` gives the route's results and its twin's. `advice` says how to do without the route."""
+
+    route: str
+    case: str
+    tolerance: float
+    advice: str
+    run: Callable[[], _Results]
+
+
+def selected_checks(mesh: Mesh) -> Iterator[Check]:
+    device, record = mesh.device, capabilities(mesh.device)
+    dtype = torch.bfloat16 if record.bf16 else torch.float16 if record.gpu else torch.float32
+
+    def draw(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(shape, device=HOST).to(device, dtype)
+
+    def optional(
+        route: str, case: str, run: Callable[[], _Results], dtype: torch.dtype = dtype
+    ) -> Iterator[Check]:
+        if getattr(record, route):
+            yield Check(route, case, _ROUNDING[dtype], f"To turn it off, set {DISABLE}={route}.", run)
+
+    if mesh.world.size > 1:
+        advice = "There is no other route. Check the network, with NCCL_DEBUG=WARN on GPUs."
+        yield Check(
+            "collectives", f"{mesh.world.size} ranks", 0, advice, partial(_collectives, mesh.world, device)
+        )
+    if kernels.backend_for(draw(1)) == "triton":
+        advice = "To turn Triton off, set PARALLEL_KERNELS_BACKEND=torch."
+        for name, (function, shapes) in _kernel_cases(device).items():
+            yield Check(
+                "triton", name, _ROUNDING[dtype], advice, partial(_against_twin, function, shapes, draw)
+            )
+
+    for route in ("flash_attention", "cpu_attention"):
+        for case, arguments in _attention_cases(
+            device, bands=route == "flash_attention" and record.flash_bands
+        ):
+            yield from optional(route, case, partial(_attention, draw, **arguments))
+        yield from optional(route, "a decoding step", partial(_decoding, draw))
+    yield from optional("flash_attention", "dropout", partial(_dropout, draw))
+    yield from optional("cudnn_attention", "rows of 512", partial(_attention, draw, 1024, shape=(2, 512)))
+    wide = partial(draw, dtype=torch.float32)
+    yield from optional(
+        "efficient_attention", "fp32", partial(_attention, wide, cu_seqlens=[0, 90, 201]), torch.float32
+    )
+    yield from optional(
+        "efficient_attention", "a learned bias", partial(_attention, draw, shape=(3, 67), bias=True)
+    )
+    yield from optional("efficient_attention", "dropout", partial(_dropout, wide), torch.float32)
+    yield from optional(
+        "fp32_accumulation", "a weight's gradient", partial(_accumulation, draw), torch.float32
+    )
+    yield from optional("grouped_matmul", "uneven and empty experts", partial(_grouped, draw))
+    if record.gpu and record.fp8:
+        yield Check(
+            "fp8", "a linear", 0.2, 'It runs only on request: use backend="native".', partial(_fp8, draw)
+        )
+
+
+def _with_gradients(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    leaves = [x.clone().requires_grad_() for x in inputs]
+    result = function(*leaves)
+    outputs = result if isinstance(result, tuple) else (result,)
+    upstream = [
+        torch.arange(x.numel(), device=x.device).cos().bfloat16().to(x.dtype).view(x.shape) for x in outputs
+    ]
+    return [*outputs, *torch.autograd.grad(outputs, leaves, upstream)]
+
+
+def _kernel_cases(device: torch.device) -> dict[str, tuple[Callable[..., Any], list[tuple[int, ...]]]]:
+    index, matrix, vector = torch.arange(67, device=device), (67, 1000), (1000,)
+    angles, slots = index[:, None] / (index[:32] + 1), torch.stack([index, 133 - index], 1).int()
+    heads = [(67, count, 64) for count in (6, 2, 2)]
+    return {
+        "layer norm": (partial(kernels.add_layer_norm, eps=1e-5), [matrix, matrix, vector, vector]),
+        "RMS norm": (partial(kernels.add_rms_norm, eps=1e-5), [matrix, matrix, vector]),
+        "SwiGLU": (kernels.swiglu, [matrix, matrix]),
+        "GeGLU": (kernels.geglu, [matrix]),
+        "bias and GELU": (kernels.bias_gelu, [matrix, vector]),
+        "rotary": (lambda q, k, v: kernels.rope(q, k, v, angles.cos(), angles.sin()), [*heads]),
+        "dropout": (lambda x: kernels.dropout(x, 0.25, index, key=1), [matrix]),
+        "softmax": (partial(kernels.masked_softmax, causal=True), [matrix]),
+        "permute": (lambda x: kernels.permute(x, slots, 134), [matrix]),
+        "combine": (lambda rows, weights: kernels.combine(rows, slots, weights), [(134, 1000), (67, 2)]),
+        "loss over 50,257 classes": (
+            lambda hidden, weight: kernels.linear_cross_entropy(
+                hidden / 4, weight, 50_256 - 9000 * index[:5]
+            ),
+            [(5, 16), (50_257, 16)],
+        ),
+    }
+
+
+def _against_twin(function: Callable[..., Any], shapes: list[tuple[int, ...]], draw: _Draw) -> _Results:
+    inputs = [draw(*shape) for shape in shapes]
+    with kernels.use_backend("torch"):
+        expected = _with_gradients(function, [x.double() for x in inputs])
+    return _with_gradients(function, inputs), expected
+
+
+def _attention_cases(device: torch.device, *, bands: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    bounds, columns = torch.tensor([0, 150, 151, 151, 170, 201], device=HOST), torch.arange(67, device=HOST)
+    left = columns >= torch.tensor([[0], [40], [67]], device=HOST)
+    yield "packed documents", {"cu_seqlens": bounds}
+    yield "cu_seqlens on the device", {"cu_seqlens": bounds.to(device)}
+    yield "prefixes", {"cu_seqlens": bounds, "prefix_lengths": bounds.diff() // 2}
+    yield "padding on the left", {"shape": (3, 67), "padding_mask": left}
+    yield "padding on the right", {"shape": (3, 67), "padding_mask": left.flip(1), "causal": False}
+    yield "padding on the device", {"shape": (3, 67), "padding_mask": left.to(device)}
+    yield "cross attention", {"cu_seqlens": bounds, "theirs": [0, 3, 90, 100, 100, 201]}
+    yield "sinks, and narrower values", {"cu_seqlens": bounds, "sinks": True, "value_width": 40}
+    if bands:
+        yield "a window", {"cu_seqlens": bounds, "window": 17}
+
+
+def _attention(
+    draw: _Draw,
+    tokens: int = 201,
+    *,
+    causal: bool | None = None,
+    window: int | None = None,
+    value_width: int = 64,
+    sinks: bool = False,
+    bias: bool = False,
+    theirs: list[int] | None = None,
+    **described: Any,
+) -> _Results:
+    inputs = [draw(tokens, 4, 64), draw(tokens, 2, 64), draw(tokens, 2, value_width)]
+    inputs += [draw(4)] if sinks else [draw(4, 67, 67)] if bias else []
+
+    def attend(scores: str, q: Tensor, k: Tensor, v: Tensor, learned: Tensor | None = None) -> Tensor:
+        sequences = Sequences("thd", **described, position_bias=learned if bias else None)
+        memory = None if theirs is None else Memory(k, Sequences("thd", cu_seqlens=theirs))
+        options: dict[str, Any] = {"causal": causal, "window": window, "sinks": learned if sinks else None}
+        return attention(q, k, v, sequences, memory=memory, scores=scores, **options)
+
+    expected = _with_gradients(partial(attend, "explicit"), [x.double() for x in inputs])
+    return _with_gradients(partial(attend, "auto"), inputs), expected
+
+
+def _decoding(draw: _Draw) -> _Results:
+    real = torch.arange(600, device=HOST) >= torch.tensor([[0], [300], [532]], device=HOST)
+    sequences, operands = (
+        Sequences("thd", shape=(3, 1)),
+        [draw(3, 4, 64), draw(3, 600, 2, 64), draw(3, 600, 2, 64)],
+    )
+    sequences._cache = Cache(3, 600, real)
+    sequences._cache.length = 532
+    q, k, v = operands
+    with torch.no_grad():
+        return [attention(q, k, v, sequences)], [
+            attention(q.double(), k.double(), v.double(), sequences, scores="explicit")
+        ]
+
+
+def _dropout(draw: _Draw) -> _Results:
+    """The output is linear in `v`, so out · out equals v · dv just if both directions draw one mask."""
+    q, k, v, site = draw(201, 4, 64), draw(201, 4, 64), draw(201, 4, 64).requires_grad_(), Dropout(0.5)
+    out = attention(q, k, v, Sequences("thd", cu_seqlens=[0, 150, 201]), dropout=site)
+    (dv,) = torch.autograd.grad(out, v, out.detach())
+    return [(v.double() * dv).sum((0, 2))], [out.double().square().sum((0, 2))]
+
+
+def _accumulation(draw: _Draw) -> _Results:
+    total, left, right = draw(72, 200, dtype=torch.float32), draw(301, 72).t(), draw(301, 200)
+    expected = total.double() + left.double() @ right.double()
+    return [add_product(total, left, right)], [expected]
+
+
+def _grouped(draw: _Draw) -> _Results:
+    x, weight, grad = draw(201, 64), draw(4, 72, 64), draw(201, 72)
+
+    def products(x: Tensor, weight: Tensor, grad: Tensor) -> list[Tensor]:
+        segments = grouped_matmul.Segments([150, 0, 1, 50], x.device)
+        return [
+            *grouped_matmul.output([x], weight, None, segments, apart=False),
+            *grouped_matmul.input_grad([grad], weight, segments, apart=False),
+            grouped_matmul.weight_grad([grad], [x], segments),
+        ]
+
+    return products(x, weight, grad), products(x.double(), weight.double(), grad.double())
+
+
+def _fp8(draw: _Draw) -> _Results:
+    x, weight = draw(67, 64), draw(48, 64)
+
+    def linear(backend: Any, x: Tensor, weight: Tensor) -> Tensor:
+        layer = tp.ColumnParallelLinear(64, 48, bias=False, group=None, backend=backend, device="meta")
+        return torch.func.functional_call(layer, {"weight": weight}, x)
+
+    return _with_gradients(partial(linear, "fp8"), [x, weight]), _with_gradients(
+        partial(linear, "native"), [x, weight]
+    )
+
+
+def _collectives(group: Group, device: torch.device) -> _Results:
+    size, rank = group.size, group.rank
+    table = (torch.arange(size * size * 33, device=device) % 61 + 1).view(size, size, 33).float()
+    warm_up(group, device)
+    arrived = torch.empty_like(table[rank])
+    exchange([(table[rank], (rank + 1) % size)], [(arrived, (rank - 1) % size)], group).wait()
+    found = [
+        collectives.all_reduce(table[rank].clone(), group).wait(),
+        collectives.all_gather(table[rank], group).wait(),
+        collectives.reduce_scatter(table[rank], group).wait(),
+        collectives.all_to_all(table[rank], group).wait(),
+    ]
+    expected = [table.sum(0), table.flatten(0, 1), table.sum(0)[rank, None], table[:, rank]]
+    return [*found, arrived], [*expected, table[rank - 1]]

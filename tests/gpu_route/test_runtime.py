@@ -1,0 +1,94 @@
+"""The start and the end of a job on GPUs, with made-up answers from `torch.cuda`."""
+
+import contextlib
+import sys
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import parallel_core as pc
+import parallel_kernels as kernels
+from parallel_core import devices, startup
+from parallel_core import mesh as meshes
+from tests.harness.cards import pretending
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """Returns the list of the devices that were made current."""
+    current = []
+    for name, answer in {
+        "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "device_count": lambda: 2,
+        "set_device": current.append,
+        "current_device": lambda: 1,
+        "get_device_properties": lambda device: SimpleNamespace(uuid=device.index),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    return current
+
+
+def test_a_rank_takes_the_gpu_of_its_local_rank(two_gpus, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert (
+        two_gpus == [meshes._choose_device(None)] == [torch.device("cuda", 1)] == [devices.default_device()]
+    )
+
+
+@pytest.mark.parametrize(("ranks", "backend"), [("2", meshes._GPU_BACKEND), ("3", "gloo")])
+def test_a_job_starts_on_nccl_where_each_rank_has_a_gpu(two_gpus, monkeypatch, ranks, backend):
+    started = []
+    for name, value in {"RANK": "0", "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(startup, "start", lambda backend, timeout: started.append(backend))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
+    pc.init_mesh()
+    assert started == [backend]
+
+
+@pytest.mark.world(2)
+def test_ranks_on_one_card_get_gloo_unless_nccl_takes_them_for_two_hosts(mesh, monkeypatch):
+    def backend(index):
+        return meshes._agree_on_backend([1], torch.device("cuda", index), timedelta(seconds=30))
+
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid=device.index)
+    )
+    assert (backend(mesh.world.rank), backend(0)) == (meshes._GPU_BACKEND, "gloo")
+    monkeypatch.setenv("NCCL_HOSTID", str(mesh.world.rank))
+    assert backend(0) == meshes._GPU_BACKEND
+
+
+def test_after_a_crash_a_rank_does_not_wait_in_nccls_shutdown(two_gpus, monkeypatch):
+    ended = []
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: ended.append(True))
+    for error in (ValueError(), None):
+        monkeypatch.setattr(sys, "last_value", error, raising=False)
+        startup._shut_down()
+        assert len(ended) == (error is None)
+
+
+def test_the_gpus_generator_is_saved_and_restored(two_gpus, monkeypatch):
+    restored, state = [], torch.arange(16, dtype=torch.uint8)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda: state)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", restored.append)
+    devices.restore_gpu_generator(devices.gpu_generator_state())
+    assert restored == [state]
+
+
+def test_a_kernel_is_launched_on_its_tensors_device(monkeypatch):
+    entered, x = [], torch.ones(2, 8)
+    monkeypatch.setattr(
+        torch.cuda, "device", lambda device: entered.append(device) or contextlib.nullcontext()
+    )
+    with pretending("H100", triton=True), monkeypatch.context() as patch:
+        kernels.rms_norm(x, x[0], 1e-5)
+        assert not entered
+        patch.setattr(torch.cuda, "current_device", lambda: 1)
+        kernels.rms_norm(x, x[0], 1e-5)
+        with devices.made_current(x.device):
+            assert entered == [x.device]

@@ -1,0 +1,119 @@
+"""Gives CPU and meta tensors the record of a real GPU, so that they run the code that the GPU would.
+
+    with pretending("H100") as card:
+        model(**batch).loss_sum.backward()
+    assert card.calls["flash"] == layers
+
+The records come from the library's own detection, fed with each card's published properties.
+"""
+
+import contextlib
+import os
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from parallel_kernels import hardware
+from tests.harness.cuda_operators import Operators
+
+_NVIDIA = {"warp_size": 32, "minor": 0}
+_MI300 = {"name": "AMD Instinct MI300X", "gcnArchName": "gfx942:sramecc+:xnack-", "warp_size": 64}
+_PROPERTIES = {
+    "A100": _NVIDIA
+    | {"name": "NVIDIA A100-SXM4-80GB", "major": 8, "shared_memory_per_multiprocessor": 164 * 1024},
+    "H100": _NVIDIA
+    | {"name": "NVIDIA H100 80GB HBM3", "major": 9, "shared_memory_per_multiprocessor": 228 * 1024},
+    "B200": _NVIDIA | {"name": "NVIDIA B200", "major": 10, "shared_memory_per_multiprocessor": 228 * 1024},
+    "MI300": _MI300,
+    # Its flash attention pads the log-sum-exp to the longest segment.
+    "MI300, torch 2.11": _MI300 | {"name": "AMD Instinct MI300X on 2.11"},
+}
+_PROCESSORS = {"A100": 108, "H100": 132, "B200": 148}
+
+
+def record_of(card):
+    properties = SimpleNamespace(**_PROPERTIES[card], multi_processor_count=_PROCESSORS.get(card, 304))
+    with (
+        mock.patch.object(torch.version, "hip", "7.0" if "MI300" in card else None),
+        mock.patch.object(torch.cuda, "get_device_properties", lambda device: properties),
+        mock.patch.object(torch.backends.cuda, "is_flash_attention_available", lambda: True),
+        mock.patch.object(torch.backends.cudnn, "version", lambda: 91900),
+    ):
+        return hardware._detect.__wrapped__(torch.device("cuda", 0))
+
+
+class OnDevice(torch.Tensor):
+    """A CPU tensor that the library takes for one on the device: reading it counts as a host sync."""
+
+
+def on_device(x):
+    return torch.as_tensor(x).as_subclass(OnDevice)
+
+
+class _Event:
+    def __init__(self, enable_timing):
+        assert enable_timing
+
+    def record(self, stream):
+        self.seconds = time.perf_counter()
+
+    def query(self):
+        return True
+
+    def synchronize(self):
+        pass
+
+    def elapsed_time(self, later):
+        return 1e3 * (later.seconds - self.seconds)
+
+
+@contextlib.contextmanager
+def pretending(card, *, triton=False, **changes):
+    """Yields the card's `Operators`. With `triton` its kernels run in the interpreter, and otherwise their twins do."""
+    if card == "cpu":
+        yield None
+        return
+    # With few multiprocessors, small tensors still make programs share rows out.
+    record, generator = record_of(card)._replace(processors=2, **changes), torch.Generator()
+    operators = Operators(record, generator, rocm="MI300" in card, padded_lse="2.11" in card)
+    runtime = {
+        "default_generators": {None: generator},
+        "current_device": lambda: -1,
+        "device": lambda device: contextlib.nullcontext(),
+        "current_stream": lambda device: SimpleNamespace(
+            synchronize=lambda: operators.calls.update(["synchronize"])
+        ),
+        "Event": _Event,
+        "max_memory_allocated": lambda device: 2**30,
+    }
+    library = torch.library.Library("aten", "IMPL")
+    with contextlib.ExitStack() as stack:
+        stack.callback(library._destroy)
+        for name, operator in operators.by_name().items():
+            library.impl(name, operator, "CPU")
+        stack.enter_context(mock.patch("parallel_core.devices.torch", _WithCuda(runtime)))
+        stack.enter_context(mock.patch.object(torch.cuda, "current_device", runtime["current_device"]))
+        stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone))
+        stack.enter_context(hardware.assume(record))
+        if triton:
+            from tests.kernels.interpreter import interpreted
+
+            operators.launches = stack.enter_context(interpreted())
+        else:
+            stack.enter_context(mock.patch.dict(os.environ, PARALLEL_KERNELS_BACKEND="torch"))
+        yield operators
+
+
+class _WithCuda:
+    """`torch` as `parallel_core.devices` sees it. torch's own code must go on knowing that there is no GPU."""
+
+    def __init__(self, runtime):
+        self.cuda = SimpleNamespace(**vars(torch.cuda) | runtime)
+
+    def empty(self, *size, pin_memory=False, **options):
+        return torch.empty(*size, **options)
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
