@@ -37,7 +37,7 @@ def test_an_option_that_no_kernel_can_serve_is_refused(arguments, message):
 
 def test_the_ring_refuses_what_it_can_not_apply():
     for dense in ({"mask": torch.ones(3, 3).bool()}, {"position_bias": torch.zeros(4, 3, 3)}):
-        with pytest.raises(pc.InputError, match="no (dense mask|position bias)"):
+        with pytest.raises(pc.InputError, match=r"no (dense mask|position bias)"):
             SplitSequences(Sequences("thd", shape=(2, 3), **dense), group=None)
 
 

@@ -37,9 +37,9 @@ def record_of(card):
     properties = SimpleNamespace(**_PROPERTIES[card], multi_processor_count=_PROCESSORS.get(card, 304))
     with (
         mock.patch.object(torch.version, "hip", "7.0" if "MI300" in card else None),
-        mock.patch.object(torch.cuda, "get_device_properties", lambda device: properties),
-        mock.patch.object(torch.backends.cuda, "is_flash_attention_available", lambda: True),
-        mock.patch.object(torch.backends.cudnn, "version", lambda: 91900),
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=properties),
+        mock.patch.object(torch.backends.cuda, "is_flash_attention_available", return_value=True),
+        mock.patch.object(torch.backends.cudnn, "version", return_value=91900),
     ):
         return hardware._detect.__wrapped__(torch.device("cuda", 0))
 

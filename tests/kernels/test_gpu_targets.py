@@ -59,7 +59,7 @@ def compiling(name):
         kernels.use_backend("triton"),
         mock.patch.object(JITFunction, "run", run),
         assume(device),
-        mock.patch.object(torch.cuda, "current_device", lambda: -1),
+        mock.patch.object(torch.cuda, "current_device", return_value=-1),
     ):
         yield compiled
 
