@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
+from parallel_core._geometry.regions import Region, regions_of_span
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.planning import Claim, Holding
-from parallel_core.dist_checkpointing.regions import Region, regions_of_span
 
 HIDDEN, KEYS, FFN = 8192, 1024, 28672  # Llama 3 70B.
 # Each weight's shape, and the dimension that tensor parallelism cuts.

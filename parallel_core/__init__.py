@@ -1,7 +1,13 @@
 """Parallel transformer primitives for PyTorch. The layout changes the speed, never the answer."""
 
 from parallel_core._version import __version__
-from parallel_core.dropout import Dropout, token_keys
+from parallel_core._weights.dropout import Dropout, token_keys
+from parallel_core._weights.initialization import initialize
+from parallel_core._weights.randomness import Constant, Normal, Uniform
+from parallel_core._weights.sharding import Box, Sharding
+from parallel_core._weights.state import full_grads, full_state_dict, load_full_state_dict
+from parallel_core.comm.group import Group
+from parallel_core.comm.mesh import Mesh, init_mesh
 from parallel_core.errors import (
     CheckpointError,
     CommError,
@@ -10,12 +16,6 @@ from parallel_core.errors import (
     LayoutError,
     ParallelCoreError,
 )
-from parallel_core.group import Group
-from parallel_core.initialization import initialize
-from parallel_core.mesh import Mesh, init_mesh
-from parallel_core.randomness import Constant, Normal, Uniform
-from parallel_core.sharding import Box, Sharding
-from parallel_core.state import full_grads, full_state_dict, load_full_state_dict
 
 __all__ = [
     "Box",

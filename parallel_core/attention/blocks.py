@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from parallel_core.devices import host_list, on_host
+from parallel_core._devices import host_list, on_host
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from parallel_core._devices import host_list
+from parallel_core._weights.randomness import derive_key
 from parallel_core.attention.blocks import Block, Rows, Run
-from parallel_core.devices import host_list
-from parallel_core.randomness import derive_key
 
 
 class WeightDropout(NamedTuple):

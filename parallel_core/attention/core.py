@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import compiled, exported, function, vendor
 from parallel_core.attention.call import Call, WeightDropout
 from parallel_core.attention.dense import dense_parts
@@ -13,9 +14,8 @@ from parallel_core.attention.options import Options, check_options
 from parallel_core.attention.sequences import Memory, Sequences
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.backends.native import NATIVE, Backend
-from parallel_core.dropout import Dropout
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import InputError
-from parallel_core.group import Group, GroupLike
 from parallel_kernels.backend import exporting
 from parallel_kernels.hardware import capabilities
 from parallel_kernels.rows import wide_dtype

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from parallel_core._devices import to_device
 from parallel_core.attention.mask import Packing
 from parallel_core.attention.options import Options
 from parallel_core.attention.sequences import Memory, Sequences
 from parallel_core.comm.differentiable import sum_grads
-from parallel_core.devices import to_device
 from parallel_core.errors import InputError
 
 

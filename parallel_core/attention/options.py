@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from parallel_core.attention.call import Call
 from parallel_core.backends.native import Backend
+from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, require_choice, require_positive
-from parallel_core.group import Group
 
 
 class Options(NamedTuple):

@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core import _torch
+from parallel_core._devices import to_device
+from parallel_core._geometry.packing import checked_bounds, of_any_size
+from parallel_core._weights.dropout import Dropout, token_keys
 from parallel_core.attention.cache import Cache
 from parallel_core.attention.mask import Packing
-from parallel_core.devices import to_device
-from parallel_core.dropout import Dropout, token_keys
 from parallel_core.errors import InputError, require_choice
-from parallel_core.packing import checked_bounds, of_any_size
 
 T = TypeVar("T")
 
@@ -80,7 +81,7 @@ class Sequences:
             # It might be an additive mask, in which 0 means the opposite, or hold the ids of packed documents.
             valid = ((padding_mask == 0) | (padding_mask == 1)).all()
             try:
-                torch._assert_async(valid, "A padding mask holds only 0 and 1.")
+                _torch.assert_async(valid, "A padding mask holds only 0 and 1.")
             except RuntimeError as error:
                 raise InputError(
                     "A padding mask holds 1 at real tokens and 0 elsewhere. For packed documents, pass cu_seqlens."

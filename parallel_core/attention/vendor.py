@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._devices import host_list, seeded, to_device
 from parallel_core.attention.blocks import Block
 from parallel_core.attention.call import Call
 from parallel_core.attention.kernels.cudnn import shape_repeats
 from parallel_core.backends.native import Backend
-from parallel_core.devices import host_list, seeded, to_device
 
 
 def attend(

@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeAlias
 
 from torch import nn
 
-from parallel_core.backends.apex import Apex
 from parallel_core.backends.fp8 import Fp8
-from parallel_core.backends.native import NATIVE, Backend, Served
-from parallel_core.backends.transformer_engine import TransformerEngine
+from parallel_core.backends.native import NATIVE, Backend, HasBackend
+from parallel_core.backends.vendor.apex import Apex
+from parallel_core.backends.vendor.transformer_engine import TransformerEngine
 from parallel_core.errors import require_choice
 
 One: TypeAlias = Literal["native", "fp8", "transformer_engine", "apex"] | TransformerEngine
@@ -49,7 +49,7 @@ def use(module: nn.Module, backend: Choice) -> None:
     for chosen in [_resolve(choice) for choice in choices]:
         unfit = []
         for layer in module.modules():
-            if not isinstance(layer, Served) or layer._stays_native or layer._role not in chosen.roles:
+            if not isinstance(layer, HasBackend) or layer._stays_native or layer._role not in chosen.roles:
                 continue
             layer._backend = chosen
             if layer._role == "linear":
@@ -69,5 +69,5 @@ def report(module: nn.Module) -> dict[str, str]:
     return {
         name: layer._backend.describe(layer._role, next(module.get_submodule(name).parameters()))
         for name, layer in module.named_modules()
-        if isinstance(layer, Served)
+        if isinstance(layer, HasBackend)
     }

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core import _torch
 from parallel_core.backends.native import NATIVE, PLAIN, Backend, Factor, Products, Role
 from parallel_core.errors import ConfigError
 from parallel_kernels.hardware import capabilities
@@ -32,7 +33,7 @@ def _multiply(
     """`a @ b.T`, the one layout that FP8 tensor cores take."""
     if out is not None:
         more["out"] = out
-    return torch._scaled_mm(a, b.t(), *scales, out_dtype=dtype, **more)
+    return _torch.scaled_mm(a, b.t(), *scales, out_dtype=dtype, **more)
 
 
 class _Scaled(Products):

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._devices import to_device
 from parallel_core.backends import matmul
-from parallel_core.devices import to_device
 from parallel_kernels.hardware import capabilities
 
 Rows: TypeAlias = Sequence[Tensor]

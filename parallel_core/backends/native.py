@@ -111,7 +111,7 @@ class Backend:
 NATIVE = Backend()
 
 
-class Served:
+class HasBackend:
     """A layer whose local arithmetic a back end does."""
 
     _role: ClassVar[Role]

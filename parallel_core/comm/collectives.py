@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from parallel_core.comm.group import Group
 from parallel_core.comm.pending import Pending, as_bytes, carrier, done, launch, payload
 from parallel_core.errors import LayoutError
-from parallel_core.group import Group
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 # torch 2.13 renamed these two, and warns on the old names.

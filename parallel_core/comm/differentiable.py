@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatter, rows_per_rank
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import InputError
-from parallel_core.group import Group, GroupLike
 
 
 def _fresh(x: Tensor) -> Tensor:

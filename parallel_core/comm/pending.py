@@ -9,13 +9,13 @@ from typing import Any, Generic, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from parallel_core import devices
+from parallel_core import _devices as devices
+from parallel_core._torch import disable_current_modes
+from parallel_core.comm.group import Group
 from parallel_core.comm.strictness import referees
 from parallel_core.comm.tracing import Event, Transfer, open_traces, record
 from parallel_core.errors import CommError
-from parallel_core.group import Group
 
 T = TypeVar("T")
 _handles = itertools.count()
@@ -117,7 +117,7 @@ def launch(
         except RuntimeError as error:
             raise _failure(event, error) from error
         if snapshots:
-            with _disable_current_modes():  # This check is no host sync of the code under test.
+            with disable_current_modes():  # This check is no host sync of the code under test.
                 if not all(map(torch.equal, map(as_bytes, inputs), snapshots)):
                     raise CommError(f"On rank {dist.get_rank()}, an input of {event} changed before wait().")
         for tensor in outputs:

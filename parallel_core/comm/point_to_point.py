@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.group import Group
 from parallel_core.comm.pending import Pending, as_bytes, done, launch, payload
 from parallel_core.comm.tracing import Transfer
 from parallel_core.errors import CommError
-from parallel_core.group import Group
 
 _warm: WeakSet[Any] = WeakSet()
 

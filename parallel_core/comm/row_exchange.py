@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from parallel_core.comm.collectives import all_to_all
+from parallel_core.comm.group import Group
 from parallel_core.comm.pending import Pending
-from parallel_core.group import Group
 
 _ALIGNMENT = 16  # Elements. Triton reads rows with wide loads only if this divides their stride.
 

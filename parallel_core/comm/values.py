@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_core import errors
+from parallel_core import _torch, errors
+from parallel_core._devices import host_list
 from parallel_core.comm.collectives import all_gather
-from parallel_core.devices import host_list
-from parallel_core.group import Group
+from parallel_core.comm.group import Group
 
 _SHORT = 512  # Bytes. Values of up to this length take one round trip, and longer ones two.
 
@@ -39,7 +39,7 @@ def gather_values(value: Any, group: Group) -> list[Any]:
 
 def _gather_padded(text: bytes, length: int, group: Group) -> list[bytes]:
     data = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
-    return [row.tobytes() for row in torch._C.TensorBase.numpy(all_gather(data[None], group).wait())]
+    return [row.tobytes() for row in _torch.uncounted_numpy(all_gather(data[None], group).wait())]
 
 
 @contextmanager

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
+from parallel_core._devices import HOST, host_list, to_device
 from parallel_core.attention.blocks import CAUSAL, FULL, Band, Block
 from parallel_core.attention.call import Call
 from parallel_core.attention.mask import Mask, read_padding
 from parallel_core.context_parallel.split import Split
-from parallel_core.devices import HOST, host_list, to_device
 
 
 class _Piece(NamedTuple):

@@ -8,17 +8,17 @@ from typing import Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
+from parallel_core._devices import host_list
+from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import Sequences, function
 from parallel_core.attention.core import attend_here, describe
 from parallel_core.attention.options import Options
+from parallel_core.comm.group import GroupLike
 from parallel_core.context_parallel.blocks import RingBlocks
 from parallel_core.context_parallel.heads import over_heads
 from parallel_core.context_parallel.ring import Ring
 from parallel_core.context_parallel.split import Split
-from parallel_core.devices import host_list
-from parallel_core.dropout import Dropout
 from parallel_core.errors import InputError, require_choice
-from parallel_core.group import GroupLike
 
 Method: TypeAlias = Literal["ring", "all_to_all"]
 

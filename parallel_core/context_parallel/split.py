@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parallel_core._devices import to_device
+from parallel_core._geometry.packing import read_bounds
+from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.differentiable import gather_tokens
-from parallel_core.devices import to_device
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import InputError, require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.packing import read_bounds
-from parallel_core.partition import split_ranges
 
 
 class Span(NamedTuple):

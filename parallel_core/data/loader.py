@@ -13,17 +13,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh32_intdigest
 
-from parallel_core import devices
+from parallel_core import _devices as devices
+from parallel_core._devices import host_list
 from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.group import GroupLike
 from parallel_core.comm.values import fail_together
 from parallel_core.data.collation import Arrays, emptied, join
 from parallel_core.data.objective import IGNORED, check_seed
 from parallel_core.data.order import identity_of, sample_at, size_of
 from parallel_core.data.ramp import BatchRamp
 from parallel_core.data.sampler import Sampler, Step
-from parallel_core.devices import host_list
 from parallel_core.errors import CheckpointError, ConfigError, LayoutError, require_positive
-from parallel_core.group import GroupLike
 from parallel_kernels.hardware import capabilities
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch.utils import data
 
+from parallel_core._geometry.partition import split_ranges
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.data.ramp import BatchRamp
 from parallel_core.errors import ConfigError, require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.partition import split_ranges
 
 
 class Step(NamedTuple):

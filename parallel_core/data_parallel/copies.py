@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, spread_groups
+from parallel_core._weights.sharding import Box
 from parallel_core.comm.collectives import broadcast
+from parallel_core.comm.group import Group
+from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.errors import LayoutError
-from parallel_core.group import Group
-from parallel_core.logical import Held, held_tensors, spread_groups
-from parallel_core.mesh import Mesh
-from parallel_core.sharding import Box
 
 _Key = tuple[str, tuple[int, ...], tuple[int, ...]]
 
@@ -39,7 +39,7 @@ class Placement:
         tied: Another pipeline rank holds it too.
     """
 
-    held: Held
+    held: ShardedTensorInfo
     data_group: Group
     counted: list[Box]
     extent: int
@@ -160,7 +160,7 @@ class Census:
                     mine[key].copy_(values)
 
 
-def _place(held: Held, mesh: Mesh) -> Placement:
+def _place(held: ShardedTensorInfo, mesh: Mesh) -> Placement:
     record = held.declared
     axes = (mesh.ep, mesh.expert_tp, mesh.pp) if record.expert else (mesh.tp, mesh.pp)
     data_group = mesh.expert_dp if record.expert else mesh.dp_cp

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-_ZEROING = (Tensor.zero_, torch._foreach_zero_)
+from parallel_core import _torch
+from parallel_core._torch import tree_leaves
+
+_ZEROING = (Tensor.zero_, _torch.foreach_zero_)
 _ALIASING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
@@ -22,7 +24,7 @@ class _Hidden(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ALIASING:
             return args[0]  # A write through a real `.data` would leave no trace.
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.DisableTorchFunctionSubclass():
             if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
                 return None if args[1] is args[0] else torch.autograd.graph.increment_version(args[0])
             result = func(*args, **(kwargs or {}))

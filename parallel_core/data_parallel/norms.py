@@ -9,15 +9,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from parallel_core import _torch
+from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._devices import host_list
+from parallel_core._weights.dtensors import is_dtensor, local_part, narrow
 from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.data_parallel.buckets import Bucket
 from parallel_core.data_parallel.copies import Census, Placement, flat_offset
-from parallel_core.devices import host_list
-from parallel_core.dtensors import is_dtensor, local_part, narrow
 from parallel_core.errors import ConfigError, LayoutError
-from parallel_core.grad_owners import owner_of
-from parallel_core.mesh import Mesh, check_mesh
 from parallel_kernels.hardware import capabilities
 
 _DOT_LENGTH = 1 << 18  # A longer fp32 sum loses digits, and how many would depend on the layout.
@@ -64,7 +65,7 @@ def _sum_of_squares(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
     for wide in (True, False):
         some = [p for p in pieces if not _by_dot(p) and (p.dtype == torch.float64) == wide]
         if some:
-            norms = torch._foreach_norm(some, 2, dtype=torch.float64 if wide else torch.float32)
+            norms = _torch.foreach_norm(some, 2, dtype=torch.float64 if wide else torch.float32)
             squares.append(torch.stack(norms).double().square().sum())
     return torch.stack([square.double() for square in squares]).sum()
 
@@ -164,5 +165,5 @@ def clip_grad_norm_(module: nn.Module, max_norm: float, *, mesh: Mesh | None) ->
     norm = grad_norm(module, mesh=mesh)
     grads = [local_part(parameter.grad) for parameter in module.parameters() if parameter.grad is not None]
     if grads and max_norm < math.inf:
-        torch._foreach_mul_(grads, torch.as_tensor(clip_factor(norm, max_norm)).clamp(max=1))
+        _torch.foreach_mul_(grads, torch.as_tensor(clip_factor(norm, max_norm)).clamp(max=1))
     return norm

@@ -12,8 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parallel_core import _torch
+from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._weights.optimizer_state import ParameterState
+from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together, gather_values
-from parallel_core.data_parallel import arrival, refusals
+from parallel_core.data_parallel import param_gather, validation
 from parallel_core.data_parallel.buckets import make_buckets
 from parallel_core.data_parallel.copies import Census
 from parallel_core.data_parallel.norms import (
@@ -28,9 +32,6 @@ from parallel_core.data_parallel.scaling import DynamicLossScale, LossScaler
 from parallel_core.data_parallel.shards import ShardOptimizer, copy_settings
 from parallel_core.data_parallel.slots import Slot, reattach
 from parallel_core.errors import ConfigError, require_positive
-from parallel_core.grad_owners import owner_of
-from parallel_core.mesh import Mesh
-from parallel_core.optimizer_state import ParameterState
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -99,23 +100,23 @@ class DistributedOptimizer(torch.optim.Optimizer):
         census = Census(model, mesh)
         make = partial(optimizer_class, **options) if callable(optimizer_class) else optimizer_class
         with fail_together(mesh.world):
-            refusals.check_groups(param_groups)
+            validation.check_groups(param_groups)
             # A pipeline rank may have nothing to train, and torch accepts an empty group but no empty list.
             groups = list(model.parameters() if param_groups is None else param_groups)
             super().__init__(groups or [{"params": []}], {})  # type: ignore[arg-type]
             chosen = [parameter for group in self.param_groups for parameter in group["params"]]
-            refusals.check_model(model, census.placements, chosen)
+            validation.check_model(model, census.placements, chosen)
             trained = {parameter for parameter in chosen if parameter.requires_grad}
             placements = [each for each in census.placements if each.held.tensor in trained]
-            refusals.check_apart(placements)
-            refusals.check_experts(model, placements, mesh)
-            refusals.check_optimizer(optimizer_class, placements, shard_state=shard_state)
+            validation.check_apart(placements)
+            validation.check_experts(model, placements, mesh)
+            validation.check_optimizer(optimizer_class, placements, shard_state=shard_state)
             buckets = make_buckets(placements, limit=bucket_bytes, sharded=shard_state)
             self._shards = ShardOptimizer(make, self.param_groups, buckets)
             # A function does not say what it makes until it has been called.
             kind = self.optimizer_class
-            refusals.check_optimizer(kind, placements, shard_state=shard_state)
-            refusals.check_element_wise(kind, make, self.param_groups, placements, shard_state=shard_state)
+            validation.check_optimizer(kind, placements, shard_state=shard_state)
+            validation.check_element_wise(kind, make, self.param_groups, placements, shard_state=shard_state)
         census.require_same_on_data_ranks(trained)
         if not any(gather_values(param_groups is None or bool(chosen), mesh.world)):
             raise ConfigError(
@@ -138,7 +139,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for bucket in buckets:
             bucket.refresh_masters()
         if overlap_gather:
-            arrival.wait_before_compiled_modules(model)
+            param_gather.wait_before_compiled_modules(model)
         self.defaults = self._shards.inner.defaults
         self._publish()
 
@@ -188,13 +189,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._update(clip / self.loss_scale)
         self._reducer.clear()
         for bucket in self._buckets:
-            (arrival.wait_on_first_use if self._overlap_gather else arrival.settle)(bucket)
+            (param_gather.wait_on_first_use if self._overlap_gather else param_gather.settle)(bucket)
         self._scaler.update(finite=not self.step_skipped)
         return loss
 
     def _update(self, factor: float) -> None:
         if factor != 1 and self._buckets:
-            torch._foreach_mul_([bucket.owned_grads for bucket in self._buckets], factor)
+            _torch.foreach_mul_([bucket.owned_grads for bucket in self._buckets], factor)
         used = [slot for slot in self._reducer.slots if slot.used]
         self._shards.step(used, lambda slot: slot.shard_grad)
         self._publish()
@@ -218,7 +219,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def synchronize(self) -> None:
         """Wait for parameters that `overlap_gather` left in flight. Using them from Python does so too."""
         for bucket in self._buckets:
-            arrival.settle(bucket)
+            param_gather.settle(bucket)
 
     def close(self) -> None:
         """Hand the parameters back to autograd, as dropping the optimizer does. Gradients are discarded."""
@@ -296,5 +297,5 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
 def _hand_back(reducer: Reducer) -> None:
     for bucket in reducer.buckets:
-        arrival.settle(bucket)
+        param_gather.settle(bucket)
     reducer.close()

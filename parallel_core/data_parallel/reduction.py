@@ -14,13 +14,13 @@ from weakref import WeakSet
 
 import torch
 
+from parallel_core._devices import host_list
+from parallel_core._weights.sharding import Box, sum_partial_boxes
 from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.group import Group
 from parallel_core.data_parallel.buckets import Bucket
 from parallel_core.data_parallel.slots import Slot
-from parallel_core.devices import host_list
 from parallel_core.errors import InputError
-from parallel_core.group import Group
-from parallel_core.sharding import Box, sum_partial_boxes
 
 _live: WeakSet[Reducer] = WeakSet()
 

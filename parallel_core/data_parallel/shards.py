@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel_core._weights.optimizer_state import ParameterState
 from parallel_core.data_parallel.buckets import Bucket
 from parallel_core.data_parallel.slots import Slot
 from parallel_core.errors import CheckpointError
-from parallel_core.optimizer_state import ParameterState
 
 Groups = list[dict[str, Any]]
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from parallel_core._autograd.grad_owners import owner_of, set_owner
+from parallel_core._autograd.weight_grads import accumulates
+from parallel_core._weights.sharding import Box, sum_partial_boxes
 from parallel_core.data_parallel.copies import Placement
 from parallel_core.data_parallel.markers import Marker
 from parallel_core.errors import ConfigError, InputError
-from parallel_core.grad_owners import owner_of, set_owner
-from parallel_core.sharding import Box, sum_partial_boxes
-from parallel_core.weight_grads import accumulates
 
 if TYPE_CHECKING:
     from parallel_core.data_parallel.buckets import Bucket

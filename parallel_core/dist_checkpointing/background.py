@@ -18,14 +18,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallel_core import devices
+from parallel_core import _devices as devices
+from parallel_core.comm.group import Group
+from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.manifest import ShardFile
 from parallel_core.dist_checkpointing.progress import Report
 from parallel_core.dist_checkpointing.saving import Save, agree
 from parallel_core.errors import CheckpointError, ConfigError
-from parallel_core.group import Group
-from parallel_core.mesh import Mesh, check_mesh
 from parallel_kernels.hardware import capabilities
 
 _ALIGNMENT = 64

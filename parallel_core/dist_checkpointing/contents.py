@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel_core._geometry.regions import Region, Shape
 from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, MAX_DIMENSIONS, TensorInfo
 from parallel_core.dist_checkpointing.planning import Claim, Holding
-from parallel_core.dist_checkpointing.regions import Region, Shape
 from parallel_core.errors import CheckpointError
 
 DOCUMENT = "/state"  # No key of a state is empty or has a slash, so no other tensor can have this name.

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from parallel_core import _torch
+from parallel_core._devices import host_list
 from parallel_core.comm.collectives import all_gather, all_to_all, broadcast
+from parallel_core.comm.group import Group
 from parallel_core.comm.values import fail_together
-from parallel_core.devices import host_list
-from parallel_core.group import Group
 
 
 def _pack(text: str) -> bytes:
@@ -19,7 +20,7 @@ def _pack(text: str) -> bytes:
 
 
 def _unpack(data: Tensor) -> str:
-    return zlib.decompress(torch._C.TensorBase.numpy(data).data).decode()
+    return zlib.decompress(_torch.uncounted_numpy(data).data).decode()
 
 
 def _tensor(data: bytes) -> Tensor:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel_core._geometry.regions import Region, Shape
+from parallel_core._weights.dtensors import is_dtensor, local_part, shard_of
 from parallel_core.dist_checkpointing.contents import DOCUMENT, MAX_DOCUMENT_BYTES, TABLES
-from parallel_core.dist_checkpointing.regions import Region, Shape
 from parallel_core.dist_checkpointing.shard_reader import Request, Source
 from parallel_core.dist_checkpointing.shard_writer import memory_of
 from parallel_core.dist_checkpointing.values import decode, own_name
-from parallel_core.dtensors import is_dtensor, local_part, shard_of
 from parallel_core.errors import CheckpointError, ParallelCoreError
 
 

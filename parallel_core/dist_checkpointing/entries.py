@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
+from parallel_core._weights.optimizer_state import ShardedOptimizer
 from parallel_core.dist_checkpointing.contents import Contents
 from parallel_core.dist_checkpointing.modules import describe_module
 from parallel_core.dist_checkpointing.optimizers import Owned, describe_optimizer
 from parallel_core.dist_checkpointing.per_rank import PerRank
 from parallel_core.dist_checkpointing.values import Encoder
 from parallel_core.errors import ConfigError
-from parallel_core.logical import Held, held_tensors
-from parallel_core.optimizer_state import ShardedOptimizer
 
 
 def unwrapped(value: Any) -> Any:
@@ -41,7 +41,7 @@ def set_state(value: Any, state: Any) -> None:
     (value.set_state if isinstance(value, torch.Generator) else value.load_state_dict)(state)
 
 
-def survey(state: Mapping[str, Any]) -> tuple[dict[str, list[Held]], dict[int, Owned]]:
+def survey(state: Mapping[str, Any]) -> tuple[dict[str, list[ShardedTensorInfo]], dict[int, Owned]]:
     """Check the state. Returns the tensors of each module, and the owner of each tensor by its `id`."""
     if not isinstance(state, Mapping):
         raise ConfigError(f"state is a {type(state).__name__}. Pass a dict, such as {{'model': model}}.")

@@ -7,15 +7,15 @@ import json
 import torch
 from torch import Tensor, nn
 
+from parallel_core._geometry.regions import Region
 from parallel_core.comm.collectives import all_to_all
+from parallel_core.comm.group import Group
 from parallel_core.comm.pending import as_bytes
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.coordinator import announce, to_root
 from parallel_core.dist_checkpointing.entries import describe
 from parallel_core.dist_checkpointing.manifest import Index
 from parallel_core.dist_checkpointing.planning import plan
-from parallel_core.dist_checkpointing.regions import Region
-from parallel_core.group import Group
 
 _KEY = "model"
 

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from parallel_core._weights.state import summarize
+from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.coordinator import announce, to_root
 from parallel_core.dist_checkpointing.document import OtherWorldError, Restoration, well_formed
@@ -23,8 +25,6 @@ from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_reader import Source
 from parallel_core.dist_checkpointing.values import tensors_in
 from parallel_core.errors import CheckpointError, ConfigError
-from parallel_core.mesh import Mesh, check_mesh
-from parallel_core.state import summarize
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from parallel_core._geometry.regions import Region, Shape, tiling_fault
 from parallel_core._version import __version__
-from parallel_core.dist_checkpointing.regions import Region, Shape, tiling_fault
 from parallel_core.errors import CheckpointError
 
 MANIFEST = "manifest.json"

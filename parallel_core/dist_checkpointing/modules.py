@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel_core.backends.native import Served
+from parallel_core._geometry.regions import Region
+from parallel_core._weights.dropout import Dropout
+from parallel_core._weights.initialization import materialize
+from parallel_core._weights.logical import ShardedTensorInfo, logical_modules
+from parallel_core._weights.sharding import Box
+from parallel_core.backends.native import HasBackend
 from parallel_core.dist_checkpointing.contents import Contents, rows_of
 from parallel_core.dist_checkpointing.document import Restoration
-from parallel_core.dist_checkpointing.regions import Region
 from parallel_core.dist_checkpointing.values import Encoder
-from parallel_core.dropout import Dropout
 from parallel_core.errors import CheckpointError
-from parallel_core.initialization import materialize
-from parallel_core.logical import Held, logical_modules
-from parallel_core.sharding import Box
 
 
 def _parts(key: str, module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[tuple[str, Any]]:
@@ -35,21 +35,21 @@ def _is_stream(part: nn.Module) -> bool:
 
 
 def _is_scaled(part: nn.Module) -> bool:
-    return isinstance(part, Served) and part._backend.has_history
+    return isinstance(part, HasBackend) and part._backend.has_history
 
 
 def _has_extra(part: nn.Module) -> bool:
     return type(part).get_extra_state is not nn.Module.get_extra_state
 
 
-def _aliases(entry: Held) -> Iterator[tuple[str, str]]:
+def _aliases(entry: ShardedTensorInfo) -> Iterator[tuple[str, str]]:
     """The later names of a tied tensor's logical tensors, each with the first."""
     boxes = entry.declared.boxes
     return ((alias, boxes[index % len(boxes)].name) for index, alias in enumerate(entry.aliases))
 
 
 def describe_module(
-    contents: Contents, key: str, module: nn.Module, held: list[Held], *, trainable_only: bool
+    contents: Contents, key: str, module: nn.Module, held: list[ShardedTensorInfo], *, trainable_only: bool
 ) -> None:
     contents.entries[key] = {"kind": "module"}
     for entry in held:
@@ -94,7 +94,12 @@ class Options:
 
 
 def restore_module(
-    plan: Restoration, key: str, stored_key: str, module: nn.Module, held: list[Held], options: Options
+    plan: Restoration,
+    key: str,
+    stored_key: str,
+    module: nn.Module,
+    held: list[ShardedTensorInfo],
+    options: Options,
 ) -> dict[str, str]:
     """Plan the load of a module. Returns the stored name of each of its logical tensors that has one."""
     stored, prefix = plan.entries[stored_key], f"{stored_key}/"
@@ -155,7 +160,7 @@ def _int64(name: str, value: Any) -> int:
     return value
 
 
-def _view(entry: Held, box: Box) -> Tensor:
+def _view(entry: ShardedTensorInfo, box: Box) -> Tensor:
     return box.view(entry.local)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel_core._weights.optimizer_state import ShardedOptimizer
 from parallel_core.dist_checkpointing.contents import canonical, rows_of
 from parallel_core.dist_checkpointing.document import Restoration
 from parallel_core.dist_checkpointing.optimizers import (
@@ -20,7 +21,6 @@ from parallel_core.dist_checkpointing.optimizers import (
     parts_of,
 )
 from parallel_core.errors import CheckpointError
-from parallel_core.optimizer_state import ShardedOptimizer
 
 
 class OptimizerLoad:

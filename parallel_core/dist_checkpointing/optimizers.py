@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from parallel_core._geometry.regions import Region, regions_of_span
+from parallel_core._weights.dtensors import local_part
+from parallel_core._weights.logical import ShardedTensorInfo
+from parallel_core._weights.optimizer_state import ShardedOptimizer
+from parallel_core._weights.sharding import Box
 from parallel_core.dist_checkpointing.contents import Contents
-from parallel_core.dist_checkpointing.regions import Region, regions_of_span
 from parallel_core.dist_checkpointing.values import Encoder
-from parallel_core.dtensors import local_part
 from parallel_core.errors import CheckpointError
-from parallel_core.logical import Held
-from parallel_core.optimizer_state import ShardedOptimizer
-from parallel_core.sharding import Box
 
 # These say how a step is computed on this machine, and not what it computes. The loading optimizer keeps its own.
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
@@ -26,7 +26,7 @@ class Owned(NamedTuple):
     """A parameter of the module under `key`."""
 
     key: str
-    held: Held
+    held: ShardedTensorInfo
 
     @property
     def names(self) -> list[str]:
@@ -54,7 +54,7 @@ class Part(NamedTuple):
         return block[self.inside].view(self.region.size)
 
 
-def parts_of(held: Held, span: range | None) -> list[Part]:
+def parts_of(held: ShardedTensorInfo, span: range | None) -> list[Part]:
     """The parts of a tensor shaped as the parameter or, given a span, of that span of it flattened."""
     if span is None:
         return [Part(box, Region(box.start, box.size)) for box in held.sharding.boxes]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from parallel_core import devices
+from parallel_core import _devices as devices
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from parallel_core._geometry.regions import Region, make_disjoint, tiling_fault
 from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, DTYPES, Index, Piece, TensorInfo
-from parallel_core.dist_checkpointing.regions import Region, make_disjoint, tiling_fault
 from parallel_core.errors import CheckpointError
 
 _GRAINS = 16  # Work is handed out in about this many parts for each rank.

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel_core._geometry.regions import Region
 from parallel_core.dist_checkpointing.document import Restoration
 from parallel_core.dist_checkpointing.folders import as_path, open_checkpoint
 from parallel_core.dist_checkpointing.manifest import Piece, TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
-from parallel_core.dist_checkpointing.regions import Region
 from parallel_core.dist_checkpointing.shard_reader import Request
 from parallel_core.errors import CheckpointError, InputError
 

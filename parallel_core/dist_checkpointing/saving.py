@@ -13,6 +13,9 @@ from typing import Any
 
 from torch import Tensor
 
+from parallel_core._geometry.regions import Region
+from parallel_core.comm.group import Group
+from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing import folders
 from parallel_core.dist_checkpointing.contents import DOCUMENT, Contents, merge_notes
@@ -21,11 +24,8 @@ from parallel_core.dist_checkpointing.entries import describe
 from parallel_core.dist_checkpointing.manifest import Index, Manifest, Piece, ShardFile
 from parallel_core.dist_checkpointing.planning import plan
 from parallel_core.dist_checkpointing.progress import Progress, Report
-from parallel_core.dist_checkpointing.regions import Region
 from parallel_core.dist_checkpointing.shard_writer import piece_key, write_shard
 from parallel_core.errors import require_positive
-from parallel_core.group import Group
-from parallel_core.mesh import Mesh, check_mesh
 
 
 class Division:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
+from parallel_core._geometry.regions import Region, reach, slabs, strides_of
 from parallel_core.dist_checkpointing.manifest import (
     DTYPE_NAMES,
     Piece,
@@ -22,7 +23,6 @@ from parallel_core.dist_checkpointing.manifest import (
     open_regular,
     read_manifest,
 )
-from parallel_core.dist_checkpointing.regions import Region, reach, slabs, strides_of
 from parallel_core.dist_checkpointing.shard_writer import (
     CHUNK_BYTES,
     MAX_HEADER_BYTES,

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from parallel_core._geometry.regions import Region, slabs, strides_of
 from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, ShardFile, TensorInfo
-from parallel_core.dist_checkpointing.regions import Region, slabs, strides_of
 from parallel_core.errors import CheckpointError
 
 BLOCK_BYTES = 128 << 10  # What one checksum covers.

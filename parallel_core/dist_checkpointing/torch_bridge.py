@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel_core._geometry.regions import Region
+from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.entries import describe
 from parallel_core.dist_checkpointing.loading import Loaded, Rename, renamer, restore
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.modules import Options
-from parallel_core.dist_checkpointing.regions import Region
 from parallel_core.dist_checkpointing.saving import Division
 from parallel_core.dist_checkpointing.shard_reader import Request
 from parallel_core.errors import CheckpointError
-from parallel_core.mesh import Mesh, check_mesh
 
 
 class _Boxes(Tensor):

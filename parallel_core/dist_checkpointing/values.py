@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64
 
+from parallel_core._weights.dtensors import is_dtensor, local_part, shard_of
 from parallel_core.dist_checkpointing.contents import Contents, canonical
 from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, DTYPES
 from parallel_core.dist_checkpointing.per_rank import PerRank
 from parallel_core.dist_checkpointing.shard_writer import byte_chunks
-from parallel_core.dtensors import is_dtensor, local_part, shard_of
 from parallel_core.errors import CheckpointError
 
 MAX_DEPTH = 64

@@ -12,10 +12,10 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor
 
-from parallel_core import devices
+from parallel_core import _devices as devices
+from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.errors import CheckpointError, ConfigError, require_positive
-from parallel_core.mesh import Mesh, check_mesh
 from parallel_core.metrics.timers import Stopwatch, Timers
 from parallel_kernels.hardware import capabilities
 

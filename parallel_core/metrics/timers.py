@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from parallel_core._devices import Timestamp, default_device
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.values import gather_values
-from parallel_core.devices import Timestamp, default_device
 from parallel_core.errors import ConfigError
-from parallel_core.group import Group, GroupLike
 
 _DISABLED = nullcontext()
 

@@ -4,14 +4,14 @@ from parallel_core.models.bert import Bert
 from parallel_core.models.building import build
 from parallel_core.models.config import BertConfig, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
-from parallel_core.models.dry.report import DryRun
-from parallel_core.models.dry.step import dry_run
-from parallel_core.models.generation import Generation, generate
+from parallel_core.models.generation.loop import Generation, generate
 from parallel_core.models.huggingface.loading import from_pretrained
 from parallel_core.models.huggingface.saving import pretrained_weights, save_pretrained
 from parallel_core.models.mixture import MoEConfig
 from parallel_core.models.onnx_export import export_onnx
 from parallel_core.models.output import ModelOutput
+from parallel_core.models.planning.report import DryRun
+from parallel_core.models.planning.step import dry_run
 from parallel_core.models.t5 import T5
 
 __all__ = [

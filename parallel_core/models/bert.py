@@ -9,18 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
+from parallel_core._devices import host_list, on_host, to_device
+from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.randomness import Constant
+from parallel_core._weights.sharding import Sharding
 from parallel_core.backends.activation import activate
-from parallel_core.declared import DeclaredModule
-from parallel_core.devices import host_list, on_host, to_device
 from parallel_core.errors import InputError
 from parallel_core.models.config import BertConfig
-from parallel_core.models.output import ModelOutput, amended, predict
-from parallel_core.models.parts import Dense, Parts, dropped, learned_positions
-from parallel_core.models.staged import Carried, StagedModel, Unit
+from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.parts import BuildOptions, Dense, dropped, learned_positions
+from parallel_core.models.staged import StagedModel, StageState, Unit
 from parallel_core.models.tokens import IGNORED, Tokens
-from parallel_core.randomness import Constant
-from parallel_core.sharding import Sharding
 from parallel_core.transformer import MLP, Attention, Block
 from parallel_core.transformer.block import local_share
 from parallel_kernels import cross_entropy
@@ -42,7 +43,7 @@ class Bert(StagedModel):
         layers: This rank's blocks, keyed by their index in the whole model as a string.
     """
 
-    def __init__(self, config: BertConfig, parts: Parts, **stages: Any) -> None:
+    def __init__(self, config: BertConfig, parts: BuildOptions, **stages: Any) -> None:
         parts.check(config.layers, unused_axes=("cp", "ep", "expert_tp"))
         super().__init__(_units(config), mesh=parts.mesh, **stages)
         self.config, self._layout = config, parts
@@ -124,7 +125,7 @@ class Bert(StagedModel):
             _require_first_tokens(tokens)
         return _Call(tokens, types, pairs, hidden_states)
 
-    def _run_unit(self, index: int, carried: Carried, call: _Call) -> Carried | ModelOutput:
+    def _run_unit(self, index: int, carried: StageState, call: _Call) -> StageState | ModelOutput:
         if index == 0:
             return {"hidden": self._embed(call)}
         if index > self.config.layers:
@@ -153,21 +154,21 @@ class Bert(StagedModel):
             output = predict(features, head, tokens, **options)
         if call.hidden_states:
             whole = tp.gather_tokens(hidden, self._layout.token_group)
-            output = amended(output, hidden_states=tokens.unflatten(whole))
+            output = _torch.replaced(output, hidden_states=tokens.unflatten(whole))
         if config.pooler:
-            output = amended(output, pooled=self.pooler(self._first_tokens(hidden, tokens)).tanh())
+            output = _torch.replaced(output, pooled=self.pooler(self._first_tokens(hidden, tokens)).tanh())
         if config.pair_head:
-            output = amended(output, pair_logits=self.pair_head(output.pooled))
+            output = _torch.replaced(output, pair_logits=self.pair_head(output.pooled))
         if call.pair_targets is None or output.pair_logits is None:
             return output
         loss = cross_entropy(
             output.pair_logits, to_device(call.pair_targets, hidden.device), reduction="none"
         )
         if tokens.targets is None:
-            return amended(output, loss_sum=loss.new_zeros(()), aux_loss_sum=loss.sum())
+            return _torch.replaced(output, loss_sum=loss.new_zeros(()), aux_loss_sum=loss.sum())
         wanted = F.pad(tokens.targets.flatten() != IGNORED, (0, tokens.filler))
         counts = tokens.sequences._count(wanted, wanted.shape)
-        return amended(output, aux_loss_sum=(loss * counts).sum())
+        return _torch.replaced(output, aux_loss_sum=(loss * counts).sum())
 
     def _first_tokens(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         """`[sequences, hidden]` on every rank. Only those rows are sent."""
@@ -186,7 +187,7 @@ def _require_first_tokens(tokens: Tokens) -> None:
     message = "The pooler reads each sequence's first token, but a sequence is empty."
     bounds, rows, length, _ = tokens.packing
     if bounds is not None and not on_host(bounds):
-        torch._assert_async((bounds.diff() > 0).all(), message)
+        _torch.assert_async((bounds.diff() > 0).all(), message)
     elif (rows and not length) or (bounds is not None and 0 in host_list(bounds.diff())):
         raise InputError(message)
 
@@ -218,7 +219,7 @@ def _units(config: BertConfig) -> list[Unit]:
     return [Unit(table / 10, first), *layers, Unit(table * config.mlm_head, last)]
 
 
-def _block(config: BertConfig, parts: Parts, index: int) -> Block:
+def _block(config: BertConfig, parts: BuildOptions, index: int) -> Block:
     weights = parts.weights(config.init_std)
     return Block(
         Attention(

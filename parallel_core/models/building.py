@@ -9,15 +9,15 @@ import torch
 
 from parallel_core import backends
 from parallel_core import tensor_parallel as tp
-from parallel_core.dropout import seed_dropout
+from parallel_core._weights.dropout import seed_dropout
+from parallel_core._weights.initialization import initialize
+from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.errors import ConfigError
-from parallel_core.initialization import initialize
-from parallel_core.mesh import Mesh, check_mesh
 from parallel_core.models.bert import Bert
 from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.huggingface.families import read_config, special_tokens
-from parallel_core.models.parts import Parts
+from parallel_core.models.parts import BuildOptions
 from parallel_core.models.t5 import T5
 
 Model: TypeAlias = Decoder | Bert | T5
@@ -94,7 +94,7 @@ def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, optio
         [options[name] for name in _PART_OPTIONS],
         {name: options[name] for name in _STAGE_OPTIONS},
     )
-    model = _CLASSES[type(config)](config, Parts(check_mesh(mesh), dtype, *chosen), **stages)
+    model = _CLASSES[type(config)](config, BuildOptions(check_mesh(mesh), dtype, *chosen), **stages)
     if isinstance(head := getattr(model, "head", None), tp.ColumnParallelLinear):
         head._stays_native = True  # It is multiplied inside the loss, in the model's own type.
     backends.use(model, options["backend"])

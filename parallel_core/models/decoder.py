@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
+from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core.models import mixture
 from parallel_core.models.config import DecoderConfig
-from parallel_core.models.output import ModelOutput, amended, predict
-from parallel_core.models.parts import Parts, dropped, learned_positions
+from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.parts import BuildOptions, dropped, learned_positions
 from parallel_core.models.split_tokens import SplitTokens, check_context
-from parallel_core.models.staged import Carried, StagedModel, Unit
+from parallel_core.models.staged import StagedModel, StageState, Unit
 from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.transformer import Attention, Block
 from parallel_core.transformer.block import local_share
@@ -28,7 +29,7 @@ class Decoder(StagedModel):
         layers: This rank's blocks, keyed by their index in the whole model as a string.
     """
 
-    def __init__(self, config: DecoderConfig, parts: Parts, **stages: Any) -> None:
+    def __init__(self, config: DecoderConfig, parts: BuildOptions, **stages: Any) -> None:
         parts.check(config.layers, unused_axes=() if config.moe else ("ep", "expert_tp"))
         check_context(config, parts)
         super().__init__(_units(config), mesh=parts.mesh, **stages)
@@ -89,11 +90,11 @@ class Decoder(StagedModel):
             return SplitTokens(self.config, self._layout, **arguments, device=self._device())
         return Tokens(**arguments, shards=self._layout.shards, device=self._device())
 
-    def _run_unit(self, index: int, carried: Carried, call: Tokens) -> Carried | ModelOutput:
+    def _run_unit(self, index: int, carried: StageState, call: Tokens) -> StageState | ModelOutput:
         if index == 0:
             return {"hidden": self._embed(call)}
         if index > self.config.layers:
-            return amended(self._predict(carried["hidden"], call), **mixture.statistics(carried))
+            return _torch.replaced(self._predict(carried["hidden"], call), **mixture.statistics(carried))
         return mixture.carry(carried, self.layers[str(index - 1)](carried["hidden"], call.sequences))
 
     def _embed(self, tokens: Tokens) -> Tensor:
@@ -127,7 +128,7 @@ def _units(config: DecoderConfig) -> list[Unit]:
     ]
 
 
-def _block(config: DecoderConfig, parts: Parts, index: int) -> Block:
+def _block(config: DecoderConfig, parts: BuildOptions, index: int) -> Block:
     weights = parts.weights(config.init_std)
     attention = Attention(
         config.hidden,

@@ -16,7 +16,7 @@ from parallel_core.transformer import MLP
 
 if TYPE_CHECKING:
     from parallel_core.models.config import DecoderConfig
-    from parallel_core.models.parts import Parts
+    from parallel_core.models.parts import BuildOptions
 
 _ROUTING = ("scoring", "renormalize", "balance_loss", "z_loss", "bias_rate", "capacity", "capacity_factor")
 
@@ -86,7 +86,7 @@ def active_width(config: DecoderConfig, index: int) -> int:
     return moe.top_k * (moe.ffn_hidden or config.ffn_hidden) + (moe.shared_ffn_hidden or 0)
 
 
-def feed_forward(config: DecoderConfig, parts: Parts, index: int) -> MLP | MoE:
+def feed_forward(config: DecoderConfig, parts: BuildOptions, index: int) -> MLP | MoE:
     """The second half of a layer."""
     options: dict[str, Any] = {
         "activation": config.activation,

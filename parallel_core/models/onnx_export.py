@@ -13,15 +13,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from parallel_core._weights.initialization import materialize
+from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.state import full_state_dict, load_full_state_dict
 from parallel_core.comm.values import fail_together
 from parallel_core.errors import CheckpointError, ConfigError, require_choice
-from parallel_core.initialization import materialize
-from parallel_core.logical import held_tensors
 from parallel_core.models.bert import Bert
 from parallel_core.models.building import skeleton
 from parallel_core.models.staged import unwrap
 from parallel_core.models.t5 import T5
-from parallel_core.state import full_state_dict, load_full_state_dict
 
 _OPSET = 18
 _TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}

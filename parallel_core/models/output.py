@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
-from parallel_core.group import Group
+from parallel_core._geometry.partition import split_ranges
+from parallel_core.comm.group import Group
 from parallel_core.models.tokens import IGNORED, Tokens
-from parallel_core.partition import split_ranges
 from parallel_core.tensor_parallel.linear import gather_features
 from parallel_core.tensor_parallel.products import column_linear
 from parallel_core.transformer.mlp import is_untouched
@@ -41,11 +42,6 @@ class ModelOutput(NamedTuple):
     pair_logits: Tensor | None = None
     tokens_per_expert: Tensor | None = None
     dropped: Tensor | None = None
-
-
-def amended(output: ModelOutput, **fields: Tensor | None) -> ModelOutput:
-    """`output._replace`, whose result torch 2.11's compiler can't return."""
-    return ModelOutput(*[fields.get(name, output[index]) for index, name in enumerate(ModelOutput._fields)])
 
 
 def predict(
@@ -102,4 +98,4 @@ def predict(
     else:
         loss = tp.cross_entropy(local_logits(hidden), targets, **options)
     log_probs = tokens.unflatten(0 - loss) if tokens.log_probs else None
-    return amended(output, loss_sum=loss.sum(), aux_loss_sum=loss.new_zeros(()), log_probs=log_probs)
+    return _torch.replaced(output, loss_sum=loss.sum(), aux_loss_sum=loss.new_zeros(()), log_probs=log_probs)

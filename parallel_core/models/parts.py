@@ -10,16 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core import tensor_parallel as tp
+from parallel_core._devices import on_host
+from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.dropout import Dropout
+from parallel_core._weights.randomness import Constant, Normal
+from parallel_core._weights.sharding import Sharding
+from parallel_core.comm.group import Group
+from parallel_core.comm.mesh import Mesh
 from parallel_core.context_parallel.sequences import Method
-from parallel_core.declared import DeclaredModule
-from parallel_core.devices import on_host
-from parallel_core.dropout import Dropout
 from parallel_core.errors import ConfigError, InputError, LayoutError, require_choice
-from parallel_core.group import Group
-from parallel_core.mesh import Mesh
 from parallel_core.models.tokens import Tokens
-from parallel_core.randomness import Constant, Normal
-from parallel_core.sharding import Sharding
 from parallel_core.transformer.block import Recompute, local_share, make_norm
 from parallel_kernels.checks import check_ids
 from parallel_kernels.hardware import capabilities
@@ -36,7 +36,7 @@ class Table(DeclaredModule):
         self.count = count
 
     def forward(self, ids: Tensor) -> Tensor:
-        weight = self._completed("weight")
+        weight = self._with_grad_reduction("weight")
         if torch.compiler.is_exporting():
             # ONNX drops the callers' checks. Unclamped, an id past the table makes the runtime raise.
             return F.embedding(ids, weight)
@@ -57,11 +57,11 @@ class Dense(DeclaredModule):
         super().__init__(records, **placed)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self._completed("weight"), self._completed("bias"))
+        return F.linear(x, self._with_grad_reduction("weight"), self._with_grad_reduction("bias"))
 
 
 @dataclass(frozen=True)
-class Parts:
+class BuildOptions:
     """The choices that change speed and memory, and not the result."""
 
     mesh: Mesh

@@ -10,13 +10,13 @@ from parallel_core.context_parallel.heads import require_heads
 from parallel_core.context_parallel.sequences import SplitSequences
 from parallel_core.errors import LayoutError
 from parallel_core.models.config import DecoderConfig
-from parallel_core.models.parts import Parts, learned_positions
+from parallel_core.models.parts import BuildOptions, learned_positions
 from parallel_core.models.tokens import IGNORED, Tokens
 from parallel_core.transformer.heads import split_heads
 from parallel_kernels.checks import check_ids
 
 
-def check_context(config: DecoderConfig, parts: Parts) -> None:
+def check_context(config: DecoderConfig, parts: BuildOptions) -> None:
     """Refuse at construction what the first call would."""
     if parts.context == "all_to_all":
         shares = split_heads(config.heads, config.kv_heads or config.heads, parts.mesh.tp.size)[0]
@@ -26,7 +26,7 @@ def check_context(config: DecoderConfig, parts: Parts) -> None:
 class SplitTokens(Tokens):
     """`Tokens` of which this rank works on its part of every sequence. `targets` and `shape` stay whole."""
 
-    def __init__(self, config: DecoderConfig, parts: Parts, **arguments: Any) -> None:
+    def __init__(self, config: DecoderConfig, parts: BuildOptions, **arguments: Any) -> None:
         if arguments.get("_decoding") is not None:
             raise LayoutError(
                 f"Generation can't split its sequences, but the mesh has cp={parts.mesh.cp.size}. Load the "

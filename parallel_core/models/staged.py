@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from parallel_core._weights.logical import held_tensors
+from parallel_core.comm.group import Group
+from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import ConfigError, InputError
-from parallel_core.group import Group
-from parallel_core.logical import held_tensors
-from parallel_core.mesh import Mesh
 from parallel_core.models.cutting import cut
 from parallel_core.models.flops import multiplications
 from parallel_core.models.output import ModelOutput
 from parallel_core.pipeline_parallel import Pipeline, Schedule
-from parallel_core.pipeline_parallel.named import placement_of
+from parallel_core.pipeline_parallel.schedules.named import placement_of
 
-Carried: TypeAlias = dict[str, Tensor]
+StageState: TypeAlias = dict[str, Tensor]
 LossFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor | Mapping[str, Any]]
 _PER_SAMPLE = ("logits", "log_probs", "hidden_states", "pooled", "pair_logits")
 
@@ -125,7 +125,7 @@ class StagedModel(nn.Module):
         """Check the arguments of `forward`, and turn them into what `_run_unit` takes. Every stage calls it."""
         raise NotImplementedError
 
-    def _run_unit(self, index: int, carried: Carried, call: Any) -> Any:
+    def _run_unit(self, index: int, carried: StageState, call: Any) -> Any:
         """Return what the next unit gets, or from the last unit, the model's output. The first gets `{}`."""
         raise NotImplementedError
 
@@ -210,7 +210,7 @@ class _Stage(nn.Module):
     def logical_names(self) -> dict[str, str]:
         return self.paths
 
-    def forward(self, previous: Carried | None, microbatch: Mapping[str, Any]) -> Any:
+    def forward(self, previous: StageState | None, microbatch: Mapping[str, Any]) -> Any:
         model: Any = self.model
         loss_fn: Any = self.loss_fn
         if not isinstance(microbatch, Mapping) or (not loss_fn and microbatch.keys() - self.keywords):

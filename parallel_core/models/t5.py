@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core import tensor_parallel as tp
+from parallel_core._weights.dropout import Dropout
+from parallel_core._weights.randomness import Normal
 from parallel_core.backends.matmul import compute_dtype
-from parallel_core.dropout import Dropout
 from parallel_core.errors import InputError
 from parallel_core.models.config import T5Config
 from parallel_core.models.output import ModelOutput, predict
-from parallel_core.models.parts import Parts, dropped
-from parallel_core.models.staged import Carried, StagedModel, Unit
+from parallel_core.models.parts import BuildOptions, dropped
+from parallel_core.models.staged import StagedModel, StageState, Unit
 from parallel_core.models.tokens import Decoding, Tokens
-from parallel_core.randomness import Normal
 from parallel_core.transformer import MLP, Attention, Block, Memory, RelativeBias
 from parallel_core.transformer.block import linear_dtype
 
@@ -48,7 +48,7 @@ class T5(StagedModel):
         decoder: The same for the decoder.
     """
 
-    def __init__(self, config: T5Config, parts: Parts, **stages: Any) -> None:
+    def __init__(self, config: T5Config, parts: BuildOptions, **stages: Any) -> None:
         parts.check(config.layers + config.decoder_layers, unused_axes=("cp", "ep", "expert_tp"))
         super().__init__(_units(config), mesh=parts.mesh, **stages)
         self.config, self._layout = config, parts
@@ -149,7 +149,7 @@ class T5(StagedModel):
             )
         return _Call(source, target)
 
-    def _run_unit(self, index: int, carried: Carried, call: _Call) -> Carried | ModelOutput:
+    def _run_unit(self, index: int, carried: StageState, call: _Call) -> StageState | ModelOutput:
         config, cache = self.config, call.target.sequences._cache
         if cache is not None and cache.length and index <= config.layers:
             return {"memory": call.source.ids[:0]}  # Each layer has cached what it reads of the encoder.
@@ -177,7 +177,7 @@ class T5(StagedModel):
             return hidden
         return _leave(hidden, self.encoder_norm, self.encoder_dropout, source)
 
-    def _decode(self, layer: int, carried: Carried, call: _Call) -> Carried:
+    def _decode(self, layer: int, carried: StageState, call: _Call) -> StageState:
         target, sequences = call.target, call.target.sequences
         if sequences.position_bias is None:
             past = 0 if sequences._cache is None else sequences._cache.length
@@ -214,7 +214,7 @@ def _units(config: T5Config) -> list[Unit]:
     return [Unit(table / 10, ("embedding", "encoder_input_dropout")), *encoder, *decoder, Unit(table, output)]
 
 
-def _block(config: T5Config, parts: Parts, index: int) -> Block:
+def _block(config: T5Config, parts: BuildOptions, index: int) -> Block:
     """Layers are counted through the encoder and on into the decoder."""
 
     def attention(**kind: bool) -> Attention:

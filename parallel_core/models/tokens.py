@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._devices import host_list, on_host, to_device
 from parallel_core.attention import Sequences
 from parallel_core.attention.cache import Cache
 from parallel_core.attention.mask import Packing
-from parallel_core.devices import host_list, on_host, to_device
 from parallel_core.errors import InputError
 
 IGNORED = -100

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core import _torch
+from parallel_core._devices import to_device
+from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.collectives import all_gather
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.row_exchange import RowExchange
-from parallel_core.devices import to_device
 from parallel_core.errors import ConfigError, InputError, require_positive
-from parallel_core.group import Group, GroupLike
 from parallel_core.moe.placement import by_expert, place
-from parallel_core.partition import split_ranges
 from parallel_kernels.checks import check_floats, check_operand
 from parallel_kernels.rows import wide_dtype
 
@@ -307,7 +308,7 @@ class TokenDispatcher:
         if stray is not None:
             strays = self._from_all(stray)
             try:
-                torch._assert_async(~strays.any(), "expert_ids holds an id out of range")
+                _torch.assert_async(~strays.any(), "expert_ids holds an id out of range")
             except RuntimeError:
                 if not strays.is_cpu:
                     raise

@@ -9,20 +9,20 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from parallel_core import recompute
+from parallel_core._autograd import recompute
+from parallel_core._autograd.weight_grads import Route
+from parallel_core._devices import host_list
+from parallel_core._geometry.partition import split_ranges
+from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.randomness import Constant, Init, Uniform
+from parallel_core._weights.sharding import Sharding, box_along
 from parallel_core.backends import grouped_matmul
 from parallel_core.backends.activation import Activation, activate, inner_unit
 from parallel_core.backends.grouped_matmul import Segments
 from parallel_core.backends.matmul import compute_dtype
-from parallel_core.backends.native import Served
-from parallel_core.declared import DeclaredModule
-from parallel_core.devices import host_list
+from parallel_core.backends.native import HasBackend
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import InputError, require_choice, require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.partition import split_ranges
-from parallel_core.randomness import Constant, Init, Uniform
-from parallel_core.sharding import Sharding, box_along
-from parallel_core.weight_grads import Route
 from parallel_kernels.hardware import capabilities
 
 # From here up, a CPU keeps each expert's inner activations in a tensor of their own. The allocator reuses small
@@ -30,7 +30,7 @@ from parallel_kernels.hardware import capabilities
 _APART_BYTES = 8 << 20
 
 
-class Experts(DeclaredModule, Served):
+class Experts(DeclaredModule, HasBackend):
     """MLPs that each take their own run of rows, as `TokenDispatcher.dispatch` gives them. Nothing is sent.
 
     | parameter     | local shape                   | logical tensors of expert `e`      |
@@ -142,7 +142,7 @@ class Experts(DeclaredModule, Served):
         apart = large and not (capabilities(rows.device).gpu or rows.is_meta) and not self.selective
         widened = _GroupedLinear.apply(self.up_weight, self.up_bias, segments, True, apart, rows.to(dtype))
         inner = [function(piece) for piece in widened]
-        with recompute.rebuilt(self.selective, inner[0], function, widened[0]):
+        with recompute.discard_output(self.selective, inner[0], function, widened[0]):
             # Every rank gets the whole gradient of the sum, so the copies of the bias need no reduction.
             first = self.expert_tp_group.rank == 0
             return _GroupedLinear.apply(self.down_weight, self.down_bias, segments, first, False, *inner)[0]

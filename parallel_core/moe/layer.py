@@ -8,17 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parallel_core._weights.randomness import Init
 from parallel_core.backends.activation import Activation
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.differentiable import gather_tokens, scatter_tokens
+from parallel_core.comm.group import Group, GroupLike
+from parallel_core.comm.mesh import Mesh
 from parallel_core.errors import ConfigError, InputError, LayoutError
-from parallel_core.group import Group, GroupLike
-from parallel_core.mesh import Mesh
 from parallel_core.moe.dispatcher import TokenDispatcher
 from parallel_core.moe.experts import Experts
 from parallel_core.moe.router import Router, Scoring
-from parallel_core.randomness import Init
 from parallel_kernels.checks import check_operand
 
 

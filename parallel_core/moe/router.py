@@ -11,15 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parallel_core import _torch
+from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.randomness import Constant, Init, Uniform
+from parallel_core._weights.sharding import Sharding
 from parallel_core.backends.matmul import no_autocast
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.differentiable import sum_partials
-from parallel_core.declared import DeclaredModule
+from parallel_core.comm.group import Group, GroupLike
+from parallel_core.comm.mesh import Mesh
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.mesh import Mesh
-from parallel_core.randomness import Constant, Init, Uniform
-from parallel_core.sharding import Sharding
 from parallel_kernels.checks import check_floats, check_ids, check_operand
 from parallel_kernels.rows import wide_dtype
 
@@ -146,7 +147,7 @@ class Router(DeclaredModule):
             num_sequences: A bound on those ids, which is the same on all tp and cp ranks.
         """
         self._check(tokens, padding_mask, sequence_ids, num_sequences)
-        logits = _Logits.apply(tokens, self._completed("weight"))
+        logits = _Logits.apply(tokens, self._with_grad_reduction("weight"))
         if padding_mask is not None:
             logits = logits.where(padding_mask[:, None], 0)
         # A softmax of these gives the scores' shares, also where the scores themselves would underflow.
@@ -170,7 +171,7 @@ class Router(DeclaredModule):
         counts = all_reduce(counts, self.tp_group).wait().view(sequences, self.num_experts)
         load = counts.sum(0)
         # A recomputation runs inside a backward pass, and has been counted before.
-        if self.bias is not None and self.training and torch._C._current_graph_task_id() == -1:
+        if self.bias is not None and self.training and not _torch.in_backward():
             self._load = load.clone() if self._load is None else self._load.to(load.device) + load
 
         balance = z = logits.new_zeros(())

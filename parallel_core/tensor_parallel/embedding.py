@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._geometry.partition import split_ranges
+from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.randomness import Init, Normal
+from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.differentiable import sum_partials
-from parallel_core.declared import DeclaredModule
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.partition import split_ranges
-from parallel_core.randomness import Init, Normal
-from parallel_core.sharding import Sharding
 from parallel_kernels.checks import check_ids
 
 

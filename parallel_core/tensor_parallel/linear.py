@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._geometry.partition import check_ranges, split_ranges
+from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.randomness import Init, Uniform
+from parallel_core._weights.sharding import Sharding, box_along
 from parallel_core.backends.choice import Choice, use
-from parallel_core.backends.native import Served
+from parallel_core.backends.native import HasBackend
 from parallel_core.comm.differentiable import gather_tokens
-from parallel_core.declared import DeclaredModule
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, LayoutError, require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.partition import check_ranges, split_ranges
-from parallel_core.randomness import Init, Uniform
-from parallel_core.sharding import Sharding, box_along
 from parallel_core.tensor_parallel.products import WHOLE, Overlap, column_linear, row_linear
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def gather_features(x: Tensor, ranges: Sequence[Sequence[range]], group: Group) 
     return torch.cat([theirs[part] for part in range(len(ranges)) for theirs in pieces], -1)
 
 
-class _Linear(DeclaredModule, Served):
+class _Linear(DeclaredModule, HasBackend):
     _role = "linear"
     _overlap = WHOLE
     group: Group
@@ -187,13 +187,13 @@ class ColumnParallelLinear(_Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer."""
-        return self._apply_with(x, self._completed("bias"))
+        return self._apply_with(x, self._with_grad_reduction("bias"))
 
     def _apply_with(self, x: Tensor, bias: Tensor | None) -> Tensor:
         self._check_width(x, self.in_features)
         out = column_linear(
             x,
-            self._completed("weight"),
+            self._with_grad_reduction("weight"),
             bias,
             self.group,
             self.sequence_parallel,

@@ -7,11 +7,11 @@ from typing import Literal
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.differentiable import gather_tokens, sum_grads
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import InputError, require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.partition import split_ranges
 
 
 def _shard(held: int, what: str, vocab_size: int, group: Group) -> kernels.VocabShard | None:

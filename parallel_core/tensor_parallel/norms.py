@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.randomness import Constant
+from parallel_core._weights.sharding import Sharding, complete_grads
 from parallel_core.backends.choice import Choice, use
-from parallel_core.backends.native import Served
-from parallel_core.declared import DeclaredModule
+from parallel_core.backends.native import HasBackend
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.randomness import Constant
-from parallel_core.sharding import Sharding, complete_grads
 
 
-class _Norm(DeclaredModule, Served):
+class _Norm(DeclaredModule, HasBackend):
     _role = "norm"
     weight: torch.nn.Parameter
 
@@ -89,7 +89,7 @@ class SequenceParallelLayerNorm(_Norm):
     def _affine(self) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, whose gradients travel together."""
         if self.bias is None:
-            return self._completed("weight"), None
+            return self._with_grad_reduction("weight"), None
         weight, bias = complete_grads(
             [(self._records["weight"], self.weight), (self._records["bias"], self.bias)]
         )
@@ -114,11 +114,11 @@ class SequenceParallelRMSNorm(_Norm):
     def forward(self, x: Tensor) -> Tensor:
         """Normalise `x`."""
         self._check_width(x, self.hidden)
-        return self._backend.rms_norm(x, self._completed("weight"), self.eps)
+        return self._backend.rms_norm(x, self._with_grad_reduction("weight"), self.eps)
 
     def add_and_norm(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Return `norm(x + residual)` and `x + residual`, from one pass."""
         self._check_width(x, self.hidden)
         if not self._backend.adds_residual:
             return self._in_two_passes(x, residual)
-        return kernels.add_rms_norm(x, residual, self._completed("weight"), self.eps)
+        return kernels.add_rms_norm(x, residual, self._with_grad_reduction("weight"), self.eps)

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from parallel_core import _torch
+from parallel_core._autograd.weight_grads import Route, compiled_token, put_off_compiled
 from parallel_core.backends import matmul
 from parallel_core.backends.native import NATIVE, Backend, Products
 from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatter, rows_per_rank
+from parallel_core.comm.group import Group
 from parallel_core.comm.pending import Pending, done
 from parallel_core.errors import InputError
-from parallel_core.group import Group
 from parallel_core.tensor_parallel import ring
-from parallel_core.weight_grads import Route, compiled_token, put_off_compiled
 
 
 class Overlap(NamedTuple):
@@ -214,7 +215,7 @@ def _call(
     )
 
 
-_call_eagerly = torch._disable_dynamo(_call)
+_call_eagerly = _torch.disable_dynamo(_call)
 
 
 def column_linear(

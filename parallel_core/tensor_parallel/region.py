@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel_core.dropout import Dropout
+from parallel_core._weights.dropout import Dropout
+from parallel_core._weights.logical import declared_shardings
+from parallel_core._weights.sharding import Sharding
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError
-from parallel_core.group import Group, GroupLike
-from parallel_core.logical import declared_shardings
-from parallel_core.sharding import Sharding
 
 # These would give another answer on a share of the tokens than on all of them.
 _NOT_TOKEN_WISE = (nn.modules.batchnorm._BatchNorm, nn.MultiheadAttention, nn.RNNBase)

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from parallel_core.comm.group import Group
 from parallel_core.comm.pending import Pending
 from parallel_core.comm.point_to_point import exchange, warm_up
-from parallel_core.group import Group
 
 
 def _pass_on(leaving: Tensor, arriving: Tensor, group: Group) -> Pending[None]:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from parallel_core._devices import default_device, seeded
 from parallel_core.backends.matmul import no_autocast
+from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import gather_values
-from parallel_core.devices import default_device, seeded
-from parallel_core.mesh import Mesh, check_mesh
 from parallel_core.testing.routes import Check, selected_checks
 from parallel_kernels import capabilities
 

@@ -6,11 +6,11 @@ import hashlib
 
 from torch import nn
 
+from parallel_core._weights.logical import held_tensors, spread_groups
+from parallel_core._weights.state import summarize
+from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.pending import as_bytes
 from parallel_core.comm.values import gather_values
-from parallel_core.logical import held_tensors, spread_groups
-from parallel_core.mesh import Mesh, check_mesh
-from parallel_core.state import summarize
 
 
 def assert_copies_equal(module: nn.Module, *, mesh: Mesh | None) -> None:

@@ -11,15 +11,15 @@ from torch import Tensor
 
 import parallel_kernels as kernels
 from parallel_core import tensor_parallel as tp
+from parallel_core._devices import HOST
+from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.cache import Cache
 from parallel_core.backends import grouped_matmul
 from parallel_core.comm import collectives
+from parallel_core.comm.group import Group
+from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.point_to_point import exchange, warm_up
-from parallel_core.devices import HOST
-from parallel_core.dropout import Dropout
-from parallel_core.group import Group
-from parallel_core.mesh import Mesh
 from parallel_kernels.hardware import DISABLE, capabilities
 from parallel_kernels.products import add_product
 

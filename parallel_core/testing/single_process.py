@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
+from parallel_core._torch import keystr, tree_flatten_with_path, tree_map_only
+from parallel_core._weights.dropout import seed_dropout
+from parallel_core._weights.initialization import initialize
+from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.randomness import Normal, derive_key, uniform
+from parallel_core._weights.state import full_grads, full_state_dict, load_full_state_dict
 from parallel_core.comm.collectives import all_reduce, broadcast
+from parallel_core.comm.group import Group
+from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import gather_values
-from parallel_core.dropout import seed_dropout
 from parallel_core.errors import ConfigError, InputError
-from parallel_core.group import Group
-from parallel_core.initialization import initialize
-from parallel_core.logical import held_tensors
-from parallel_core.mesh import Mesh
 from parallel_core.pipeline_parallel import Pipeline
-from parallel_core.randomness import Normal, derive_key, uniform
-from parallel_core.state import full_grads, full_state_dict, load_full_state_dict
 from parallel_core.testing.difference import DEFAULT_TOLERANCE, difference, largest
 
 Run = Callable[[Any, Any, Mesh], Any]

@@ -7,22 +7,22 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd import recompute
+from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.dropout import Dropout
+from parallel_core._weights.randomness import Constant, Init
+from parallel_core._weights.sharding import Sharding, box_along
 from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.options import check_options
-from parallel_core.backends.native import Served
-from parallel_core.declared import DeclaredModule
-from parallel_core.dropout import Dropout
+from parallel_core.backends.native import HasBackend
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, InputError, require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.randomness import Constant, Init
-from parallel_core.sharding import Sharding, box_along
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.rotary import Rotary
 
 
-class Attention(nn.Module, Served):
+class Attention(nn.Module, HasBackend):
     """Multi-head, grouped-query or multi-query attention: a column linear, attention, a row linear.
 
     Input and output are whole on every rank, or split on dimension 0 under sequence parallelism. Each rank
@@ -196,7 +196,7 @@ class Attention(nn.Module, Served):
         )
         merged = _merge_heads(heads)
         # Attention keeps its own output. Where merging had to copy that, do not keep the copy as well.
-        with recompute.rebuilt(sequences.layout == "sbhd", merged, _merge_heads, heads):
+        with recompute.discard_output(sequences.layout == "sbhd", merged, _merge_heads, heads):
             return self.out(merged)
 
     def _project(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeAlias, get_args
 import torch
 from torch import Tensor, nn
 
-from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd import recompute
+from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import Memory, Sequences
 from parallel_core.backends.matmul import compute_dtype
-from parallel_core.dropout import Dropout
+from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError, require_choice
-from parallel_core.group import Group
 from parallel_core.moe import Experts, MoE, MoEOutput
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.mlp import MLP, is_untouched
@@ -169,7 +169,7 @@ class Block(nn.Module):
             dtype = linear_dtype(norm, normed)
             if normed.dtype != dtype:
                 normed = recompute.cheap(selective, _cast, normed, dtype)
-            with recompute.rebuilt(selective, normed, partial(_normed, norm, dtype), summed):
+            with recompute.discard_output(selective, normed, partial(_normed, norm, dtype), summed):
                 out = branch(normed)
 
         hidden = out.output if isinstance(out, MoEOutput) else out

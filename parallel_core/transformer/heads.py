@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from parallel_core._geometry.partition import split_ranges
 from parallel_core.errors import ConfigError, LayoutError
-from parallel_core.partition import split_ranges
 
 
 def _fits(heads: int, kv_heads: int, ranks: int) -> bool:

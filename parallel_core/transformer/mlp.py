@@ -8,14 +8,14 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from parallel_core import recompute
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd import recompute
+from parallel_core._weights.dropout import Dropout
+from parallel_core._weights.randomness import Constant, Init
 from parallel_core.backends.activation import Activation, activate, inner_unit
 from parallel_core.backends.matmul import compute_dtype
-from parallel_core.dropout import Dropout
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import require_choice, require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.randomness import Constant, Init
 
 
 def is_untouched(module: nn.Module, kinds: type | tuple[type, ...]) -> bool:
@@ -107,7 +107,7 @@ class MLP(nn.Module):
             return inner if dropout is None else dropout(inner, keys, first_feature=self._first_feature)
 
         inner = recompute.cheap(self.selective, between, *inputs)
-        with recompute.rebuilt(self.selective, inner, between, *inputs):
+        with recompute.discard_output(self.selective, inner, between, *inputs):
             out = self.down(inner)
         return out.float() * self._headroom if shrunk else out
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_core.declared import DeclaredModule
+from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.randomness import Init, Normal
+from parallel_core._weights.sharding import Sharding, box_along
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, require_positive
-from parallel_core.group import Group, GroupLike
-from parallel_core.randomness import Init, Normal
-from parallel_core.sharding import Sharding, box_along
 from parallel_core.transformer.heads import split_heads
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 
-from parallel_core.backends import packages
+from parallel_core.backends.vendor import packages
 from tests.harness.cards import record_of
 
 

@@ -10,9 +10,9 @@ import torch
 import parallel_core as pc
 from parallel_core import backends, comm, models
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core.backends import fp8
 from parallel_core.data_parallel import DistributedOptimizer
-from parallel_core.weight_grads import WeightGradQueue
 from tests.backends.small import GPT, LLAMA, backward, distance, grads
 from tests.harness.cards import pretending
 from tests.harness.compare import assert_relative

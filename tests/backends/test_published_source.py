@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from parallel_core.backends import delayed_scaling, te_kernels, transformer_engine
+from parallel_core.backends.vendor import delayed_scaling, te_kernels, transformer_engine
 
 SOURCES = Path(__file__).parents[2] / ".venv" / "sources"
 ROOT = SOURCES / "transformer_engine"

@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import parallel_core as pc
 from parallel_core import tensor_parallel as tp
+from parallel_core.comm.side_groups import side_group
 from parallel_core.comm.values import gather_values
-from parallel_core.side_groups import side_group
 from tests.harness.launch import ROOT
 from tests.harness.resources import open_handles
 

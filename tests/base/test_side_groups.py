@@ -6,8 +6,12 @@ import torch.distributed as dist
 
 import parallel_core as pc
 from parallel_core.comm.point_to_point import recv, send
+from parallel_core.comm.side_groups import side_group
 from parallel_core.comm.values import gather_values
-from parallel_core.side_groups import _timeout, side_group
+
+
+def _timeout(process_group):
+    return process_group._get_backend(torch.device("cpu")).options._timeout
 
 
 def test_one_process_needs_no_side_group():

@@ -9,9 +9,9 @@ from torch import nn
 
 import parallel_core as pc
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._weights.optimizer_state import ShardedOptimizer
 from parallel_core.data_parallel import DistributedOptimizer, DynamicLossScale, clip_grad_norm_
-from parallel_core.grad_owners import owner_of
-from parallel_core.optimizer_state import ShardedOptimizer
 from tests.data_parallel.training import ADAM, assert_same_weights, mlp, pair, rows, train
 from tests.harness.compare import assert_exact
 

@@ -190,7 +190,7 @@ def test_the_small_tensor_parallel_sums_are_one_collective_a_step(mesh, microbat
             optimizer.step()
         return trace.count("all_reduce", axis="tp")
 
-    partial = sum(bool(held.sharding._partial_boxes) for held in pc.logical.held_tensors(model))
+    partial = sum(bool(held.sharding._partial_boxes) for held in pc._weights.logical.held_tensors(model))
     plain = reductions(AdamW(model.parameters()))
     assert partial > 10
     assert reductions(DistributedOptimizer(model, AdamW, mesh=mesh)) == plain - partial * microbatches + 1

@@ -11,8 +11,8 @@ from torch import nn
 import parallel_core as pc
 from parallel_core import comm, testing
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd.grad_owners import accumulated_grad, hold_grads, release_grads
 from parallel_core.data_parallel import DistributedOptimizer, clip_grad_norm_, grad_norm
-from parallel_core.grad_owners import accumulated_grad, hold_grads, release_grads
 from tests.data_parallel.training import (
     ADAM,
     assert_same_weights,

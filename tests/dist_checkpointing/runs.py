@@ -6,9 +6,9 @@ import torch
 
 import parallel_core as pc
 from parallel_core import models
+from parallel_core._weights.logical import held_tensors
 from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel import DistributedOptimizer
-from parallel_core.logical import held_tensors
 
 # The head size times the heads is not the hidden size, and nothing divides by 3.
 DENSE = models.DecoderConfig(
@@ -46,7 +46,7 @@ class Run:
         self.model.pipeline().step([batch], scale=1 / (SAMPLES * LENGTH))
         if not isinstance(self.optimizer, DistributedOptimizer):
             for entry in held_tensors(self.model):
-                entry.tensor.grad = pc.state.local_grad(entry, self.mesh)
+                entry.tensor.grad = pc._weights.state.local_grad(entry, self.mesh)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.scheduler.step()

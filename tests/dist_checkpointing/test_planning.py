@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import parallel_core as pc
 from benchmarks.checkpoint_planning import claims
+from parallel_core._geometry.regions import Region, make_disjoint, regions_of_span, tiling_fault
 from parallel_core.dist_checkpointing.manifest import Index, TensorInfo
 from parallel_core.dist_checkpointing.planning import Claim, Holding, plan
-from parallel_core.dist_checkpointing.regions import Region, make_disjoint, regions_of_span, tiling_fault
 
 SHAPES = st.lists(st.integers(1, 4), min_size=1, max_size=3).map(tuple)
 

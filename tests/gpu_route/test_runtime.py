@@ -10,8 +10,9 @@ import torch
 
 import parallel_core as pc
 import parallel_kernels as kernels
-from parallel_core import devices, startup
-from parallel_core import mesh as meshes
+from parallel_core import _devices as devices
+from parallel_core.comm import mesh as meshes
+from parallel_core.comm import startup
 from tests.harness.cards import pretending
 
 

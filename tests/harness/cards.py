@@ -93,7 +93,7 @@ def pretending(card, *, triton=False, **changes):
         stack.callback(library._destroy)
         for name, operator in operators.by_name().items():
             library.impl(name, operator, "CPU")
-        stack.enter_context(mock.patch("parallel_core.devices.torch", _WithCuda(runtime)))
+        stack.enter_context(mock.patch("parallel_core._devices.torch", _WithCuda(runtime)))
         stack.enter_context(mock.patch.object(torch.cuda, "current_device", runtime["current_device"]))
         stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone))
         stack.enter_context(hardware.assume(record))
@@ -107,7 +107,7 @@ def pretending(card, *, triton=False, **changes):
 
 
 class _WithCuda:
-    """`torch` as `parallel_core.devices` sees it. torch's own code must go on knowing that there is no GPU."""
+    """`torch` as `parallel_core._devices` sees it. torch's own code must go on knowing that there is no GPU."""
 
     def __init__(self, runtime):
         self.cuda = SimpleNamespace(**vars(torch.cuda) | runtime)

@@ -33,7 +33,7 @@ def randomize(module):
 
 def assert_local_grads(module, reference):
     """Every box of every gradient on this rank, copies included, equals the reference's."""
-    for entry in pc.logical.held_tensors(module):
+    for entry in pc._weights.logical.held_tensors(module):
         for box in entry.sharding.boxes if entry.tensor.requires_grad else ():
             expected = reference[box.name].grad[box.slices]
             torch.testing.assert_close(

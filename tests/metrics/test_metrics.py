@@ -30,7 +30,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (pc.devices, metrics.run):
+    for module in (pc._devices, metrics.run):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -87,7 +87,7 @@ def test_device_timers_use_events_and_wait_only_in_report(clock, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    monkeypatch.setattr(pc.devices, "capabilities", lambda device: record_of("H100"))
+    monkeypatch.setattr(pc._devices, "capabilities", lambda device: record_of("H100"))
     timers = metrics.Timers(group=None, device="cuda")
     for _ in range(100):
         clock.spend(timers("step"), 2)

@@ -127,7 +127,7 @@ def test_copies_stay_identical_over_three_steps(mesh):
             optimizer.step()
             optimizer.zero_grad()
     whole = pc.full_state_dict(model)
-    for entry in pc.logical.held_tensors(model):
+    for entry in pc._weights.logical.held_tensors(model):
         for box in entry.sharding.boxes:
             assert torch.equal(box.view(entry.tensor), whole[box.name][box.slices]), box.name
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import parallel_core as pc
 from parallel_core import models
-from parallel_core.models.sampling import Sampler
+from parallel_core.models.generation.sampling import Sampler
 from tests.harness.compare import assert_exact, randomize
 from tests.harness.configs import BERT, GPT2, LLAMA, QWEN, T5
 
@@ -116,7 +116,7 @@ def test_rows_end_on_their_own_and_the_call_ends_with_the_last(make_mesh, mesh):
 @pytest.mark.world(1, 2)
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
 def test_no_new_tokens_scores_the_prompt_with_no_cache(make_mesh, mesh, monkeypatch, name):
-    monkeypatch.setattr("parallel_core.models.request.Cache", None)
+    monkeypatch.setattr("parallel_core.models.generation.request.Cache", None)
     model, ids = build(CONFIGS[name], make_mesh(pp=mesh.world.size)), torch.randint(37, (1, 9))
     given = {"decoder_input_ids": ids} if name == "t5" else {}
     sequences, log_probs = models.generate(model, ids, max_new_tokens=0, log_probs=True, **given)

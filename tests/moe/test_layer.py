@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 import parallel_core as pc
 from parallel_core import comm, moe, transformer
+from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core.backends import grouped_matmul
 from parallel_core.comm.collectives import all_reduce
-from parallel_core.weight_grads import WeightGradQueue
 from tests.harness.compare import assert_exact, assert_local_grads, assert_relative, randomize
 from tests.harness.experts import mixture
 
@@ -105,7 +105,7 @@ def test_equals_a_loop_over_experts(make_mesh, layout, sequence_parallel, expert
         [total(result.aux_loss_sum, mesh.dp_cp), total(result.tokens_per_expert, mesh.dp_cp)], [aux, counts]
     )
     assert result.dropped == 0
-    for entry in pc.logical.held_tensors(layer):
+    for entry in pc._weights.logical.held_tensors(layer):
         if entry.tensor.requires_grad:
             summed = total(entry.tensor.grad, mesh.expert_dp if entry.sharding.expert else mesh.dp_cp)
             for box in entry.sharding.boxes:

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import parallel_core as pc
 from parallel_core import comm
 from parallel_core import pipeline_parallel as pp
-from parallel_core.grad_owners import set_owner
+from parallel_core._autograd.grad_owners import set_owner
 from tests.conftest import WORLD
 from tests.harness.compare import assert_exact
 from tests.pipeline_parallel.toys import (

@@ -172,7 +172,7 @@ def test_ddp_is_refused(group):
 
 @pytest.mark.world(2)
 def test_a_rank_that_is_stuck_elsewhere_does_not_hide_the_error(group, shared_path, monkeypatch):
-    monkeypatch.setattr("parallel_core.pipeline_parallel.executor._GRACE", 0.05)
+    monkeypatch.setattr("parallel_core.pipeline_parallel.runtime.executor._GRACE", 0.05)
     pipeline, before = pipeline_of(chain(2, Faulty), group, shapes=declared), set(threading.enumerate())
 
     def stuck(*_):

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import parallel_core as pc
 from parallel_core import pipeline_parallel as pp
-from parallel_core.pipeline_parallel.named import BUILDERS, FIXED_CHUNKS, forward_only
-from parallel_core.pipeline_parallel.program import Plan, Step
-from parallel_core.pipeline_parallel.verification import replay_programs
+from parallel_core.pipeline_parallel.schedules.named import BUILDERS, FIXED_CHUNKS, forward_only
+from parallel_core.pipeline_parallel.schedules.program import Plan, Step
+from parallel_core.pipeline_parallel.schedules.verification import replay_programs
 
 NAMES = list(BUILDERS)
 

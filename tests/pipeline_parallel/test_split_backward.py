@@ -9,7 +9,7 @@ import parallel_core as pc
 from parallel_core import pipeline_parallel as pp
 from parallel_core import tensor_parallel as tp
 from parallel_core import transformer
-from parallel_core.weight_grads import WeightGradQueue
+from parallel_core._autograd.weight_grads import WeightGradQueue
 from tests.conftest import WORLD
 from tests.harness import reference
 from tests.harness.compare import assert_exact, assert_local_grads, randomize

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import parallel_core as pc
 from parallel_core import comm, models
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core.backends import matmul
 from parallel_core.data_parallel import DistributedOptimizer
-from parallel_core.weight_grads import WeightGradQueue
 from tests.harness.compare import assert_exact, assert_local_grads, assert_relative, randomize
 from tests.harness.configs import QWEN
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import parallel_core as pc
 from parallel_core import dist_checkpointing as ckpt
-from parallel_core.startup import name_attempt
+from parallel_core.comm.startup import name_attempt
 from tests.examples.test_finetune import TINY, losses
 from tests.harness.launch import finish, start, torchrun
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 import parallel_core as pc
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core import models, moe, testing
+from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.state import local_grad
 from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel import DistributedOptimizer
-from parallel_core.logical import held_tensors
-from parallel_core.state import local_grad
 from parallel_kernels import capabilities
 from tests.harness.cards import pretending
 from tests.together.draws import SAMPLES, draw_case

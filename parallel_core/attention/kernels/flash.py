@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._devices import host_list, to_device
 from parallel_core.attention.blocks import CAUSAL, FULL, Block, Rows, Run
 from parallel_core.attention.call import Call, Gradients, Output, Saved
 from parallel_core.attention.kernels.operands import ALIGNMENT, enabled, random_stream, round_up, widened
-from parallel_core.devices import host_list, to_device
 from parallel_kernels.hardware import Capabilities, capabilities
 
 aten = torch.ops.aten

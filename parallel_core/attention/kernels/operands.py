@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._devices import seeded
 from parallel_core.attention.blocks import Block
 from parallel_core.attention.call import Call
-from parallel_core.devices import seeded
 
 ALIGNMENT = 8  # Elements in the 16 bytes that a GPU's kernels load at a time.
 

@@ -10,9 +10,9 @@ from einops import rearrange
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core._weights.randomness import fold
 from parallel_core.attention.blocks import Block, Run
 from parallel_core.attention.call import Call, Gradients, Output, Saved
-from parallel_core.randomness import fold
 from parallel_kernels.rows import wide_dtype
 
 TILE_SCORES = 2**21

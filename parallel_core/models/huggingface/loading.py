@@ -11,20 +11,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from parallel_core._weights.dropout import seed_dropout
+from parallel_core._weights.initialization import fill_box, materialize
+from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
+from parallel_core._weights.randomness import Normal, derive_key
+from parallel_core._weights.sharding import Box
+from parallel_core._weights.state import summarize
+from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together
-from parallel_core.dropout import seed_dropout
 from parallel_core.errors import CheckpointError, ConfigError
-from parallel_core.initialization import fill_box, materialize
-from parallel_core.logical import Held, held_tensors
-from parallel_core.mesh import Mesh
 from parallel_core.models.building import Model, check_mesh, skeleton
 from parallel_core.models.config import Config
 from parallel_core.models.huggingface.families import read_config, special_tokens
 from parallel_core.models.huggingface.family import Family
 from parallel_core.models.huggingface.folder import Folder
-from parallel_core.randomness import Normal, derive_key
-from parallel_core.sharding import Box
-from parallel_core.state import summarize
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _BY_TOKEN = ("embedding.weight", "head.weight", "logits.bias")
@@ -87,7 +87,7 @@ def from_pretrained(
     return model.eval()
 
 
-def _weights(held: list[Held]) -> list[Held]:
+def _weights(held: list[ShardedTensorInfo]) -> list[ShardedTensorInfo]:
     """The files have no buffers. The only one, a router's bias, starts at zero."""
     return [entry for entry in held if isinstance(entry.tensor, torch.nn.Parameter)]
 

@@ -1,0 +1,1 @@
+"""Where weight gradients go, and what backward computes again."""

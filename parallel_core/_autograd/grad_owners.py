@@ -1,0 +1,67 @@
+"""How an optimizer takes over a parameter's gradient, and how the rest of the library cooperates with it.
+
+An owner is found by the identity of the parameter. So a copy of a module has none, tied weights have one,
+and nothing is stored on the `Parameter`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+class GradOwner(Protocol):
+    """Keeps one parameter's gradient. It must unregister when its optimizer is dropped."""
+
+    def buffer(self) -> Tensor:
+        """The gradient so far, shaped as the parameter, for the caller to add to in place."""
+
+    def hold(self) -> None:
+        """Several backward passes follow, so the end of one does not mean that the gradient is final."""
+
+    def release(self) -> None:
+        """The passes announced by `hold` have all delivered."""
+
+    def defer(self, partial: Sequence[Any], grad: Tensor) -> bool:
+        """Offer a gradient whose `partial` boxes are not summed yet. An owner that takes it sums them later."""
+
+    def read(self, *, to_sum: bool) -> Tensor:
+        """Collective. A copy of the gradient so far, with its partial boxes summed.
+
+        With `to_sum`, only its sum over the data ranks has to be right.
+        """
+
+
+_owners: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def set_owner(parameter: Tensor, owner: GradOwner | None) -> None:
+    if owner is None:
+        _owners.pop(parameter, None)
+    else:
+        _owners[parameter] = owner
+
+
+def owner_of(parameter: Tensor) -> GradOwner | None:
+    return _owners.get(parameter)
+
+
+def accumulated_grad(parameter: Tensor) -> Tensor | None:
+    """The tensor in which this parameter's gradient is being summed, wherever that is."""
+    owner = owner_of(parameter)
+    return parameter.grad if owner is None else owner.buffer()
+
+
+def hold_grads(parameters: Iterable[Tensor]) -> None:
+    """Say that several backward passes follow, as in a pipeline step."""
+    for owner in filter(None, map(owner_of, parameters)):
+        owner.hold()
+
+
+def release_grads(parameters: Iterable[Tensor]) -> None:
+    """Say that these gradients are final, so that their reduction may start."""
+    for owner in filter(None, map(owner_of, parameters)):
+        owner.release()

@@ -1,0 +1,114 @@
+"""Moves values between the host and a device, and makes the calls of `torch.cuda` that the library needs."""
+
+from __future__ import annotations
+
+import resource
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel_core import _torch
+from parallel_kernels.hardware import capabilities
+
+HOST = torch.device("cpu")
+
+
+def default_device() -> torch.device:
+    """The current GPU, or the CPU where there is none."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else HOST
+
+
+def on_host(x: Tensor) -> bool:
+    """Whether the values of `x` can be read now, with no wait for a device and no break in a compiled graph."""
+    return x.is_cpu and type(x) is Tensor and not torch.compiler.is_compiling()
+
+
+def host_list(x: Tensor) -> Any:
+    """`tolist()`, which `count_host_syncs` counts only for a tensor that is not on the host."""
+    return _torch.uncounted_tolist(x) if on_host(x) else x.tolist()
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """`x.to(device)`, with no wait for the device unless the copy goes to the host."""
+    if x.device == device or device.type == "cpu":
+        return x.to(device)
+    if x.is_cpu and capabilities(device).gpu and not torch.compiler.is_compiling():
+        x = x.contiguous().pin_memory()  # From other memory, the driver may wait for the stream first.
+    return x.to(device, non_blocking=True)
+
+
+def host_bytes(size: int, *, pinned: bool) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=HOST, pin_memory=pinned)
+
+
+@contextmanager
+def seeded(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
+    """A context in which torch's generators for these devices start from `seed`. It leaves them as they were."""
+    generators = {
+        torch.cuda.default_generators[device.index] if capabilities(device).gpu else torch.default_generator
+        for device in devices
+    } | {torch.default_generator}
+    states = [(generator, generator.get_state()) for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+def gpu_generator_state() -> Tensor | None:
+    """That of the current GPU, if this process has used one."""
+    return torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+
+def restore_gpu_generator(state: Tensor | None) -> None:
+    if state is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state)
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """A context in which `device` is this thread's current GPU, if it is one."""
+    return torch.cuda.device(device) if capabilities(device).gpu else nullcontext()
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the work on the device's current stream."""
+    if capabilities(device).gpu:
+        torch.cuda.current_stream(device).synchronize()
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most that torch has allocated on a GPU, or that this process has had resident on a CPU."""
+    if capabilities(device).gpu:
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Timestamp:
+    """When a device reaches this point: an event on a GPU's current stream, or else the host's clock now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event, self._seconds = None, 0.0
+        if capabilities(device).gpu:
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record(torch.cuda.current_stream(device))
+        else:
+            self._seconds = time.perf_counter()
+
+    def reached(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def seconds_since(self, earlier: Timestamp) -> float:
+        """It waits until the device has reached this point."""
+        if self._event is None or earlier._event is None:
+            return self._seconds - earlier._seconds
+        if not self.reached():
+            self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1e3

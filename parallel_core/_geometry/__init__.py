@@ -1,0 +1,1 @@
+"""Partitions, regions and packing: arithmetic with no process group."""

@@ -1,0 +1,72 @@
+"""Checks and reads where packed documents end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from parallel_core import _torch
+from parallel_core._devices import HOST, host_list, on_host
+from parallel_core.errors import InputError
+
+
+def read_bounds(cu_seqlens: Tensor | Sequence[int], shape: tuple[int, int] | None) -> list[int]:
+    """Check `cu_seqlens`, against the (batch, seq) that it counts through if there is one."""
+    bounds = host_list(cu_seqlens) if isinstance(cu_seqlens, Tensor) else list(cu_seqlens)
+    if (
+        not isinstance(bounds, list)
+        or len(bounds) < (1 if shape is not None and shape[0] == 0 else 2)
+        or not all(hasattr(bound, "__index__") for bound in bounds)
+        or bounds[0] != 0
+        or any(end < start for start, end in pairwise(bounds))
+    ):
+        raise InputError(
+            f"cu_seqlens must be integers that start at 0 and never fall, as in [0, 5, 12]: {bounds}."
+        )
+    if shape is not None and shape[1]:
+        batch, length = shape
+        if bounds[-1] != batch * length or not set(range(0, batch * length, length)) <= set(bounds):
+            raise InputError(
+                f"cu_seqlens counts through all {batch} rows of {length} tokens, so it must hold every multiple "
+                f"of {length} and end at {batch * length}, but is {bounds}."
+            )
+    return [int(bound) for bound in bounds]
+
+
+def checked_bounds(cu_seqlens: Tensor | Sequence[int], shape: tuple[int, int] | None) -> Tensor | None:
+    """An int64 copy of `cu_seqlens`, where it was; `None` if it holds no sequence. It waits for no device."""
+    if torch.compiler.is_dynamo_compiling():
+        if isinstance(cu_seqlens, Tensor):
+            return torch.compiler.disable(checked_bounds)(cu_seqlens, shape)
+    elif isinstance(cu_seqlens, Tensor) and not on_host(cu_seqlens):
+        return _checked_on_device(cu_seqlens, shape)
+    bounds = read_bounds(cu_seqlens, shape)
+    return of_any_size(torch.tensor(bounds, device=HOST)) if len(bounds) > 1 else None
+
+
+def _checked_on_device(bounds: Tensor, shape: tuple[int, int] | None) -> Tensor | None:
+    rows, length = shape or (1, 0)
+    if bounds.ndim != 1 or bounds.shape[0] < (2 if rows else 1) or bounds.is_floating_point():
+        raise InputError(
+            f"cu_seqlens must be integers that start at 0 and never fall, as in [0, 5, 12], but is {bounds.dtype} "
+            f"{list(bounds.shape)}."
+        )
+    if not rows:
+        return None
+    bounds = bounds.to(torch.int64, copy=True)
+    valid = (bounds[0] == 0) & (bounds.diff() >= 0).all()
+    if length:
+        ends = torch.arange(rows + 1, device=bounds.device) * length
+        valid = valid & (bounds[-1] == rows * length) & (ends[:, None] == bounds).any(1).all()
+    _torch.assert_async(valid, "cu_seqlens must start at 0, never fall, and hold the end of every row.")
+    return of_any_size(bounds)
+
+
+def of_any_size(x: Tensor) -> Tensor:
+    """Tell `torch.compile`, if it is in use, that the number of documents will change."""
+    if x.ndim == 1:
+        _torch.mark_dynamic(x, 0)
+    return x

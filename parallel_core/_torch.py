@@ -1,0 +1,97 @@
+"""Every private name of torch that the library uses, so that a new release of torch breaks one file.
+
+`tests/package/test_private_torch.py` tests what we rely on in each. The private attention operators are called in
+`attention/kernels`, and `parallel_kernels` stands alone.
+"""
+
+from __future__ import annotations
+
+import sys
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+from torch.utils import _python_dispatch, _pytree
+
+T = TypeVar("T", bound=tuple[Any, ...])
+
+assert_async = torch._assert_async
+scaled_mm = torch._scaled_mm
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+foreach_zero_ = torch._foreach_zero_
+will_engine_execute_node = torch._C._will_engine_execute_node
+resolve_process_group: Any = c10d._resolve_process_group
+disable_dynamo = (
+    torch._disable_dynamo
+)  # `torch.compiler.disable` would import the compiler, which takes a second.
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+disable_current_modes = _python_dispatch._disable_current_modes
+keystr = _pytree.keystr
+tree_flatten_with_path = _pytree.tree_flatten_with_path
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+# `count_host_syncs` replaces the methods of `Tensor`, and not these.
+uncounted_numpy = torch._C.TensorBase.numpy
+uncounted_tolist = torch._C.TensorBase.tolist
+
+
+def in_backward() -> bool:
+    """Whether autograd is running on this thread, as it is during a recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def saved_tensors_hooks() -> Any:
+    """The innermost pack and unpack hooks, or `None`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def storage_is_shared(x: Tensor) -> bool:
+    """Whether another tensor refers to the memory of `x`."""
+    storage = x.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `x` and `storage` are two.
+
+
+def compiler_loaded() -> bool:
+    """False until someone has called `torch.compile` or the like."""
+    return "torch._dynamo" in sys.modules
+
+
+def mark_dynamic(x: Tensor, dim: int) -> None:
+    """Tell `torch.compile`, if it is in use, that this size will change."""
+    if compiler_loaded() and not torch.compiler.is_compiling():
+        torch._dynamo.maybe_mark_dynamic(x, dim)
+
+
+def replaced(record: T, **fields: Any) -> T:
+    """A named tuple's `_replace`, whose result torch 2.11's compiler can't return."""
+    names: tuple[str, ...] = type(record)._fields  # type: ignore[attr-defined]
+    return type(record)(*[fields.get(name, record[index]) for index, name in enumerate(names)])
+
+
+def fake_store() -> dist.Store:
+    """The store of the `fake` back end, whose collectives do nothing. The import registers that back end."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    return FakeStore()
+
+
+def new_gloo_group(parent: dist.ProcessGroup, name: Any) -> dist.ProcessGroup:
+    """A gloo group with the ranks and the timeout of `parent`. It is collective over those ranks alone.
+
+    `new_group` needs every rank of the job or, with local synchronisation, members that have all made equally
+    many groups. A name that follows from the parent's needs neither.
+    """
+    ranks = dist.get_process_group_ranks(parent)
+    options = getattr(parent._get_backend(parent._device_types[0]), "options", None)
+    timeout: timedelta = dist.default_pg_timeout if options is None else options._timeout
+    store = parent.get_group_store()
+    made, _ = c10d._new_process_group_helper(
+        parent.size(), parent.rank(), ranks, "gloo", store, name, timeout=timeout
+    )
+    c10d._world.pg_group_ranks[made] = {rank: index for index, rank in enumerate(ranks)}
+    return made

@@ -1,0 +1,1 @@
+"""Sharding records, logical names, whole tensors, initialisation and dropout."""

@@ -1,0 +1,67 @@
+"""The base of the library's own layers: parameters that are allocated, filled and declared from records."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core._weights.initialization import fill
+from parallel_core._weights.randomness import derive_key, draw_seed
+from parallel_core._weights.sharding import Sharding
+from parallel_core.comm.group import Group
+from parallel_core.errors import InputError
+
+
+class DeclaredModule(nn.Module):
+    """A module whose own parameters all have a `Sharding` with an `init`.
+
+    Args:
+        records: A record for each parameter, or `None` for one that is switched off.
+        shapes: Local shapes, where a record's boxes may not tell them: a rank can hold no box at all.
+        copies: The group whose ranks hold copies of some random box, if any do.
+    """
+
+    def __init__(
+        self,
+        records: dict[str, Sharding | None],
+        *,
+        shapes: dict[str, tuple[int, ...]] | None = None,
+        copies: Group | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self._records = {name: record for name, record in records.items() if record is not None}
+        self._copies = copies
+        for name, record in records.items():
+            shape = None if record is None else (shapes or {}).get(name) or record.local_shape
+            values = None if shape is None else torch.empty(shape, device=device, dtype=dtype)
+            self.register_parameter(name, None if values is None else nn.Parameter(values))
+        self.reset_parameters()
+
+    def shardings(self) -> dict[str, Sharding]:
+        """What this rank holds of each parameter."""
+        return dict(self._records)
+
+    def reset_parameters(self) -> None:
+        """Draw new weights, with one draw from torch's generator.
+
+        Where ranks hold copies this is collective, so that they agree however they were seeded.
+        """
+        if any(getattr(self, name).is_meta for name in self._records):
+            return
+        seed = draw_seed(self._copies)
+        for name, record in self._records.items():
+            fill(getattr(self, name), record, derive_key(seed, name))
+
+    def _with_grad_reduction(self, name: str) -> Tensor:
+        """A parameter as forward must use it, or `None` if it is switched off."""
+        parameter: Tensor = getattr(self, name)
+        return parameter if parameter is None else self._records[name].complete_grad(parameter)
+
+    def _check_width(self, x: Tensor, width: int, advice: str = "") -> None:
+        if x.ndim == 0 or x.shape[-1] != width:
+            raise InputError(
+                f"{type(self).__name__} needs {width} features in the last dimension, but the input has "
+                f"shape {tuple(x.shape)}.{advice}"
+            )

@@ -1,0 +1,77 @@
+"""Reads a `DTensor`, such as a parameter under FSDP2, as boxes of a plain local tensor."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from parallel_core._weights.sharding import Box, Sharding
+from parallel_core.comm.group import Group
+from parallel_core.errors import LayoutError
+
+
+def _is_instance(value: object, package: str, name: str) -> bool:
+    """These packages are slow to import, and no instance can exist until someone has."""
+    return isinstance(value, getattr(sys.modules.get(package), name, ()))
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """The plain tensor in this rank's memory, detached. Writing to it changes `tensor`."""
+    return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()  # type: ignore[attr-defined]
+
+
+def reshard(module: nn.Module) -> None:
+    """After a forward with no backward, FSDP2 leaves gathered copies in place of the real parameters."""
+    for part in module.modules():
+        if _is_instance(part, "torch.distributed.fsdp", "FSDPModule"):
+            part.reshard()  # type: ignore[operator]
+
+
+def shard_of(name: str, tensor: Any) -> tuple[list[range], tuple[Group, ...]]:
+    """The indices that this rank holds along each dimension of a `DTensor`, and the groups that split it."""
+    held, groups = [range(size) for size in tensor.shape], []
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_replicate():
+            continue
+        if type(placement).__name__ != "Shard":
+            raise LayoutError(
+                f"{name} is a DTensor placed as {placement!r}, but only Shard and Replicate can be read. "
+                "Redistribute it to one of those."
+            )
+        group = Group(tensor.device_mesh.get_group(axis), name="dtensor")
+        chunk = -(-len(held[placement.dim]) // group.size)
+        held[placement.dim] = held[placement.dim][group.rank * chunk : (group.rank + 1) * chunk]
+        groups.append(group)
+    return held, tuple(groups)
+
+
+def narrow(name: str, tensor: Tensor, record: Sharding) -> Sharding:
+    """From a record of `tensor`, the record of `local_part(tensor)`. They differ only for a `DTensor`."""
+    if not is_dtensor(tensor):
+        return record
+    held, groups = shard_of(name, tensor)
+    boxes = [part for box in record.boxes if (part := _clip(box, held)) is not None]
+    return replace(record, boxes=tuple(boxes), split_over=(*groups, *record.split_over))
+
+
+def _clip(box: Box, held: list[range]) -> Box | None:
+    """What lies in `held` of a box. It may be empty, but a stacked box that lies outside has no place at all."""
+    origin = box.local_start or (0,) * len(box.size)
+    stacked = len(origin) - len(box.size)
+    if any(at not in mine for at, mine in zip(origin[:stacked], held, strict=False)):
+        return None
+    local = [at - mine.start for at, mine in zip(origin[:stacked], held, strict=False)]
+    start, size = [], []
+    for first, extent, at, mine in zip(box.start, box.size, origin[stacked:], held[stacked:], strict=True):
+        low, high = max(at, mine.start), min(at + extent, mine.stop)
+        start.append(first + low - at if high > low else first)
+        local.append(low - mine.start if high > low else 0)
+        size.append(max(high - low, 0))
+    return replace(box, start=tuple(start), size=tuple(size), local_start=tuple(local))

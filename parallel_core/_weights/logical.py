@@ -1,0 +1,160 @@
+"""Walks a module and gives each of its tensors the name and record that hold at every layout.
+
+A module can take part through three optional methods:
+
+- `shardings() -> dict[str, Sharding]`. A dotted key speaks for a descendant, and overrides it.
+- `logical_names() -> dict[str, str]` renames children in logical names; `""` leaves a child's name out.
+- `spread_over() -> tuple[Group, ...]`: the ranks of these groups hold different layers of this module.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor, nn
+
+from parallel_core._weights.dtensors import local_part, narrow, reshard
+from parallel_core._weights.sharding import Box, Sharding
+from parallel_core.comm.group import Group
+from parallel_core.errors import LayoutError
+
+# The children under which torch.compile and the activation checkpoint wrapper keep a module.
+_WRAPPED = {"_orig_mod": "", "_checkpoint_wrapped_module": ""}
+
+
+@dataclass(eq=False)
+class ShardedTensorInfo:
+    """A parameter or buffer, with a record whose box names are complete.
+
+    Attributes:
+        name: The tensor's own path, for messages; logical tensors are named by the boxes.
+        sharding: The record of `local`. For a `DTensor`, it has the parts of the boxes that lie in this shard.
+        declared: The record of `tensor` as its module sees it in forward. It differs only for a `DTensor`.
+        places: Every (module, attribute) that holds this tensor. Tied weights have several.
+        aliases: The logical names that its later places would have given it.
+    """
+
+    name: str
+    tensor: Tensor
+    sharding: Sharding
+    persistent: bool
+    places: list[tuple[nn.Module, str]]
+    declared: Sharding
+    aliases: list[str] = field(default_factory=list)
+
+    @property
+    def local(self) -> Tensor:
+        """The plain, detached tensor in which the boxes lie, to read or to write."""
+        return local_part(self.tensor)
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def logical_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules`, parents first and with repeats, but under logical names."""
+    yield prefix, module
+    renames = dict(_WRAPPED)
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        renames["module"] = ""
+    # Methods are looked up on the class, because wrappers forward attributes to what they wrap.
+    if hasattr(type(module), "logical_names"):
+        renames |= module.logical_names()  # type: ignore[operator]
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from logical_modules(child, _join(prefix, renames.get(name, name)))
+
+
+def spread_groups(module: nn.Module) -> list[Group]:
+    """The groups whose ranks hold different layers of `module`."""
+    found = [
+        group
+        for part in module.modules()
+        if hasattr(type(part), "spread_over")
+        for group in part.spread_over()  # type: ignore[operator]
+    ]
+    return [group for group in dict.fromkeys(found) if group.size > 1]
+
+
+def declared_shardings(module: nn.Module) -> dict[tuple[nn.Module, str], Sharding]:
+    """Every record declared in or under `module`, keyed by the owning module and attribute."""
+    records: dict[tuple[nn.Module, str], Sharding] = {}
+    for part in module.modules():
+        if not hasattr(type(part), "shardings"):
+            continue
+        for key, sharding in part.shardings().items():  # type: ignore[operator]
+            path, _, attribute = key.rpartition(".")
+            owner = dict(part.named_modules(remove_duplicate=False)).get(path) if path else part
+            if owner is None or (attribute not in owner._parameters and attribute not in owner._buffers):
+                raise LayoutError(
+                    f"{type(part).__name__}.shardings() names {key!r}, which is no parameter or buffer of it."
+                )
+            if not isinstance(sharding, Sharding):
+                raise LayoutError(
+                    f"{type(part).__name__}.shardings()[{key!r}] is {sharding!r}, not a Sharding."
+                )
+            records.setdefault((owner, attribute), sharding)
+    return records
+
+
+def held_tensors(module: nn.Module) -> list[ShardedTensorInfo]:
+    """Every parameter and buffer once, in module order. A tied one goes by its first name."""
+    reshard(module)
+    records = declared_shardings(module)
+    found: dict[int, ShardedTensorInfo] = {}
+    for prefix, owner in logical_modules(module):
+        for attribute, tensor in (*owner._parameters.items(), *owner._buffers.items()):
+            if tensor is None:
+                continue
+            record = records.get((owner, attribute)) or Sharding.replicated(tensor.shape)
+            boxes = tuple(replace(box, name=_join(prefix, box.name or attribute)) for box in record.boxes)
+            if id(tensor) in found:
+                first = found[id(tensor)]
+                _check_tie(first, boxes)
+                first.places.append((owner, attribute))
+                first.aliases += [box.name for box in boxes]
+                continue
+            name = _join(prefix, attribute)
+            _check_fit(name, tensor, record)
+            persistent = attribute not in owner._non_persistent_buffers_set
+            record = replace(record, boxes=boxes)
+            found[id(tensor)] = ShardedTensorInfo(
+                name, tensor, narrow(name, tensor, record), persistent, [(owner, attribute)], record
+            )
+    _check_names(list(found.values()))
+    return list(found.values())
+
+
+def _check_fit(name: str, tensor: Tensor, record: Sharding) -> None:
+    needed = record.local_shape
+    if record.boxes and (
+        len(needed) != tensor.ndim
+        or any(need > size for need, size in zip(needed, tensor.shape, strict=True))
+    ):
+        raise LayoutError(
+            f"{name} has shape {tuple(tensor.shape)}, but its Sharding describes a local shape of {needed}. "
+            "Allocate it with the record's local_shape."
+        )
+
+
+def _check_tie(first: ShardedTensorInfo, boxes: tuple[Box, ...]) -> None:
+    if [(b.shape, b.start, b.size) for b in boxes] != [
+        (b.shape, b.start, b.size) for b in first.declared.boxes
+    ]:
+        raise LayoutError(
+            f"{first.name} is tied to {boxes[0].name}, but the two modules shard it differently. Tie a "
+            "vocabulary-parallel embedding to a column-parallel linear on the same group."
+        )
+
+
+def _check_names(held: list[ShardedTensorInfo]) -> None:
+    owners: dict[str, ShardedTensorInfo] = {}
+    for entry in held:
+        for box in entry.declared.boxes:
+            if owners.setdefault(box.name, entry) is not entry:
+                raise LayoutError(
+                    f"Two different tensors both have the logical name {box.name!r}. Rename one in "
+                    "logical_names() or in its Box, or make them one Parameter if they are tied."
+                )

@@ -1,0 +1,36 @@
+"""A second channel among the ranks of a group, for traffic that must not queue behind the group's own."""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from parallel_core import _torch
+from parallel_core.comm import gloo_threads
+from parallel_core.comm.group import Group
+
+_made: WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()
+
+
+def side_group(group: Group, purpose: str) -> Group:
+    """A gloo group for CPU tensors, with the ranks and the timeout of `group`.
+
+    The first call for a group and purpose is collective over that group alone; later ones return the same
+    channel. Its operations are ordered among themselves only, so another thread may use it.
+    """
+    parent = group.process_group
+    if parent is None or group.size == 1 or group._simulated:
+        return group
+    made = _made.setdefault(parent, {})
+    if purpose not in made:
+        with gloo_threads.patient("gloo"):
+            made[purpose] = _torch.new_gloo_group(parent, f"{group._key}:{purpose}")
+    return Group(made[purpose], name=f"{group.name}.{purpose}")
+
+
+def destroy(process_group: dist.ProcessGroup) -> None:
+    """Destroy a group, and its side channels with it."""
+    for side in _made.pop(process_group, {}).values():
+        destroy(side)
+    dist.destroy_process_group(process_group)

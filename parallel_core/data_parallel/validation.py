@@ -1,0 +1,133 @@
+"""The models, optimizers and options that `DistributedOptimizer` can't serve, each with what to do instead."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core._weights.dtensors import is_dtensor
+from parallel_core._weights.logical import ShardedTensorInfo
+from parallel_core.comm.mesh import Mesh
+from parallel_core.data_parallel.copies import Placement
+from parallel_core.data_parallel.probing import Make, mixes_elements
+from parallel_core.data_parallel.shards import Groups
+from parallel_core.errors import ConfigError, LayoutError
+
+_NEED_MATRICES = ("Adafactor", "Muon")
+_UNSUPPORTED = {"LBFGS": "runs a line search of its own", "SparseAdam": "needs sparse gradients"}
+
+
+def check_model(model: nn.Module, placements: Sequence[Placement], chosen: Sequence[Tensor]) -> None:
+    wrapped = any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules())
+    if wrapped or any(is_dtensor(each.held.tensor) for each in placements):
+        raise ConfigError(
+            "DDP or FSDP2 already reduces this model's gradients. Use a plain optimizer with it, or give "
+            "DistributedOptimizer the model without it."
+        )
+    known = {each.held.tensor for each in placements}
+    for tensor in chosen:
+        if tensor not in known:
+            raise ConfigError(
+                f"param_groups has a tensor of shape {tuple(tensor.shape)} that is no parameter of the model. "
+                "Pass a module that contains all of them, such as an nn.ModuleDict."
+            )
+    for held, group in ((each.held, each.data_group) for each in placements):
+        if held.tensor.is_meta and not group._simulated:
+            raise ConfigError(
+                f"{held.name} is on the meta device. Call pc.initialize(model, seed=...) first."
+            )
+        if held.tensor.requires_grad and (held.tensor.is_complex() or held.tensor.element_size() < 2):
+            raise ConfigError(
+                f"{held.name} is {held.tensor.dtype}, but only real parameters of 16 bits or more can be trained."
+            )
+
+
+def check_groups(param_groups: object) -> None:
+    if isinstance(param_groups, Tensor | Mapping):
+        raise ConfigError(
+            f"param_groups must be a list of parameters or of dicts, but is a {type(param_groups).__name__}. "
+            "Wrap it in one."
+        )
+
+
+def check_apart(trained: Sequence[Placement]) -> None:
+    """Each parameter moves to a place of its own in a bucket, which would end a tie through memory."""
+    first: dict[tuple[torch.device, int], str] = {}
+    for held in (each.held for each in trained if each.held.tensor.numel() and not each.held.tensor.is_meta):
+        other = first.setdefault((held.tensor.device, held.tensor.data_ptr()), held.name)
+        if other != held.name:
+            raise ConfigError(
+                f"{other} and {held.name} are two parameters in the same memory, as load_state_dict(assign=True) "
+                "leaves tied weights. Assign one Parameter to both modules, or clone one."
+            )
+
+
+def check_experts(model: nn.Module, trained: Sequence[Placement], mesh: Mesh) -> None:
+    """The ranks of ep and expert_tp have different tokens, and no reduction joins their experts' gradients."""
+    for part in model.modules():
+        if hasattr(type(part), "_check_mesh"):  # What no record tells: which ranks divide a layer's tokens.
+            part._check_mesh(mesh)  # type: ignore[operator]
+    experts = [each.held for each in trained if each.held.sharding.expert]
+    # Over expert_tp, a bias may be a copy beside weights that are split.
+    for axis, enough in ((mesh.ep, all), (mesh.expert_tp, any)):
+        if axis.size > 1 and experts and not enough(_spans(held, axis.ranks) for held in experts):
+            name = next(held.name for held in experts if not _spans(held, axis.ranks))
+            raise LayoutError(
+                f"The mesh has {axis.name}={axis.size}, but the expert weight {name} is not split over those "
+                f"ranks, so its copies would drift apart. Build the layer with mesh.{axis.name}, or make a "
+                f"mesh with {axis.name}=1."
+            )
+
+
+def _spans(held: ShardedTensorInfo, ranks: Sequence[int]) -> bool:
+    groups = [*held.sharding.split_over, *(box.partial_over for box in held.sharding._partial_boxes)]
+    return any(group is not None and set(group.ranks).issuperset(ranks) for group in groups)
+
+
+def _is_whole(held: ShardedTensorInfo) -> bool:
+    """A stack of whole experts is not: its height, and so any statistic over it, depends on ep."""
+    boxes, split = held.sharding.boxes, any(group.size > 1 for group in held.sharding.split_over)
+    return all(box.size == box.shape and not (split and box.shape != held.tensor.shape) for box in boxes)
+
+
+def check_optimizer(optimizer_class: object, trained: Sequence[Placement], *, shard_state: bool) -> None:
+    if not callable(optimizer_class) or isinstance(optimizer_class, torch.optim.Optimizer):
+        raise ConfigError(
+            f"optimizer_class must be a class such as torch.optim.AdamW, but is a {type(optimizer_class).__name__}. "
+            "Pass its options as keywords."
+        )
+    names = [
+        kind.__name__ for kind in getattr(getattr(optimizer_class, "func", optimizer_class), "__mro__", ())
+    ]
+    for name in names:
+        if name in _UNSUPPORTED:
+            raise ConfigError(
+                f"{name} {_UNSUPPORTED[name]}, so it can't be distributed. Use another optimizer."
+            )
+        if name in _NEED_MATRICES:
+            _require_whole(name, trained, shard_state=shard_state)
+
+
+def check_element_wise(
+    kind: type, make: Make, groups: Groups, trained: Sequence[Placement], *, shard_state: bool
+) -> None:
+    """torch's own optimizers are known by name. Any other is tried, if it would see parts of tensors."""
+    if kind.__module__.startswith("torch.optim.") or not trained:
+        return
+    if shard_state or not all(_is_whole(each.held) for each in trained):
+        device = trained[0].held.tensor.device
+        if device.type != "meta" and any(mixes_elements(make, group, device) for group in groups):
+            _require_whole(kind.__name__, trained, shard_state=shard_state)
+
+
+def _require_whole(name: str, trained: Sequence[Placement], *, shard_state: bool) -> None:
+    if shard_state:
+        raise ConfigError(f"{name} needs whole matrices, not flat shares. Pass shard_state=False.")
+    for held in (each.held for each in trained):
+        if not _is_whole(held):
+            raise ConfigError(
+                f"{name} needs whole matrices, but {held.name} is split across ranks. Use tp=1 and ep=1, "
+                "or an element-wise optimizer such as AdamW."
+            )

@@ -1,0 +1,145 @@
+"""The prompts of one call of `generate`: their checks, and the model's arguments for each pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from parallel_core._devices import HOST, to_device
+from parallel_core.attention.cache import Cache
+from parallel_core.errors import InputError
+from parallel_core.models.decoder import Decoder
+from parallel_core.models.t5 import T5
+from parallel_core.models.tokens import IGNORED, Decoding
+from parallel_kernels.checks import check_ids
+
+
+class Request:
+    """Holds the cache, and counts the tokens that have gone into it."""
+
+    def __init__(
+        self,
+        model: Decoder | T5,
+        ids: Tensor,
+        mask: Tensor | None,
+        decoder_ids: Tensor | None,
+        prefixes: Tensor | None,
+    ) -> None:
+        self.model, device = model, model._device()
+        ids = _checked("input_ids", ids, model.config.vocab_size, device)
+        mask = (
+            None if mask is None else torch.as_tensor(mask).to(HOST)
+        )  # Attention reads lengths from it there.
+        if mask is not None and mask.shape != ids.shape:
+            raise InputError(f"attention_mask has shape {list(mask.shape)}, but input_ids {list(ids.shape)}.")
+        if mask is not None and not ((mask == 0) | (mask == 1)).all():
+            raise InputError("attention_mask holds 1 at real tokens and 0 elsewhere, nothing else.")
+        mask = None if mask is None or mask.all() else mask != 0
+        if mask is not None and not mask.any(1).all():
+            raise InputError("A row of attention_mask is all padding. Every prompt needs at least one token.")
+        self.source: dict[str, Any] = {}
+        if isinstance(model, T5):
+            if (
+                mask is not None
+            ):  # A bias in cross attention counts from the first column, so padding goes last.
+                order = (
+                    torch.arange(ids.shape[1], device=HOST) + mask.int().argmax(1, keepdim=True)
+                ) % ids.shape[1]
+                ids, mask = ids.gather(1, to_device(order, device)), mask.gather(1, order)
+            self.source = {"input_ids": ids, "attention_mask": mask}
+            start = ids.new_full((len(ids), 1), model.special_tokens.get("decoder_start_token_id", 0))
+            given = start if decoder_ids is None else decoder_ids
+            ids, mask = _checked("decoder_input_ids", given, model.config.vocab_size, device), None
+            if len(ids) != len(start):
+                raise InputError(f"input_ids has {len(start)} rows, but decoder_input_ids has {len(ids)}.")
+        elif decoder_ids is not None:
+            raise InputError("decoder_input_ids is for encoder-decoders. Put the whole prompt in input_ids.")
+        self.prompt = ids
+        self.cache: Cache | None = None
+        # The model gets each row's padding first, so that its keys are one range and a window counts real tokens.
+        real = torch.ones(ids.shape, dtype=torch.bool, device=HOST) if mask is None else mask
+        real, order = real.sort(dim=1, stable=True)
+        self.mask, self.order = None if mask is None else real, to_device(order, device)
+        self.real, self.host_lengths = to_device(real, device), real.sum(1)
+        self.lengths = self.real.sum(1)
+        self.last = torch.full_like(self.lengths, ids.shape[1] - 1)
+        self.prefix_columns = None if prefixes is None else self._columns(torch.as_tensor(prefixes).to(HOST))
+
+    def _columns(self, prefixes: Tensor) -> Tensor:
+        """How many columns, padding included, hold each row's prefix."""
+        if self.source:
+            raise InputError("prefix_lengths is for decoders. T5's encoder sees all of its input.")
+        lengths = self.host_lengths
+        if prefixes.shape != lengths.shape or ((prefixes < 0) | (prefixes > lengths)).any():
+            raise InputError(
+                f"prefix_lengths needs one number for each of the {len(lengths)} rows, from 0 to the length "
+                f"of its prompt, but is {prefixes}."
+            )
+        return self.prompt.shape[1] - lengths + prefixes.long()
+
+    def check_size(self, new: int, budget: int | None) -> None:
+        total = (
+            self.prompt.numel()
+            + len(self.prompt) * new
+            + (self.source["input_ids"].numel() if self.source else 0)
+        )
+        if budget is not None and total > budget:
+            raise InputError(
+                f"The request takes {total:,} tokens, but token_budget is {budget:,}. Send fewer rows, or lower "
+                "max_new_tokens."
+            )
+        if isinstance(self.model, Decoder) and len(self.prompt):
+            rotary, most = self.model.config.rotary, self.model.config.max_positions
+            longest = int(self.host_lengths.max())
+            if rotary is not None and rotary.scaling == "yarn":
+                most = max(most, int(rotary.factor * rotary.original_length))
+            if longest + new > most:
+                stretch = "" if rotary is None else ", or make the model with a larger max_positions"
+                raise InputError(
+                    f"A prompt of {longest} tokens and max_new_tokens={new} pass the model's length, {most}. "
+                    f"Shorten one of them{stretch}."
+                )
+
+    def first_call(self, new: int, score: bool) -> dict[str, Any]:
+        if new > 1:
+            real = None if self.mask is None else F.pad(self.mask, (0, new - 1), value=True)
+            self.cache = Cache(len(self.prompt), self.prompt.shape[1] + new - 1, real)
+        self.fed, self.positions = self.prompt.shape[1], self.lengths[:, None] - 1
+        decoding = Decoding(self.cache, self.lengths, self.last if new else None)
+        ids = self.prompt.gather(1, self.order)
+        arguments = self._arguments(ids, (self.real.cumsum(1) - 1).clamp(min=0), decoding)
+        if self.mask is not None:
+            arguments["attention_mask"] = self.mask
+        if self.prefix_columns is not None:
+            arguments["prefix_lengths"] = self.prefix_columns
+        if score:
+            targets = F.pad(ids[:, 1:].masked_fill(~self.real[:, :-1], IGNORED), (0, 1), value=IGNORED)
+            arguments |= {"targets": targets, "log_probs": True}
+        return arguments
+
+    def align(self, log_probs: Tensor) -> Tensor:
+        """Move each of the prompt's log-probabilities from the position that predicts a token to that token."""
+        return torch.empty_like(log_probs).scatter_(1, self.order, F.pad(log_probs[:, :-1], (1, 0)))
+
+    def next_call(self, tokens: Tensor) -> dict[str, Any]:
+        if self.cache is not None:
+            self.cache.length += self.fed
+        self.fed, self.positions = 1, self.positions + 1
+        decoding = Decoding(self.cache, self.lengths, torch.zeros_like(self.last))
+        return self._arguments(tokens[:, None], self.positions, decoding)
+
+    def _arguments(self, ids: Tensor, positions: Tensor, decoding: Decoding) -> dict[str, Any]:
+        if self.source:
+            return {**self.source, "decoder_input_ids": ids, "_decoding": decoding}
+        return {"input_ids": ids, "position_ids": positions, "_decoding": decoding}
+
+
+def _checked(name: str, ids: Tensor, vocab_size: int, device: torch.device) -> Tensor:
+    """Every rank checks, since in a pipeline only the first would otherwise notice."""
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.shape[1]:
+        raise InputError(f"{name} must be a [batch, seq] tensor with at least one token in each row.")
+    check_ids(ids, vocab_size, what=name)
+    return to_device(ids, device).long()

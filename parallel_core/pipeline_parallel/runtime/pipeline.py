@@ -1,0 +1,285 @@
+"""The stages of one rank, as a module that runs them under a schedule."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core import _devices as devices
+from parallel_core._autograd.grad_owners import hold_grads, release_grads
+from parallel_core.comm.collectives import broadcast as broadcast_tensor
+from parallel_core.comm.group import Group, GroupLike
+from parallel_core.comm.point_to_point import warm_up
+from parallel_core.comm.side_groups import side_group
+from parallel_core.errors import ConfigError, InputError
+from parallel_core.pipeline_parallel.runtime import boundary, validation
+from parallel_core.pipeline_parallel.runtime.agreement import (
+    COUNT,
+    agreeing,
+    claim_facts,
+    expert_groups,
+    require_same_count,
+)
+from parallel_core.pipeline_parallel.runtime.boundary import Layout, Value
+from parallel_core.pipeline_parallel.runtime.executor import execute
+from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox, Place
+from parallel_core.pipeline_parallel.runtime.passes import Passes
+from parallel_core.pipeline_parallel.runtime.recording import Recording
+from parallel_core.pipeline_parallel.runtime.ties import Ties
+from parallel_core.pipeline_parallel.schedules.named import build_schedule, forward_only
+from parallel_core.pipeline_parallel.schedules.program import Plan, Program
+from parallel_core.pipeline_parallel.schedules.schedule import Action, Schedule
+from parallel_core.pipeline_parallel.schedules.verification import verify
+
+
+class StepResult(NamedTuple):
+    """The result of `Pipeline.step`: the same on every pipeline rank, and not summed over data ranks.
+
+    Attributes:
+        loss: The sum of the microbatches' losses, times `scale`.
+        metrics: The sum of each other entry that the last stage returned, unscaled.
+    """
+
+    loss: Tensor
+    metrics: dict[str, Tensor]
+
+
+class _GloballyNamed(nn.ModuleDict):
+    def logical_names(self) -> dict[str, str]:
+        return dict.fromkeys(self, "")
+
+
+class Pipeline(nn.Module):
+    """This rank's stages of a model that is cut across a group. Making one is collective over the group.
+
+    A stage is any module, called as `stage(previous, microbatch)`. `previous` is `None` for the first stage,
+    and otherwise what the stage before returned: a tensor or a dict of tensors, of any types and shapes.
+
+    Args:
+        stages: This rank's stages by id, as `stage_ids` lists them.
+        group: The pipeline's ranks.
+        schedule: The name of a schedule, which is then built for each number of microbatches, or a `Schedule`.
+        shapes: Called as `shapes(stage id, microbatch)`, it returns meta tensors that have the shapes, types
+            and `requires_grad` of that stage's output. No headers are then sent, and the sender checks the claim.
+        batched: Post the sends and receives that fall due together as one batch, not one by one.
+        global_names: The stages name their tensors as the whole model would, so logical names get no
+            `stages.<id>.` in front, and weights can move between different cuts.
+        tied: The global names of tensors that several stages share. Their gradients are summed over those
+            stages, and the first run copies the first stage's values to the others.
+        device: Where messages arrive. By default, that of the stages' parameters.
+    """
+
+    def __init__(
+        self,
+        stages: Mapping[int, nn.Module],
+        *,
+        group: GroupLike,
+        schedule: str | Schedule = "1f1b",
+        shapes: Callable[[int, Any], Value] | None = None,
+        batched: bool = False,
+        global_names: bool = False,
+        tied: Collection[str] = (),
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        self.group, self.schedule = Group.of(group), schedule
+        self._side = side_group(self.group, "headers")
+        self._shapes, self._batched, self._device = shapes, batched, device
+        self._recording: Recording | None = None
+        self._started = False
+        with agreeing(self._side) as facts:
+            self._placement = validation.check_stages(stages, schedule, self.group)
+            if isinstance(tied, str) or (tied and not global_names):
+                raise ConfigError(
+                    f"tied={tied!r} must be a list of logical names, and needs global_names=True."
+                )
+            if shapes is not None and not callable(shapes):
+                raise ConfigError(
+                    f"shapes must be a function of a stage's id and a microbatch, but is {shapes!r}. Have it "
+                    "return meta tensors like that stage's output."
+                )
+            if isinstance(schedule, Schedule):
+                verify(schedule, batched=batched, headers=shapes is None)
+                facts["the schedule"] = f"{schedule!r} #{zlib.crc32(str(schedule).encode()):x}"
+            facts.setdefault("the schedule", schedule)
+            facts |= {"the number of stages": len(self._placement), "whether shapes is given": bool(shapes)}
+            facts |= {"batched": batched, "global_names": global_names, "tied": sorted(tied)}
+        ordered = dict(sorted(stages.items()))
+        self._ties = Ties(ordered if global_names else {}, tied, self.group, self._side)
+        self.stages = (_GloballyNamed if global_names else nn.ModuleDict)(
+            {str(i): m for i, m in ordered.items()}
+        )
+        self._expert_groups = expert_groups(self.stages)
+
+    def logical_names(self) -> dict[str, str]:
+        """Global names leave the stages out."""
+        return {"stages": ""} if isinstance(self.stages, _GloballyNamed) else {}
+
+    def spread_over(self) -> tuple[Group, ...]:
+        """The ranks of the group hold different layers."""
+        return (self.group,)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """A pipeline has no single forward pass."""
+        raise ConfigError("A Pipeline is not called. Use step(microbatches) or evaluate(microbatches).")
+
+    def step(self, microbatches: Iterable[Any], *, scale: float | Tensor = 1.0) -> StepResult:
+        """Collective. Add the gradients of `scale` times the sum of the microbatches' losses.
+
+        The last stage returns a scalar loss, or a dict of `"loss"` and metrics. If a stage raises, every rank
+        of the group raises, and the gradients are incomplete.
+
+        Args:
+            microbatches: The same on every pipeline rank. Each is handed to every stage as it is.
+            scale: Usually 1 over the number of targets in the global batch.
+        """
+        sums, layouts = self._run(microbatches, scale, training=True, share=True)
+        metrics = (
+            self._share(layouts, sums)[0] if layouts else {"loss": torch.zeros((), device=self._where())}
+        )
+        return StepResult(metrics.pop("loss"), metrics)
+
+    def evaluate(self, microbatches: Iterable[Any], *, broadcast: bool = False) -> list[Any]:
+        """Collective. Run forward alone, with no gradients, and return the last stage's output for each.
+
+        Args:
+            microbatches: As for `step`.
+            broadcast: Give every rank the outputs, which must then be tensors or dicts of tensors. Otherwise
+                ranks that do not hold the last stage get an empty list.
+        """
+        outputs, layouts = self._run(microbatches, None, training=False, share=broadcast)
+        return self._share(layouts, outputs) if broadcast else outputs
+
+    @contextmanager
+    def record(self) -> Iterator[Recording]:
+        """Collective. Time every action and every wait of the runs in this context."""
+        self._recording = recording = Recording(self._side, self._where())
+        try:
+            yield recording
+        finally:
+            self._recording = None
+        recording._close()
+
+    def extra_repr(self) -> str:
+        return f"schedule={self.schedule!r}, group={self.group}"
+
+    def _run(
+        self, given: Iterable[Any], scale: float | Tensor | None, *, training: bool, share: bool
+    ) -> tuple[list[Any], list[Layout]]:
+        """Returns the last stage's results, on its rank; and with `share`, their layouts, on every rank."""
+        rank, copies = self.group.rank, self._ties.copies()
+        with agreeing(self._side, self._placement) as facts:
+            if training:
+                validation.check_step(scale)
+            if isinstance(given, Tensor | Mapping | str) or not (
+                isinstance(given, Iterable) or hasattr(given, "__getitem__")
+            ):
+                raise InputError(
+                    f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one."
+                )
+            microbatches, device = list(given), self._where()
+            require_same_count(len(microbatches), self._expert_groups)
+            claims = self._claims(microbatches, training)
+            facts["the call"] = "step" if training else f"evaluate(broadcast={share})"
+            facts[COUNT] = len(microbatches)
+            facts |= claim_facts(claims)
+            facts |= {f"whether {name} needs a gradient": t.requires_grad for name, (t, _) in copies.items()}
+        if not self._started:
+            warm_up(self.group, device)
+            self._ties.equalize()
+            self._started = True
+        if not microbatches:
+            return [], []
+        source, headers = self.schedule if training else None, self._shapes is None
+        schedule, program = _prepare(source, self._placement, len(microbatches), rank, self._batched, headers)
+        stages = {int(stage): module for stage, module in self.stages.items()}
+        mailbox = Mailbox(self.group, self._side, device, self._batched, claims)
+        passes = Passes(stages, schedule, mailbox, microbatches, scale=scale, headers=headers)
+        tied = [tensor for tensor, _ in copies.values() if training]
+        final = _last_actions(stages, schedule.actions[rank], tied) if training else {}
+        hold_grads(self.parameters() if training else ())
+        with self._ties.summing() if training else nullcontext():
+            layouts = execute(program, passes, final=final, share=share, recording=self._recording)
+        release_grads(tied)
+        return passes.results(), layouts
+
+    def _claims(self, microbatches: list[Any], training: bool) -> dict[Place, Layout]:
+        if self._shapes is None:
+            return {}
+        adjacent = {int(stage) - before for stage in self.stages for before in (0, 1)}
+        return {
+            (stage, index): boundary.flatten(self._shapes(stage, item), training=training, what="shapes")[0]
+            for stage in adjacent - {-1, len(self._placement) - 1}
+            for index, item in enumerate(microbatches)
+        }
+
+    def _share(self, layouts: list[Layout], values: list[Any]) -> list[Any]:
+        """The last stage's values, on every rank."""
+        source, device, shared = self._placement[-1], self._where(), []
+        for index, layout in enumerate(layouts):
+            if self.group.rank == source:
+                tensors = [
+                    t.to(device).contiguous() for t in boundary.flatten(values[index], training=False)[1]
+                ]
+            else:
+                tensors = boundary.allocate(layout, device)
+            arriving = [broadcast_tensor(tensor, self.group, source=source) for tensor in tensors]
+            shared.append(boundary.unflatten(layout, [pending.wait() for pending in arriving]))
+        return shared
+
+    def _where(self) -> torch.device:
+        tensor = next(self.parameters(), None)
+        if tensor is not None and tensor.is_meta and not self.group._simulated:
+            raise ConfigError(
+                "The stages are on the meta device. Call pc.initialize(pipeline, seed=...) first."
+            )
+        if self._device is not None:
+            return torch.device(self._device)
+        if tensor is not None:
+            return tensor.device
+        on_gpus = "nccl" in self.group._backends.values()
+        return devices.default_device() if on_gpus else devices.HOST
+
+
+@lru_cache(maxsize=16)
+def _prepare(
+    source: str | Schedule | None,
+    placement: tuple[int, ...],
+    count: int,
+    rank: int,
+    batched: bool,
+    headers: bool,
+) -> tuple[Schedule, Program]:
+    if source is None:
+        schedule = forward_only(placement, count)
+    elif isinstance(source, str):
+        schedule = build_schedule(
+            source, ranks=max(placement) + 1, microbatches=count, chunks=placement.count(0)
+        )
+    else:
+        schedule = source
+        if schedule.microbatches != count or schedule.actions[0][-1].kind == "F":
+            raise InputError(
+                f"step got {count} microbatches, and needs a schedule with that many and their backward passes, "
+                f"but has {schedule!r}. A schedule's name fits any number."
+            )
+    return schedule, Plan(schedule).program(rank, batched=batched, headers=headers)
+
+
+def _last_actions(
+    stages: Mapping[int, nn.Module], actions: Iterable[Action], tied: list[Tensor]
+) -> dict[Action, list[Tensor]]:
+    """For the last action of each stage, the parameters to which no later action adds."""
+    final: dict[Action, list[Tensor]] = {}
+    waiting, seen = dict(stages), set(tied)
+    for action in reversed(list(actions)):
+        if action.stage in waiting:
+            final[action] = [p for p in waiting.pop(action.stage).parameters() if p not in seen]
+            seen.update(final[action])
+    return final

@@ -1,0 +1,139 @@
+"""Parameters that several stages share, such as an embedding and the output layer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core._autograd.grad_owners import accumulated_grad, owner_of
+from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
+from parallel_core.comm.group import Group
+from parallel_core.comm.point_to_point import exchange
+from parallel_core.comm.values import gather_values
+from parallel_core.errors import LayoutError
+
+
+class Ties:
+    """Checks the stages' global names, and keeps the copies of tied tensors equal. Making one is collective.
+
+    On one rank, tied tensors become one object. Between ranks they are copies whose gradients are summed.
+
+    Attributes:
+        equalized: The names that `equalize` has dealt with, and from then on skips.
+    """
+
+    def __init__(
+        self, stages: Mapping[int, nn.Module], tied: Collection[str], group: Group, side: Group
+    ) -> None:
+        self.group = group
+        self.equalized: set[str] = set()
+        held = {stage: held_tensors(module) for stage, module in stages.items()}
+        mine = [[stage, *_signature(entry)] for stage, entries in held.items() for entry in entries]
+        found: dict[str, list[tuple[int, int, list[object]]]] = defaultdict(list)
+        for rank, rows in enumerate(gather_values(mine, side)):
+            for stage, names, form in rows:
+                for name in names:
+                    found[name].append((stage, rank, form))
+        _check(found, tied)
+        first: dict[str, ShardedTensorInfo] = {}
+        for entry in (entry for entries in held.values() for entry in entries):
+            for box in entry.declared.boxes[:1]:
+                for module, attribute in entry.places:
+                    setattr(module, attribute, first.setdefault(box.name, entry).tensor)
+        # A place, not the tensor: `initialize` replaces those that are on the meta device.
+        self._copies = {
+            name: (first[name].places[0], holders)
+            for name in sorted(first)
+            if len(holders := sorted({rank for _, rank, _ in found[name]})) > 1
+        }
+
+    def copies(self) -> dict[str, tuple[Tensor, list[int]]]:
+        """This rank's copies by name, each with the ranks that hold one."""
+        return {name: (getattr(*place), holders) for name, (place, holders) in self._copies.items()}
+
+    def equalize(self) -> None:
+        """Give every copy the values of the first."""
+        for name, (tensor, holders) in self.copies().items():
+            if name in self.equalized:
+                continue
+            first = self._gather(tensor.detach(), holders)[0]
+            # An optimizer takes a write for new weights, and would drop the precision of its master copy.
+            if not torch.equal(first, tensor):
+                tensor.detach().copy_(first)
+            self.equalized.add(name)
+
+    @contextmanager
+    def summing(self) -> Iterator[None]:
+        """Add up over the copies the gradients that arise in this context, and none from before."""
+        copies = [copy for copy in self.copies().values() if copy[0].requires_grad]
+        earlier = [_take_grad(tensor) for tensor, _ in copies]
+        try:
+            yield
+            for tensor, holders in copies:
+                grad = _grad(tensor)
+                parts = self._gather(grad, holders)
+                for part in parts[1:]:  # In one order on all ranks, so that the sums agree to the bit.
+                    parts[0].add_(part)
+                if parts[0] is not grad:
+                    grad.copy_(parts[0])
+        finally:
+            for (tensor, _), grad_before in zip(copies, earlier, strict=True):
+                if grad_before is not None:
+                    _grad(tensor).add_(grad_before)
+
+    def _gather(self, mine: Tensor, holders: list[int]) -> list[Tensor]:
+        parts = [mine if rank == self.group.rank else mine.new_empty(mine.shape) for rank in holders]
+        theirs = [(part, rank) for part, rank in zip(parts, holders, strict=True) if part is not mine]
+        exchange([(mine, rank) for _, rank in theirs], theirs, self.group).wait()
+        return parts
+
+
+def _take_grad(parameter: Tensor) -> Tensor | None:
+    if parameter.grad is None or owner_of(parameter) is None:
+        grad, parameter.grad = parameter.grad, None
+        return grad
+    earlier = _grad(parameter).clone()
+    _grad(parameter).zero_()
+    return earlier
+
+
+def _grad(parameter: Tensor) -> Tensor:
+    grad = accumulated_grad(parameter)
+    if grad is None or grad.is_sparse:
+        grad = parameter.grad = torch.zeros_like(parameter) if grad is None else grad.to_dense()
+    return grad
+
+
+def _signature(entry: ShardedTensorInfo) -> list[object]:
+    """The logical names, and what copies must have in common: `None` for a tensor that can have none."""
+    boxes = [[box.name, box.shape, box.start, box.size] for box in entry.declared.boxes]
+    form = [str(entry.tensor.dtype), entry.tensor.shape, boxes]
+    return [[box.name for box in entry.declared.boxes], None if hasattr(entry.tensor, "to_local") else form]
+
+
+def _check(found: Mapping[str, list[tuple[int, int, list[object]]]], tied: Collection[str]) -> None:
+    for name in tied:
+        if name not in found:
+            raise LayoutError(f"tied names {name!r}, which no stage has. Some that exist: {list(found)[:6]}.")
+    for name, holders in found.items():
+        first, _, form = holders[0]
+        for stage, _, other in holders[1:]:
+            if stage != first and name not in tied:
+                raise LayoutError(
+                    f"Stages {first} and {stage} both have a tensor named {name!r}. If they share it, list the "
+                    "name in tied=; otherwise name layers by their index in the whole model."
+                )
+            if stage != first and (form is None or other is None):
+                raise LayoutError(
+                    f"{name!r} is tied between stages {first} and {stage}, and is a DTensor, whose gradient is "
+                    "reduced before the stages could add theirs up. Untie it, or use DistributedOptimizer."
+                )
+            if other != form:
+                raise LayoutError(
+                    f"{name!r} is tied, but its type, shape and boxes are {form} on stage {first} and {other} "
+                    f"on stage {stage}. Build both alike."
+                )

@@ -1,0 +1,43 @@
+"""The stages and calls that `Pipeline` can't serve, each with what to do instead."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from parallel_core.comm.group import Group
+from parallel_core.errors import ConfigError, InputError, LayoutError
+from parallel_core.pipeline_parallel.schedules.named import placement_of
+from parallel_core.pipeline_parallel.schedules.schedule import Schedule
+
+
+def check_step(scale: object) -> None:
+    if not isinstance(scale, Tensor | int | float) or (isinstance(scale, Tensor) and scale.ndim):
+        raise InputError(f"scale must be a number or a scalar tensor, but is {scale!r}.")
+    if torch.is_inference_mode_enabled():
+        raise InputError("step can make no gradients in inference mode. Leave that mode, or use evaluate().")
+
+
+def check_stages(stages: Mapping[int, nn.Module], schedule: str | Schedule, group: Group) -> tuple[int, ...]:
+    """Returns the placement."""
+    if (
+        not isinstance(stages, Mapping)
+        or not stages
+        or not all(isinstance(m, nn.Module) for m in stages.values())
+    ):
+        raise ConfigError("stages must be a dict from stage id to nn.Module, with at least one entry.")
+    placement = placement_of(schedule, group.size, len(stages) if isinstance(schedule, str) else None)
+    mine = [stage for stage, holder in enumerate(placement) if holder == group.rank]
+    if set(stages) != set(mine):
+        raise LayoutError(
+            f"Under {schedule!r}, pipeline rank {group.rank} of {group.size} holds stages {mine}, but it was given "
+            f"{list(stages)}. Build those that stage_ids lists."
+        )
+    if any(isinstance(m, nn.parallel.DistributedDataParallel) for s in stages.values() for m in s.modules()):
+        raise ConfigError(
+            "DistributedDataParallel needs each forward to be followed by its own backward, which a pipeline does "
+            "not do. Use data_parallel.DistributedOptimizer."
+        )
+    return placement

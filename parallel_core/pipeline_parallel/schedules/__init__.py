@@ -1,0 +1,1 @@
+"""Schedules as data, with their simulator, search and proof. Nothing here communicates."""

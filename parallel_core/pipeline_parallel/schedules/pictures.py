@@ -1,0 +1,55 @@
+"""A timeline as SVG: a row for each rank, and a box for each action."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from parallel_core.pipeline_parallel.schedules.schedule import Action
+
+# Dark for a rank's first stage and light for its last. The hues stay apart under colour blindness.
+_KINDS = {
+    "F": ("forward", 205),
+    "B": ("backward", 20),
+    "I": ("input gradient", 38),
+    "W": ("weight gradient", 160),
+}
+_LEFT, _WIDTH, _ROW = 52, 900, 22
+
+
+def _box(x: float, y: float, width: float, height: float, fill: str, title: str = "") -> str:
+    place = f'x="{x:.1f}" y="{y}" width="{width:.1f}" height="{height}"'
+    return f'<rect {place} fill="{fill}">{title and f"<title>{title}</title>"}</rect>'
+
+
+def _fill(kind: str, depth: float) -> str:
+    return f"hsl({_KINDS[kind][1]},70%,{38 + 40 * depth:.0f}%)"
+
+
+def draw(timeline: Sequence[Sequence[tuple[Action, float, float]]], until: float) -> str:
+    """An SVG document whose time axis ends at `until`. A box shows its microbatch where that fits."""
+    scale, bottom = _WIDTH / (until or 1), 4 + _ROW * len(timeline)
+    makespan = max(row[-1][2] for row in timeline)
+    parts = [_box(0, 0, _LEFT + _WIDTH + 8, bottom + 24, "white")]
+    for rank, row in enumerate(timeline):
+        top, stages = 4 + rank * _ROW, sorted({action.stage for action, _, _ in row})
+        parts += [f'<text x="4" y="{top + 14}">rank {rank}</text>']
+        parts += [_box(_LEFT, top, makespan * scale, _ROW - 2, "#eee")]
+        for action, start, end in row:
+            left, width = _LEFT + start * scale, (end - start) * scale
+            depth = stages.index(action.stage) / max(len(stages) - 1, 1)
+            parts += [
+                _box(left, top, max(width - 0.6, width / 2), _ROW - 2, _fill(action.kind, depth), str(action))
+            ]
+            if width >= 6.5 * len(str(action.microbatch)):
+                style = f'text-anchor="middle" fill="{"white" if depth < 0.5 else "black"}"'
+                parts += [
+                    f'<text x="{left + width / 2:.1f}" y="{top + 14}" {style}>{action.microbatch}</text>'
+                ]
+    present = {action.kind for row in timeline for action, _, _ in row}
+    for index, kind in enumerate(kind for kind in _KINDS if kind in present):
+        parts += [_box(_LEFT + 120 * index, bottom + 6, 11, 11, _fill(kind, 0))]
+        parts += [f'<text x="{_LEFT + 120 * index + 15}" y="{bottom + 15}">{_KINDS[kind][0]}</text>']
+    parts += [f'<text x="{_LEFT + _WIDTH}" y="{bottom + 15}" text-anchor="end">makespan {makespan:g}</text>']
+    size = f'viewBox="0 0 {_LEFT + _WIDTH + 8} {bottom + 24}" width="{_LEFT + _WIDTH + 8}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
+    return "\n".join([opening, *parts, "</svg>\n"])

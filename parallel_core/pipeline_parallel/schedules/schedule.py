@@ -1,0 +1,127 @@
+"""A schedule as plain data: what each rank computes, in order."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from parallel_core.errors import ConfigError
+
+
+class Action(NamedTuple):
+    """One pass of one microbatch through one stage. Its text form is `2F5`: stage, kind, microbatch.
+
+    Attributes:
+        stage: The stage's id; they count from 0 in the order of the forward pass.
+        kind: `F` is forward and `B` a whole backward. A split backward is `I`, for the input's gradient,
+            and later `W`, for the weights'.
+        microbatch: The microbatch's index.
+    """
+
+    stage: int
+    kind: Literal["F", "B", "I", "W"]
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"{self.stage}{self.kind}{self.microbatch}"
+
+
+class Schedule:
+    """The actions of every rank, in order. A stage lies on the rank that runs it.
+
+    Constructing one checks that it is complete: every microbatch passes through every stage once in each
+    direction. A schedule with no backward at all is complete too. `verify` checks that it can run.
+
+    Args:
+        actions: For each rank, its `Action`s, or their text, as in `"0F0 0F1 0B0 0B1"`.
+
+    Attributes:
+        actions: For each rank, a tuple of `Action`s.
+        placement: For each stage, the rank that holds it.
+        ranks: The number of ranks.
+        microbatches: The number of microbatches.
+    """
+
+    def __init__(self, actions: Iterable[str | Iterable[Action]]) -> None:
+        if isinstance(actions, str):
+            actions = actions.strip().splitlines()
+        self.actions = tuple(_parse(row) for row in actions)
+        self.ranks = len(self.actions)
+        self.placement = _place(self.actions)
+        self.microbatches = 1 + max(action.microbatch for row in self.actions for action in row)
+        _check_complete(self)
+
+    def stage_ids(self, rank: int) -> list[int]:
+        """The stages that a rank holds."""
+        return [stage for stage, holder in enumerate(self.placement) if holder == rank]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self.actions == other.actions
+
+    def __hash__(self) -> int:
+        return hash(self.actions)
+
+    def __str__(self) -> str:
+        return "\n".join(" ".join(map(str, row)) for row in self.actions)
+
+    def __repr__(self) -> str:
+        return f"Schedule(ranks={self.ranks}, stages={len(self.placement)}, microbatches={self.microbatches})"
+
+    def _repr_svg_(self) -> str:
+        from parallel_core.pipeline_parallel.schedules.simulation import simulate
+
+        return simulate(self).svg()
+
+
+def _parse(row: str | Iterable[Action]) -> tuple[Action, ...]:
+    if isinstance(row, str):
+        return tuple(map(_read, row.split()))
+    actions = tuple(row)
+    for action in actions:
+        if not (
+            isinstance(action, Action)
+            and action.kind in ("F", "B", "I", "W")
+            and type(action.stage) is type(action.microbatch) is int
+            and action.stage >= 0 <= action.microbatch
+        ):
+            raise ConfigError(f"{action!r} is no Action(stage, kind, microbatch) of kind F, B, I or W.")
+    return actions
+
+
+def _read(word: str) -> Action:
+    match = re.fullmatch(r"(\d{1,9})([FBIW])(\d{1,9})", word)
+    if not match:
+        raise ConfigError(f"{word[:40]!r} is no action. Write stage, kind (F, B, I, W) and microbatch: 2F5.")
+    return Action(int(match[1]), match[2], int(match[3]))  # type: ignore[arg-type]
+
+
+def _place(rows: tuple[tuple[Action, ...], ...]) -> tuple[int, ...]:
+    if not rows or not all(rows):
+        raise ConfigError("A schedule needs at least one rank, and at least one action on every rank.")
+    holders: dict[int, int] = {}
+    for rank, row in enumerate(rows):
+        for stage in {action.stage for action in row}:
+            if holders.setdefault(stage, rank) != rank:
+                raise ConfigError(f"Stage {stage} runs on ranks {holders[stage]} and {rank}. Keep it on one.")
+    for stage in range(len(holders)):
+        if stage not in holders:
+            raise ConfigError(f"No rank runs stage {stage}. Number the stages from 0, with no gap.")
+    return tuple(holders[stage] for stage in range(len(holders)))
+
+
+def _check_complete(schedule: Schedule) -> None:
+    counts = Counter(action for row in schedule.actions for action in row)
+    repeated = next((action for action, count in counts.items() if count > 1), None)
+    if repeated:
+        raise ConfigError(f"The schedule runs {repeated} {counts[repeated]} times. Run each action once.")
+    allowed = ("FB", "FIW") if any(action.kind != "F" for action in counts) else ("F",)
+    for stage in range(len(schedule.placement)):
+        for microbatch in range(schedule.microbatches):
+            kinds = "".join([kind for kind in "FBIW" if (stage, kind, microbatch) in counts])
+            if kinds not in allowed:
+                raise ConfigError(
+                    f"Microbatch {microbatch} has {', '.join(kinds) or 'no action'} on stage {stage}. It needs "
+                    "F, and then either B, or I and W."
+                )

@@ -1,0 +1,108 @@
+"""What we rely on in each private name of torch. After an upgrade of torch, these say which has changed."""
+
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from parallel_core import _torch, comm
+from parallel_core.models import ModelOutput
+from tests.harness.launch import ROOT
+
+
+def test_no_other_file_uses_a_private_name():
+    private = re.compile(r"(?<![\w.])(torch|dist|c10d)(\.\w+)*\._(?!_)|from torch\S* import _")
+    using = {path.name for path in ROOT.glob("parallel_core/**/*.py") if private.search(path.read_text())}
+    assert using == {"_torch.py"}
+
+
+def test_an_assertion_raises_at_once_on_a_cpu():
+    with pytest.raises(RuntimeError, match="the message"):
+        _torch.assert_async(torch.tensor(False), "the message")
+
+
+def test_the_fused_operators_equal_their_loops():
+    tensors, eight, two = (
+        [torch.tensor([3.0, 4.0])],
+        torch.ones(16, 16).to(torch.float8_e4m3fn),
+        torch.tensor(2.0),
+    )
+    _torch.foreach_mul_(tensors, two)
+    assert _torch.foreach_norm(tensors, 2, dtype=torch.float64)[0] == 10
+    _torch.foreach_zero_(tensors)
+    assert not tensors[0].any()
+    assert (_torch.scaled_mm(eight, eight.t(), two, two, out_dtype=torch.float32) == 64).all()
+
+
+def test_autograd_says_whether_it_runs_and_which_leaves_it_will_reach():
+    leaves, seen = [torch.ones(1, requires_grad=True) for _ in range(2)], []
+    nodes, out = [torch.autograd.graph.get_gradient_edge(x).node for x in leaves], leaves[0] * leaves[1]
+    out.register_hook(
+        lambda _: seen.extend([_torch.in_backward(), *map(_torch.will_engine_execute_node, nodes)])
+    )
+    out.backward(inputs=leaves[:1])
+    assert [*seen, _torch.in_backward()] == [True, True, False, False]
+
+
+def test_the_innermost_saved_tensor_hooks_are_found():
+    assert _torch.saved_tensors_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(abs, round):
+        assert tuple(_torch.saved_tensors_hooks()) == (abs, round)
+
+
+def test_a_view_shares_a_storage():
+    x = torch.ones(2)
+    assert not _torch.storage_is_shared(x)
+    assert _torch.storage_is_shared(x[:1])
+
+
+def test_modes_and_subclasses_can_be_stepped_around():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **options):
+            raise AssertionError
+
+    x = torch.ones(1)
+    with comm.count_host_syncs() as syncs:  # It is a TorchDispatchMode.
+        with _torch.disable_current_modes():
+            assert (x.item(), _torch.uncounted_tolist(x), _torch.uncounted_numpy(x)[0]) == (1, [1], 1)
+        x.item()
+    assert len(syncs) == 1
+    refusing = x.as_subclass(Refusing)
+    with _torch.DisableTorchFunctionSubclass():
+        assert refusing.sum() == 1
+
+
+def test_trees_have_paths_and_leaves():
+    tree = _torch.tree_map_only(int, str, {"a": [1, 2.0]})
+    assert _torch.tree_leaves(tree) == ["1", 2.0]
+    assert _torch.keystr(_torch.tree_flatten_with_path(tree)[0][1][0]) == "['a'][1]"
+
+
+def test_the_compiler_skips_what_is_disabled_and_takes_marked_sizes_and_replaced_fields():
+    graphs, skipped = [], _torch.disable_dynamo(lambda: torch.compiler.is_compiling())
+    assert not torch.compile(lambda: skipped(), backend="eager")()
+    assert _torch.compiler_loaded()
+    compiled = torch.compile(
+        lambda x: _torch.replaced(ModelOutput(), logits=x + 1),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+    )
+    for x in map(torch.zeros, (3, 5)):
+        _torch.mark_dynamic(x, 0)
+        assert compiled(x).logits.sum() == len(x)
+    assert len(graphs) == 1
+
+
+def test_the_fake_back_end_is_registered():
+    assert isinstance(_torch.fake_store(), dist.Store)
+    assert "fake" in dist.Backend.backend_list
+
+
+@pytest.mark.world(2)
+def test_a_new_gloo_group_has_its_parents_ranks_and_can_be_found_by_name(mesh):
+    made, x = _torch.new_gloo_group(mesh.tp.process_group, "a side group"), torch.ones(1)
+    dist.all_reduce(x, group=_torch.resolve_process_group("a side group"))
+    assert (x.item(), dist.get_process_group_ranks(made)) == (2, [0, 1])
+    dist.destroy_process_group(made)
