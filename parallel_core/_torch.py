@@ -19,6 +19,7 @@ from torch.utils import _python_dispatch, _pytree
 T = TypeVar("T", bound=tuple[Any, ...])
 
 assert_async = torch._assert_async
+functional_collectives = torch.ops._c10d_functional
 scaled_mm = torch._scaled_mm
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
@@ -73,11 +74,16 @@ def replaced(record: T, **fields: Any) -> T:
     return type(record)(*[fields.get(name, record[index]) for index, name in enumerate(names)])
 
 
-def fake_store() -> dist.Store:
-    """The store of the `fake` back end, whose collectives do nothing. The import registers that back end."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+def new_fake_group(ranks: list[int], rank: int, name: Any) -> dist.ProcessGroup:
+    """A group whose collectives do nothing, as global rank `rank` sees it. It needs no default group."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # The import registers the back end.
 
-    return FakeStore()
+    place = len(ranks), ranks.index(rank)
+    made, _ = c10d._new_process_group_helper(
+        *place, [], "fake", FakeStore(), name, timeout=dist.default_pg_timeout
+    )
+    c10d._world.pg_group_ranks[made] = {theirs: index for index, theirs in enumerate(ranks)}
+    return made
 
 
 def new_gloo_group(parent: dist.ProcessGroup, name: Any) -> dist.ProcessGroup:

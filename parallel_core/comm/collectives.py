@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from parallel_core import _torch
 from parallel_core.comm.group import Group
 from parallel_core.comm.pending import Pending, as_bytes, carrier, done, launch, payload
 from parallel_core.errors import LayoutError
@@ -24,7 +25,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def _traced(result: Tensor) -> Pending[Tensor]:
-    return Pending(lambda: torch.ops._c10d_functional.wait_tensor(result))
+    return Pending(lambda: _torch.functional_collectives.wait_tensor(result))
 
 
 def _on_gloo(x: Tensor, group: Group) -> bool:
@@ -55,7 +56,7 @@ def all_reduce(x: Tensor, group: Group, *, op: Literal["sum", "max", "min"] = "s
     if group.size == 1:
         return done(x)
     if torch.compiler.is_compiling():
-        return _traced(torch.ops._c10d_functional.all_reduce(x, op, group._key))
+        return _traced(_torch.functional_collectives.all_reduce(x, op, group._key))
     return launch(
         "all_reduce",
         group,
@@ -74,7 +75,7 @@ def all_gather(x: Tensor, group: Group, *, out: Tensor | None = None) -> Pending
         return _alone(x, out)
     x = x.contiguous()
     if torch.compiler.is_compiling():
-        return _traced(torch.ops._c10d_functional.all_gather_into_tensor(x, group.size, group._key))
+        return _traced(_torch.functional_collectives.all_gather_into_tensor(x, group.size, group._key))
     whole = x.new_empty(group.size * x.shape[0], *x.shape[1:]) if out is None else out
 
     def post(ins: Sequence[Tensor], outs: Sequence[Tensor]) -> list[Any]:
@@ -107,7 +108,7 @@ def reduce_scatter(x: Tensor, group: Group, *, out: Tensor | None = None) -> Pen
     rows = rows_per_rank(x.shape[0], group)
     x = x.contiguous()
     if torch.compiler.is_compiling():
-        return _traced(torch.ops._c10d_functional.reduce_scatter_tensor(x, "sum", group.size, group._key))
+        return _traced(_torch.functional_collectives.reduce_scatter_tensor(x, "sum", group.size, group._key))
     piece_bytes = x.nbytes // group.size
     notes: dict[str, Any] = {"description": payload(x), "bytes_sent": x.nbytes - piece_bytes}
     pieces = x.detach().view(group.size, rows, *x.shape[1:])

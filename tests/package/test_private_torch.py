@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_core import _torch, comm
-from parallel_core.models import ModelOutput
+from parallel_core.models import DecoderConfig, ModelOutput, dry_run
 from tests.harness.launch import ROOT
 
 
@@ -95,9 +95,10 @@ def test_the_compiler_skips_what_is_disabled_and_takes_marked_sizes_and_replaced
     assert len(graphs) == 1
 
 
-def test_the_fake_back_end_is_registered():
-    assert isinstance(_torch.fake_store(), dist.Store)
-    assert "fake" in dist.Backend.backend_list
+def test_a_dry_run_gets_fake_groups_with_no_default_group():
+    config = DecoderConfig(vocab_size=8, hidden=8, layers=1, heads=2, ffn_hidden=8)
+    assert dry_run(config, world_size=4, tp=2, length=4, rank=3).sizes["dp"] == 2
+    assert not dist.is_initialized()
 
 
 @pytest.mark.world(2)
@@ -105,4 +106,6 @@ def test_a_new_gloo_group_has_its_parents_ranks_and_can_be_found_by_name(mesh):
     made, x = _torch.new_gloo_group(mesh.tp.process_group, "a side group"), torch.ones(1)
     dist.all_reduce(x, group=_torch.resolve_process_group("a side group"))
     assert (x.item(), dist.get_process_group_ranks(made)) == (2, [0, 1])
+    total = _torch.functional_collectives.all_reduce(x, "sum", "a side group")
+    assert _torch.functional_collectives.wait_tensor(total) == 4
     dist.destroy_process_group(made)

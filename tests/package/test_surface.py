@@ -15,7 +15,11 @@ def test_the_public_signatures_are_the_pinned_ones():
 
 
 def test_the_api_reference_has_every_package():
-    packages = [f"parallel_core.{m.name}" for m in pkgutil.iter_modules(parallel_core.__path__) if m.ispkg]
+    packages = [
+        f"parallel_core.{m.name}"
+        for m in pkgutil.iter_modules(parallel_core.__path__)
+        if m.ispkg and m.name[0] != "_"
+    ]
     assert documented_packages() == sorted(["parallel_core", "parallel_kernels", *packages])
 
 

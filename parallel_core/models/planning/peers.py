@@ -20,7 +20,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import distributed_c10d as c10d
 
 from parallel_core import _torch
 from parallel_core.comm.group import Group
@@ -139,17 +138,7 @@ def fake_mesh(grid: np.ndarray, ep: int, expert_tp: int, rank: int, line: Line) 
 
         def join(rows: np.ndarray) -> dist.ProcessGroup:
             ranks = rows[(rows == rank).any(1)][0].tolist()
-            name: Any = f"dry-run-{next(_names)}"
-            group, _ = c10d._new_process_group_helper(
-                len(ranks),
-                ranks.index(rank),
-                [],
-                "fake",
-                _torch.fake_store(),
-                name,
-                timeout=dist.default_pg_timeout,
-            )
-            c10d._world.pg_group_ranks[group] = {theirs: index for index, theirs in enumerate(ranks)}
+            group = _torch.new_fake_group(ranks, rank, f"dry-run-{next(_names)}")
             cleanup.callback(dist.destroy_process_group, group)
             return group
 
