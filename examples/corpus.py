@@ -72,10 +72,10 @@ def tokenize_each(texts: list[str], model: str) -> list[list[int]]:
 
 
 def documents(text: str) -> list[str]:
-    """Runs of 1 to 16 paragraphs, so that their lengths vary as real documents' do. Or of lines, if those are few."""
+    """Runs of 1 to 16 paragraphs, whose lengths vary as real documents' do. Or of lines, or of shorter pieces."""
     parts = re.findall(r"(?s).+?(?:\n\n+|\Z)", text)
     parts = parts if len(parts) >= 200 else text.splitlines(keepends=True)
-    parts = parts if len(parts) >= 200 else re.findall(r"\s*\S+", text)
+    parts = parts if len(parts) >= 200 else re.findall(r"(?s).{1,40}\S{0,20}", text)
     ends = list(takewhile(lambda end: end < len(parts), accumulate(cycle([3, 16, 1, 7, 12]), initial=0)))
     return ["".join(parts[start:end]) for start, end in pairwise([*ends, len(parts)])]
 

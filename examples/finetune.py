@@ -65,7 +65,9 @@ optimizer = data_parallel.DistributedOptimizer(
 
 # 3. The data: rows that are packed with documents, which do not see each other. A tenth of those is held out.
 ids = tokenize_each(documents(read_text(args.text)), args.model)
-if len(ids) < 10 or sum(map(len, ids)) <= 2 * args.batch * args.length:
+if len(ids) < 10:
+    parser.error("the text is too short to hold a tenth of it out; it needs some 4,000 characters")
+if sum(map(len, ids)) <= 2 * args.batch * args.length:
     parser.error(
         f"the text has {sum(map(len, ids))} tokens, too few for two batches; lower --batch or --length"
     )

@@ -50,7 +50,7 @@ def host_bytes(size: int, *, pinned: bool) -> Tensor:
 def seeded(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
     """A context in which torch's generators for these devices start from `seed`. It leaves them as they were."""
     generators = {
-        torch.cuda.default_generators[device.index] if capabilities(device).gpu else torch.default_generator
+        torch.cuda.default_generators[_index(device)] if capabilities(device).gpu else torch.default_generator
         for device in devices
     } | {torch.default_generator}
     states = [(generator, generator.get_state()) for generator in generators]
@@ -61,6 +61,10 @@ def seeded(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
     finally:
         for generator, state in states:
             generator.set_state(state)
+
+
+def _index(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
 def gpu_generator_state() -> Tensor | None:

@@ -62,6 +62,11 @@ def compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def exporting() -> bool:
+    """Whether an exporter is tracing. In torch 2.11, `is_exporting()` is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
 def mark_dynamic(x: Tensor, dim: int) -> None:
     """Tell `torch.compile`, if it is in use, that this size will change."""
     if compiler_loaded() and not torch.compiler.is_compiling():

@@ -1,40 +1,63 @@
-"""The keys and values of earlier tokens, for generation."""
+"""What the layers remember of earlier tokens, for generation."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+
+from parallel_core.errors import ConfigError
 
 T = TypeVar("T")
 
 
 class Cache:
-    """One buffer for each attention layer, allocated once, with this rank's heads only.
+    """The state of one call of `generate`, which a mixer finds as `sequences.cache`. Each mixer owns its entry.
+
+    The first pass brings the prompts, with their padding on the left, and each later pass one token for each row.
 
     Attributes:
         rows: The size of the batch.
         capacity: The most tokens that a row will hold.
-        length: How many it holds. The caller advances it after each pass through all the layers.
-        real: `[rows, capacity]` on the host, False at padding; `None` if there is none.
+        length: How many it held before this pass.
+        new: How many this pass brings.
     """
 
-    def __init__(self, rows: int, capacity: int, real: Tensor | None) -> None:
-        self.rows, self.capacity, self.real, self.length = rows, capacity, real, 0
-        self._layers: dict[nn.Module, Any] = {}
+    def __init__(self, rows: int, capacity: int, valid: Tensor | None, new: int) -> None:
+        self.rows, self.capacity, self.length, self.new = rows, capacity, 0, new
+        self._valid = valid  # `[rows, capacity]` on the host, False at padding.
+        self._entries: dict[nn.Module, Any] = {}
+        self._reads = 0
 
-    def extend(self, layer: nn.Module, k: Tensor, v: Tensor, new: int) -> list[Tensor]:
-        """Add `new` keys and values to each row, and return the whole `[rows, capacity, heads, width]` buffers."""
-        buffers = self.once(
-            layer, lambda: [x.new_zeros(self.rows, self.capacity, *x.shape[1:]) for x in (k, v)]
+    def entry(self, layer: nn.Module, make: Callable[[], T]) -> T:
+        """What `make` returned in the layer's first pass. Change it in place to carry a state forward."""
+        self._reads += 1
+        if layer not in self._entries:
+            self._entries[layer] = make()
+        return self._entries[layer]
+
+    def extend(self, layer: nn.Module, *tensors: Tensor) -> list[Tensor]:
+        """Add this pass's `[tokens, ...]` keys and values, or the like. Returns the `[rows, capacity, ...]` buffers."""
+        buffers = self.entry(
+            layer, lambda: [x.new_zeros(self.rows, self.capacity, *x.shape[1:]) for x in tensors]
         )
-        for buffer, x in zip(buffers, (k, v), strict=True):
-            buffer.narrow(1, self.length, new).copy_(x[: self.rows * new].unflatten(0, (self.rows, new)))
+        for buffer, x in zip(buffers, tensors, strict=True):
+            buffer.narrow(1, self.length, self.new).copy_(
+                x[: self.rows * self.new].unflatten(0, (self.rows, -1))
+            )
         return buffers
 
-    def once(self, layer: nn.Module, compute: Callable[[], T]) -> T:
-        """What stays the same at every step, such as the keys and values of cross attention."""
-        if layer not in self._layers:
-            self._layers[layer] = compute()
-        return self._layers[layer]
+    @contextmanager
+    def _required_by(self, mixer: nn.Module) -> Iterator[None]:
+        before = self._reads
+        yield
+        if self._reads == before:
+            raise ConfigError(
+                f"{type(mixer).__name__} can't generate: it would forget the earlier tokens. Keep them in its "
+                "forward, with sequences.cache.entry or sequences.cache.extend."
+            )
+
+    def _advance(self, new: int) -> None:
+        self.length, self.new = self.length + self.new, new

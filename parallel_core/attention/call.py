@@ -37,13 +37,23 @@ class WeightDropout(NamedTuple):
         return derive_key(self.key, f"{stream}/{self.rank}/{self.first_head}/{block.name}/{part}")
 
 
+class ScoreMods(NamedTuple):
+    """Changes to the scores, each off at 0. A call with any of them goes to the reference kernel alone.
+
+    Attributes:
+        softcap: Scaled scores become `softcap * tanh(score / softcap)`, before the bias is added.
+    """
+
+    softcap: float = 0.0
+
+
 class Call(NamedTuple):
     """The options of the arithmetic. Who sees whom is the blocks' business.
 
     Attributes:
         scale: Multiplies the scores.
-        softcap: Scaled scores become `softcap * tanh(score / softcap)`, before the bias is added.
-        explicit: Only the reference kernel may serve.
+        mods: Further changes to them.
+        explicit: The caller asks for the reference kernel.
         dropout: `None` if nothing is dropped.
         bias: Added to the scores. It broadcasts to `[sequences, heads, queries, keys]`.
         bias_grad: Whether the bias needs a gradient.
@@ -51,16 +61,21 @@ class Call(NamedTuple):
     """
 
     scale: float
-    softcap: float | None = None
-    explicit: bool = False
-    dropout: WeightDropout | None = None
-    bias: Tensor | None = None
-    bias_grad: bool = False
-    sinks: Tensor | None = None
+    mods: ScoreMods
+    explicit: bool
+    dropout: WeightDropout | None
+    bias: Tensor | None
+    bias_grad: bool
+    sinks: Tensor | None
 
     @property
     def p(self) -> float:
         return 0.0 if self.dropout is None else self.dropout.p
+
+    @property
+    def fusable(self) -> bool:
+        """Whether another kernel may serve. Those take a row's maximum before they scale, and divide by 1 - p."""
+        return not self.explicit and not any(self.mods) and self.scale > 0 and self.p < 1
 
 
 class Saved(NamedTuple):

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from parallel_core.attention import function
-from parallel_core.attention.call import Call, Saved, WeightDropout
+from parallel_core.attention.call import Call, Saved, ScoreMods, WeightDropout
 from parallel_core.attention.mask import Mask, Packing
 from parallel_kernels.rows import wide_dtype
 
+# It copies lengths from the host and seeds the generator, neither of which a CUDA graph could replay.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks"
-_DESCRIPTION = "Tensor?[] tensors, SymInt[] sizes, bool[] flags, float scale, float softcap, float p"
+_DESCRIPTION = "Tensor?[] tensors, SymInt[] sizes, bool[] flags, float[] numbers"
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, call: Call) -> Tensor:
@@ -36,9 +38,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, call: Call) -> Tensor:
         [*tensors, dropout.token_keys, dropout.stream],
         sizes,
         [*flags, call.explicit, call.bias_grad],
-        call.scale,
-        call.softcap or 0.0,
-        dropout.p,
+        [call.scale, dropout.p, *call.mods],
     )
     return _forward(q, k, v, call.bias, call.sinks, *description)[0]
 
@@ -52,26 +52,27 @@ def _unpacked(
     tensors: Sequence[Tensor | None],
     sizes: Sequence[int],
     flags: Sequence[bool],
-    scale: float,
-    softcap: float,
-    p: float,
+    numbers: Sequence[float],
 ) -> tuple[function.Local, Call]:
     """The inverse of what `attend` does to its arguments."""
     cu_queries, cu_keys, padding, prefix_lengths, allowed, token_keys, stream = tensors
     queries, keys = Packing(cu_queries, *sizes[:3]), Packing(cu_keys, *sizes[3:6])
-    window, key, first_head, rank = sizes[6:]
+    (window, key, first_head, rank), (scale, p, *mods) = sizes[6:], numbers
     *mask_flags, explicit, bias_grad = flags
     mask = Mask(queries, keys, padding, prefix_lengths, allowed, window or None, *mask_flags)
     dropout = WeightDropout(p, key, first_head, token_keys, stream, rank) if p else None
-    call = Call(scale, softcap or None, explicit, dropout, bias, bias_grad, sinks)
+    call = Call(scale, ScoreMods(*mods), explicit, dropout, bias, bias_grad, sinks)
     return function.Local.of(mask, q, k, v, call), call
 
 
 @torch.library.custom_op(
-    "parallel_core::attention", mutates_args=(), schema=f"({_OPERANDS}, {_DESCRIPTION}) -> (Tensor, Tensor)"
+    "parallel_core::attention",
+    mutates_args=(),
+    tags=_TAGS,
+    schema=f"({_OPERANDS}, {_DESCRIPTION}) -> (Tensor, Tensor)",
 )
 def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    out, lse = function.forward(q, k, v, *_unpacked(q, k, v, *rest))
+    out, lse = function.Attend.forward(None, q, k, v, rest[0], rest[1], *_unpacked(q, k, v, *rest))
     return out, lse.t().contiguous()  # As flash attention lays it out.
 
 
@@ -84,6 +85,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op(
     "parallel_core::attention_backward",
     mutates_args=(),
+    tags=_TAGS,
     schema=f"(Tensor grad, Tensor out, Tensor lse, {_OPERANDS}, {_DESCRIPTION}) -> Tensor[]",
 )
 def _backward(

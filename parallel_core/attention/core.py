@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from parallel_core import _torch
 from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import compiled, exported, function, vendor
-from parallel_core.attention.call import Call, WeightDropout
+from parallel_core.attention.call import Call, ScoreMods, WeightDropout
 from parallel_core.attention.dense import dense_parts
 from parallel_core.attention.mask import Mask, Packing
-from parallel_core.attention.options import Options, check_options
 from parallel_core.attention.sequences import Memory, Sequences
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.backends.native import NATIVE, Backend
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import InputError
-from parallel_kernels.backend import exporting
+from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
 from parallel_kernels.hardware import capabilities
 from parallel_kernels.rows import wide_dtype
 
@@ -49,7 +53,7 @@ def attention(
     Args:
         q: `[..., heads, width]`, with its tokens laid out as `sequences` says, and rotary positions applied.
         k: `[..., key/value heads, width]`. Their number divides `heads`.
-        v: As `k`, but it may have another width.
+        v: As `k`, but it may have another width. In generation, `k` and `v` come from `sequences.cache.extend`.
         sequences: Describes the tokens and their masks; by default `[batch, seq]` with no padding.
         memory: For cross attention: its `sequences` describe `k` and `v`, and pair up with the queries'.
         causal: By default, unless there is a `memory`: no token sees a later one.
@@ -68,57 +72,40 @@ def attention(
     Returns:
         `[..., heads, width of v]`.
     """
-    sequences, causal = sequences or Sequences(), memory is None if causal is None else causal
-    check_options(
-        window=window, softcap=softcap, scale=scale, scores=scores, cross=memory is not None, causal=causal
+    if not isinstance(sequences, Sequences | None):
+        raise InputError(f"sequences is a {type(sequences).__name__}. For a mask, pass Sequences(mask=mask).")
+    sequences, cross = sequences or Sequences(), memory is not None
+    causal = not cross if causal is None else causal
+    mods = checked_options(
+        window=window, softcap=softcap, scale=scale, scores=scores, cross=cross, causal=causal
     )
     q, k, v = _checked(q, k, v, sinks)
-    tokens, heads, record = tuple(q.shape[:-2]), q.shape[-2], capabilities(q.device)
-    if memory is None and sequences.prefix_lengths is not None and not causal:
-        raise InputError("prefix_lengths opens part of a causal mask, but this attention is not causal.")
-    explicit, weight_dropout = scores == "explicit", None
-    if not isinstance(dropout, Dropout | None):
-        raise InputError(
-            f"dropout is {dropout!r}. Pass a module that your layer holds: pc.Dropout(p, group=group)."
-        )
-    if dropout is not None and dropout._active:
-        explicit = explicit or not (record.flash_attention or record.efficient_attention)
-        weight_dropout = _weight_dropout(dropout, dropout_keys, sequences, q, first_head, explicit)
-    sinks = None if sinks is None else sinks.to(wide_dtype(q))
+    tokens, total_heads = tuple(q.shape[:-2]), total_heads or q.shape[-2]
+    if memory is not None and (sequences._is_split or memory.sequences._is_split):
+        raise InputError("Cross attention can't take sequences that are split across ranks. Use cp=1.")
+    allowed, bias = dense_parts(sequences, memory, q, Group.of(group), first_head, total_heads)
     call = Call(
-        q.shape[-1] ** -0.5 if scale is None else scale, softcap, explicit, weight_dropout, sinks=sinks
+        q.shape[-1] ** -0.5 if scale is None else scale,
+        mods,
+        *_dropout_and_route(dropout, dropout_keys, scores, sequences, q, first_head),
+        bias,
+        bias is not None and bias.requires_grad and torch.is_grad_enabled(),
+        None if sinks is None else sinks.to(wide_dtype(q)),
     )
-    options = Options(causal, window, call, Group.of(group), first_head, total_heads or heads, _backend)
-    if sequences._is_split or (memory is not None and memory.sequences._is_split):
-        if memory is not None:
-            raise InputError("Cross attention can't take sequences that are split across ranks. Use cp=1.")
-        return sequences._attend(q, k, v, options)  # type: ignore[attr-defined]
-    return sequences._unflatten(attend_here(q, k, v, sequences, memory, options), tokens)
+    if sequences._is_split:
+        heads = Group.of(group), first_head, total_heads
+        return sequences._attend(q, k, v, call, causal, window, heads, _backend)  # type: ignore[attr-defined]
+
+    mask = describe(sequences, memory, tokens, tuple(k.shape[:-2]), causal, window, allowed)
+    theirs, cached = (
+        sequences if memory is None else memory.sequences,
+        sequences.cache is not None and not cross,
+    )
+    q, (k, v) = sequences._flatten(q), [x.flatten(0, 1) if cached else theirs._flatten(x) for x in (k, v)]
+    return sequences._unflatten(route(q, k, v, sequences, theirs, mask, call, _backend)(), tokens)
 
 
-def attend_here(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, memory: Memory | None, options: Options
-) -> Tensor:
-    """Attention whose keys are all on this rank, as `[tokens, heads, width]`."""
-    theirs = sequences if memory is None else memory.sequences
-    tokens = tuple(q.shape[:-2])
-    allowed, bias = dense_parts(sequences, memory, sequences._packing(tokens), q, options)
-    mask = describe(sequences, memory, tokens, tuple(k.shape[:-2]), options, allowed)
-    bias_grad = bias is not None and bias.requires_grad and torch.is_grad_enabled()
-    call = options.call._replace(bias=bias, bias_grad=bias_grad)
-    q = sequences._flatten(q)
-    k, v = (x.flatten(0, 1) if memory is None and sequences._cache else theirs._flatten(x) for x in (k, v))
-
-    if exporting() and not torch.compiler.is_dynamo_compiling() and exported.serves(mask, call):
-        return exported.attend(q, k, v, mask, call)
-    if torch.compiler.is_compiling():
-        if options.backend.has_attention:
-            return torch.compiler.disable(_run)(q, k, v, sequences, theirs, mask, call, options.backend)
-        return compiled.attend(q, k, v, mask, call)
-    return _run(q, k, v, sequences, theirs, mask, call, options.backend)
-
-
-def _run(
+def route(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -127,15 +114,29 @@ def _run(
     mask: Mask,
     call: Call,
     backend: Backend,
-) -> Tensor:
+) -> Callable[[], Tensor]:
+    """What computes a call whose keys are all on this rank, as `[tokens, heads, width]`."""
+    if _torch.exporting() and exported.serves(mask, call):
+        return partial(exported.attend, q, k, v, mask, call)
+    if torch.compiler.is_compiling():
+        if backend.has_attention:
+            return partial(_eagerly, q, k, v, sequences, theirs, mask, call, backend)
+        return partial(compiled.attend, q, k, v, mask, call)
     # Layers that ask the same share their blocks, and so the offsets and biases that kernels derive from them.
     shapes = (mask.queries[1:], mask.keys[1:], q.shape, v.shape, q.dtype, q.device)
-    key = (None if theirs is sequences else theirs, mask[5:], shapes, call.explicit, call.softcap)
-    schedule = sequences._remember(
+    key = (None if theirs is sequences else theirs, mask[5:], shapes, call.fusable)
+    theirs._check_unchanged()
+    local = sequences._remember(
         key, lambda: function.Local.of(mask, q, k, v, call), reads=(mask.allowed, call.bias)
     )
-    out = vendor.attend(backend, q, k, v, schedule.blocks, call) if backend.has_attention else None
-    return function.attend(q, k, v, schedule, call) if out is None else out
+    if backend.has_attention and vendor.serves(q, k, v, local.blocks, call):
+        return partial(vendor.attend, backend, q, k, v, local.blocks[0], call)
+    return partial(function.Attend.apply, q, k, v, call.bias, call.sinks, local, call)
+
+
+@_torch.disable_dynamo
+def _eagerly(*arguments: Any) -> Tensor:
+    return route(*arguments)()
 
 
 def describe(
@@ -143,11 +144,12 @@ def describe(
     memory: Memory | None,
     tokens: tuple[int, ...],
     key_tokens: tuple[int, ...],
-    options: Options,
-    allowed: Tensor | None = None,
+    causal: bool,
+    window: int | None,
+    allowed: Tensor | None,
 ) -> Mask:
     """The mask of a call, in which `allowed` stands for a dense boolean mask."""
-    queries, cache = sequences._packing(tokens), sequences._cache
+    queries, cache, cross = sequences._packing(tokens), sequences.cache, memory is not None
     if memory is not None:
         keys, padding = memory.sequences._packing(key_tokens), memory.sequences._padding(key_tokens)
         if keys.sequences != queries.sequences:
@@ -156,30 +158,41 @@ def describe(
                 f"{keys.sequences}."
             )
     elif cache is not None:
-        keys, padding = Packing(None, queries.rows, cache.length + queries.length, cache.capacity), cache.real
+        if key_tokens != (cache.rows, cache.capacity):
+            raise InputError(
+                "In generation, attention reads all keys so far: k, v = sequences.cache.extend(self, k, v)."
+            )
+        keys, padding = Packing(None, cache.rows, cache.length + queries.length, cache.capacity), cache._valid
     elif key_tokens != tokens:
         raise InputError(
             f"q has tokens of shape {tokens} and k of {key_tokens}. For cross attention, pass a memory."
         )
     else:
         keys, padding = queries, sequences._padding(tokens)
-    cross = memory is not None
-    prefix_lengths = (
-        None if cross else sequences._per_sequence("prefix_lengths", sequences.prefix_lengths, queries)
+    prefixes = None if cross else sequences._per_sequence("prefix_lengths", sequences.prefix_lengths, queries)
+    if prefixes is not None and not causal:
+        raise InputError("prefix_lengths opens part of a causal mask, but this attention is not causal.")
+    unread, generating, dense = (
+        sequences._padding_unread,
+        cache is not None,
+        not cross and sequences.mask is not None,
     )
-    return Mask(
-        queries,
-        keys,
-        padding,
-        prefix_lengths,
-        allowed,
-        options.window,
-        causal=options.causal,
-        cross=cross,
-        padding_unread=sequences._padding_unread,
-        generating=cache is not None,
-        dense=not cross and sequences.mask is not None,
-    )
+    return Mask(queries, keys, padding, prefixes, allowed, window, causal, cross, unread, generating, dense)
+
+
+def checked_options(
+    *, window: int | None, softcap: float | None, scale: float | None, scores: str, cross: bool, causal: bool
+) -> ScoreMods:
+    require_choice("scores", scores, ("auto", "fused", "explicit"))
+    if window is not None:
+        require_positive(window=window)
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ConfigError(f"softcap must be a positive number, or None for no cap, but is {softcap}.")
+    if scale is not None and (isinstance(scale, Tensor) or not -math.inf < scale < math.inf):
+        raise ConfigError(f"scale must be a finite number, but is {scale}. To learn one, multiply q by it.")
+    if cross and (causal or window is not None):
+        raise ConfigError("Cross attention relates two sequences, so it can't be causal or have a window.")
+    return ScoreMods(float(softcap or 0))
 
 
 def _checked(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -190,9 +203,11 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Ten
             f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}. They must be "
             "[..., heads, width], with a number of key/value heads that divides the number of query heads."
         )
-    if sinks is not None and (sinks.shape != q.shape[-2:-1] or sinks.device != q.device):
+    if sinks is not None and not (
+        isinstance(sinks, Tensor) and sinks.shape == q.shape[-2:-1] and sinks.device == q.device
+    ):
         raise InputError(
-            f"sinks is {tuple(sinks.shape)} on {sinks.device}. It needs a logit for each of this rank's "
+            f"sinks is {sinks!r:.80}. It needs a tensor with a logit for each of this rank's "
             f"{q.shape[-2]} heads, on {q.device}."
         )
     q, k, v = (x.to(compute_dtype(x)) for x in (q, k, v))
@@ -201,13 +216,20 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Ten
     return q, k, v
 
 
-def _weight_dropout(
-    site: Dropout, keys: Tensor | None, sequences: Sequences, q: Tensor, first_head: int, explicit: bool
-) -> WeightDropout:
-    tokens = tuple(q.shape[:-2])
-    if not explicit:
-        return WeightDropout(site.p, site.key, first_head, None, *sequences._stream_for(site))
+def _dropout_and_route(
+    site: Dropout | None, keys: Tensor | None, scores: str, sequences: Sequences, q: Tensor, first_head: int
+) -> tuple[bool, WeightDropout | None]:
+    """`explicit` and `dropout` of a `Call`. With no fused kernel that can drop weights, the reference kernel does."""
+    if site is not None and not isinstance(site, Dropout):
+        raise InputError(
+            f"dropout is {site!r}. Pass a module that your layer holds: pc.Dropout(p, group=group)."
+        )
+    if site is None or not site._active:
+        return scores == "explicit", None
+    tokens, record = tuple(q.shape[:-2]), capabilities(q.device)
+    if scores != "explicit" and (record.flash_attention or record.efficient_attention):
+        return False, WeightDropout(site.p, site.key, first_head, None, *sequences._stream_for(site))
     keys = sequences._keys_for(site, tokens, q.device) if keys is None else keys
     if tuple(keys.shape) != tokens:
         raise InputError(f"dropout_keys has shape {tuple(keys.shape)}, but the tokens have {tokens}.")
-    return WeightDropout(site.p, site.key, first_head, sequences._flatten(keys), None, 0)
+    return True, WeightDropout(site.p, site.key, first_head, sequences._flatten(keys), None, 0)

@@ -11,44 +11,63 @@ from parallel_core.attention.mask import Mask, Packing
 
 
 def serves(mask: Mask, call: Call) -> bool:
-    """It takes unpacked rows, and the options that `scaled_dot_product_attention` has a form for."""
-    rows = mask.queries.cu_seqlens is None and mask.keys.cu_seqlens is None and not mask.generating
-    return rows and call.softcap is None and call.sinks is None and call.dropout is None
+    """It takes the options that `scaled_dot_product_attention` has a form for."""
+    plain = not any(call.mods) and call.sinks is None and call.dropout is None and not mask.generating
+    return plain and not (mask.dense and mask.queries.cu_seqlens is not None)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, call: Call) -> Tensor:
-    (_, rows, queries, _), keys = mask.queries, mask.keys.length
-    limits = [] if mask.allowed is None else [mask.allowed.to(q.device)]
+    """Rows are a batch. Packed documents are one long row under a dense mask."""
+    packed = mask.queries.cu_seqlens is not None or mask.keys.cu_seqlens is not None
+    (sequence, query), (theirs, key) = (_places(side, packed, q.device) for side in (mask.queries, mask.keys))
+    rows, query = 1 if packed else mask.queries.rows, query[:, None]
+    limits = [] if mask.allowed is None else [mask.allowed]
+    if packed:
+        limits.append(sequence[:, None] == theirs)
     if mask.padding is not None:
-        limits.append((mask.padding.to(q.device) != 0).expand(rows, keys)[:, None, None])
-    key, query = torch.arange(keys, device=q.device), torch.arange(queries, device=q.device)[:, None]
-    if mask.causal and mask.prefix_lengths is not None:
-        limits.append((key <= query) | (key < mask.prefix_lengths.to(q.device)[:, None, None, None]))
-    elif mask.causal:
-        limits.append((key <= query)[None, None])
+        valid = (mask.padding.to(q.device) != 0).expand(mask.keys.rows, mask.keys.length)
+        limits.append(valid.reshape(rows, 1, 1, key.shape[0]))
     if mask.window is not None:
-        limits.append(((key - query).abs() < mask.window)[None, None])
-    bias = call.bias if call.bias is None or mask.dense else call.bias[:, :, :queries, :keys]
+        limits.append((key - query).abs() < mask.window)
+    flag = mask.causal and mask.prefix_lengths is None and not limits and call.bias is None
+    if mask.prefix_lengths is not None:
+        prefixes = mask.prefix_lengths.to(q.device)
+        limits.append(
+            (key <= query) | (key < (prefixes[theirs] if packed else prefixes[:, None, None, None]))
+        )
+    elif mask.causal and not flag:
+        limits.append(key <= query)
+    bias, empty = call.bias, None
+    if bias is not None and not mask.dense:
+        bias = bias[:, :, query, key] if packed else bias[:, :, : query.shape[0], : key.shape[0]]
     for limit in limits:
-        bias = torch.where(limit, q.new_zeros(()) if bias is None else bias, -torch.inf)
-    # Runtimes turn a row of -inf into NaN. Such a row is opened, and zeroed afterwards.
-    empty = (
-        None
-        if bias is None or (mask.padding is None and not mask.dense)
-        else (bias == -torch.inf).all(-1, True)
-    )
-    if bias is not None and empty is not None:
+        bias = torch.where(limit, q.new_zeros(1, 1, 1, 1) if bias is None else bias, -torch.inf)
+    if bias is not None:  # Runtimes turn a row of -inf into NaN. Such a row is opened, and zeroed afterwards.
+        empty = (bias == -torch.inf).all(-1, True)
         bias = bias.masked_fill(empty, 0)
-    operands = _batched(q, mask.queries), _batched(k, mask.keys), _batched(v, mask.keys)
+    operands = (
+        _batched(q, rows, query.shape[0]),
+        _batched(k, rows, key.shape[0]),
+        _batched(v, rows, key.shape[0]),
+    )
+    grouped = q.shape[1] != k.shape[1]
     out = F.scaled_dot_product_attention(
-        *operands, bias, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]
+        *operands, bias, is_causal=flag, scale=call.scale, enable_gqa=grouped
     )
     out = (out if empty is None else out.masked_fill(empty, 0)).transpose(1, 2).flatten(0, 1)
-    filler = q.shape[0] - rows * queries
-    return F.pad(out, (0, 0, 0, 0, 0, filler)) if filler else out
+    return out if out.shape[0] == q.shape[0] else F.pad(out, (0, 0, 0, 0, 0, q.shape[0] - out.shape[0]))
 
 
-def _batched(x: Tensor, packing: Packing) -> Tensor:
-    _, rows, length, _ = packing
+def _places(side: Packing, packed: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each token of a row, its sequence (if packed) and its place there. ONNX has no `searchsorted`."""
+    index = torch.arange(side.rows * side.length if packed else side.length, device=device)
+    if not packed:
+        return index, index
+    starts, stops = (x.to(device) for x in side.ends())
+    sequence = (index[:, None] >= stops).sum(1)
+    return sequence, index - starts[sequence]
+
+
+def _batched(x: Tensor, rows: int, length: int) -> Tensor:
     x = x[: rows * length] if x.shape[0] != rows * length else x
     return x.reshape(rows, length, *x.shape[1:]).transpose(1, 2)

@@ -6,6 +6,7 @@ sinks are merged. Given the output and log-sum-exp of whole rows, a kernel's bac
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -24,8 +25,8 @@ from parallel_kernels.rows import wide_dtype
 class Schedule(Protocol):
     """The blocks of a call, and where their keys come from."""
 
-    def forward(self, softmax: Softmax, k: Tensor, v: Tensor, call: Call) -> None:
-        """Show `softmax` all the keys."""
+    def visit(self, k: Tensor, v: Tensor) -> Iterable[tuple[Block, Tensor, Tensor]]:
+        """Each block of the forward pass, with its keys and values."""
         ...
 
     def backward(self, saved: Saved, call: Call, bias_grad: Tensor | None) -> list[Tensor]:
@@ -45,9 +46,8 @@ class Local(NamedTuple):
             _check_corners(call.bias, blocks)
         return Local(blocks)
 
-    def forward(self, softmax: Softmax, k: Tensor, v: Tensor, call: Call) -> None:
-        for block in self.blocks:
-            softmax.add(k, v, block, call)
+    def visit(self, k: Tensor, v: Tensor) -> Iterable[tuple[Block, Tensor, Tensor]]:
+        return [(block, k, v) for block in self.blocks]
 
     def backward(self, saved: Saved, call: Call, bias_grad: Tensor | None) -> list[Tensor]:
         totals = Gradient(saved.q), Gradient(saved.k), Gradient(saved.v)
@@ -66,14 +66,6 @@ def _check_corners(bias: Tensor, blocks: list[Block]) -> None:
         )
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, call: Call) -> tuple[Tensor, Tensor]:
-    """The output, and each query's log-sum-exp."""
-    softmax = Softmax(q, v.shape[-1])
-    with no_autocast(q.device):
-        schedule.forward(softmax, k, v, call)
-        return softmax.result(call.sinks)
-
-
 def backward(saved: Saved, schedule: Schedule, call: Call) -> list[Tensor | None]:
     """The gradients of q, k, v, the bias and the sinks."""
     bias, wide = call.bias if call.bias_grad else None, wide_dtype(saved.q)
@@ -86,7 +78,9 @@ def backward(saved: Saved, schedule: Schedule, call: Call) -> list[Tensor | None
     return [*grads, None if bias_grad is None else bias_grad.to(saved.q.dtype), sinks_grad]
 
 
-class _Attend(torch.autograd.Function):
+class Attend(torch.autograd.Function):
+    """With `None` for `ctx`, `forward` is a plain function that also returns each query's log-sum-exp."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -97,8 +91,18 @@ class _Attend(torch.autograd.Function):
         sinks: Tensor | None,
         schedule: Schedule,
         call: Call,
-    ) -> Tensor:
-        out, lse = forward(q, k, v, schedule, call)
+    ) -> Any:
+        softmax = Softmax(q, v.shape[-1])
+        with no_autocast(q.device):
+            for block, keys, values in schedule.visit(k, v):
+                if q.numel() and k.numel():
+                    kernel = kernels.choose(q, v, block, call)
+                    overlaps = kernel.tiled or softmax.started
+                    for piece in kernel.forward(q, keys, values, block, call):
+                        softmax.add(piece, overlaps=overlaps)
+            out, lse = softmax.result(sinks)
+        if ctx is None:
+            return out, lse
         ctx.schedule, ctx.call = schedule, call._replace(bias=None, sinks=None)
         ctx.save_for_backward(q, k, v, out, lse, bias, sinks)
         return out
@@ -110,10 +114,3 @@ class _Attend(torch.autograd.Function):
         *tensors, bias, sinks = ctx.saved_tensors
         call = ctx.call._replace(bias=bias, sinks=sinks)
         return *backward(Saved(grad, *tensors), ctx.schedule, call), None, None
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, call: Call) -> Tensor:
-    """`forward`, with its backward."""
-    if not torch.is_grad_enabled():
-        return forward(q, k, v, schedule, call)[0]
-    return _Attend.apply(q, k, v, call.bias, call.sinks, schedule, call)

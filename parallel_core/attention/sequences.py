@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -24,6 +25,9 @@ T = TypeVar("T")
 class Sequences:
     """Describes the tokens of one call. Make one for each forward pass and hand it to every layer.
 
+    It is immutable, since layers share what it derives. The methods serve your own mixers: their `x` is any tensor
+    with one dimension of features after all the tokens, such as the output of a column-parallel linear.
+
     It always describes all the tokens, also when sequence parallelism gives a rank only some.
 
     | layout | hidden states     | `padding_mask`, `positions` |
@@ -45,12 +49,15 @@ class Sequences:
         padding_mask: True or 1 at real tokens. Nothing attends to the others.
         prefix_lengths: One for each sequence. So many tokens at its start all see each other.
         mask: Boolean (True = attend) or added to the scores, and broadcastable to `[batch, heads, seq, seq]`,
-            with all the heads. It needs sequences of one length.
+            with all the heads. It needs sequences of one length. Adding -32,768 or less is the same as False.
         position_bias: Added to the scores of every sequence: `[local heads, seq, seq]`, from a `RelativeBias`.
             Shorter sequences use its top left corner.
         positions: For rotary embeddings. By default each sequence counts from 0.
         sample_ids: int64, one for each row of the batch (for plain `thd`, each sequence), never repeated in a
             run. With them, dropout masks are the same at every layout and batch size.
+
+    Attributes:
+        cache: In generation, the `Cache`; otherwise `None`.
     """
 
     _is_split = False
@@ -62,11 +69,14 @@ class Sequences:
         cu_seqlens: Tensor | Sequence[int] | None = None,
         shape: tuple[int, int] | None = None,
         padding_mask: Tensor | None = None,
-        prefix_lengths: Tensor | None = None,
+        prefix_lengths: Tensor | Sequence[int] | None = None,
         mask: Tensor | None = None,
         position_bias: Tensor | None = None,
         positions: Tensor | None = None,
         sample_ids: Tensor | None = None,
+        _cache: Cache | None = None,
+        _prompt_lengths: Tensor | None = None,
+        _padding_unread: bool = False,
     ) -> None:
         require_choice("layout", layout, ("bshd", "sbhd", "thd"))
         if layout != "thd" and (cu_seqlens is not None or shape is not None):
@@ -86,23 +96,57 @@ class Sequences:
                 raise InputError(
                     "A padding mask holds 1 at real tokens and 0 elsewhere. For packed documents, pass cu_seqlens."
                 ) from error
-        if prefix_lengths is not None and prefix_lengths.is_floating_point():
-            raise InputError(
-                f"prefix_lengths counts tokens, so it must hold integers, but is {prefix_lengths.dtype}."
-            )
-        self.layout, self.shape = layout, shape
-        self.padding_mask, self.prefix_lengths, self.mask = padding_mask, prefix_lengths, mask
+        self.layout, self.shape, self.cache = layout, shape, _cache
+        self.padding_mask, self.mask, self.position_bias = padding_mask, mask, position_bias
         self.positions, self.sample_ids = positions, sample_ids
-        self.position_bias = position_bias
-        # Generation sets these: the earlier tokens, and each row's number of prompt tokens.
-        self._cache: Cache | None = None
-        self._prompt_lengths: Tensor | None = None
-        # A model sets this when it will read no output at padding, so that padding on the right needs no mask.
-        self._padding_unread = False
+        self.prefix_lengths = (
+            None
+            if prefix_lengths is None
+            else of_any_size(torch.as_tensor(prefix_lengths).to(torch.int64, copy=True))
+        )
         self._cu_seqlens = None if cu_seqlens is None else checked_bounds(cu_seqlens, shape)
+        self._prompt_lengths = _prompt_lengths  # In generation, each row's number of real prompt tokens.
+        self._padding_unread = _padding_unread  # The model reads no output at padding.
+        given = (cu_seqlens, padding_mask, prefix_lengths, positions, sample_ids)
+        self._given = (
+            []
+            if torch.compiler.is_compiling()
+            else [(x, _version(x)) for x in given if isinstance(x, Tensor)]
+        )
         self._derived: dict[Any, Any] = {}
-        if prefix_lengths is not None and self._cu_seqlens is not None:
-            self.prefix_lengths = of_any_size(prefix_lengths.clone())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, "_derived"):
+            raise InputError(f"A Sequences can't be changed. Make another with the {name} that you want.")
+        super().__setattr__(name, value)
+
+    def offsets(self, x: Tensor) -> Tensor:
+        """`cu_seqlens` on the device of `x`, in int64; also where the sequences are rows."""
+        return self._bounds(x.shape[:-1], x.device)
+
+    def max_length(self, x: Tensor) -> int:
+        """The length of the longest sequence; or of a row, if the host can't read `cu_seqlens`."""
+        return self._packing(x.shape[:-1]).longest()
+
+    def token_positions(self, x: Tensor) -> Tensor:
+        """Each token's position, as `x.shape[:-1]`."""
+        return self._token_positions(x.shape[:-1], x.device)
+
+    def valid_mask(self, x: Tensor) -> Tensor | None:
+        """False at padding and filler, as `x.shape[:-1]`; or `None` if there is neither."""
+        return self._membership(x.shape[:-1], x.device)[2]
+
+    def _with_position_bias(self, bias: Tensor) -> Sequences:
+        changed = copy.copy(self)
+        vars(changed).update(position_bias=bias, _derived={})
+        return changed
+
+    def _check_unchanged(self) -> None:
+        if any(_version(x) != version for x, version in self._given):
+            raise InputError(
+                "A tensor of a Sequences was changed in place, so what the layers derived from it is out of date. "
+                "Make a Sequences for each batch."
+            )
 
     def _remember(self, key: Any, compute: Callable[[], T], *, reads: Sequence[Tensor | None] = ()) -> T:
         """Compute something once for all the layers, so that they also share its memory.
@@ -111,8 +155,9 @@ class Sequences:
         """
         if torch.compiler.is_compiling():
             return compute()
+        self._check_unchanged()
         key = (key, torch.is_grad_enabled())
-        stamp = [(id(x), x is None or x.is_inference() or x._version) for x in reads]
+        stamp = [(id(x), x is None or _version(x)) for x in reads]
         if key not in self._derived or self._derived[key][0] != stamp:
             self._derived[key] = stamp, compute(), reads  # Holding the tensors keeps their ids their own.
         return self._derived[key][1]
@@ -245,6 +290,10 @@ class Sequences:
         if self.sample_ids is not None and self.sample_ids.device.type == "cpu":
             return self.sample_ids, -1
         return dropout._next_call(), dropout.group.ranks[0]
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
 
 
 class Memory(NamedTuple):

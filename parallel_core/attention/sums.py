@@ -1,4 +1,4 @@
-"""Runs kernels on blocks, and adds their pieces up. A piece that is the whole result is never copied."""
+"""Adds up the pieces that kernels yield. A piece that is the whole result is never copied."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from parallel_core.attention import kernels
 from parallel_core.attention.blocks import Block, Rows
-from parallel_core.attention.call import Call, Saved
+from parallel_core.attention.call import Call, Output, Saved
 from parallel_kernels.rows import wide_dtype
 
 
@@ -18,25 +18,26 @@ class Softmax:
         self._q, self._shape = q, (*q.shape[:2], value_width)
         self._sums: tuple[Tensor, Tensor] | None = None
 
-    def add(self, k: Tensor, v: Tensor, block: Block, call: Call) -> None:
-        if not self._q.numel() or not k.numel():
+    @property
+    def started(self) -> bool:
+        return self._sums is not None
+
+    def add(self, piece: Output, *, overlaps: bool) -> None:
+        """`overlaps` says that its queries may have met keys before."""
+        rows, part, part_lse = piece
+        if self._sums is None and rows.are_all(len(self._q)):
+            self._sums = part.flatten(0, 1), part_lse.flatten(0, 1)
             return
-        kernel = kernels.choose(self._q, v, block, call)
-        overlaps = kernel.tiled or self._sums is not None
-        for rows, part, part_lse in kernel.forward(self._q, k, v, block, call):
-            if self._sums is None and rows.are_all(len(self._q)):
-                self._sums = part.flatten(0, 1), part_lse.flatten(0, 1)
-                continue
-            out, lse = self._sums or self._empty(part.dtype)
-            self._sums = out.to(lse.dtype) if overlaps else out, lse
-            out, lse = map(rows.of, self._sums)
-            if overlaps:
-                # The share is NaN for a query that has seen no key in either.
-                out.lerp_(part.to(out.dtype), (part_lse - lse).sigmoid_().nan_to_num_(0)[..., None])
-                lse.copy_(torch.logaddexp(lse, part_lse))
-            else:
-                out.copy_(part)
-                lse.copy_(part_lse)
+        out, lse = self._sums or self._empty(part.dtype)
+        self._sums = out.to(lse.dtype) if overlaps else out, lse
+        out, lse = map(rows.of, self._sums)
+        if overlaps:
+            # The share is NaN for a query that has seen no key in either.
+            out.lerp_(part.to(out.dtype), (part_lse - lse).sigmoid_().nan_to_num_(0)[..., None])
+            lse.copy_(torch.logaddexp(lse, part_lse))
+        else:
+            out.copy_(part)
+            lse.copy_(part_lse)
 
     def result(self, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output, and the log-sum-exp as `Saved` has it."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from parallel_core.attention.blocks import Block, Rows
 from parallel_core.attention.call import Call, Saved
-from parallel_core.attention.sums import Gradient, Softmax, add_gradients
+from parallel_core.attention.sums import Gradient, add_gradients
 from parallel_core.comm.point_to_point import exchange, warm_up
 from parallel_core.context_parallel.blocks import RingBlocks
 
@@ -22,14 +22,14 @@ class Ring:
     def __init__(self, blocks: RingBlocks) -> None:
         self.blocks, self.group = blocks, blocks.split.group
 
-    def forward(self, softmax: Softmax, k: Tensor, v: Tensor, call: Call) -> None:
+    def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[Block, Tensor, Tensor]]:
         warm_up(self.group, k.device)
         message = _packed(k, v)
         for step in range(self.group.size):
             sends, receives = self._pass_on(message, step)
             flight = exchange(sends, receives, self.group)
             for block in self.blocks.against(self._peer(-step)):
-                softmax.add(*_unpacked(message, k, v), block, call)
+                yield block, *_unpacked(message, k, v)
             flight.wait()
             message = receives[0][0] if receives else message
 

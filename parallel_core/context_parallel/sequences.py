@@ -8,12 +8,17 @@ from typing import Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
+from parallel_core import _torch
 from parallel_core._devices import host_list
 from parallel_core._weights.dropout import Dropout
-from parallel_core.attention import Sequences, function
-from parallel_core.attention.core import attend_here, describe
-from parallel_core.attention.options import Options
-from parallel_core.comm.group import GroupLike
+from parallel_core.attention import Sequences
+from parallel_core.attention.call import Call
+from parallel_core.attention.core import describe, route
+from parallel_core.attention.dense import dense_parts
+from parallel_core.attention.function import Attend
+from parallel_core.attention.mask import Packing
+from parallel_core.backends.native import Backend
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.context_parallel.blocks import RingBlocks
 from parallel_core.context_parallel.heads import over_heads
 from parallel_core.context_parallel.ring import Ring
@@ -37,6 +42,7 @@ class SplitSequences(Sequences):
 
     Attributes:
         split: The `context_parallel.Split`, which shards inputs and gathers outputs.
+        whole: As given.
     """
 
     _is_split = True
@@ -56,42 +62,66 @@ class SplitSequences(Sequences):
                 "To be split, sequences must lie end to end and state their lengths. Pass Sequences('thd') with "
                 "shape=(batch, seq), cu_seqlens or both."
             )
-        if whole.position_bias is not None or whole._cache is not None:
+        if whole.position_bias is not None or whole.cache is not None:
             raise InputError("Context parallelism takes no position bias and no key/value cache. Use cp=1.")
         if whole.mask is not None and method == "ring":
             raise InputError(
                 "The ring takes no dense mask. Use a padding mask, cu_seqlens or prefix_lengths, or attend by "
                 "'all_to_all'."
             )
-        super().__init__("thd")
-        self.whole, self.method, self.positions = whole, method, whole.positions
-        self.prefix_lengths, self.sample_ids = whole.prefix_lengths, whole.sample_ids
         if whole._cu_seqlens is not None:
             lengths = host_list(whole._cu_seqlens.diff())
         elif whole.shape is not None:
             lengths = [whole.shape[1]] * whole.shape[0]
+        self.whole, self.method = whole, method
         self.split = _split or Split(lengths, group=group, multiple=multiple)
         self._all = (self.split.total,)
+        super().__init__("thd", positions=whole.positions, sample_ids=whole.sample_ids)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        """What `attention` does with these sequences."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._attend)(q, k, v, options)
+    @_torch.disable_dynamo
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        call: Call,
+        causal: bool,
+        window: int | None,
+        heads: tuple[Group, int, int],
+        backend: Backend,
+    ) -> Tensor:
+        """What `attention` does with these sequences. `heads` are its `group`, `first_head` and `total_heads`."""
         for x in (q, k):
             self._check_mine(x.shape[:-2])
+        whole, dropout, (group, first_head, total_heads) = self.whole, call.dropout, heads
         if self.method == "ring":
-            mask = describe(self.whole, None, self._all, self._all, options)
-            key = ("ring", options.causal, options.window, options.call.dropout is None, q.device)
-            blocks = self._remember(key, lambda: RingBlocks(self.split, mask, options.call, q.device))
-            return function.attend(q, k, v, Ring(blocks), options.call)
-        if (dropout := options.call.dropout) is not None and dropout.token_keys is not None:
+            mask = describe(whole, None, self._all, self._all, causal, window, None)
+            key = (causal, window, dropout is None, q.dtype, q.device)
+            blocks = self._remember(key, lambda: RingBlocks(self.split, mask, call, q.device))
+            return Attend.apply(q, k, v, None, call.sinks, Ring(blocks), call)
+        if dropout is not None and dropout.token_keys is not None:
             dropout = dropout._replace(token_keys=self.split.gather(dropout.token_keys))
-            options = options._replace(call=options.call._replace(dropout=dropout))
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, heads: range) -> Tensor:
-            return attend_here(q, k, v, self.whole, None, options.for_heads(heads))
+        def attend(q: Tensor, k: Tensor, v: Tensor, mine: range) -> Tensor:
+            allowed, bias = dense_parts(whole, None, q, group, first_head + mine.start, total_heads)
+            share = call._replace(
+                dropout=dropout and dropout._replace(first_head=first_head + mine.start),
+                bias=bias,
+                bias_grad=bias is not None and bias.requires_grad,
+                sinks=None if call.sinks is None else call.sinks[mine.start : mine.stop],
+            )
+            mask = describe(whole, None, self._all, self._all, causal, window, allowed)
+            return route(q, k, v, whole, whole, mask, share, backend)()
 
         return over_heads(attend, q, k, v, self.split)
+
+    def _check_unchanged(self) -> None:
+        self.whole._check_unchanged()
+
+    def _packing(self, tokens: Sequence[int]) -> Packing:
+        raise InputError(
+            "Each rank holds parts of the sequences, so they have no offsets here. Read `whole` and `split`."
+        )
 
     def _check_mine(self, tokens: Sequence[int]) -> None:
         if tuple(tokens) != (self.split.tokens,):

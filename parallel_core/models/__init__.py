@@ -2,12 +2,12 @@
 
 from parallel_core.models.bert import Bert
 from parallel_core.models.building import build
-from parallel_core.models.config import BertConfig, DecoderConfig, T5Config
+from parallel_core.models.config import BertConfig, DecoderConfig, LayerSpec, MoEConfig, T5Config
 from parallel_core.models.decoder import Decoder
+from parallel_core.models.decoder_layers import register_mixer
 from parallel_core.models.generation.loop import Generation, generate
 from parallel_core.models.huggingface.loading import from_pretrained
 from parallel_core.models.huggingface.saving import pretrained_weights, save_pretrained
-from parallel_core.models.mixture import MoEConfig
 from parallel_core.models.onnx_export import export_onnx
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.planning.report import DryRun
@@ -22,6 +22,7 @@ __all__ = [
     "DecoderConfig",
     "DryRun",
     "Generation",
+    "LayerSpec",
     "MoEConfig",
     "ModelOutput",
     "T5Config",
@@ -31,5 +32,6 @@ __all__ = [
     "from_pretrained",
     "generate",
     "pretrained_weights",
+    "register_mixer",
     "save_pretrained",
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,22 +16,16 @@ from parallel_core._weights.randomness import Constant
 from parallel_core._weights.sharding import Sharding
 from parallel_core.backends.activation import activate
 from parallel_core.errors import InputError
+from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig
 from parallel_core.models.output import ModelOutput, predict
-from parallel_core.models.parts import BuildOptions, Dense, dropped, learned_positions
-from parallel_core.models.staged import StagedModel, StageState, Unit
+from parallel_core.models.small_layers import Dense, dropped, learned_positions
+from parallel_core.models.staged import Stage, StagedModel
 from parallel_core.models.tokens import IGNORED, Tokens
 from parallel_core.transformer import MLP, Attention, Block
 from parallel_core.transformer.block import local_share
 from parallel_kernels import cross_entropy
 from parallel_kernels.checks import check_ids
-
-
-class _Call(NamedTuple):
-    tokens: Tokens
-    token_type_ids: Tensor | None
-    pair_targets: Tensor | None
-    hidden_states: bool
 
 
 class Bert(StagedModel):
@@ -43,29 +36,30 @@ class Bert(StagedModel):
         layers: This rank's blocks, keyed by their index in the whole model as a string.
     """
 
-    def __init__(self, config: BertConfig, parts: BuildOptions, **stages: Any) -> None:
-        parts.check(config.layers, unused_axes=("cp", "ep", "expert_tp"))
-        super().__init__(_units(config), mesh=parts.mesh, **stages)
-        self.config, self._layout = config, parts
+    config: BertConfig
+
+    def __init__(self, config: BertConfig, options: BuildOptions) -> None:
+        options.check(config.layers, unused_axes=("cp", "ep", "expert_tp"))
+        super().__init__(config, options, _units(config))
         hidden, std = config.hidden, config.init_std
-        dense = {"std": std, **parts.placed}
-        bias = Sharding.split((config.vocab_size,), 0, parts.mesh.tp, init=Constant(0))
+        dense = {"std": std, **options.placed}
+        bias = Sharding.split((config.vocab_size,), 0, options.mesh.tp, init=Constant(0))
         self._build_held(
             embedding=lambda: tp.VocabParallelEmbedding(
-                config.vocab_size, hidden, padding_idx=config.pad_id, **parts.weights(std)
+                config.vocab_size, hidden, padding_idx=config.pad_id, **options.weights(std)
             ),
-            positions=lambda: parts.table(config.max_positions, hidden, std),
-            token_types=lambda: parts.table(config.token_types, hidden, std),
-            embedding_norm=lambda: parts.norm("layer", hidden, config.norm_eps),
-            dropout=lambda: parts.dropout(config.hidden_dropout),
-            **{f"layers.{i}": lambda i=i: _block(config, parts, i) for i in range(config.layers)},
-            norm=lambda: parts.norm("layer", hidden, config.norm_eps),
+            positions=lambda: options.table(config.max_positions, hidden, std),
+            token_types=lambda: options.table(config.token_types, hidden, std),
+            embedding_norm=lambda: options.norm("layer", hidden, config.norm_eps),
+            dropout=lambda: options.dropout(config.hidden_dropout),
+            **{f"layers.{i}": lambda i=i: self._make_layer(options, i) for i in range(config.layers)},
+            norm=lambda: options.norm("layer", hidden, config.norm_eps),
             pooler=lambda: Dense(hidden, hidden, group=None, **dense),
             pair_head=lambda: Dense(hidden, 2, group=None, **dense),
-            transform=lambda: Dense(hidden, hidden, group=parts.token_group, **dense),
-            transform_norm=lambda: parts.norm("layer", hidden, config.norm_eps),
-            head=lambda: parts.head(hidden, config.vocab_size, std),
-            logits=lambda: _OutputBias({"bias": bias}, **parts.placed),
+            transform=lambda: Dense(hidden, hidden, group=options.token_group, **dense),
+            transform_norm=lambda: options.norm("layer", hidden, config.norm_eps),
+            head=lambda: options.head(hidden, config.vocab_size, std),
+            logits=lambda: _OutputBias({"bias": bias}, **options.placed),
         )
 
     def forward(
@@ -81,6 +75,7 @@ class Bert(StagedModel):
         sample_ids: Tensor | None = None,
         log_probs: bool = False,
         hidden_states: bool = False,
+        _stage: Stage | None = None,
     ) -> ModelOutput:
         """Give what the model's heads give: `logits` or the loss, `pooled` and `pair_logits`.
 
@@ -100,70 +95,62 @@ class Bert(StagedModel):
             log_probs: As for `Decoder`.
             hidden_states: Also return the last hidden states. A model with no masked-LM head always does.
         """
-        return self._run_whole(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            token_type_ids=token_type_ids,
+        stage, config = _stage or self._whole(), self.config
+        tokens = Tokens(
+            input_ids,
+            attention_mask,
             targets=targets,
-            pair_targets=pair_targets,
             position_ids=position_ids,
             cu_seqlens=cu_seqlens,
             sample_ids=sample_ids,
             log_probs=log_probs,
-            hidden_states=hidden_states,
+            shards=self._options.shards,
+            device=self._device(),
         )
-
-    def _prepare(self, **arguments: Any) -> _Call:
-        types, pairs = arguments.pop("token_type_ids", None), arguments.pop("pair_targets", None)
-        hidden_states = arguments.pop("hidden_states", False) or not self.config.mlm_head
-        tokens = Tokens(**arguments, shards=self._layout.shards, device=self._device())
-        if tokens.targets is not None and not self.config.mlm_head:
+        if targets is not None and not config.mlm_head:
             raise InputError("targets needs a masked-LM head. Make the model with mlm_head=True.")
-        if pairs is not None and not self.config.pair_head:
+        if pair_targets is not None and not config.pair_head:
             raise InputError("pair_targets needs a pair head. Make the model with pair_head=True.")
-        if self.config.pooler:
+        if config.pooler:
             _require_first_tokens(tokens)
-        return _Call(tokens, types, pairs, hidden_states)
 
-    def _run_unit(self, index: int, carried: StageState, call: _Call) -> StageState | ModelOutput:
-        if index == 0:
-            return {"hidden": self._embed(call)}
-        if index > self.config.layers:
-            return self._heads(carried["hidden"], call)
-        return {"hidden": self.layers[str(index - 1)](carried["hidden"], call.tokens.sequences)}
+        hidden = self._embed(tokens, token_type_ids) if stage.first else stage.inputs["hidden"]
+        for index in stage.layers:
+            hidden = self.layers[str(index)](hidden, tokens.sequences)
+        if not stage.last:
+            return {"hidden": hidden}  # type: ignore[return-value]
+        hidden = hidden if config.post_norm else self.norm(hidden)
+        return self._heads(hidden, tokens, pair_targets, hidden_states or not config.mlm_head)
 
-    def _embed(self, call: _Call) -> Tensor:
-        tokens, types = call.tokens, torch.zeros_like(call.tokens.ids)
-        if call.token_type_ids is not None:
-            types = tokens.sequences._per_token(
-                "token_type_ids", call.token_type_ids, types.shape, types.device
-            )
+    def _embed(self, tokens: Tokens, token_type_ids: Tensor | None) -> Tensor:
+        types = torch.zeros_like(tokens.ids)
+        if token_type_ids is not None:
+            types = tokens.sequences._per_token("token_type_ids", token_type_ids, types.shape, types.device)
             check_ids(types, self.config.token_types, what="token_type_ids")
         positions = learned_positions(tokens, self.config.max_positions)
         hidden = self.embedding(tokens.ids) + self.token_types(local_share(types, self.dropout))
         hidden = hidden + self.positions(local_share(positions, self.dropout))
         return dropped(self.embedding_norm(hidden) if self.config.post_norm else hidden, self.dropout, tokens)
 
-    def _heads(self, hidden: Tensor, call: _Call) -> ModelOutput:
-        config, tokens, output = self.config, call.tokens, ModelOutput()
-        hidden = hidden if config.post_norm else self.norm(hidden)
+    def _heads(
+        self, hidden: Tensor, tokens: Tokens, pair_targets: Tensor | None, hidden_states: bool
+    ) -> ModelOutput:
+        config, output = self.config, ModelOutput()
         if config.mlm_head:
             features = self.transform_norm(activate(config.activation, False, self.transform(hidden)))
             head = self.embedding if config.tie_embeddings else self.head
-            options = {"bias": self.logits(), "vocab_size": config.vocab_size, **self._layout.split}
-            output = predict(features, head, tokens, **options)
-        if call.hidden_states:
-            whole = tp.gather_tokens(hidden, self._layout.token_group)
+            keywords = {"bias": self.logits(), "vocab_size": config.vocab_size, **self._options.split}
+            output = predict(features, head, tokens, **keywords)
+        if hidden_states:
+            whole = tp.gather_tokens(hidden, self._options.token_group)
             output = _torch.replaced(output, hidden_states=tokens.unflatten(whole))
         if config.pooler:
             output = _torch.replaced(output, pooled=self.pooler(self._first_tokens(hidden, tokens)).tanh())
         if config.pair_head:
             output = _torch.replaced(output, pair_logits=self.pair_head(output.pooled))
-        if call.pair_targets is None or output.pair_logits is None:
+        if pair_targets is None or output.pair_logits is None:
             return output
-        loss = cross_entropy(
-            output.pair_logits, to_device(call.pair_targets, hidden.device), reduction="none"
-        )
+        loss = cross_entropy(output.pair_logits, to_device(pair_targets, hidden.device), reduction="none")
         if tokens.targets is None:
             return _torch.replaced(output, loss_sum=loss.new_zeros(()), aux_loss_sum=loss.sum())
         wanted = F.pad(tokens.targets.flatten() != IGNORED, (0, tokens.filler))
@@ -174,13 +161,42 @@ class Bert(StagedModel):
         """`[sequences, hidden]` on every rank. Only those rows are sent."""
         first, group = (
             tokens.sequences._bounds(tokens.ids.shape, hidden.device)[:-1],
-            self._layout.token_group,
+            self._options.token_group,
         )
         if group is None:
             return hidden[first]
         local = first - group.rank * len(hidden)
         foreign = (local < 0) | (local >= len(hidden))
         return tp.sum_partials(hidden[local.masked_fill(foreign, 0)].masked_fill(foreign[:, None], 0), group)
+
+    def _make_layer(self, options: BuildOptions, index: int) -> Block:
+        config = self.config
+        weights = options.weights(config.init_std)
+        return Block(
+            Attention(
+                config.hidden,
+                config.heads,
+                causal=False,
+                dropout=config.attention_dropout,
+                scores=options.attention_scores,
+                **weights,
+            ),
+            MLP(config.hidden, config.ffn_hidden, activation=config.activation, **weights),
+            post_norm=config.post_norm,
+            norm_eps=config.norm_eps,
+            dropout=config.hidden_dropout,
+            recompute=options.mode(index),
+        )
+
+    def _forward_flops(self, layers: Sequence[Block], length: float, decoder_length: float) -> float:
+        config = self.config
+        columns = config.mlm_head * length * (config.hidden + config.vocab_size)
+        columns += config.pooler * config.hidden + 2 * config.pair_head
+        return sum(layer.flops(length) for layer in layers) + 2 * config.hidden * columns
+
+    def _costs(self, layers: Sequence[Block]) -> list[float]:
+        length, head = self.config.max_positions, 2 * self.config.hidden * self.config.vocab_size
+        return [head / 10, *(layer.flops(length) / length for layer in layers), head * self.config.mlm_head]
 
 
 def _require_first_tokens(tokens: Tokens) -> None:
@@ -203,10 +219,7 @@ class _OutputBias(DeclaredModule):
         )  # The loss reads it after this call, when FSDP2 may have freed the parameter.
 
 
-def _units(config: BertConfig) -> list[Unit]:
-    """The embeddings, the layers and the heads, costed in multiplications for each token."""
-    layer = config.hidden * (4 * config.hidden + 2 * config.ffn_hidden + 2 * config.max_positions)
-    table = config.vocab_size * config.hidden
+def _units(config: BertConfig) -> list[tuple[str, ...]]:
     mlm = ("transform", "transform_norm", "embedding" if config.tie_embeddings else "head", "logits")
     first = ("embedding", "positions", "token_types", *["embedding_norm"] * config.post_norm, "dropout")
     last = (
@@ -215,24 +228,4 @@ def _units(config: BertConfig) -> list[Unit]:
         *["pair_head"] * config.pair_head,
         *mlm * config.mlm_head,
     )
-    layers = (Unit(layer, (f"layers.{index}",)) for index in range(config.layers))
-    return [Unit(table / 10, first), *layers, Unit(table * config.mlm_head, last)]
-
-
-def _block(config: BertConfig, parts: BuildOptions, index: int) -> Block:
-    weights = parts.weights(config.init_std)
-    return Block(
-        Attention(
-            config.hidden,
-            config.heads,
-            causal=False,
-            dropout=config.attention_dropout,
-            scores=parts.scores,
-            **weights,
-        ),
-        MLP(config.hidden, config.ffn_hidden, activation=config.activation, **weights),
-        post_norm=config.post_norm,
-        norm_eps=config.norm_eps,
-        dropout=config.hidden_dropout,
-        recompute=parts.mode(index),
-    )
+    return [first, *((f"layers.{index}",) for index in range(config.layers)), last]

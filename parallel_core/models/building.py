@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any, TypeAlias
 
 import torch
@@ -14,27 +15,15 @@ from parallel_core._weights.initialization import initialize
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.errors import ConfigError
 from parallel_core.models.bert import Bert
+from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.huggingface.families import read_config, special_tokens
-from parallel_core.models.parts import BuildOptions
 from parallel_core.models.t5 import T5
 
 Model: TypeAlias = Decoder | Bert | T5
 _CLASSES: dict[type, Any] = {DecoderConfig: Decoder, BertConfig: Bert, T5Config: T5}
-_PART_OPTIONS = {
-    "sequence_parallel": True,
-    "recompute": "none",
-    "recompute_layers": None,
-    "attention_scores": "auto",
-    "context_parallel": "ring",
-}
-_STAGE_OPTIONS = {"schedule": "1f1b", "chunks": None, "stage_layers": None}
-OPTIONS: dict[str, Any] = {
-    **_PART_OPTIONS,
-    **{"backend": "native", "overlap_gather": False, "overlap_scatter": False},
-    **_STAGE_OPTIONS,
-}
+OPTIONS = {entry.name: entry.default for entry in fields(BuildOptions) if entry.name not in ("mesh", "dtype")}
 
 
 def build(
@@ -89,14 +78,10 @@ def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, optio
         raise ConfigError(
             f"dtype={dtype!r} is not supported. Use torch.float32, bfloat16, float16 or float64."
         )
-    options = OPTIONS | options
-    chosen, stages = (
-        [options[name] for name in _PART_OPTIONS],
-        {name: options[name] for name in _STAGE_OPTIONS},
-    )
-    model = _CLASSES[type(config)](config, BuildOptions(check_mesh(mesh), dtype, *chosen), **stages)
+    chosen = BuildOptions(check_mesh(mesh), dtype, **options)
+    model = _CLASSES[type(config)](config, chosen)
     if isinstance(head := getattr(model, "head", None), tp.ColumnParallelLinear):
         head._stays_native = True  # It is multiplied inside the loss, in the model's own type.
-    backends.use(model, options["backend"])
-    tp.set_overlap(model, gather=options["overlap_gather"], scatter=options["overlap_scatter"])
+    backends.use(model, chosen.backend)
+    tp.set_overlap(model, gather=chosen.overlap_gather, scatter=chosen.overlap_scatter)
     return model

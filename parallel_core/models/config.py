@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from parallel_core.backends.activation import Activation
 from parallel_core.errors import ConfigError, require_choice, require_positive
-from parallel_core.models.mixture import MoEConfig, check_mixture
+from parallel_core.moe.dispatcher import check_capacity
+from parallel_core.moe.router import Scoring, check_routing
 from parallel_core.transformer.rotary import Rotary
 
 
@@ -27,6 +30,87 @@ def _check_fields(config: Config) -> None:
             most = 1 if name.endswith("dropout") else math.inf
             if not isinstance(value, int | float) or not 0 <= value <= most or value == math.inf:
                 raise ConfigError(f"{name} must be a number from 0 to {most}, but is {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoEConfig:
+    """A decoder's experts. They share its `activation`, `gated` and `mlp_bias`.
+
+    Fields that are not listed mean what they do for `moe.MoE`. The losses' weights apply to each layer.
+
+    Attributes:
+        ffn_hidden: Each expert's inner width; by default the decoder's.
+        shared_ffn_hidden: The inner width of all the shared experts together, if there are any.
+        layer_ids: The indices of the layers that have experts; by default all. The others have an MLP.
+    """
+
+    num_experts: int
+    top_k: int
+    ffn_hidden: int | None = None
+    shared_ffn_hidden: int | None = None
+    layer_ids: tuple[int, ...] | None = None
+    scoring: Scoring = "softmax"
+    renormalize: bool = True
+    balance_loss: float = 0.01
+    z_loss: float = 0.0
+    bias_rate: float = 0.0
+    capacity: int | None = None
+    capacity_factor: float | None = None
+
+    def __post_init__(self) -> None:
+        rates = {name: getattr(self, name) for name in ("balance_loss", "z_loss", "bias_rate")}
+        check_routing(self.num_experts, self.top_k, self.scoring, **rates)
+        check_capacity(self.capacity, self.capacity_factor)
+        require_choice("renormalize", self.renormalize, (False, True))
+        widths = {"ffn_hidden": self.ffn_hidden, "shared_ffn_hidden": self.shared_ffn_hidden}
+        require_positive(**{name: width for name, width in widths.items() if width is not None})
+        if self.layer_ids is not None:
+            listed = isinstance(self.layer_ids, tuple | list | range)
+            if not (
+                listed
+                and self.layer_ids
+                and all(type(index) is int and index >= 0 for index in self.layer_ids)
+            ):
+                raise ConfigError(
+                    f"layer_ids must hold one or more indices from 0 up, but is {self.layer_ids!r}."
+                )
+            object.__setattr__(self, "layer_ids", tuple(sorted(set(self.layer_ids))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """How a decoder's layer differs from what its config says. A field that is `None` follows the config.
+
+    Attributes:
+        mixer: `"attention"`, or a name that was given to `register_mixer`.
+        mixer_options: More keyword arguments for it, as JSON can hold them. `"attention"` takes those of
+            `transformer.Attention`, such as `window`, with `rotary` as a dict of `Rotary`'s fields or `None`.
+        ffn_hidden: The inner width of the MLP. Experts, and the layers that have them, are set in `MoEConfig`.
+        activation: That of the MLP or the experts.
+        norm: `"rms"` or `"layer"`.
+        norm_order: `"pre"` for `x + f(norm(x))`, or `"post"` for `norm(x + f(x))`.
+    """
+
+    mixer: str = "attention"
+    mixer_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    ffn_hidden: int | None = None
+    activation: Activation | None = None
+    norm: Literal["rms", "layer"] | None = None
+    norm_order: Literal["pre", "post"] = "pre"
+
+    def __post_init__(self) -> None:
+        require_positive(ffn_hidden=1 if self.ffn_hidden is None else self.ffn_hidden)
+        require_choice("activation", self.activation, (None, *get_args(Activation)))
+        require_choice("norm", self.norm, (None, "rms", "layer"))
+        require_choice("norm_order", self.norm_order, ("pre", "post"))
+        if not isinstance(self.mixer, str):
+            raise ConfigError(
+                f"mixer is {self.mixer!r}. Give it a name with register_mixer, and pass that name."
+            )
+        try:
+            object.__setattr__(self, "mixer_options", json.loads(json.dumps(dict(self.mixer_options))))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"mixer_options must be a dict that JSON can hold: {error}.") from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +136,7 @@ class DecoderConfig:
         out_bias: Whether attention's output projection has one.
         mlp_bias: Whether the MLP's linears have one.
         moe: Experts in place of the MLP, on all or some layers.
+        layer_specs: A pattern of `LayerSpec`s that repeats through the layers. By default all are alike.
         tie_embeddings: The output layer uses the embedding's weight.
         embedding_dropout: Dropout on the embeddings.
         hidden_dropout: Dropout on both branches of each block.
@@ -78,6 +163,7 @@ class DecoderConfig:
     out_bias: bool = False
     mlp_bias: bool = False
     moe: MoEConfig | None = None
+    layer_specs: tuple[LayerSpec, ...] = ()
     tie_embeddings: bool = False
     embedding_dropout: float = 0.0
     hidden_dropout: float = 0.0
@@ -88,9 +174,40 @@ class DecoderConfig:
     def __post_init__(self) -> None:
         _check_fields(self)
         require_choice("norm", self.norm, ("rms", "layer"))
-        check_mixture(self.moe, self.layers)
+        if not isinstance(self.moe, MoEConfig | None):
+            raise ConfigError(f"moe must be a models.MoEConfig or None, but is {self.moe!r}.")
+        if self.moe is not None and self.moe.layer_ids and self.moe.layer_ids[-1] >= self.layers:
+            raise ConfigError(
+                f"moe.layer_ids is {self.moe.layer_ids}, but the model's layers are 0 to {self.layers - 1}."
+            )
+        specs = self.layer_specs
+        listed = isinstance(specs, tuple | list) and all(isinstance(spec, LayerSpec) for spec in specs)
+        if not listed or len(specs) > self.layers:
+            raise ConfigError(
+                f"layer_specs must be a list of at most {self.layers} models.LayerSpec, but is {specs!r}."
+            )
+        object.__setattr__(self, "layer_specs", tuple(specs))
         if not isinstance(self.rotary, Rotary | None):
             raise ConfigError(f"rotary must be a transformer.Rotary or None, but is {self.rotary!r}.")
+
+    def layer(self, index: int) -> LayerSpec:
+        """The spec of a layer."""
+        return self.layer_specs[index % len(self.layer_specs)] if self.layer_specs else LayerSpec()
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> DecoderConfig:
+        """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
+        try:
+            nested = {
+                name: kind(**values[name]) for name, kind in _NESTED.items() if values.get(name) is not None
+            }
+            specs = tuple(LayerSpec(**spec) for spec in values.get("layer_specs", ()))
+            return cls(**{**values, **nested, "layer_specs": specs})
+        except TypeError as error:
+            raise ConfigError(f"These are not the fields of a DecoderConfig: {error}.") from error
+
+
+_NESTED = {"rotary": Rotary, "moe": MoEConfig}
 
 
 @dataclass(frozen=True, kw_only=True)

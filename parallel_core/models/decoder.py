@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
-from parallel_core.models import mixture
+from parallel_core.context_parallel.heads import require_heads
+from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
+from parallel_core.models.decoder_layers import make_layer
 from parallel_core.models.output import ModelOutput, predict
-from parallel_core.models.parts import BuildOptions, dropped, learned_positions
-from parallel_core.models.split_tokens import SplitTokens, check_context
-from parallel_core.models.staged import StagedModel, StageState, Unit
+from parallel_core.models.small_layers import dropped, learned_positions
+from parallel_core.models.split_tokens import SplitTokens
+from parallel_core.models.staged import Stage, StagedModel
 from parallel_core.models.tokens import Decoding, Tokens
-from parallel_core.transformer import Attention, Block
+from parallel_core.moe import MoEOutput
+from parallel_core.transformer import Attention, Block, split_heads
 from parallel_core.transformer.block import local_share
 
 
@@ -29,21 +33,25 @@ class Decoder(StagedModel):
         layers: This rank's blocks, keyed by their index in the whole model as a string.
     """
 
-    def __init__(self, config: DecoderConfig, parts: BuildOptions, **stages: Any) -> None:
-        parts.check(config.layers, unused_axes=() if config.moe else ("ep", "expert_tp"))
-        check_context(config, parts)
-        super().__init__(_units(config), mesh=parts.mesh, **stages)
-        self.config, self._layout = config, parts
+    config: DecoderConfig
+
+    def __init__(self, config: DecoderConfig, options: BuildOptions) -> None:
+        options.check(config.layers, unused_axes=() if config.moe else ("ep", "expert_tp"))
+        first = ("embedding", *(() if config.rotary else ("positions",)), "dropout")
+        last = ("norm", "embedding" if config.tie_embeddings else "head")
+        super().__init__(config, options, [first, *((f"layers.{i}",) for i in range(config.layers)), last])
+        if options.mesh.cp.size > 1:
+            self._check_context_parallel()
         hidden, std = config.hidden, config.init_std
         # A tied model has no second parameter, so no cast, copy or move can untie it. Its last stage holds
         # the embedding too.
         self._build_held(
-            embedding=lambda: tp.VocabParallelEmbedding(config.vocab_size, hidden, **parts.weights(std)),
-            positions=lambda: parts.table(config.max_positions, hidden, std),
-            dropout=lambda: parts.dropout(config.embedding_dropout),
-            **{f"layers.{i}": lambda i=i: _block(config, parts, i) for i in range(config.layers)},
-            norm=lambda: parts.norm(config.norm, hidden, config.norm_eps),
-            head=lambda: parts.head(hidden, config.vocab_size, std),
+            embedding=lambda: tp.VocabParallelEmbedding(config.vocab_size, hidden, **options.weights(std)),
+            positions=lambda: options.table(config.max_positions, hidden, std),
+            dropout=lambda: options.dropout(config.embedding_dropout),
+            **{f"layers.{i}": lambda i=i: make_layer(config, options, i) for i in range(config.layers)},
+            norm=lambda: options.norm(config.norm, hidden, config.norm_eps),
+            head=lambda: options.head(hidden, config.vocab_size, std),
         )
 
     def forward(
@@ -58,6 +66,7 @@ class Decoder(StagedModel):
         sample_ids: Tensor | None = None,
         log_probs: bool = False,
         _decoding: Decoding | None = None,
+        _stage: Stage | None = None,
     ) -> ModelOutput:
         """Give the logits or, with targets, the loss. All tp and cp ranks pass the same whole inputs, of any size.
 
@@ -73,7 +82,8 @@ class Decoder(StagedModel):
             sample_ids: int64 `[batch]`, never repeated in a run; they fix the dropout masks.
             log_probs: Also return each target's log-probability.
         """
-        return self._run_whole(
+        stage = _stage or self._whole()
+        tokens = self._prepare(
             input_ids=input_ids,
             attention_mask=attention_mask,
             targets=targets,
@@ -84,18 +94,27 @@ class Decoder(StagedModel):
             log_probs=log_probs,
             _decoding=_decoding,
         )
+        statistics = dict(stage.inputs)
+        hidden = self._embed(tokens) if stage.first else statistics.pop("hidden")
+        for index in stage.layers:
+            out = self.layers[str(index)](hidden, tokens.sequences)
+            hidden, statistics = (
+                (out.output, _with_layer(statistics, out))
+                if isinstance(out, MoEOutput)
+                else (out, statistics)
+            )
+        if not stage.last:
+            return {"hidden": hidden, **statistics}  # type: ignore[return-value]
+        head = self.embedding if self.head is None else self.head
+        output = predict(
+            self.norm(hidden), head, tokens, vocab_size=self.config.vocab_size, **self._options.split
+        )
+        return _torch.replaced(output, **statistics)
 
     def _prepare(self, **arguments: Any) -> Tokens:
         if self.mesh.cp.size > 1:
-            return SplitTokens(self.config, self._layout, **arguments, device=self._device())
-        return Tokens(**arguments, shards=self._layout.shards, device=self._device())
-
-    def _run_unit(self, index: int, carried: StageState, call: Tokens) -> StageState | ModelOutput:
-        if index == 0:
-            return {"hidden": self._embed(call)}
-        if index > self.config.layers:
-            return _torch.replaced(self._predict(carried["hidden"], call), **mixture.statistics(carried))
-        return mixture.carry(carried, self.layers[str(index - 1)](carried["hidden"], call.sequences))
+            return SplitTokens(self.config, self._options, **arguments, device=self._device())
+        return Tokens(**arguments, shards=self._options.shards, device=self._device())
 
     def _embed(self, tokens: Tokens) -> Tensor:
         hidden = self.embedding(tokens.ids)
@@ -104,51 +123,36 @@ class Decoder(StagedModel):
             hidden = hidden + self.positions(local_share(positions, self.dropout))
         return dropped(hidden, self.dropout, tokens)
 
-    def _predict(self, hidden: Tensor, tokens: Tokens) -> ModelOutput:
-        head = self.embedding if self.head is None else self.head
-        return predict(
-            self.norm(hidden), head, tokens, vocab_size=self.config.vocab_size, **self._layout.split
+    def _check_context_parallel(self) -> None:
+        """Refuse at construction, and on every stage, what the first call would."""
+        for layer in self._plain_layers():
+            layer._check_call(True, None)
+            if (
+                isinstance(mixer := layer.attention, Attention)
+                and self._options.context_parallel == "all_to_all"
+            ):
+                shares = split_heads(mixer.heads, mixer.kv_heads, self.mesh.tp.size)[0]
+                require_heads(min(map(len, shares)), self.mesh.cp.size)
+
+    def _make_layer(self, options: BuildOptions, index: int) -> Block:
+        return make_layer(self.config, options, index)
+
+    def _forward_flops(self, layers: Sequence[Block], length: float, decoder_length: float) -> float:
+        return (
+            sum(layer.flops(length) for layer in layers)
+            + 2 * length * self.config.hidden * self.config.vocab_size
         )
 
-
-def _units(config: DecoderConfig) -> list[Unit]:
-    """The embedding, the layers and the output, costed in multiplications for each token."""
-    width = config.head_dim or config.hidden // config.heads
-    projections = 2 * config.hidden * width * (config.heads + (config.kv_heads or config.heads))
-    scores = config.heads * width * min(config.max_positions, 2048)
-    mlps = [
-        (2 + config.gated) * config.hidden * mixture.active_width(config, i) for i in range(config.layers)
-    ]
-    table = config.vocab_size * config.hidden
-    return [
-        # A lookup multiplies nothing, but its backward writes a whole table for each microbatch.
-        Unit(table / 10, ("embedding", *(() if config.rotary else ("positions",)), "dropout")),
-        *(Unit(projections + scores + mlp, (f"layers.{index}",)) for index, mlp in enumerate(mlps)),
-        Unit(table, ("norm", "embedding" if config.tie_embeddings else "head")),
-    ]
+    def _costs(self, layers: Sequence[Block]) -> list[float]:
+        # A causal token sees half of its sequence. A lookup multiplies nothing, but its backward moves memory.
+        seen, head = min(self.config.max_positions, 2048) / 2, 2 * self.config.hidden * self.config.vocab_size
+        return [head / 10, *(layer.flops(seen) / seen for layer in layers), head]
 
 
-def _block(config: DecoderConfig, parts: BuildOptions, index: int) -> Block:
-    weights = parts.weights(config.init_std)
-    attention = Attention(
-        config.hidden,
-        config.heads,
-        kv_heads=config.kv_heads,
-        head_dim=config.head_dim,
-        rotary=config.rotary,
-        qk_norm=config.qk_norm,
-        qk_norm_eps=config.norm_eps,
-        qkv_bias=config.qkv_bias,
-        out_bias=config.out_bias,
-        dropout=config.attention_dropout,
-        scores=parts.scores,
-        **weights,
-    )
-    return Block(
-        attention,
-        mixture.feed_forward(config, parts, index),
-        norm=config.norm,
-        norm_eps=config.norm_eps,
-        dropout=config.hidden_dropout,
-        recompute=parts.mode(index),
-    )
+def _with_layer(statistics: dict[str, Tensor], layer: MoEOutput) -> dict[str, Tensor]:
+    """The experts' fields of `ModelOutput`, with one more layer. They travel down a pipeline as tensors."""
+    loss, loads, lost = layer.aux_loss_sum, layer.tokens_per_expert[None], layer.dropped
+    if statistics:
+        loss, lost = statistics["aux_loss_sum"] + loss, statistics["dropped"] + lost
+        loads = torch.cat([statistics["tokens_per_expert"], loads])
+    return {"aux_loss_sum": loss, "tokens_per_expert": loads, "dropped": lost}

@@ -20,7 +20,7 @@ from parallel_core.comm.values import fail_together
 from parallel_core.errors import CheckpointError, ConfigError, require_choice
 from parallel_core.models.bert import Bert
 from parallel_core.models.building import skeleton
-from parallel_core.models.staged import unwrap
+from parallel_core.models.staged import Stage, unwrap
 from parallel_core.models.t5 import T5
 
 _OPSET = 18
@@ -113,16 +113,14 @@ class _Graph(nn.Module):
         if self.part == "whole":
             output = model(**arguments)
             return {name: getattr(output, name) for name in _OUTPUTS if getattr(output, name) is not None}
-        middle = 1 + model.config.layers
+        middle, end = model.config.layers, model.config.layers + model.config.decoder_layers
         if ids is not None:
-            memory = model._run_units(range(middle), {}, {**arguments, "decoder_input_ids": ids})["memory"]
-            return {"encoder_hidden_states": memory.unflatten(0, ids.shape)}
+            state = model(**arguments, decoder_input_ids=ids, _stage=Stage(range(middle), True, False, {}))
+            return {"encoder_hidden_states": state["memory"].unflatten(0, ids.shape)}
         memory = arguments.pop("encoder_hidden_states")
-        arguments["input_ids"] = torch.zeros_like(
-            memory[..., 0], dtype=torch.int64
-        )  # Only its shape is read.
-        units = range(middle, len(model._units))
-        return {"logits": model._run_units(units, {"memory": memory.flatten(0, 1)}, arguments).logits}
+        shaped = torch.zeros_like(memory[..., 0], dtype=torch.int64)  # Only the shape of input_ids is read.
+        stage = Stage(range(middle, end), False, True, {"memory": memory.flatten(0, 1)})
+        return {"logits": model(shaped, **arguments, _stage=stage).logits}
 
     def example(self, rows: int, length: int, decoder_length: int) -> list[Tensor]:
         """Random inputs, with one row padded."""

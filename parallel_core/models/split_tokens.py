@@ -6,30 +6,22 @@ from typing import Any
 
 from torch import Tensor
 
-from parallel_core.context_parallel.heads import require_heads
 from parallel_core.context_parallel.sequences import SplitSequences
 from parallel_core.errors import LayoutError
+from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
-from parallel_core.models.parts import BuildOptions, learned_positions
+from parallel_core.models.small_layers import learned_positions
 from parallel_core.models.tokens import IGNORED, Tokens
-from parallel_core.transformer.heads import split_heads
 from parallel_kernels.checks import check_ids
-
-
-def check_context(config: DecoderConfig, parts: BuildOptions) -> None:
-    """Refuse at construction what the first call would."""
-    if parts.context == "all_to_all":
-        shares = split_heads(config.heads, config.kv_heads or config.heads, parts.mesh.tp.size)[0]
-        require_heads(min(map(len, shares)), parts.mesh.cp.size)
 
 
 class SplitTokens(Tokens):
     """`Tokens` of which this rank works on its part of every sequence. `targets` and `shape` stay whole."""
 
-    def __init__(self, config: DecoderConfig, parts: BuildOptions, **arguments: Any) -> None:
+    def __init__(self, config: DecoderConfig, options: BuildOptions, **arguments: Any) -> None:
         if arguments.get("_decoding") is not None:
             raise LayoutError(
-                f"Generation can't split its sequences, but the mesh has cp={parts.mesh.cp.size}. Load the "
+                f"Generation can't split its sequences, but the mesh has cp={options.mesh.cp.size}. Load the "
                 "model on a mesh with cp=1."
             )
         super().__init__(**arguments, shards=1)
@@ -40,7 +32,7 @@ class SplitTokens(Tokens):
         if not config.rotary:
             learned_positions(self, config.max_positions)
         mine = SplitSequences(
-            self.sequences, group=parts.mesh.cp, method=parts.context, multiple=parts.shards
+            self.sequences, group=options.mesh.cp, method=options.context_parallel, multiple=options.shards
         )
         self.sequences, self.split, self.ids = mine, mine.split, mine.split.shard(self.ids)
 

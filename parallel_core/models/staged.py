@@ -1,8 +1,4 @@
-"""A model as a line of units, of which each pipeline stage runs a consecutive range.
-
-A family lists its units, hands `_build_held` a maker for each module, and says how to run one unit.
-Units hand each other a dict of tensors, so whatever later units need travels with the hidden states.
-"""
+"""What the models share: each is an embedding, layers and a head, of which a pipeline stage runs a slice."""
 
 from __future__ import annotations
 
@@ -19,27 +15,32 @@ from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import ConfigError, InputError
+from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.cutting import cut
-from parallel_core.models.flops import multiplications
 from parallel_core.models.output import ModelOutput
-from parallel_core.pipeline_parallel import Pipeline, Schedule
+from parallel_core.pipeline_parallel import Pipeline
 from parallel_core.pipeline_parallel.schedules.named import placement_of
+from parallel_core.transformer import Block
 
 StageState: TypeAlias = dict[str, Tensor]
 LossFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor | Mapping[str, Any]]
 _PER_SAMPLE = ("logits", "log_probs", "hidden_states", "pooled", "pair_logits")
 
 
-class Unit(NamedTuple):
-    """A piece of a model that no cut divides.
+class Stage(NamedTuple):
+    """The slice of a model that one call of its `forward` runs.
 
     Attributes:
-        cost: Its time, in any unit that the others share, such as multiplications for each token.
-        parts: The paths of the modules that it uses. One that several stages use is tied between them.
+        layers: The indices of its layers.
+        first: It begins with the embedding.
+        last: It ends with the head.
+        inputs: What the stage before it returned: the hidden states, and whatever later stages need beside them.
     """
 
-    cost: float
-    parts: tuple[str, ...]
+    layers: range
+    first: bool
+    last: bool
+    inputs: StageState
 
 
 class StagedModel(nn.Module):
@@ -56,25 +57,20 @@ class StagedModel(nn.Module):
 
         def __getattr__(self, name: str) -> Any: ...
 
-    def __init__(
-        self,
-        units: Sequence[Unit],
-        *,
-        mesh: Mesh,
-        schedule: str | Schedule = "1f1b",
-        chunks: int | None = None,
-        stage_layers: Sequence[int] | None = None,
-    ) -> None:
+    def __init__(self, config: Any, options: BuildOptions, units: Sequence[tuple[str, ...]]) -> None:
+        """`units` has the paths of the modules that the embedding, each layer and the head use.
+
+        A module that several stages use is tied between them.
+        """
         super().__init__()
-        self.mesh, self._schedule, self._units = mesh, schedule, tuple(units)
+        self.config, self.mesh, self._options, self._units = config, options.mesh, options, tuple(units)
         self.special_tokens: dict[str, Any] = {}
-        self._source_files: dict[
-            str, Mapping[str, Any]
-        ] = {}  # The JSON that it was made from, to save again.
+        self._source_files: dict[str, Mapping[str, Any]] = {}  # The JSON that it came from, to save again.
         self._equalized: set[str] = set()  # The tied tensors whose copies `generate` has made equal.
-        placement = placement_of(schedule, mesh.pp.size, chunks)
-        self._cut = cut([unit.cost for unit in units], placement, stage_layers)
-        self._stage_ids = [stage for stage, rank in enumerate(placement) if rank == mesh.pp.rank]
+        placement = placement_of(options.schedule, self.mesh.pp.size, options.chunks)
+        costs = self._costs(self._plain_layers()) if len(placement) > 1 else [1.0] * len(units)
+        self._cut = cut(costs, placement, options.stage_layers)
+        self._stage_ids = [stage for stage, rank in enumerate(placement) if rank == self.mesh.pp.rank]
         self._held = {part for stage in self._stage_ids for part in self._parts(stage)}
         self.stage_layers = [len(set(span) - {0, len(units) - 1}) for span in self._cut]
 
@@ -93,7 +89,13 @@ class StagedModel(nn.Module):
             length: The tokens in each; a mean will do.
             decoder_length: For an encoder-decoder, the tokens in each target.
         """
-        return round(6 * batch_size * multiplications(self.config, length, decoder_length))
+        if hasattr(self.config, "decoder_layers") != (decoder_length is not None):
+            raise ConfigError(
+                f"decoder_length is {decoder_length!r}. An encoder-decoder needs it, and other models take none."
+            )
+        if "_counted" not in vars(self):
+            self._counted = self._plain_layers()
+        return round(3 * batch_size * self._forward_flops(self._counted, length, decoder_length or length))
 
     def pipeline(self, loss_fn: LossFn | None = None, *, batched: bool = False) -> Pipeline:
         """Collective. A `Pipeline` over this model's own parameters, at any pp.
@@ -106,7 +108,7 @@ class StagedModel(nn.Module):
                 what a last stage does. Microbatches may then have more keys, for it alone.
             batched: As for `Pipeline`.
         """
-        stages = {stage: _Stage(self, stage, loss_fn) for stage in self._stage_ids}
+        stages = {stage: _StageModule(self, stage, loss_fn) for stage in self._stage_ids}
         users = Counter(part for stage in range(len(self._cut)) for part in self._parts(stage))
         mine = [
             f"{path}.{box.name}"
@@ -116,18 +118,27 @@ class StagedModel(nn.Module):
         ]
         tied = {name for theirs in gather_values(mine, self.mesh.pp) for name in theirs}
         kind = Pipeline if loss_fn else _ModelPipeline
-        options: dict[str, Any] = {"schedule": self._schedule, "batched": batched, "tied": tied}
+        options: dict[str, Any] = {"schedule": self._options.schedule, "batched": batched, "tied": tied}
         if next(self.parameters(), None) is None:
             options["device"] = self.mesh.device
         return kind(stages, group=self.mesh.pp, global_names=True, **options)
 
-    def _prepare(self, **arguments: Any) -> Any:
-        """Check the arguments of `forward`, and turn them into what `_run_unit` takes. Every stage calls it."""
+    def _make_layer(self, options: BuildOptions, index: int) -> Block:
         raise NotImplementedError
 
-    def _run_unit(self, index: int, carried: StageState, call: Any) -> Any:
-        """Return what the next unit gets, or from the last unit, the model's output. The first gets `{}`."""
+    def _forward_flops(self, layers: Sequence[Block], length: float, decoder_length: float) -> float:
+        """Those of one sequence, given all the layers."""
         raise NotImplementedError
+
+    def _costs(self, layers: Sequence[Block]) -> list[float]:
+        """The time of the embedding, of each layer and of the head, as FLOPs for each token."""
+        raise NotImplementedError
+
+    def _plain_layers(self) -> list[Block]:
+        """All the layers as one process would hold them, on the meta device. This rank may have only some."""
+        options = BuildOptions(Mesh.single())
+        with torch.random.fork_rng([]):
+            return [self._make_layer(options, index) for index in range(len(self._units) - 2)]
 
     def _build_held(self, **makers: Callable[..., nn.Module]) -> None:
         """Make the modules that this rank's units use; the others are `None`. `layers.3` goes in a `ModuleDict`.
@@ -146,26 +157,20 @@ class StagedModel(nn.Module):
                 if path in self._held:
                     self.get_submodule(name).add_module(index, make())
 
-    def _run_whole(self, **arguments: Any) -> Any:
+    def _whole(self) -> Stage:
         if self.mesh.pp.size > 1:
             raise ConfigError(
                 f"With pp={self.mesh.pp.size} this rank holds only some of the layers, so the model can't be "
                 "called. Use model.pipeline(), and its step() or evaluate()."
             )
-        return self._run_units(range(len(self._units)), {}, arguments)
-
-    def _run_units(self, units: range, carried: Any, arguments: Mapping[str, Any]) -> Any:
-        call = self._prepare(**arguments) if units else None
-        for index in units:
-            carried = self._run_unit(index, carried, call)
-        return carried
+        return Stage(range(len(self._units) - 2), True, True, {})
 
     def _device(self) -> torch.device:
         parameter = next(self.parameters(), None)
         return self.mesh.device if parameter is None else parameter.device
 
     def _parts(self, stage: int) -> list[str]:
-        return list(dict.fromkeys(part for index in self._cut[stage] for part in self._units[index].parts))
+        return list(dict.fromkeys(part for index in self._cut[stage] for part in self._units[index]))
 
     def _modules_at(self, paths: Iterable[str]) -> dict[str, nn.Module]:
         return {path: self.get_submodule(path) for path in paths}
@@ -176,9 +181,9 @@ def unwrap(module: nn.Module, *, whole: bool = False) -> StagedModel:
     name = type(module).__name__
     parts = module.modules() if isinstance(module, nn.Module) else ()
     found = {
-        part.__dict__["model"] if isinstance(part, _Stage) else part
+        part.__dict__["model"] if isinstance(part, _StageModule) else part
         for part in parts
-        if isinstance(part, StagedModel | _Stage)
+        if isinstance(part, StagedModel | _StageModule)
     }
     if len(found) != 1:
         raise ConfigError(
@@ -194,7 +199,7 @@ def unwrap(module: nn.Module, *, whole: bool = False) -> StagedModel:
     return model
 
 
-class _Stage(nn.Module):
+class _StageModule(nn.Module):
     """Some of a model's units, with the modules that they use under the model's own logical names."""
 
     def __init__(self, model: StagedModel, stage: int, loss_fn: LossFn | None) -> None:
@@ -202,7 +207,7 @@ class _Stage(nn.Module):
         self.__dict__["model"] = model  # Not a child: the other stages' layers are no part of this one.
         self.__dict__["loss_fn"] = loss_fn
         self.units, self.last = model._cut[stage], stage == len(model._cut) - 1
-        self.keywords = inspect.signature(model.forward).parameters.keys() - {"self"}
+        self.keywords = inspect.signature(model.forward).parameters.keys() - {"self", "_stage"}
         self.paths = {path.replace(".", "_"): path for path in model._parts(stage)}
         for name, path in self.paths.items():
             self.add_module(name, model.get_submodule(path))
@@ -220,7 +225,12 @@ class _Stage(nn.Module):
                 f"one {given}. Other keys need a loss_fn that reads them."
             )
         arguments = {key: value for key, value in microbatch.items() if key in self.keywords}
-        output = model._run_units(self.units, previous or {}, arguments)
+        if not self.units:
+            return previous
+        layers = range(max(self.units.start - 1, 0), self.units.stop - 1 - self.last)
+        output = model.forward(
+            **arguments, _stage=Stage(layers, self.units.start == 0, self.last, previous or {})
+        )
         if not self.last:
             return output
         if loss_fn:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from parallel_core.errors import InputError
 IGNORED = -100
 
 
-class Decoding:
+class Decoding(NamedTuple):
     """What generation adds to a call.
 
     Attributes:
@@ -26,8 +27,9 @@ class Decoding:
         last: `[batch]`: the one position of each row whose logits are wanted, or `None` for none.
     """
 
-    def __init__(self, cache: Cache | None, prompt_lengths: Tensor, last: Tensor | None) -> None:
-        self.cache, self.prompt_lengths, self.last = cache, prompt_lengths, last
+    cache: Cache | None
+    prompt_lengths: Tensor
+    last: Tensor | None
 
 
 class Tokens:
@@ -85,14 +87,11 @@ class Tokens:
             prefix_lengths=prefix_lengths,
             positions=position_ids,
             sample_ids=sample_ids,
+            _cache=None if _decoding is None else _decoding.cache,
+            _prompt_lengths=None if _decoding is None else _decoding.prompt_lengths,
+            _padding_unread=not dense and _decoding is None and _ignores_padding(targets, attention_mask),
         )
-        self.sequences._padding_unread = (
-            not dense and _decoding is None and _ignores_padding(targets, attention_mask)
-        )
-        self.last = None
-        if _decoding is not None:
-            self.last = _decoding.last
-            self.sequences._cache, self.sequences._prompt_lengths = _decoding.cache, _decoding.prompt_lengths
+        self.last = None if _decoding is None else _decoding.last
 
     @property
     def packing(self) -> Packing:

@@ -74,11 +74,15 @@ def selected_checks(mesh: Mesh) -> Iterator[Check]:
             yield from optional(route, case, partial(_attention, draw, **arguments))
         yield from optional(route, "a decoding step", partial(_decoding, draw))
     yield from optional("flash_attention", "dropout", partial(_dropout, draw))
-    yield from optional("cudnn_attention", "rows of 512", partial(_attention, draw, 1024, shape=(2, 512)))
-    wide = partial(draw, dtype=torch.float32)
-    yield from optional(
-        "efficient_attention", "fp32", partial(_attention, wide, cu_seqlens=[0, 90, 201]), torch.float32
-    )
+    # Sinks read the log-sum-exp, as the ring does. Its blocks also have unequal lengths.
+    rows, wide = partial(_attention, draw, 1024, sinks=True), partial(draw, dtype=torch.float32)
+    yield from optional("cudnn_attention", "rows of 512", partial(rows, shape=(2, 512)))
+    yield from optional("cudnn_attention", "1,024 queries, 512 keys", partial(rows, theirs=[0, 512]))
+    cases: dict[str, Any] = dict(_attention_cases(device, bands=False))
+    for case in ("sinks, and narrower values", "prefixes", "padding on the left"):
+        yield from optional(
+            "efficient_attention", f"fp32, {case}", partial(_attention, wide, **cases[case]), torch.float32
+        )
     yield from optional(
         "efficient_attention", "a learned bias", partial(_attention, draw, shape=(3, 67), bias=True)
     )
@@ -161,7 +165,8 @@ def _attention(
     theirs: list[int] | None = None,
     **described: Any,
 ) -> _Results:
-    inputs = [draw(tokens, 4, 64), draw(tokens, 2, 64), draw(tokens, 2, value_width)]
+    keys = tokens if theirs is None else theirs[-1]
+    inputs = [draw(tokens, 4, 64), draw(keys, 2, 64), draw(keys, 2, value_width)]
     inputs += [draw(4)] if sinks else [draw(4, 67, 67)] if bias else []
 
     def attend(scores: str, q: Tensor, k: Tensor, v: Tensor, learned: Tensor | None = None) -> Tensor:
@@ -176,13 +181,9 @@ def _attention(
 
 def _decoding(draw: _Draw) -> _Results:
     real = torch.arange(600, device=HOST) >= torch.tensor([[0], [300], [532]], device=HOST)
-    sequences, operands = (
-        Sequences("thd", shape=(3, 1)),
-        [draw(3, 4, 64), draw(3, 600, 2, 64), draw(3, 600, 2, 64)],
-    )
-    sequences._cache = Cache(3, 600, real)
-    sequences._cache.length = 532
-    q, k, v = operands
+    cache, (q, k, v) = Cache(3, 600, real, 532), (draw(3, 4, 64), draw(3, 600, 2, 64), draw(3, 600, 2, 64))
+    cache._advance(1)
+    sequences = Sequences("thd", shape=(3, 1), _cache=cache)
     with torch.no_grad():
         return [attention(q, k, v, sequences)], [
             attention(q.double(), k.double(), v.double(), sequences, scores="explicit")
@@ -190,11 +191,24 @@ def _decoding(draw: _Draw) -> _Results:
 
 
 def _dropout(draw: _Draw) -> _Results:
-    """The output is linear in `v`, so out · out equals v · dv just if both directions draw one mask."""
-    q, k, v, site = draw(201, 4, 64), draw(201, 4, 64), draw(201, 4, 64).requires_grad_(), Dropout(0.5)
-    out = attention(q, k, v, Sequences("thd", cu_seqlens=[0, 150, 201]), dropout=site)
-    (dv,) = torch.autograd.grad(out, v, out.detach())
-    return [(v.double() * dv).sum((0, 2))], [out.double().square().sum((0, 2))]
+    """With equal scores and one-hot values the output is the mask, and each value's gradient counts its keepers."""
+    site, zeros = Dropout(0.5), 0 * draw(128, 4, 64)
+    v = (torch.eye(64, device=zeros.device).repeat(2, 1)[:, None] + zeros).to(zeros.dtype).requires_grad_()
+
+    def attend(first_sample: int) -> Tensor:
+        samples = torch.tensor([first_sample, 9], device=HOST)
+        return attention(
+            zeros, zeros, v, Sequences("thd", shape=(2, 64), sample_ids=samples), causal=False, dropout=site
+        )
+
+    out = attend(0)
+    (dv,), kept = torch.autograd.grad(out, v, torch.ones_like(out)), out > 0
+    shares = [kept.double().mean(), (kept == (attend(1) > 0)).double().mean()]
+    if not all(abs(share - 0.5) < 0.02 for share in shares):
+        raise AssertionError(
+            f"it kept {shares[0]:.0%}, and {shares[1]:.0%} of another sample's mask was the same"
+        )
+    return [32 * dv[..., 0].view(2, 64, 4), attend(0)], [kept.view(2, 64, 4, 64).sum(1).mT, out]
 
 
 def _accumulation(draw: _Draw) -> _Results:

@@ -4,8 +4,21 @@ from parallel_core.attention import Memory, Sequences
 from parallel_core.context_parallel.sequences import SplitSequences
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.block import Block
+from parallel_core.transformer.heads import split_heads
+from parallel_core.transformer.mixer import Mixer
 from parallel_core.transformer.mlp import MLP
 from parallel_core.transformer.relative_bias import RelativeBias
 from parallel_core.transformer.rotary import Rotary
 
-__all__ = ["MLP", "Attention", "Block", "Memory", "RelativeBias", "Rotary", "Sequences", "SplitSequences"]
+__all__ = [
+    "MLP",
+    "Attention",
+    "Block",
+    "Memory",
+    "Mixer",
+    "RelativeBias",
+    "Rotary",
+    "Sequences",
+    "SplitSequences",
+    "split_heads",
+]

@@ -14,7 +14,7 @@ from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Constant, Init
 from parallel_core._weights.sharding import Sharding, box_along
 from parallel_core.attention import Memory, Sequences, attention
-from parallel_core.attention.options import check_options
+from parallel_core.attention.core import checked_options
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, InputError, require_positive
@@ -59,6 +59,7 @@ class Attention(nn.Module, HasBackend):
     """
 
     _role = "attention"
+    context_parallel = True
 
     def __init__(
         self,
@@ -91,7 +92,9 @@ class Attention(nn.Module, HasBackend):
         kv_heads = heads if kv_heads is None else kv_heads
         require_positive(hidden=hidden, heads=heads, kv_heads=kv_heads)
         causal = not cross if causal is None else causal
-        check_options(window=window, softcap=softcap, scale=scale, scores=scores, cross=cross, causal=causal)
+        checked_options(
+            window=window, softcap=softcap, scale=scale, scores=scores, cross=cross, causal=causal
+        )
         if head_dim is None:
             if hidden % heads:
                 raise ConfigError(f"hidden={hidden} does not divide into {heads} heads. Pass head_dim.")
@@ -199,13 +202,23 @@ class Attention(nn.Module, HasBackend):
         with recompute.discard_output(sequences.layout == "sbhd", merged, _merge_heads, heads):
             return self.out(merged)
 
+    def flops(self, length: float, memory_length: float | None = None) -> float:
+        """Those of forward's matrix products for one sequence, on all ranks together. Only a window saves any."""
+        keys = length if memory_length is None else memory_length
+        seen, width = min(keys, self.window or keys), self.head_dim + self.value_dim
+        return (
+            2
+            * width
+            * (self.hidden * (length * self.heads + keys * self.kv_heads) + length * seen * self.heads)
+        )
+
     def _project(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self._split_heads(self.qkv(x), self._head_counts)
         q, k = _normed(self.q_norm, q), _normed(self.k_norm, k)
         if self.rotary is not None:
-            q, k, v = self.rotary._turn(q, k, v, sequences, self.training)
-        if sequences._cache is not None:
-            k, v = sequences._cache.extend(self, k, v, sequences._packing(q.shape[:-2]).length)
+            q, k, v = self.rotary.rotate(q, k, v, sequences, training=self.training)
+        if sequences.cache is not None:
+            k, v = sequences.cache.extend(self, k, v)
         return q, k, v
 
     def _project_across(
@@ -216,7 +229,7 @@ class Attention(nn.Module, HasBackend):
             return _normed(self.k_norm, k), v
 
         q = _normed(self.q_norm, self.q(x).unflatten(-1, (self._head_counts[0], self.head_dim)))
-        k, v = project() if sequences._cache is None else sequences._cache.once(self, project)
+        k, v = project() if sequences.cache is None else sequences.cache.entry(self, project)
         return q, k, v
 
     def _split_heads(self, fused: Tensor, counts: list[int]) -> tuple[Tensor, ...]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
@@ -11,10 +13,10 @@ from torch import Tensor, nn
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
 from parallel_core._weights.dropout import Dropout
-from parallel_core.attention import Memory, Sequences
+from parallel_core.attention import Cache, Memory, Sequences
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.group import Group
-from parallel_core.errors import ConfigError, InputError, require_choice
+from parallel_core.errors import ConfigError, InputError, LayoutError, require_choice
 from parallel_core.moe import Experts, MoE, MoEOutput
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.mlp import MLP, is_untouched
@@ -46,9 +48,10 @@ def whole_tokens(x: Tensor, dropout: Dropout) -> tuple[int, ...]:
     return (x.shape[0] * (dropout.group.size if dropout.sequence_parallel else 1), *x.shape[1:-1])
 
 
-def local_share(keys: Tensor, dropout: Dropout) -> Tensor:
-    """This rank's share of a tensor that has a value for every token."""
-    return keys.tensor_split(dropout.group.size)[dropout.group.rank] if dropout.sequence_parallel else keys
+def local_share(keys: Any, dropout: Dropout) -> Any:
+    """This rank's share of a tensor that has a value for every token, if there is one."""
+    whole = keys is None or not dropout.sequence_parallel
+    return keys if whole else keys.tensor_split(dropout.group.size)[dropout.group.rank]
 
 
 class Block(nn.Module):
@@ -59,7 +62,7 @@ class Block(nn.Module):
     all-reduces of the norms' gradients. Without it, each direction runs 2 all-reduces.
 
     Args:
-        attention: The attention layer.
+        attention: An `Attention`, or any other `Mixer`. Its logical name is `attention` either way.
         mlp: An `MLP`, or any module that takes and returns hidden states laid out in the same way. With a
             `moe.MoE`, the block returns a `moe.MoEOutput` whose `output` is the hidden states.
         cross_attention: An `Attention(cross=True)`, which reads the `memory` of each call.
@@ -74,7 +77,7 @@ class Block(nn.Module):
 
     def __init__(
         self,
-        attention: Attention,
+        attention: Any,
         mlp: nn.Module,
         *,
         cross_attention: Attention | None = None,
@@ -95,7 +98,8 @@ class Block(nn.Module):
                         "A block's parts must have the same group (for an MoE, its tp_group) and the same "
                         "sequence_parallel."
                     )
-        like = next(attention.parameters())
+        like = next(chain(attention.parameters(), mlp.parameters()))
+        self._context_parallel = getattr(attention, "context_parallel", False)
         norms = partial(make_norm, norm, attention.hidden, norm_eps, group, sequence_parallel)
         dropouts = partial(Dropout, dropout, group=group, sequence_parallel=sequence_parallel)
         self.attention_norm = norms(device=like.device, dtype=like.dtype)
@@ -109,6 +113,17 @@ class Block(nn.Module):
         self.mlp = mlp
         self.mlp_dropout = dropouts()
         self.post_norm, self.recompute = post_norm, recompute
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "mlp":  # It may be wrapped or replaced after construction.
+            found = next((part for part in value.modules() if isinstance(part, MLP | MoE)), None)
+            self._routes = isinstance(found, MoE)
+            self._drops_inside = isinstance(found, MLP) and found.dropout is not None
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        super().add_module(name, module)
+        setattr(self, name, module)
 
     @property
     def recompute(self) -> Recompute:
@@ -124,84 +139,118 @@ class Block(nn.Module):
                 part.selective = mode == "selective"
 
     def forward(
-        self, x: Tensor, sequences: Sequences | None = None, *, memory: Memory | None = None
+        self,
+        x: Tensor,
+        sequences: Sequences | None = None,
+        *,
+        memory: Memory | None = None,
+        _keys: tuple[Tensor | None] | None = None,
     ) -> Tensor | MoEOutput:
         """Apply the layer. `sequences` and `memory` are as for `Attention`."""
+        sequences = sequences or Sequences()
+        self._check_call(sequences._is_split, memory)
+        (keys,) = _keys or (self._dropout_keys(x, sequences),)
+        if self._recompute == "full" and _keys is None:
+            return recompute.checkpoint_layers(self, self._recomputed, x, sequences, memory, keys)
+        if self.post_norm:
+            return self._post_norm(x, sequences, memory, keys)
+
+        selective, cache = self._recompute == "selective", sequences.cache
+        normed = self._cast(self.attention_norm, recompute.cheap(selective, self.attention_norm, x))
+        with self._reading(self.attention_norm, normed, x), _using(cache, self.attention):
+            out, dropout = self.attention(normed, sequences, dropout_keys=keys), self.attention_dropout
+        if self.cross_attention is not None:
+            normed, x = _add_and_norm(self.cross_attention_norm, dropout, out, x, keys, selective)
+            normed, dropout = self._cast(self.cross_attention_norm, normed), self.cross_attention_dropout
+            with self._reading(self.cross_attention_norm, normed, x):
+                out = self.cross_attention(normed, sequences, memory=memory, dropout_keys=keys)
+        normed, x = _add_and_norm(self.mlp_norm, dropout, out, x, keys, selective)
+        normed = self._cast(self.mlp_norm, normed)
+        with self._reading(self.mlp_norm, normed, x):
+            out, statistics = self._feed_forward(normed, sequences, keys)
+        x = self.mlp_dropout(out, local_share(keys, self.mlp_dropout), residual=x)
+        return MoEOutput(x, *statistics) if statistics else x
+
+    def _post_norm(
+        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None
+    ) -> Tensor | MoEOutput:
+        selective, norm = self._recompute == "selective", self.attention_norm
+        with _using(sequences.cache, self.attention):
+            out = self.attention(x, sequences, dropout_keys=keys)
+        x, summed = _add_and_norm(norm, self.attention_dropout, out, x, keys, selective)
+        if self.cross_attention is not None:
+            with self._reading(norm, normed := self._cast(norm, x), summed):
+                out = self.cross_attention(normed, sequences, memory=memory, dropout_keys=keys)
+            norm = self.cross_attention_norm
+            x, summed = _add_and_norm(norm, self.cross_attention_dropout, out, x, keys, selective)
+        with self._reading(norm, normed := self._cast(norm, x), summed):
+            out, statistics = self._feed_forward(normed, sequences, keys)
+        x, _ = _add_and_norm(self.mlp_norm, self.mlp_dropout, out, x, keys, False)
+        return MoEOutput(x, *statistics) if statistics else x
+
+    def flops(self, length: float, memory_length: float | None = None) -> float:
+        """Those of forward's matrix products for one sequence, on all ranks together."""
+        cross = 0 if self.cross_attention is None else self.cross_attention.flops(length, memory_length)
+        return self.attention.flops(length) + cross + self.mlp.flops(length)  # type: ignore[operator]
+
+    def _check_call(self, split: bool, memory: Memory | None) -> None:
         if memory is not None and self.cross_attention is None:
             raise InputError("This block has no cross attention, so it takes no memory.")
         if memory is None and self.cross_attention is not None:
             raise InputError("This block has cross attention, so it needs a memory.")
-        sequences, keys = sequences or Sequences(), None
-        if self.training and any(isinstance(part, Dropout) and part._active for part in self.modules()):
-            site = self.attention_dropout
-            keys = sequences._keys_for(site, whole_tokens(x, site), x.device)
-        if self._recompute == "full":
-            return recompute.checkpoint_layers(self, self._layer, x, sequences, memory, keys)
-        return self._layer(x, sequences, memory, keys)
+        if split and not self._context_parallel:
+            raise LayoutError(
+                f"{type(self.attention).__name__} would see only this rank's part of each sequence. Use cp=1, or "
+                "set context_parallel = True on a mixer that handles SplitSequences."
+            )
 
-    def _layer(
-        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None
-    ) -> Tensor | MoEOutput:
-        selective = self._recompute == "selective"
-        mine = None if keys is None else local_share(keys, self.attention_dropout)
-        branches: list[Any] = [lambda h: self.attention(h, sequences, dropout_keys=keys)]
-        norms, dropouts = [self.attention_norm, self.mlp_norm], [self.attention_dropout, self.mlp_dropout]
-        if self.cross_attention is not None:
-            cross = self.cross_attention
-            branches.append(lambda h: cross(h, sequences, memory=memory, dropout_keys=keys))
-            norms.insert(1, self.cross_attention_norm)
-            dropouts.insert(1, self.cross_attention_dropout)
-        branches.append(lambda h: self._feed_forward(h, sequences, keys))
-        # The two orders differ only in which norm stands before a branch, and in what the residual is.
-        before = [None, *norms[:-1]] if self.post_norm else norms
+    def _dropout_keys(self, x: Tensor, sequences: Sequences) -> Tensor | None:
+        """One key for each token of all ranks, drawn once for all the dropout sites and outside any recompute."""
+        if not self.training or not any(
+            isinstance(part, Dropout) and part._active for part in self.modules()
+        ):
+            return None
+        return sequences._keys_for(self.attention_dropout, whole_tokens(x, self.attention_dropout), x.device)
 
-        out: Any = None
-        for index, (branch, norm) in enumerate(zip(branches, before, strict=True)):
-            if norm is None:
-                out = branch(x)
-                continue
-            if out is None:
-                normed, summed = recompute.cheap(selective, norm, x), x
-            else:
-                normed, summed = _add_and_norm(norm, dropouts[index - 1], out, x, mine, selective)
-            x = normed if self.post_norm else summed
-            # Under autocast, the 16-bit copy is the tensor that the next linear will save.
-            dtype = linear_dtype(norm, normed)
-            if normed.dtype != dtype:
-                normed = recompute.cheap(selective, _cast, normed, dtype)
-            with recompute.discard_output(selective, normed, partial(_normed, norm, dtype), summed):
-                out = branch(normed)
+    def _recomputed(self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None) -> Any:
+        return Block.forward(self, x, sequences, memory=memory, _keys=(keys,))
 
-        hidden = out.output if isinstance(out, MoEOutput) else out
-        if self.post_norm:
-            x = _add_and_norm(self.mlp_norm, self.mlp_dropout, hidden, x, mine, False)[0]
-        else:
-            x = self.mlp_dropout(hidden, mine, residual=x)
-        return MoEOutput(x, *out[1:]) if isinstance(out, MoEOutput) else x
-
-    def _feed_forward(self, x: Tensor, sequences: Sequences, keys: Tensor | None) -> Tensor | MoEOutput:
-        # Looked for in each call, since the mlp may have been wrapped or replaced.
-        for part in self.mlp.modules():
-            if isinstance(part, MoE):
-                return self.mlp(x, **self._membership(x, sequences))
-            if isinstance(part, MLP):
-                return self.mlp(x) if part.dropout is None else self.mlp(x, dropout_keys=keys)
-        return self.mlp(x)
-
-    def _membership(self, x: Tensor, sequences: Sequences) -> dict[str, Any]:
-        """What an `MoE` needs to know of this rank's tokens."""
-        tokens = whole_tokens(x, self.mlp_dropout)
-        ids, count, real = sequences._remember(
-            ("membership", tokens, x.device), lambda: sequences._membership(tokens, x.device)
+    def _cast(self, norm: nn.Module, normed: Tensor) -> Tensor:
+        """Under autocast, the 16-bit copy is the tensor that the next linear will save."""
+        dtype = linear_dtype(norm, normed)
+        return (
+            normed
+            if normed.dtype == dtype
+            else recompute.cheap(self._recompute == "selective", _cast, normed, dtype)
         )
-        return {
-            "padding_mask": None if real is None else local_share(real, self.mlp_dropout),
-            "sequence_ids": local_share(ids, self.mlp_dropout),
-            "num_sequences": count,
-        }
+
+    def _reading(self, norm: nn.Module, normed: Tensor, source: Tensor) -> AbstractContextManager[Any]:
+        """The context of a branch that reads `norm(source)`, which selective recompute does not keep."""
+        return recompute.discard_output(
+            self._recompute == "selective", normed, partial(_normed, norm, normed.dtype), source
+        )
+
+    def _feed_forward(
+        self, x: Tensor, sequences: Sequences, keys: Tensor | None
+    ) -> tuple[Tensor, tuple[Any, ...]]:
+        """The MLP's output, and from experts the other fields of `MoEOutput`."""
+        arguments: dict[str, Any] = {"dropout_keys": keys} if self._drops_inside else {}
+        if self._routes:
+            tokens = whole_tokens(x, self.mlp_dropout)
+            ids, count, valid = sequences._remember(
+                ("membership", tokens, x.device), lambda: sequences._membership(tokens, x.device)
+            )
+            ids, valid = local_share(ids, self.mlp_dropout), local_share(valid, self.mlp_dropout)
+            arguments = {"padding_mask": valid, "sequence_ids": ids, "num_sequences": count}
+        out = self.mlp(x, **arguments)
+        return (out.output, tuple(out[1:])) if isinstance(out, MoEOutput) else (out, ())
 
     def extra_repr(self) -> str:
         return f"recompute={self._recompute!r}"
+
+
+def _using(cache: Cache | None, mixer: nn.Module) -> AbstractContextManager[Any]:
+    return nullcontext() if cache is None else cache._required_by(mixer)
 
 
 def _add_and_norm(
@@ -211,7 +260,7 @@ def _add_and_norm(
     fusable = not dropout._active and branch.dtype == residual.dtype and not torch.compiler.is_compiling()
     if fusable and is_untouched(norm, tuple(_NORMS.values())):
         return norm.add_and_norm(branch, residual)
-    summed = dropout(branch, keys, residual=residual)
+    summed = dropout(branch, local_share(keys, dropout), residual=residual)
     return recompute.cheap(selective, norm, summed), summed
 
 

@@ -69,7 +69,7 @@ class MLP(nn.Module):
         require_positive(hidden=hidden, ffn_hidden=ffn_hidden)
         require_choice("activation", activation, get_args(Activation))
         self.group, self.sequence_parallel = Group.of(group), sequence_parallel
-        self.activation, self.gated = activation, gated
+        self.hidden, self.ffn_hidden, self.activation, self.gated = hidden, ffn_hidden, activation, gated
         self.selective = False
         linear: dict[str, Any] = {"group": group, "sequence_parallel": sequence_parallel, "init": init}
         linear |= {"bias_init": init and Constant(0), "device": device, "dtype": dtype}
@@ -99,7 +99,7 @@ class MLP(nn.Module):
             tokens = inputs[0].shape[:-1]
             keys = dropout._next_keys(0, math.prod(tokens), x.device).view(tokens)
 
-        shrunk = self._needs_headroom(inputs[0])
+        shrunk = self._headroom > 1 and compute_dtype(inputs[0]) == torch.float16
 
         def between(up: Tensor, bias: Tensor | None = None) -> Tensor:
             inner = activate(self.activation, self.gated, up, bias)
@@ -111,8 +111,9 @@ class MLP(nn.Module):
             out = self.down(inner)
         return out.float() * self._headroom if shrunk else out
 
-    def _needs_headroom(self, x: Tensor) -> bool:
-        return self._headroom > 1 and compute_dtype(x) == torch.float16
+    def flops(self, length: float) -> float:
+        """Those of forward's matrix products for one sequence, on all ranks together."""
+        return 2 * length * (2 + self.gated) * self.hidden * self.ffn_hidden
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, gated={self.gated}"

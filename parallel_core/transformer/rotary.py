@@ -67,10 +67,10 @@ class Rotary:
     def _fast_turns(self) -> float:
         return self.fast_turns or (32.0 if self.scaling == "yarn" else 4.0)
 
-    def _turn(
-        self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, training: bool
+    def rotate(
+        self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, *, training: bool
     ) -> tuple[Tensor, ...]:
-        """Rotate `[..., heads, head_dim]` queries and keys. `v` passes through, to lie beside them if it can."""
+        """Turn `[..., heads, head_dim]` queries and keys. `v` passes through, to lie beside them if it can."""
         tokens, width = tuple(q.shape[:-2]), q.shape[-1]
         cos, sin, gain = sequences._remember(
             (self, training, width, tokens, q.dtype, q.device),

@@ -5,11 +5,23 @@ from itertools import accumulate, product
 
 import torch
 
+import parallel_core as pc
 from parallel_core.attention import Sequences
 
 LENGTHS = {"rows": [21, 21, 21], "packed": [19, 1, 0, 7, 7, 2, 27]}
 PADDING = ["none", "left", "right", "holes"]
-EXTRAS = ["none", "softcap", "sinks", "wide values", "narrow values", "odd width", "dense", "bias", "all"]
+EXTRAS = [
+    "none",
+    "softcap",
+    "sinks",
+    "wide values",
+    "narrow values",
+    "odd width",
+    "dropout",
+    "dense",
+    "bias",
+    "all",
+]
 
 
 @dataclass
@@ -32,6 +44,7 @@ class Case:
         cut = torch.tensor(
             [0, *[(2 * index + 3) % (n + 1) for index, n in enumerate(self.lengths[1:-1])], 99]
         )
+        cut = cut[: len(lengths)]
         self.real = {
             "none": None,
             "left": self.place >= cut[self.sequence],
@@ -40,6 +53,7 @@ class Case:
         }[self.padding]
         prefixes = torch.tensor([(5 * index + 8) % (length + 2) for index, length in enumerate(self.lengths)])
         self.prefix_lengths = prefixes if self.prefixes else None
+        self.dropout, self.kept = pc.Dropout(0.25) if self.extra == "dropout" else None, 1
         self.softcap = 1.5 if has("softcap") else None
         self.width = 5 if self.extra == "odd width" else 16
         self.value_width = 24 if has("wide values") else 8 if self.extra == "narrow values" else self.width
@@ -63,6 +77,7 @@ class Case:
             padding_mask=None if self.real is None else move(self.real.view(shape or -1)),
             prefix_lengths=None if self.prefix_lengths is None else move(self.prefix_lengths),
             mask=self.dense,
+            sample_ids=torch.arange(len(self.lengths)),
             position_bias=bias,
         )
 
@@ -72,8 +87,16 @@ class Case:
             "window": self.window,
             "softcap": self.softcap,
             "sinks": sinks,
+            "dropout": self.dropout,
             "scale": 0.3,
         }
+
+    def find_dropout_mask(self, attend, dtype):
+        """With equal scores and one-hot values, the output of `attend(q, k, v)` shows which weights are kept."""
+        if self.dropout is not None:
+            q, k = (torch.zeros(len(self.place), heads, self.width, dtype=dtype) for heads in (6, 2))
+            shown = attend(q, k, torch.eye(32, dtype=dtype)[self.place, None].repeat(1, 2, 1)).cpu()
+            self.kept = (shown[:, :, self.place] > 0).transpose(0, 1) / torch.tensor(0.75).double()
 
     def reference(self, q, k, v, sinks, bias):
         sequence, place = self.sequence, self.place
@@ -93,7 +116,7 @@ class Case:
         weights = scores.exp() * allowed
         total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
         return torch.einsum(
-            "hqk,khd->qhd", weights / total.masked_fill(total == 0, 1), v.repeat_interleave(3, 1)
+            "hqk,khd->qhd", self.kept * weights / total.masked_fill(total == 0, 1), v.repeat_interleave(3, 1)
         )
 
     def expected(self, q, k, v, upstream, sinks, bias):

@@ -20,6 +20,9 @@ MEMORY = Memory(Q, Sequences())
         ({"scale": float("nan")}, "finite"),
         ({"scores": "flex"}, "not supported"),
         ({"sinks": torch.zeros(2)}, "each of this rank's 4 heads"),
+        ({"sinks": True}, "a tensor with a logit"),
+        ({"scale": torch.ones((), requires_grad=True)}, "multiply q by it"),
+        ({"sequences": torch.ones(3, 3).bool()}, r"Sequences\(mask=mask\)"),
         ({"dropout": 0.1}, "pc.Dropout"),
         ({"memory": MEMORY, "window": 2}, "Cross attention"),
         ({"memory": MEMORY, "causal": True}, "Cross attention"),
@@ -87,18 +90,43 @@ def test_a_description_that_is_kept_across_steps_follows_its_learned_mask():
         assert_exact(layer(x, kept), layer(x, Sequences(mask=mask)))
 
 
-@pytest.mark.parametrize("extra", ["none", "dense", "all"])
-def test_an_exported_call_keeps_every_option(extra):
-    case = Case(padding="holes", prefixes=True, window=4, extra=extra)
-    q, k, v, _, sinks, _ = case.operands(torch.float64)
+@pytest.mark.parametrize(
+    ("packing", "extra"),
+    [("rows", "none"), ("rows", "dense"), ("rows", "all"), ("packed", "none"), ("packed", "bias")],
+)
+def test_an_exported_call_keeps_every_option(packing, extra):
+    case = Case(packing, padding="holes", prefixes=True, window=4, extra=extra)
+    q, k, v, _, sinks, bias = case.operands(torch.float64)
+    sequences = case.sequences(bias)
 
     class Call(torch.nn.Module):
         def forward(self, q, k, v):
-            return attention(q, k, v, case.sequences(), **case.options(sinks))
+            return attention(q, k, v, sequences, **case.options(sinks))
 
-    program = torch.export.export(Call(), (q, k, v))
-    assert_exact(program.module()(q, k, v), case.reference(q, k, v, sinks, None))
+    program = torch.export.export(Call(), (q, k, v), strict=extra == "none")
+    assert_exact(program.module()(q, k, v), case.reference(q, k, v, sinks, bias))
     assert ("parallel_core.attention" in str(program.graph)) == (extra == "all")
+
+
+@pytest.mark.parametrize("scores", ["auto", "explicit"])
+@pytest.mark.parametrize("blocked", [torch.finfo().min, -1e9])
+def test_a_huge_negative_mask_is_a_boolean_one_also_where_it_hides_a_whole_row(scores, blocked):
+    inputs, allowed = (
+        [torch.randn(1, 64, 2, 8, requires_grad=True) for _ in "qkv"],
+        torch.arange(64)[None] >= 16,
+    )
+    results = []
+    for mask in (allowed, torch.zeros(1, 64).masked_fill(~allowed, blocked)):
+        out = attention(*inputs, Sequences(mask=mask), scores=scores)
+        results.append([out, *torch.autograd.grad(out.sum(), inputs)])
+    torch.testing.assert_close(*results)
+
+
+def test_a_masks_buffer_may_be_filled_again_before_backward():
+    q, mask = torch.randn(1, 6, 2, 8, requires_grad=True), torch.rand(6, 6) < 0.5
+    expected, out = (attention(q, q, q, Sequences(mask=m), scores="explicit") for m in (mask.clone(), mask))
+    mask.fill_(True)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), q) for x in (out, expected)))
 
 
 def test_lengths_on_the_device_are_checked_for_their_form_and_may_describe_no_rows():

@@ -13,6 +13,7 @@ from parallel_core.attention.cache import Cache
 from parallel_core.attention.kernels import cudnn, reference
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.transformer import SplitSequences
+from parallel_kernels import capabilities
 from tests.attention.cases import EXTRAS, Case, assert_close, every_case
 from tests.harness.cards import on_device, pretending
 
@@ -65,14 +66,21 @@ def one_batch(block):
     return len(runs) == 1 and min(runs[0].queries.length, runs[0].keys.length) > 1
 
 
+def options_at(place, case, sinks):
+    return case.options(sinks) | {"scores": "explicit" if place == "reference" else "auto"}
+
+
 def alone(case, place, dtype, device):
     operands = case.operands(dtype)
     q, k, v, upstream, sinks, bias = (x if x is None else x.to(device, copy=True) for x in operands)
     inputs = [x.requires_grad_() for x in (q, k, v, sinks, bias) if x is not None]
-    sequences = case.sequences(bias, on_device) if "device" in place else case.sequences(bias)
-    out = attention(
-        q, k, v, sequences, **case.options(sinks), scores="explicit" if place == "reference" else "auto"
-    )
+
+    def attend(*qkv):
+        sequences = case.sequences(bias, on_device) if "device" in place else case.sequences(bias)
+        return attention(*(x.to(device) for x in qkv), sequences, **options_at(place, case, sinks))
+
+    case.find_dropout_mask(attend, dtype)
+    out = attend(q, k, v)
     assert_close([out, *torch.autograd.grad(out, inputs, upstream)], case.expected(*operands), dtype, case)
 
 
@@ -84,12 +92,15 @@ def split_by(method, group, case, place, dtype, device):
         sequences.split,
         None if case.sinks is None else operands[4].to(device, copy=True).requires_grad_(),
     )
-    q, k, v = (split.shard(x.to(device), fill=torch.nan).requires_grad_() for x in operands[:3])
-    out = attention(
-        q, k, v, sequences, **case.options(sinks), scores="explicit" if place == "reference" else "auto"
-    )
+
+    def attend(*qkv):
+        mine = [split.shard(x.to(device), fill=torch.nan).requires_grad_() for x in qkv]
+        return attention(*mine, sequences, **options_at(place, case, sinks)), mine
+
+    case.find_dropout_mask(lambda *qkv: split.gather(attend(*qkv)[0].detach()), dtype)
+    out, mine = attend(*operands[:3])
     out.backward(split.shard(operands[3].to(device)))
-    found = [split.gather(x.detach()) for x in (out, q.grad, k.grad, v.grad)]
+    found = [split.gather(x.detach()) for x in (out, *(x.grad for x in mine))]
     found += [] if sinks is None else [all_reduce(sinks.grad, group).wait()]
     assert_close(found, case.expected(*operands), dtype, case)
 
@@ -101,16 +112,19 @@ def generating(case, place, dtype, device):
     q, k, v = (x.to(device).unflatten(0, (3, 21)) for x in operands[:3])
     real, sinks = None if case.real is None else case.real.view(3, 21), operands[4]
     prefixes = None if case.prefix_lengths is None else case.prefix_lengths.clamp_(max=15)
-    cache, outputs = Cache(3, 25, None if real is None else F.pad(real, (0, 4), value=True)), []
+    cache, outputs = Cache(3, 25, None if real is None else F.pad(real, (0, 4), value=True), 0), []
     for new in (15, 1, 1, 4):
-        sequences = Sequences("thd", shape=(3, new), prefix_lengths=None if cache.length else prefixes)
-        sequences._cache = cache
+        cache._advance(new)
+        sequences = Sequences(
+            "thd", shape=(3, new), prefix_lengths=None if cache.length else prefixes, _cache=cache
+        )
         queries, keys, values = (x[:, cache.length :][:, :new].flatten(0, 1) for x in (q, k, v))
-        options = case.options(sinks if sinks is None else sinks.to(device))
-        options["scores"] = "explicit" if place == "reference" else "auto"
-        out = attention(queries, *cache.extend("layer", keys, values, new), sequences, **options)
-        outputs.append(out.unflatten(0, (3, new)))
-        cache.length += new
+        options = options_at(place, case, sinks if sinks is None else sinks.to(device))
+        outputs.append(
+            attention(queries, *cache.extend("layer", keys, values), sequences, **options).unflatten(
+                0, (3, new)
+            )
+        )
     expected = case.reference(*(x if x is None else x.double() for x in (*operands[:3], sinks, None)))
     assert_close([torch.cat(outputs, 1).flatten(0, 1)], [expected], dtype, case)
 
@@ -137,9 +151,11 @@ def test_every_option_equals_float64(make_mesh, way, place):
                 alone(case, place, dtype, device)
             elif way != "generating":
                 split_by(way, group, case, place, dtype, device)
-            elif case.causal and case.packing == "rows":
+            elif case.causal and case.packing == "rows" and case.dropout is None:
                 generating(case, place, dtype, device)
-    if place in PLACES:
+    if place in REAL:
+        assert (FLASH if dtype == torch.bfloat16 else EFFICIENT) in chosen
+    else:
         assert chosen >= PLACES[place][2] - ({"cudnn_attention"} if way == "generating" else set())
         assert way != "generating" or "cudnn_attention" not in chosen
 
@@ -150,3 +166,13 @@ def test_sequences_with_no_tokens_or_one(place):
         for lengths in ([1], [1, 1, 1], [0, 1, 0, 1]):
             for causal in (False, True):
                 alone(Case("packed", causal, lengths=lengths), place, dtype, device)
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("place", ["H100", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_ring_on_cudnn_equals_float64(make_mesh, place):
+    group = make_mesh(cp=2, **({"device": "cuda"} if place in REAL else {})).cp
+    with standing(place) as (dtype, device, chosen):
+        length = 2048 if place in REAL else 64
+        split_by("ring", group, Case(lengths=[length], extra="sinks"), place, dtype, device)
+        assert ("cudnn_attention" in chosen) == capabilities(torch.device(device)).cudnn_attention

@@ -17,7 +17,7 @@ from parallel_core import dist_checkpointing as ckpt
 from parallel_core import tensor_parallel as tp
 from parallel_core.attention import attention
 from parallel_core.data_parallel import DistributedOptimizer
-from tests.attention.cases import assert_close, every_case
+from tests.attention.cases import EXTRAS, assert_close, every_case
 from tests.backends import stand_ins
 from tests.backends.small import GPT, LLAMA, backward, distance, grads
 from tests.harness.cards import pretending
@@ -138,7 +138,7 @@ def test_ranks_that_are_seeded_alike_drop_different_attention_weights(te, mesh):
 def test_on_a_stand_in_every_option_is_passed_on_or_kept_from_it(monkeypatch):
     calls = stand_ins.install_transformer_engine(monkeypatch)
     backend = backends.TransformerEngine()
-    for case in [*every_case(["none"]), *list(every_case())[::11]]:
+    for case in [*every_case(["none"]), *list(every_case([e for e in EXTRAS if e != "dropout"]))[::11]]:
         q, k, v, upstream, sinks, bias = operands = case.operands(torch.bfloat16)
         inputs = [x.requires_grad_() for x in (q, k, v, sinks, bias) if x is not None]
         out = attention(q, k, v, case.sequences(bias), **case.options(sinks), _backend=backend)

@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from examples.corpus import read_text
+from examples.corpus import documents, read_text
 from tests.harness.launch import torchrun
 
 TINY = ("--model", "tiny", "--steps", 12, "--length", 33)
@@ -58,3 +58,11 @@ def test_an_encoding_that_would_need_a_guess_is_refused(tmp_path, data):
     (tmp_path / "text").write_bytes(data)
     with pytest.raises(SystemExit, match="Save it as UTF-8"):
         read_text(tmp_path / "text")
+
+
+@pytest.mark.parametrize(
+    "text", ["春眠不觉晓。" * 900, "one two " * 600, "a line\n" * 300, "a\n\n\n" * 300], ids=len
+)
+def test_any_text_is_cut_into_documents_that_lose_nothing(text):
+    assert "".join(documents(text)) == text
+    assert len(documents(text)) >= 10

@@ -1,3 +1,4 @@
+import math
 import os
 
 import pytest
@@ -27,7 +28,7 @@ def test_every_route_that_a_card_selects_is_run_and_shown(name, capsys):
     assert torch.equal(torch.get_rng_state(), state)
     if name == "H100":
         flash = sum(row.route == "flash_attention" for row in rows)
-        assert (card.calls["cudnn backward"], card.calls["efficient backward"]) == (1, 5)
+        assert (card.calls["cudnn backward"], card.calls["efficient backward"]) == (2, 14)
         assert card.calls["flash backward"] == flash  # Prefixes take two calls, and decoding has no backward.
         assert set(hardware.OPTIONAL_ROUTES) - ROUTES[name] == {"cpu_attention"}
 
@@ -46,7 +47,7 @@ def test_a_failure_on_one_rank_names_the_route_and_its_switch_on_all(mesh, monke
         monkeypatch.setattr(cuda_operators.Operators, "addmm_in_fp32", crashing)
     with pretending("H100"), pytest.raises(AssertionError) as caught:
         testing.check_device(mesh)
-    wrong, crashed = str(caught.value).splitlines()
+    wrong, _, crashed = str(caught.value).splitlines()
     assert wrong.startswith(f"cudnn_attention (rows of 512) on rank {last} is off by 0.1")
     assert wrong.endswith("set PARALLEL_KERNELS_DISABLE=cudnn_attention.")
     assert "fp32_accumulation" in crashed
@@ -58,14 +59,38 @@ def test_a_failure_on_one_rank_names_the_route_and_its_switch_on_all(mesh, monke
     assert ("collectives" in routes) == bool(last)
 
 
-def test_a_backward_that_draws_another_dropout_mask_is_found(monkeypatch):
-    monkeypatch.setattr(
-        cuda_operators, "_kept", lambda scores, p, *_: (torch.rand_like(scores) >= p) / (1 - p)
-    )
+@pytest.mark.parametrize(
+    "kept",
+    [
+        lambda scores, p, *_: (torch.rand_like(scores) >= p) / (1 - p),
+        lambda scores, p, *_: 1.0,
+        lambda scores, p, _, index, kept=cuda_operators._kept: kept(scores, p, (0, 0), index),
+    ],
+    ids=["another mask in backward", "drops nothing", "ignores the seed"],
+)
+def test_broken_dropout_is_found(monkeypatch, kept):
+    monkeypatch.setattr(cuda_operators, "_kept", kept)
     with (
         pretending("A100"),
         pytest.raises(AssertionError, match=r"(?s)flash_attention \(dropout\).*efficient_att"),
     ):
+        testing.check_device()
+
+
+def test_a_log_sum_exp_in_another_base_is_found_though_both_directions_agree(monkeypatch):
+    forward, backward = cuda_operators.Operators._batched_forward, cuda_operators.Operators._batched_backward
+
+    def in_bits(*args):
+        out, lse = forward(*args)
+        return out, lse / math.log(2)
+
+    monkeypatch.setattr(cuda_operators.Operators, "_batched_forward", in_bits)
+    monkeypatch.setattr(
+        cuda_operators.Operators,
+        "_batched_backward",
+        lambda *args: backward(*args[:6], args[6] * math.log(2), *args[7:]),
+    )
+    with pretending("H100"), pytest.raises(AssertionError, match=r"(?s)cudnn_attention.*efficient_attention"):
         testing.check_device()
 
 

@@ -79,7 +79,7 @@ def pretending(card, *, triton=False, **changes):
     record, generator = record_of(card)._replace(processors=2, **changes), torch.Generator()
     operators = Operators(record, generator, rocm="MI300" in card, padded_lse="2.11" in card)
     runtime = {
-        "default_generators": {None: generator},
+        "default_generators": (generator,),
         "current_device": lambda: -1,
         "device": lambda device: contextlib.nullcontext(),
         "current_stream": lambda device: SimpleNamespace(

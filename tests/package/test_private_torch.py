@@ -84,6 +84,9 @@ def test_the_compiler_skips_what_is_disabled_and_takes_marked_sizes_and_replaced
     graphs, skipped = [], _torch.disable_dynamo(lambda: torch.compiler.is_compiling())
     assert not torch.compile(lambda: skipped(), backend="eager")()
     assert _torch.compiler_loaded()
+    assert (
+        torch.compile(lambda x: x + _torch.exporting(), backend="eager", fullgraph=True)(torch.zeros(1)) == 0
+    )
     compiled = torch.compile(
         lambda x: _torch.replaced(ModelOutput(), logits=x + 1),
         backend=lambda graph, _: graphs.append(graph) or graph,

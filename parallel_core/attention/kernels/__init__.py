@@ -18,15 +18,10 @@ _FASTEST_FIRST: tuple[Kernel, ...] = (Cudnn(), _FLASH, Cpu(), Efficient(), Refer
 
 def choose(q: Tensor, v: Tensor, block: Block, call: Call) -> Kernel:
     """The fastest kernel that honours every option. With dropout, both directions must get the same one."""
-    candidates = _FASTEST_FIRST if _may_fuse(call) else _FASTEST_FIRST[-1:]
+    candidates = _FASTEST_FIRST if call.fusable else _FASTEST_FIRST[-1:]
     return next(kernel for kernel in candidates if kernel.supports(q, v, block, call))
 
 
 def takes_any_lengths(q: Tensor, v: Tensor, call: Call) -> bool:
     """Whether sequences of different lengths will be one call, and not a call each."""
-    return _may_fuse(call) and _FLASH.takes(q, v, call)
-
-
-def _may_fuse(call: Call) -> bool:
-    # The fused kernels take a row's maximum before they scale, and divide by 1 - p.
-    return not call.explicit and call.softcap is None and call.scale > 0 and call.p < 1
+    return call.fusable and _FLASH.takes(q, v, call)

@@ -46,7 +46,7 @@ class Reference:
             keys, values = _stacked(kv_heads, *map(tile.keys.of, (saved.k, saved.v)))
             scores = _capped(queries, keys, tile, call)
             shape, stacked = scores.shape, (*queries.shape[:3], -1)
-            cap_slopes = None if call.softcap is None else 1 - (scores / call.softcap).square_()
+            cap_slopes = 1 - (scores / call.mods.softcap).square_() if call.mods.softcap else None
             lse = tile.queries.of(saved.lse).transpose(1, 2)[..., None]
             weights = _masked(scores, tile, block, call).sub_(lse).exp_()
             dv = _dropped(weights, row_keys, tile, call).view(stacked).mT @ grad
@@ -89,9 +89,9 @@ def _unstacked(x: Tensor, tile: Run) -> Tensor:
 def _capped(queries: Tensor, keys: Tensor, tile: Run, call: Call) -> Tensor:
     """The scores, as `[batch, heads, queries, keys]`."""
     scores = (queries @ keys.mT).view(len(queries), -1, tile.queries.length, tile.keys.length)
-    if call.softcap is None:
+    if not (softcap := call.mods.softcap):
         return scores.mul_(call.scale)
-    return scores.mul_(call.scale / call.softcap).tanh_().mul_(call.softcap)
+    return scores.mul_(call.scale / softcap).tanh_().mul_(softcap)
 
 
 def _masked(scores: Tensor, tile: Run, block: Block, call: Call) -> Tensor:

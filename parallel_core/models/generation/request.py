@@ -18,7 +18,7 @@ from parallel_kernels.checks import check_ids
 
 
 class Request:
-    """Holds the cache, and counts the tokens that have gone into it."""
+    """Holds the cache, and each row's position."""
 
     def __init__(
         self,
@@ -106,8 +106,8 @@ class Request:
     def first_call(self, new: int, score: bool) -> dict[str, Any]:
         if new > 1:
             real = None if self.mask is None else F.pad(self.mask, (0, new - 1), value=True)
-            self.cache = Cache(len(self.prompt), self.prompt.shape[1] + new - 1, real)
-        self.fed, self.positions = self.prompt.shape[1], self.lengths[:, None] - 1
+            self.cache = Cache(len(self.prompt), self.prompt.shape[1] + new - 1, real, self.prompt.shape[1])
+        self.positions = self.lengths[:, None] - 1
         decoding = Decoding(self.cache, self.lengths, self.last if new else None)
         ids = self.prompt.gather(1, self.order)
         arguments = self._arguments(ids, (self.real.cumsum(1) - 1).clamp(min=0), decoding)
@@ -126,8 +126,8 @@ class Request:
 
     def next_call(self, tokens: Tensor) -> dict[str, Any]:
         if self.cache is not None:
-            self.cache.length += self.fed
-        self.fed, self.positions = 1, self.positions + 1
+            self.cache._advance(1)
+        self.positions = self.positions + 1
         decoding = Decoding(self.cache, self.lengths, torch.zeros_like(self.last))
         return self._arguments(tokens[:, None], self.positions, decoding)
 

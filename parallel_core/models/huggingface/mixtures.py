@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from parallel_core.errors import ConfigError
+from parallel_core.models.config import MoEConfig
 from parallel_core.models.huggingface.family import Stored
 from parallel_core.models.huggingface.settings import Settings
-from parallel_core.models.mixture import MoEConfig
 
 _MAX_LAYERS = 10_000
 

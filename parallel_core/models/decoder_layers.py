@@ -1,0 +1,98 @@
+"""Builds a decoder's layer from its spec, and keeps the names of the mixers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from parallel_core.errors import ConfigError
+from parallel_core.models.build_options import BuildOptions
+from parallel_core.models.config import DecoderConfig, MoEConfig
+from parallel_core.moe import MoE
+from parallel_core.transformer import MLP, Attention, Block, Mixer, Rotary
+
+_ROUTING = ("scoring", "renormalize", "balance_loss", "z_loss", "bias_rate", "capacity", "capacity_factor")
+_mixers: dict[str, Callable[..., Mixer]] = {}
+
+
+def register_mixer(name: str, make: Callable[..., Mixer]) -> None:
+    """Let a `LayerSpec` name your own `transformer.Mixer`. Call it on every rank, before you build or load a model.
+
+    Args:
+        name: What the config will call it. Registering a name of your own again replaces it.
+        make: Called as `make(config, **keywords)`, with the spec's `mixer_options`, and with `group`,
+            `sequence_parallel`, `scores`, `init`, `device` and `dtype` as `transformer.Attention` takes them.
+    """
+    if not isinstance(name, str) or not callable(make) or (name == "attention" and name in _mixers):
+        raise ConfigError(
+            f"register_mixer takes a name other than 'attention', and a callable: {name!r}, {make!r}."
+        )
+    _mixers[name] = make
+
+
+def _attention(config: DecoderConfig, **keywords: Any) -> Attention:
+    shared = ("heads", "kv_heads", "head_dim", "rotary", "qk_norm", "qkv_bias", "out_bias")
+    given = {name: getattr(config, name) for name in shared}
+    given |= {"qk_norm_eps": config.norm_eps, "dropout": config.attention_dropout, **keywords}
+    if isinstance(given["rotary"], dict):
+        given["rotary"] = Rotary(**given["rotary"])
+    return Attention(config.hidden, **given)
+
+
+register_mixer("attention", _attention)
+
+
+def experts_at(config: DecoderConfig, index: int) -> MoEConfig | None:
+    moe = config.moe
+    return moe if moe is not None and (moe.layer_ids is None or index in moe.layer_ids) else None
+
+
+def make_layer(config: DecoderConfig, options: BuildOptions, index: int) -> Block:
+    spec = config.layer(index)
+    if spec.mixer not in _mixers:
+        raise ConfigError(
+            f"Layer {index} names the mixer {spec.mixer!r}, but only {', '.join(map(repr, _mixers))} are known. "
+            "Call models.register_mixer first."
+        )
+    keywords = options.weights(config.init_std) | {"scores": options.attention_scores}
+    try:
+        mixer = _mixers[spec.mixer](config, **keywords, **spec.mixer_options)
+    except TypeError as error:
+        raise ConfigError(
+            f"The mixer {spec.mixer!r} can't be made with {spec.mixer_options}: {error}."
+        ) from error
+    return Block(
+        mixer,
+        _feed_forward(config, options, index),
+        post_norm=spec.norm_order == "post",
+        norm=spec.norm or config.norm,
+        norm_eps=config.norm_eps,
+        dropout=config.hidden_dropout,
+        recompute=options.mode(index),
+    )
+
+
+def _feed_forward(config: DecoderConfig, options: BuildOptions, index: int) -> MLP | MoE:
+    spec, moe, mesh = config.layer(index), experts_at(config, index), options.mesh
+    keywords: dict[str, Any] = options.weights(config.init_std)
+    keywords |= {
+        "activation": spec.activation or config.activation,
+        "gated": config.gated,
+        "bias": config.mlp_bias,
+    }
+    if moe is None:
+        return MLP(config.hidden, spec.ffn_hidden or config.ffn_hidden, **keywords)
+    if spec.ffn_hidden is not None:
+        raise ConfigError(
+            f"Layer {index} has experts, so its spec's ffn_hidden has no use. Set that of MoEConfig."
+        )
+    shared = MLP(config.hidden, moe.shared_ffn_hidden, **keywords) if moe.shared_ffn_hidden else None
+    keywords |= {
+        "group": mesh.ep,
+        "tp_group": mesh.tp,
+        "cp_group": mesh.cp,
+        "expert_tp_group": mesh.expert_tp,
+    }
+    keywords |= {name: getattr(moe, name) for name in _ROUTING}
+    width = moe.ffn_hidden or config.ffn_hidden
+    return MoE(config.hidden, width, moe.num_experts, moe.top_k, shared=shared, **keywords)
