@@ -4,6 +4,15 @@ from parallel_core.models.bert import Bert
 from parallel_core.models.building import build
 from parallel_core.models.config import BertConfig, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
+from parallel_core.models.families import (
+    ConfigKey,
+    Converter,
+    Family,
+    Settings,
+    Stored,
+    get_family,
+    register_family,
+)
 from parallel_core.models.generation.loop import Generation, generate
 from parallel_core.models.huggingface.loading import from_pretrained
 from parallel_core.models.huggingface.saving import pretrained_weights, save_pretrained
@@ -18,18 +27,25 @@ __all__ = [
     "T5",
     "Bert",
     "BertConfig",
+    "ConfigKey",
+    "Converter",
     "Decoder",
     "DecoderConfig",
     "DryRun",
+    "Family",
     "Generation",
     "MoEConfig",
     "ModelOutput",
+    "Settings",
+    "Stored",
     "T5Config",
     "build",
     "dry_run",
     "export_onnx",
     "from_pretrained",
     "generate",
+    "get_family",
     "pretrained_weights",
+    "register_family",
     "save_pretrained",
 ]

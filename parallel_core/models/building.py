@@ -16,7 +16,7 @@ from parallel_core.errors import ConfigError
 from parallel_core.models.bert import Bert
 from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
-from parallel_core.models.huggingface.families import read_config, special_tokens
+from parallel_core.models.families._configs import read_config, special_tokens
 from parallel_core.models.parts import BuildOptions
 from parallel_core.models.t5 import T5
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import parallel_core as pc
 from parallel_core import comm, models, testing
 from parallel_core.comm.values import gather_values
-from parallel_core.models.huggingface.families import family_of
+from parallel_core.models.families._tensors import TensorTable
 from parallel_core.transformer import Sequences
 from tests.harness.compare import assert_exact, assert_relative, randomize, saved_bytes
 from tests.harness.configs import BERT, T5
@@ -87,12 +87,12 @@ def their_backward(theirs, batch):
 
 
 def assert_their_gradients(model, theirs):
-    grads, family = pc.full_grads(model), family_of(model.config.family, model.config)
-    wanted = family.respell({key: p.grad for key, p in theirs.named_parameters(remove_duplicate=False)})
+    grads, table = pc.full_grads(model), TensorTable(models.get_family(model.config.family), model.config)
+    wanted = table.rename({key: p.grad for key, p in theirs.named_parameters(remove_duplicate=False)})
     assert len(grads) == sum(p.grad is not None for p in theirs.parameters())
     scale = max(grad.abs().max() for grad in grads.values())
     for name, grad in grads.items():
-        expected = wanted[family.locate(name).key]
+        expected = wanted[table.key(name)]
         # A key's bias has no gradient but for rounding.
         assert (grad - expected).abs().max() <= 1e-4 * max(expected.abs().max(), 0.01 * scale), name
 

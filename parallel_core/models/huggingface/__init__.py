@@ -1,1 +1,1 @@
-"""Hugging Face folders: their configs, their weight names and their files."""
+"""Hugging Face folders: reading and writing their files."""

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from parallel_core._weights.dropout import seed_dropout
-from parallel_core._weights.initialization import fill_box, materialize
-from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
+from parallel_core._weights.initialization import fill, fill_box, initialize, materialize
+from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.randomness import Normal, derive_key
 from parallel_core._weights.sharding import Box
 from parallel_core._weights.state import summarize
@@ -22,8 +22,9 @@ from parallel_core.comm.values import fail_together
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.models.building import Model, check_mesh, skeleton
 from parallel_core.models.config import Config
-from parallel_core.models.huggingface.families import read_config, special_tokens
-from parallel_core.models.huggingface.family import Family
+from parallel_core.models.families import Family
+from parallel_core.models.families._configs import read_config, special_tokens
+from parallel_core.models.families._tensors import TensorTable
 from parallel_core.models.huggingface.folder import Folder
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -60,10 +61,7 @@ def from_pretrained(
         folder = Folder(name_or_folder, revision)
         values, generation = folder.config(), folder.json("generation_config.json") or {}
         files = _Files(folder, *read_config(values))
-        stored_config, tokens = (
-            files.config,
-            special_tokens(values, generation),
-        )
+        stored_config, tokens = files.config, special_tokens(values, generation)
         fields = {field.name for field in dataclasses.fields(stored_config)}
         config = dataclasses.replace(
             stored_config, **{key: options.pop(key) for key in fields & options.keys()}
@@ -76,42 +74,33 @@ def from_pretrained(
         chosen = files.dtype() if dtype == "auto" else dtype
     model = skeleton(config, mesh, chosen, options)
     with fail_together(mesh.world):
-        held = held_tensors(model)
-        materialize(held, device or mesh.device)
-        for entry in _weights(held):
-            for box in entry.sharding.boxes:
-                files.load(box, box.view(entry.tensor.detach()), seed)
+        files.fill(model, device or mesh.device, seed)
     seed_dropout(model, seed)
     model.special_tokens = tokens
     model._source_files = {"config.json": values, "generation_config.json": generation}
     return model.eval()
 
 
-def _weights(held: list[ShardedTensorInfo]) -> list[ShardedTensorInfo]:
-    """The files have no buffers. The only one, a router's bias, starts at zero."""
-    return [entry for entry in held if isinstance(entry.tensor, torch.nn.Parameter)]
-
-
 class _Files:
     """A folder's tensors, seen under our logical names."""
 
     def __init__(self, folder: Folder, config: Config, family: Family) -> None:
-        self.source, self.family = folder.source, family
-        self.tensors = family.respell(folder.tensors())
-        self.config = config = dataclasses.replace(config, **family.found(config, self.tensors))
-        self.head = family.locate("head.weight").key
+        self.source, self.family, self.table = folder.source, family, TensorTable(family, config)
+        self.tensors = self.table.rename(folder.tensors())
+        found = family.fields_from_keys(config, self.tensors) if family.fields_from_keys else {}
+        self.config = config = dataclasses.replace(config, **found)
         # Tied weights are stored under either name, or both.
-        embedding = family.locate("embedding.weight").key
-        present = self.tensors.get(embedding, self.tensors.get(self.head))
+        self.embedding = self.table.key("embedding.weight") or ""
+        self.head = self.table.key("head.weight") or self.embedding
+        present = self.tensors.get(self.embedding, self.tensors.get(self.head))
         if config.tie_embeddings and present is not None:
-            self.tensors = {embedding: present, self.head: present} | self.tensors
+            self.tensors = {self.embedding: present, self.head: present} | self.tensors
 
     def dtype(self) -> torch.dtype | None:
-        embedding = self.tensors.get(self.family.locate("embedding.weight").key)
-        return None if embedding is None else _DTYPES.get(embedding.get_dtype())
+        return _DTYPES.get(self.tensors[self.embedding].get_dtype())
 
     def check(self, config: Config) -> None:
-        """Compare names, shapes and types with those of the whole model, before anything is read."""
+        """Set `places` for the whole model, and compare its shapes and types with the files' before any is read."""
         layers = config.layers + getattr(config, "decoder_layers", 0)
         experts = getattr(getattr(config, "moe", None), "num_experts", 0)
         for count, what in ((layers, "layers"), (experts, "experts")):
@@ -119,26 +108,30 @@ class _Files:
                 raise CheckpointError(
                     f"{self.source} has {len(self.tensors)} tensors, too few for {count} {what}."
                 )
-        whole_model = _weights(held_tensors(skeleton(config, None, None, {})))
-        problems, used = [], set()
-        for box in (box for entry in whole_model for box in entry.sharding.boxes):
-            stored = self.family.locate(box.name)
-            if stored.key in used:
-                continue
-            used.add(stored.key)
-            rows = self.config.vocab_size if box.name in _BY_TOKEN else box.shape[0] * stored.parts
-            shape = [rows, *box.shape[1:]][:: -1 if stored.transposed else 1]
-            tensor = self.tensors.get(stored.key)
-            if tensor is None:
-                problems.append(f"{stored.key} is missing")
-            elif tensor.get_shape() != shape:
-                problems.append(f"{stored.key} has shape {tensor.get_shape()}, not {shape}")
-            elif tensor.get_dtype() not in _DTYPES:
-                problems.append(
-                    f"{stored.key} is {tensor.get_dtype()}, and quantised weights are not supported"
-                )
-        used |= {self.head} if self.config.tie_embeddings else set()
-        extra = [key for key in self.tensors if key not in used and not re.search(self.family.derived, key)]
+        shapes, integers = {}, set()
+        for entry in held_tensors(skeleton(config, None, None, {})):
+            for box in entry.sharding.boxes if entry.persistent else ():
+                if isinstance(entry.tensor, torch.nn.Parameter) or self.table.key(box.name):
+                    by_token = box.name in _BY_TOKEN
+                    shapes[box.name] = (self.config.vocab_size, *box.shape[1:]) if by_token else box.shape
+                if not entry.tensor.is_floating_point():
+                    integers.add(self.table.key(box.name))
+        self.places, needed = self.table.lay_out(shapes)
+        problems = []
+        for key, shape in needed.items():
+            if (tensor := self.tensors.get(key)) is None:
+                problems.append(f"{key} is missing")
+            elif tensor.get_shape() != list(shape):
+                problems.append(f"{key} has shape {tensor.get_shape()}, not {list(shape)}")
+            elif tensor.get_dtype() not in _DTYPES and key not in integers:
+                problems.append(f"{key} is {tensor.get_dtype()}, and quantised weights are not supported")
+        used, ignored = (
+            {*needed, self.head if self.config.tie_embeddings else ""},
+            self.family.ignored_tensors,
+        )
+        extra = [
+            key for key in self.tensors if key not in used and not any(re.search(p, key) for p in ignored)
+        ]
         problems += [
             f"{key} has no place in the model"
             for key in extra
@@ -151,19 +144,33 @@ class _Files:
         if extra:
             warnings.warn(f"{self.source} has heads that are not loaded: {summarize(extra)}.", stacklevel=3)
 
-    def _read(self, name: str, total_rows: int, index: tuple[slice, ...]) -> Tensor:
-        stored = self.family.locate(name)
-        shift = stored.part * total_rows
-        index = (slice(index[0].start + shift, index[0].stop + shift), *index[1:])
-        tensor = self.tensors[stored.key]
-        return tensor[index[::-1]].t() if stored.transposed else tensor[index]
+    def _read(self, name: str, index: tuple[slice, ...]) -> Tensor:
+        return self.places[name].select(self.tensors[self.places[name].key], index)
 
-    def load(self, box: Box, target: Tensor, seed: int) -> None:
-        known = self.config.vocab_size if box.name in _BY_TOKEN else box.shape[0]
-        rows = max(0, min(box.size[0], known - box.start[0]))
+    def fill(self, model: Model, device: torch.device | str, seed: int) -> None:
+        """Load this rank's boxes. Buffers that the family does not store start as in a new model."""
+        held = held_tensors(model)
+        unstored = {e.name for e in held if any(box.name not in self.places for box in e.declared.boxes)}
+        if any(entry.name in unstored and entry.sharding.init is None for entry in held):
+            initialize(model, seed=seed, device=device)  # Only `reset_parameters` can set such a buffer.
+            held = held_tensors(model)
+        materialize(held, device)
+        for entry in held:
+            if entry.name in unstored:
+                fill(entry.local, entry.sharding, seed)
+            else:
+                for box in entry.sharding.boxes:
+                    self._load(box, box.view(entry.local), seed)
+
+    def _load(self, box: Box, target: Tensor, seed: int) -> None:
+        if box.name not in _BY_TOKEN:
+            if target.numel():
+                target.copy_(self._read(box.name, box.slices))
+            return
+        rows = max(0, min(box.size[0], self.config.vocab_size - box.start[0]))
         index = (slice(box.start[0], box.start[0] + rows), *box.slices[1:])
         if rows and target.numel():
-            values = self._read(box.name, known, index)
+            values = self._read(box.name, index)
             target[:rows] = values
             if box.name == "embedding.weight" and self.config.tie_embeddings:
                 self._check_tie(values, index)
@@ -172,7 +179,7 @@ class _Files:
 
     def _check_tie(self, embedding: Tensor, index: tuple[slice, ...]) -> None:
         head = self.tensors[self.head]
-        if head is self.tensors[self.family.locate("embedding.weight").key]:
+        if head is self.tensors[self.embedding]:
             return
         if head.get_shape()[0] != self.config.vocab_size or not torch.equal(head[index], embedding):
             raise CheckpointError(
@@ -186,11 +193,9 @@ class _Files:
         chunks = (
             (slice(first, min(first + step, known)), *box.slices[1:]) for first in range(0, known, step)
         )
-        mean = sum(self._read(box.name, known, index).double().sum(0) for index in chunks) / known
+        mean = sum(self._read(box.name, index).double().sum(0) for index in chunks) / known
         spread = float(
-            self._read(box.name, known, (slice(0, min(step, known)), *box.slices[1:]))
-            .double()
-            .std(correction=0)
+            self._read(box.name, (slice(0, min(step, known)), *box.slices[1:])).double().std(correction=0)
         )
         noise = torch.empty(target.shape, dtype=torch.float64, device="cpu")
         added = Box(box.shape, (box.start[0] + skipped, *box.start[1:]), tuple(target.shape))

@@ -26,7 +26,8 @@ from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunks, writing
 from parallel_core.errors import CheckpointError, ConfigError, require_choice, require_positive
-from parallel_core.models.huggingface.writers import carried_over, write_config
+from parallel_core.models.families._configs import carried_over, write_config
+from parallel_core.models.families._tensors import TensorTable
 from parallel_core.models.staged import unwrap
 
 _INDEX = "model.safetensors.index.json"
@@ -41,21 +42,22 @@ class _Export:
         require_choice("dtype", dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
         self.model, self.world, self._device = core, core.mesh.world, core._device()
         self._gatherer = Gatherer(core, self.world, self._device)
-        self.config, self._family, self.left_out = write_config(
-            core.config, self._gatherer.tensors, model_type
-        )
+        logical = self._gatherer.tensors
+        self.config, family, self.left_out = write_config(core.config, logical, model_type)
+        shapes = {name: logical[name].shape for name in sorted(logical, key=_natural_order)}
+        self._places, stored_shapes = TensorTable(family, core.config).lay_out(shapes)
         self._names: dict[str, list[str]] = defaultdict(list)
-        for name in sorted(self._gatherer.tensors, key=_in_order):
-            self._names[self._family.locate(name).key].append(name)
-        for twin, key in self._family.twins.items():
-            # transformers ties the two names of an output bias only in a model whose embeddings are tied.
-            if twin.endswith(".bias") and key in self._names and not core.config.tie_embeddings:
-                self._names[twin] = self._names[key]
         self.tensors = {}
-        for key, (name, *_) in self._names.items():
-            (own, (rows, *rest)), stored = self._gatherer.tensors[name], self._family.locate(name)
-            shape = (rows * stored.parts, *rest)[:: -1 if stored.transposed else 1]
-            self.tensors[key] = TensorInfo(dtype or own, shape)
+        for name, place in self._places.items():
+            own = logical[name].dtype
+            self._names[place.key].append(name)
+            self.tensors[place.key] = TensorInfo(
+                dtype if dtype and own.is_floating_point else own, stored_shapes[place.key]
+            )
+        for alias, key in family.aliases.items():
+            # transformers ties the two names of an output bias only in a model whose embeddings are tied.
+            if alias.endswith(".bias") and key in self._names and not core.config.tie_embeddings:
+                self._names[alias], self.tensors[alias] = self._names[key], self.tensors[key]
 
     def empty(self, key: str) -> Tensor:
         return torch.empty(self.tensors[key].shape, dtype=self.tensors[key].dtype, device=self._device)
@@ -64,14 +66,14 @@ class _Export:
         """Collective. The whole tensor of a key, on the rank `to`."""
         whole = self.empty(key) if self.world.rank == to else None
         for name in self._names[key]:
-            stored, place = self._family.locate(name), None
-            if whole is not None:
-                place = (whole.t() if stored.transposed else whole).chunk(stored.parts)[stored.part]
-            self._gatherer.gather(name, to, place)
+            index = tuple(slice(0, size) for size in self._gatherer.tensors[name].shape)
+            self._gatherer.gather(
+                name, to, None if whole is None else self._places[name].select(whole, index)
+            )
         return whole
 
 
-def _in_order(name: str) -> list[Any]:
+def _natural_order(name: str) -> list[Any]:
     return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 

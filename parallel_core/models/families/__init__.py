@@ -1,0 +1,9 @@
+"""Hugging Face architectures. Each file with no leading underscore registers one, and is imported from here."""
+
+from parallel_core.models.families._family import ConfigKey, Converter, Family, Stored
+from parallel_core.models.families._registry import get_family, register_built_in, register_family
+from parallel_core.models.families._settings import Settings
+
+__all__ = ["ConfigKey", "Converter", "Family", "Settings", "Stored", "get_family", "register_family"]
+
+register_built_in()

@@ -1,0 +1,59 @@
+"""Qwen3-MoE: a Qwen3 with experts on all or some layers."""
+
+from typing import Any
+
+from parallel_core.errors import ConfigError
+from parallel_core.models.config import DecoderConfig
+from parallel_core.models.families import ConfigKey, Converter, Settings, get_family, register_family
+from parallel_core.models.mixture import MoEConfig
+
+_MAX_LAYERS = 10_000
+
+
+def _read_experts(settings: Settings) -> MoEConfig | None:
+    layers, step = settings.need("num_hidden_layers"), settings.get("decoder_sparse_step", 1)
+    if layers > _MAX_LAYERS or step < 1:
+        raise ConfigError(
+            f"The config has num_hidden_layers={layers} and decoder_sparse_step={step}. The first must be at "
+            f"most {_MAX_LAYERS:,}, and the second at least 1."
+        )
+    sparse = set(range(step - 1, layers, step)) - set(settings.get("mlp_only_layers", []))
+    top_k = settings.get("num_experts_per_tok", 8)
+    experts = MoEConfig(
+        num_experts=settings.get("num_local_experts", settings.get("num_experts", 128)),
+        top_k=top_k,
+        ffn_hidden=settings.get("moe_intermediate_size", 768),
+        layer_ids=tuple(sparse) if 0 < len(sparse) < layers else None,
+        renormalize=settings.get("norm_topk_prob", False),
+        # At an even load transformers' loss is top_k for the whole model, and ours is 1 for each layer.
+        balance_loss=settings.get("router_aux_loss_coef", 0.001) * top_k / max(len(sparse), 1),
+    )
+    return experts if sparse else None
+
+
+def _write_experts(config: DecoderConfig) -> dict[str, Any]:
+    if (moe := config.moe) is None:
+        raise ConfigError("moe=None")
+    sparse = moe.layer_ids or range(config.layers)
+    return {
+        "num_experts": moe.num_experts,
+        "num_experts_per_tok": moe.top_k,
+        "moe_intermediate_size": moe.ffn_hidden or config.ffn_hidden,
+        "mlp_only_layers": [index for index in range(config.layers) if index not in sparse],
+        "norm_topk_prob": moe.renormalize,
+        "router_aux_loss_coef": moe.balance_loss * len(sparse) / moe.top_k,
+    }
+
+
+QWEN3_MOE = get_family("qwen3").derive(
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    fields={"head_dim": ConfigKey("head_dim", None), "moe": Converter(_read_experts, _write_experts)},
+    tensors={
+        "layers.{}.mlp.router.weight": "model.layers.{}.mlp.gate.weight",
+        "layers.{}.mlp.experts.{}.gate": "model.layers.{}.mlp.experts.{}.gate_proj",
+        "layers.{}.mlp.experts.{}.up": "model.layers.{}.mlp.experts.{}.up_proj",
+        "layers.{}.mlp.experts.{}.down": "model.layers.{}.mlp.experts.{}.down_proj",
+    },
+)
+register_family(QWEN3_MOE)
