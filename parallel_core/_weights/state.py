@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.dtensors import is_dtensor, local_part
+from parallel_core._weights.gathering import Gatherer, Part, parts_of, require_values
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, spread_groups
-from parallel_core._weights.sharding import Box
-from parallel_core.comm.collectives import all_reduce, broadcast
+from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
-from parallel_core.comm.pending import as_bytes
-from parallel_core.comm.values import gather_bytes, gather_values
-from parallel_core.errors import CheckpointError, LayoutError
+from parallel_core.comm.values import gather_values
+from parallel_core.errors import CheckpointError
 
-
-class _Piece(NamedTuple):
-    box: Box
-    values: Tensor
+_CPU = torch.device("cpu")
 
 
 def full_state_dict(module: nn.Module) -> dict[str, Tensor]:
@@ -81,8 +77,7 @@ def load_full_state_dict(module: nn.Module, tensors: Mapping[str, Tensor]) -> No
     ]
     if problems:
         raise CheckpointError(f"The tensors do not fit the module: {summarize(problems)}.")
-    for entry in held:
-        _require_values(entry)
+    require_values(held)
     for entry in held:
         for box in entry.sharding.boxes:
             box.view(entry.local).copy_(tensors[box.name].detach()[box.slices])
@@ -93,71 +88,23 @@ def summarize(problems: Sequence[str], most: int = 8) -> str:
     return "; ".join(problems[:most]) + more
 
 
-def _require_values(entry: ShardedTensorInfo) -> None:
-    if entry.tensor.is_meta:
-        raise CheckpointError(
-            f"{entry.name} is on the meta device. Call pc.initialize(module, seed=...) first."
-        )
-
-
 def _gather_module(
     module: nn.Module, held: list[ShardedTensorInfo], read: Callable[[ShardedTensorInfo], Tensor]
 ) -> dict[str, Tensor]:
+    require_values(held)
     whole: dict[str, Tensor] = {}
-    for entry in held:
-        _require_values(entry)
-        whole.update(gather_logical(entry, read(entry)))
-    for group in spread_groups(module):
-        whole = dict(_share_layers(whole, group))
+    for groups, entries in itertools.groupby(held, lambda entry: entry.sharding.split_over):
+        whole |= _gather_all([part for entry in entries for part in parts_of(entry, read(entry))], groups)
+    if stages := spread_groups(module):
+        whole = _gather_all(
+            [Part(name, tuple(t.shape), (0,) * t.ndim, t) for name, t in whole.items()], stages
+        )
     return whole
 
 
-def gather_logical(entry: ShardedTensorInfo, local: Tensor) -> dict[str, Tensor]:
-    """Collective over the record's groups. The whole logical tensors of which `local` holds boxes."""
-    pieces = [_Piece(box, box.view(local).cpu()) for box in entry.sharding.boxes]
-    for group in entry.sharding.split_over:
-        pieces = _gather_pieces(pieces, local.dtype, group)
-    whole: dict[str, Tensor] = {}
-    filled: dict[str, dict[Any, int]] = {}
-    for box, values in pieces:
-        if box.name not in whole:
-            whole[box.name], filled[box.name] = values.new_empty(box.shape), {}
-        whole[box.name][box.slices] = values
-        filled[box.name][box.start, box.size] = values.numel()
-    for name, tensor in whole.items():
-        if sum(filled[name].values()) != tensor.numel():
-            raise LayoutError(
-                f"The ranks' boxes of {name} hold {sum(filled[name].values())} of its {tensor.numel()} "
-                "elements. Check its Sharding, and that split_over names every group that splits it."
-            )
+def _gather_all(parts: list[Part], groups: Sequence[Group]) -> dict[str, Tensor]:
+    gatherer, whole = Gatherer(parts, groups, _CPU), {}
+    for name, shape in gatherer.shapes.items():
+        whole[name] = torch.empty(shape, dtype=gatherer.dtypes[name], device=_CPU)
+        gatherer.gather(name, whole[name])
     return whole
-
-
-def _gather_pieces(pieces: list[_Piece], dtype: torch.dtype, group: Group) -> list[_Piece]:
-    if group.size == 1:
-        return pieces
-    layouts = gather_values([[box.name, box.shape, box.start, box.size] for box, _ in pieces], group)
-    data = [as_bytes(values.contiguous()) for _, values in pieces]
-    gathered = []
-    blobs = gather_bytes(torch.cat([torch.empty(0, dtype=torch.uint8, device="cpu"), *data]), group)
-    for layout, blob in zip(layouts, blobs, strict=True):
-        offset = 0
-        for name, shape, start, size in layout:
-            values = torch.empty(size, dtype=dtype, device="cpu")
-            as_bytes(values).copy_(blob[offset : offset + values.nbytes])
-            offset += values.nbytes
-            gathered.append(_Piece(Box(tuple(shape), tuple(start), tuple(size), name=name), values))
-    return gathered
-
-
-def _share_layers(mine: dict[str, Tensor], group: Group) -> Iterator[tuple[str, Tensor]]:
-    """Each rank's tensors in turn. A name that several ranks hold comes from the first."""
-    index = [[name, tensor.shape, str(tensor.dtype).removeprefix("torch.")] for name, tensor in mine.items()]
-    seen = set()
-    for source, theirs in enumerate(gather_values(index, group)):
-        for name, shape, dtype in theirs:
-            if name not in seen:
-                seen.add(name)
-                own = source == group.rank
-                tensor = mine[name] if own else torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-                yield name, broadcast(tensor, group, source=source).wait()

@@ -6,39 +6,30 @@ folder is the checkpoint that it was before. Nothing here removes a file whose n
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from parallel_core import _storage as storage
 from parallel_core.dist_checkpointing.manifest import (
     MANIFEST,
     MAX_TIME,
     ForeignManifestError,
     Manifest,
     NewerManifestError,
+    ShardFile,
     open_regular,
     read_manifest,
 )
 from parallel_core.dist_checkpointing.shard_reader import Shards, open_shard
-from parallel_core.dist_checkpointing.shard_writer import writing
-from parallel_core.errors import CheckpointError, ConfigError
+from parallel_core.errors import CheckpointError
 
 _OURS = re.compile(r"rank-\d{5,}\.[0-9a-f]{16}\.safetensors|manifest\.[0-9a-f]{16}\.partial")
 _SAVED_AT = re.compile(rb'"saved_at": (\d{1,16}),')
-_PATIENCE = 2.0  # Seconds for a network file system to show one machine what another has made.
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ConfigError(f"The path must be a string or a Path that names a folder, but is {path!r:.80}.")
-    if re.match(r"\w+://", os.fspath(path)):
-        raise ConfigError(f"{path} is a URL. Checkpoints need a mounted file system that all ranks see.")
-    return Path(os.path.abspath(Path(path).expanduser()))
 
 
 def shard_name(rank: int, identity: str) -> str:
@@ -49,29 +40,10 @@ def _draft(folder: Path, identity: str) -> Path:
     return folder / f"manifest.{identity}.partial"
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems have no such call.
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def make_folder(folder: Path) -> list[Path]:
-    """Make a folder and its parents. Returns the folders to sync before that is durable."""
-    with writing(folder):
-        new = [path for path in (folder, *folder.parents) if not path.exists()]
-        folder.mkdir(parents=True, exist_ok=True)
-    return [path.parent for path in new]
-
-
 def begin(folder: Path, identity: str) -> list[Path]:
-    """On rank 0: make the folder, clear what failed saves left in it, and leave a sign for the other ranks."""
-    parents = make_folder(folder)
-    with writing(folder):
+    """On rank 0: make the folder, clear what failed saves left, and create the draft that other ranks look for."""
+    parents = storage.make_folder(folder)
+    with storage.writing(folder):
         try:
             _sweep(folder)
         except CheckpointError as error:
@@ -81,21 +53,8 @@ def begin(folder: Path, identity: str) -> list[Path]:
     return parents
 
 
-def appears(path: Path) -> bool:
-    deadline = time.monotonic() + _PATIENCE
-    while not path.exists():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
-        for folder in path.parents:
-            with suppress(OSError):
-                os.listdir(folder)  # NFS remembers that a name was absent, until its folder is read again.
-                break
-    return True
-
-
 def require_shared(folder: Path, identity: str) -> None:
-    if not appears(_draft(folder, identity)):
+    if not storage.appears(_draft(folder, identity)):
         raise CheckpointError(
             f"{folder} is not the folder that rank 0 is saving to. Give every rank the same path, on a file "
             "system that they share."
@@ -112,22 +71,14 @@ def next_time(folder: Path) -> int:
 def commit(folder: Path, manifest: Manifest, parents: list[Path]) -> None:
     """On rank 0, once every shard is durable: make the folder this checkpoint. `begin` gave `parents`."""
     for file in manifest.files:
-        appears(folder / file.name)
+        storage.appears(folder / file.name)
         with open_shard(folder, file):
             pass
     draft = _draft(folder, manifest.id)
-    with writing(folder / MANIFEST):
+    with storage.writing(folder / MANIFEST):
         # If a rival save has swept the draft away, the shards may go next. So it is not made again.
-        with open(draft, "r+b") as stream:
-            stream.write(manifest.dump())
-            stream.flush()
-            os.fsync(stream.fileno())
-        for changed in (folder, *parents):
-            sync_folder(changed)
-        os.replace(draft, folder / MANIFEST)
-        sync_folder(folder)
-    with suppress(OSError):
-        _remove_ours(folder, {file.name for file in manifest.files})
+        storage.write(draft, manifest.dump(), create=False)
+        storage.publish(folder, {MANIFEST: draft.name}, _ours_except(manifest.files), parents)
 
 
 def abandon(folder: Path) -> None:
@@ -138,7 +89,7 @@ def abandon(folder: Path) -> None:
 
 def _sweep(folder: Path) -> None:
     files = read_manifest(folder).files if os.path.lexists(folder / MANIFEST) else []
-    _remove_ours(folder, {file.name for file in files})
+    storage.remove(folder, _ours_except(files))
 
 
 def _has_ours(folder: Path) -> bool:
@@ -147,10 +98,10 @@ def _has_ours(folder: Path) -> bool:
     return False
 
 
-def _remove_ours(folder: Path, spare: set[str]) -> None:
-    for name in sorted(os.listdir(folder)):  # Drafts first.
-        if _OURS.fullmatch(name) and name not in spare:
-            (folder / name).unlink(missing_ok=True)
+def _ours_except(files: Iterable[ShardFile]) -> Callable[[str], bool]:
+    """Drafts sort before shards, so a save that is being swept away loses its draft first, and can't commit."""
+    spared = {file.name for file in files}
+    return lambda name: name not in spared and bool(_OURS.fullmatch(name))
 
 
 def _series(folder: Path) -> list[Path]:
@@ -183,10 +134,10 @@ def prune(folder: Path, keep: int) -> None:
                     kept += 1
                     continue
                 os.unlink(other / MANIFEST)
-                sync_folder(other)
+                storage.sync_folder(other)
             elif not _has_ours(other):
                 continue
-            _remove_ours(other, set())
+            storage.remove(other, _OURS.fullmatch)
             if not os.listdir(other):
                 other.rmdir()
         except CheckpointError:
@@ -223,12 +174,12 @@ def list_checkpoints(root: str | os.PathLike[str]) -> list[Path]:
     Complete means that the manifest is valid and that every file has its size; `Checkpoint.verify` checks
     the contents. Unfinished saves are left out, and damaged ones with a warning. One in a newer format raises.
     """
-    return list(_newest_first(as_path(root)))[::-1]
+    return list(_newest_first(storage.as_path(root)))[::-1]
 
 
 def latest(root: str | os.PathLike[str]) -> Path | None:
     """The last of `list_checkpoints(root)`, or `None` if there is none or `root` does not exist."""
-    return next(_newest_first(as_path(root)), None)
+    return next(_newest_first(storage.as_path(root)), None)
 
 
 def open_checkpoint(folder: Path, *, checksums: bool = True, first: int = 0, step: int = 1) -> Shards:

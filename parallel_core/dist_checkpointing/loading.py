@@ -11,13 +11,14 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from parallel_core._storage import as_path
 from parallel_core._weights.state import summarize
+from parallel_core.comm.coordinator import announce, to_root
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
-from parallel_core.dist_checkpointing.coordinator import announce, to_root
 from parallel_core.dist_checkpointing.document import OtherWorldError, Restoration, well_formed
 from parallel_core.dist_checkpointing.entries import get_state, kind_of, set_state, survey
-from parallel_core.dist_checkpointing.folders import as_path, open_checkpoint
+from parallel_core.dist_checkpointing.folders import open_checkpoint
 from parallel_core.dist_checkpointing.modules import Options, restore_module
 from parallel_core.dist_checkpointing.optimizer_loading import OptimizerLoad, realign
 from parallel_core.dist_checkpointing.per_rank import RandomState

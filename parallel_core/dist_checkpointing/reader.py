@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from parallel_core._geometry.regions import Region
+from parallel_core._storage import as_path
 from parallel_core.dist_checkpointing.document import Restoration
-from parallel_core.dist_checkpointing.folders import as_path, open_checkpoint
+from parallel_core.dist_checkpointing.folders import open_checkpoint
 from parallel_core.dist_checkpointing.manifest import Piece, TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_reader import Request

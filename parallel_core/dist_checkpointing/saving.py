@@ -14,12 +14,13 @@ from typing import Any
 from torch import Tensor
 
 from parallel_core._geometry.regions import Region
+from parallel_core._storage import as_path
+from parallel_core.comm.coordinator import ask_root, to_root
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing import folders
 from parallel_core.dist_checkpointing.contents import DOCUMENT, Contents, merge_notes
-from parallel_core.dist_checkpointing.coordinator import ask_root, to_root
 from parallel_core.dist_checkpointing.entries import describe
 from parallel_core.dist_checkpointing.manifest import Index, Manifest, Piece, ShardFile
 from parallel_core.dist_checkpointing.planning import plan
@@ -135,14 +136,14 @@ def agree(
     saved_at = 0
 
     def survey() -> Contents:
-        folders.as_path(path)
+        as_path(path)
         if keep is not None:
             require_positive(keep=keep)
         return describe(state, world.rank, trainable_only=trainable_only)
 
     def begin() -> str:
         nonlocal saved_at
-        folder, identity = folders.as_path(path), secrets.token_hex(8)
+        folder, identity = as_path(path), secrets.token_hex(8)
         parents.extend(folders.begin(folder, identity))
         # Not at the commit: a background save may be overtaken by a later one.
         saved_at = folders.next_time(folder)
@@ -151,7 +152,7 @@ def agree(
     division = Division(survey, world, begin)
     keyed = {piece_key(name, region): view for name, region, view in division.pieces}
     job = Save(
-        folders.as_path(path),
+        as_path(path),
         division.begun,
         world.rank,
         keyed,

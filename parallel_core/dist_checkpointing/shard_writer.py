@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from parallel_core._geometry.regions import Region, slabs, strides_of
+from parallel_core._storage import writing
 from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, ShardFile, TensorInfo
 from parallel_core.errors import CheckpointError
 
@@ -49,15 +50,6 @@ def byte_chunks(tensor: Tensor) -> Iterator[memoryview]:
 
 def piece_key(name: str, region: Region) -> str:
     return f"{name}@{','.join(map(str, region.start))}"
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn the system's errors, such as a full disk, into ours."""
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"{path} could not be written: {error.strerror or error}.") from error
 
 
 class TensorFile:

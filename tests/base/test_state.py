@@ -79,3 +79,23 @@ def test_the_whole_state_is_a_copy():
 def test_a_meta_module_has_no_state():
     with pytest.raises(pc.CheckpointError, match=r"pc\.initialize"):
         pc.full_state_dict(nn.Linear(2, 2, device="meta"))
+
+
+class Declared(nn.Module):
+    def __init__(self, record):
+        super().__init__()
+        self.weight, self.record = nn.Parameter(torch.ones(record.local_shape)), record
+
+    def shardings(self):
+        return {"weight": self.record}
+
+
+@pytest.mark.world(2)
+def test_boxes_that_do_not_make_one_whole_tensor_raise_on_all_ranks(mesh):
+    rank = mesh.tp.rank
+    for box, message in [
+        (pc.Box((4,), (rank,), (2,)), "exactly once: some of its boxes overlap"),
+        (pc.Box((4 + rank,), (2 * rank,), (2,)), r"\(4,\).* on one rank and .*\(5,\)"),
+    ]:
+        with pytest.raises(pc.LayoutError, match=message):
+            pc.full_state_dict(Declared(pc.Sharding((box,), split_over=(mesh.tp,))))

@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 import parallel_core as pc
-from parallel_core import comm
+from parallel_core import _storage, comm
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core.comm.values import gather_values
-from parallel_core.dist_checkpointing import folders
 from tests.dist_checkpointing.runs import assert_same, start
 
 
@@ -115,7 +114,7 @@ def test_everything_is_durable_before_the_rename_and_the_rename_after(tmp_path, 
 
 @pytest.mark.world(2)
 def test_a_folder_that_not_all_ranks_see_raises_on_all(mesh, shared_path, monkeypatch):
-    monkeypatch.setattr(folders, "_PATIENCE", 0.1)
+    monkeypatch.setattr(_storage, "_PATIENCE", 0.1)
     own = shared_path / f"disk-{mesh.world.rank}" / "step"
     with pytest.raises(pc.CheckpointError, match="disk-1/step is not the folder that rank 0"):
         ckpt.save(own, {"step": 1}, mesh=mesh)

@@ -166,3 +166,21 @@ def test_a_rank_that_cannot_write_makes_all_raise_and_the_old_weights_stay(mesh,
     with pytest.raises(pc.CheckpointError, match="No space left"):
         models.save_pretrained(model, shared_path, max_file_bytes=9000)
     assert sorted(os.listdir(shared_path)) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize("step", range(4))
+def test_an_interrupted_replacement_leaves_no_mix_that_loads(tmp_path, monkeypatch, step):
+    renames, rename = iter(range(step)), os.replace
+
+    def interrupted(*paths):
+        if next(renames, None) is None:
+            raise KeyboardInterrupt
+        rename(*paths)
+
+    models.save_pretrained(models.build(LLAMA), tmp_path, max_file_bytes=9000)
+    assert len(os.listdir(tmp_path)) >= 4
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        models.save_pretrained(models.build(LLAMA, seed=1), tmp_path, max_file_bytes=9000)
+    with pytest.raises(pc.CheckpointError, match=r"has no config\.json"):
+        models.from_pretrained(tmp_path)

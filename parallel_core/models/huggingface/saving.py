@@ -17,14 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel_core.comm.collectives import broadcast
+from parallel_core import _storage as storage
+from parallel_core._weights.gathering import Gatherer, parts_of, require_values
+from parallel_core._weights.logical import held_tensors
+from parallel_core.comm.coordinator import announce
 from parallel_core.comm.values import fail_together
-from parallel_core.dist_checkpointing import folders
-from parallel_core.dist_checkpointing.coordinator import announce
-from parallel_core.dist_checkpointing.gathering import Gatherer
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
-from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunks, writing
+from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunks
 from parallel_core.errors import CheckpointError, ConfigError, require_choice, require_positive
 from parallel_core.models.families._configs import carried_over, write_config
 from parallel_core.models.families._tensors import TensorTable
@@ -41,15 +41,18 @@ class _Export:
         core: Any = unwrap(model, whole=True)
         require_choice("dtype", dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
         self.model, self.world, self._device = core, core.mesh.world, core._device()
-        self._gatherer = Gatherer(core, self.world, self._device)
-        logical = self._gatherer.tensors
-        self.config, family, self.left_out = write_config(core.config, logical, model_type)
-        shapes = {name: logical[name].shape for name in sorted(logical, key=_natural_order)}
+        with fail_together(self.world):
+            held = [entry for entry in held_tensors(core) if entry.persistent]
+            require_values(held)
+        parts = [part for entry in held for part in parts_of(entry, entry.local)]
+        self._gatherer = Gatherer(parts, [self.world], self._device)
+        shapes = dict(sorted(self._gatherer.shapes.items(), key=lambda item: _natural_order(item[0])))
+        self.config, family, self.left_out = write_config(core.config, shapes, model_type)
         self._places, stored_shapes = TensorTable(family, core.config).lay_out(shapes)
         self._names: dict[str, list[str]] = defaultdict(list)
         self.tensors = {}
         for name, place in self._places.items():
-            own = logical[name].dtype
+            own = self._gatherer.dtypes[name]
             self._names[place.key].append(name)
             self.tensors[place.key] = TensorInfo(
                 dtype if dtype and own.is_floating_point else own, stored_shapes[place.key]
@@ -59,16 +62,16 @@ class _Export:
             if alias.endswith(".bias") and key in self._names and not core.config.tie_embeddings:
                 self._names[alias], self.tensors[alias] = self._names[key], self.tensors[key]
 
-    def empty(self, key: str) -> Tensor:
-        return torch.empty(self.tensors[key].shape, dtype=self.tensors[key].dtype, device=self._device)
-
-    def tensor(self, key: str, to: int) -> Tensor | None:
-        """Collective. The whole tensor of a key, on the rank `to`."""
-        whole = self.empty(key) if self.world.rank == to else None
+    def tensor(self, key: str, to: int | None) -> Tensor | None:
+        """Collective. The whole tensor of a key, on the rank `to`, or with `None` on all."""
+        dtype, shape = self.tensors[key]
+        whole = (
+            torch.empty(shape, dtype=dtype, device=self._device) if to in (None, self.world.rank) else None
+        )
         for name in self._names[key]:
-            index = tuple(slice(0, size) for size in self._gatherer.tensors[name].shape)
+            index = tuple(slice(0, size) for size in self._gatherer.shapes[name])
             self._gatherer.gather(
-                name, to, None if whole is None else self._places[name].select(whole, index)
+                name, None if whole is None else self._places[name].select(whole, index), to=to
             )
         return whole
 
@@ -98,17 +101,8 @@ def pretrained_weights(
     export = _Export(model, dtype, model_type)
     if rank is not None and rank not in export.world.ranks:
         raise ConfigError(f"rank={rank!r} is none of the model's {export.world.size} ranks.")
-    to = 0 if rank is None else export.world.ranks.index(rank)
-
-    def weights() -> Iterator[tuple[str, Tensor]]:
-        for key in export.tensors:
-            whole = export.tensor(key, to)
-            if rank is None:
-                whole = broadcast(export.empty(key) if whole is None else whole, export.world).wait()
-            if whole is not None:
-                yield key, whole
-
-    return weights()
+    to = None if rank is None else export.world.ranks.index(rank)
+    return ((key, whole) for key in export.tensors if (whole := export.tensor(key, to)) is not None)
 
 
 def save_pretrained(
@@ -147,21 +141,20 @@ def save_pretrained(
     sizes = {key: math.prod(shape) * kind.itemsize for key, (kind, shape) in export.tensors.items()}
     files = _pack(sizes, max_file_bytes)
     with fail_together(world):
-        path = folders.as_path(folder)
-        parents = folders.make_folder(path)
+        path = storage.as_path(folder)
+        with storage.writing(path):
+            for parent in storage.make_folder(path):
+                storage.sync_folder(parent)
     advance = Progress(f"Saving {path}", sum(sizes.values()), progress, world.rank)
     try:
         for number, (name, keys) in enumerate(files.items()):
             _write(export, path / (name + suffix), keys, number % world.size, advance)
-        with fail_together(world), writing(path):
+        with fail_together(world), storage.writing(path):
             if world.rank == 0:
-                _publish(path, files, suffix, _json_files(export, files, sum(sizes.values())))
-            for parent in parents:
-                folders.sync_folder(parent)
+                _finish(path, files, suffix, _json_files(export, files, sum(sizes.values())))
     except BaseException:
         with suppress(OSError):
-            for draft in path.glob(f"*{suffix}"):
-                draft.unlink(missing_ok=True)
+            storage.remove(path, lambda name: name.endswith(suffix))
         raise
 
 
@@ -226,23 +219,17 @@ def _json_files(export: _Export, files: dict[str, list[str]], total: int) -> dic
     return written
 
 
-def _publish(folder: Path, files: dict[str, list[str]], suffix: str, texts: dict[str, Any]) -> None:
-    """The config goes first and comes back last, so no reader takes a mix of old and new files for a model."""
+def _finish(folder: Path, files: dict[str, list[str]], suffix: str, texts: dict[str, Any]) -> None:
+    """On rank 0, once the weights are written: add the JSON files, and publish all with the config as the marker."""
     for name in files:
-        if not folders.appears(folder / (name + suffix)):
+        if not storage.appears(folder / (name + suffix)):
             raise CheckpointError(
                 f"Rank 0 does not see the {name} that another rank wrote to {folder}. Give every rank the same "
                 "path, on a file system that they share."
             )
     for name, values in texts.items():
-        with open(folder / (name + suffix), "w", encoding="utf-8") as stream:
-            stream.write(json.dumps(values, indent=2, sort_keys=True) + "\n")
-            stream.flush()
-            os.fsync(stream.fileno())
-    (folder / "config.json").unlink(missing_ok=True)
-    for name in os.listdir(folder):
-        if _WEIGHT_FILES.fullmatch(name) and not name.endswith(suffix):
-            os.unlink(folder / name)
-    for name in sorted([*files, *texts], key="config.json".__eq__):
-        os.replace(folder / (name + suffix), folder / name)
-    folders.sync_folder(folder)
+        storage.write(
+            folder / (name + suffix), (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
+        )
+    drafts = {name: name + suffix for name in sorted([*files, *texts], key="config.json".__eq__)}
+    storage.publish(folder, drafts, lambda name: _WEIGHT_FILES.fullmatch(name) and not name.endswith(suffix))
