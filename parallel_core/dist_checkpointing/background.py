@@ -24,13 +24,13 @@ from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.manifest import ShardFile
 from parallel_core.dist_checkpointing.progress import Report
-from parallel_core.dist_checkpointing.saving import Save, agree
+from parallel_core.dist_checkpointing.saving import SaveJob, prepare_save
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_kernels.hardware import capabilities
 
 _ALIGNMENT = 64
-_HEAD_START = 0.01  # Seconds. On few cores, a busy thread would hold up ranks that are still in save().
-_LONGEST_NAP = 0.05  # Seconds between looks at the store.
+_START_DELAY = 0.01  # Seconds. On few cores, a busy thread would hold up ranks that are still in save().
+_MAX_POLL_INTERVAL = 0.05  # Seconds between looks at the store.
 
 
 class AsyncSaver:
@@ -49,7 +49,7 @@ class AsyncSaver:
             raise ConfigError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
         self._world, self._timeout = check_mesh(mesh).world, timeout
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._flight: _Flight | None = None
+        self._running: _BackgroundSave | None = None
 
     def save(
         self,
@@ -65,7 +65,7 @@ class AsyncSaver:
         `progress` is called on the background thread.
         """
         self.wait()
-        job = agree(
+        job = prepare_save(
             path,
             state,
             self._world,
@@ -74,13 +74,13 @@ class AsyncSaver:
             progress=progress,
             stage=self._stage,
         )
-        self._flight = _Flight(job, self._world, self._timeout)
+        self._running = _BackgroundSave(job, self._world, self._timeout)
 
     def wait(self) -> None:
         """Collective. Return once the last save is committed, or raise its error."""
-        flight, self._flight = self._flight, None
-        if flight is not None:
-            flight.land()
+        running, self._running = self._running, None
+        if running is not None:
+            running.wait()
 
     def __enter__(self) -> AsyncSaver:
         return self
@@ -108,10 +108,10 @@ class AsyncSaver:
         return staged
 
 
-class _Flight:
+class _BackgroundSave:
     """One save on its thread. That is no daemon, so a process that ends finishes its checkpoint first."""
 
-    def __init__(self, job: Save, world: Group, timeout: float) -> None:
+    def __init__(self, job: SaveJob, world: Group, timeout: float) -> None:
         self._job, self._world, self._timeout = job, world, timeout
         self._store = (
             world.process_group.get_group_store() if world.process_group and world.size > 1 else None
@@ -126,7 +126,7 @@ class _Flight:
         return f"checkpoint/{self._job.identity}/{rank}"
 
     def _run(self) -> None:
-        time.sleep(_HEAD_START)
+        time.sleep(_START_DELAY)
         try:
             with self._job.guarded():
                 file = self._write()
@@ -165,15 +165,15 @@ class _Flight:
         files = [mine]
         if self._store is not None:
             keys = [self._key(rank) for rank in range(1, self._world.size)]
-            deadline, nap = time.monotonic() + self._timeout, 0.001
+            deadline, interval = time.monotonic() + self._timeout, 0.001
             while self._store.add(self._key("count"), 0) < len(keys):
-                if self._cancelled.wait(nap) or time.monotonic() > deadline:
+                if self._cancelled.wait(interval) or time.monotonic() > deadline:
                     late = [rank for rank, key in enumerate(keys, 1) if not self._store.check([key])]
                     raise CheckpointError(
                         f"{self._job.folder} was not saved: ranks {late[:16]} had not written their shares "
                         f"{self._timeout:g} s after rank 0. Look for an error there, or raise timeout=."
                     )
-                nap = min(2 * nap, _LONGEST_NAP)
+                interval = min(2 * interval, _MAX_POLL_INTERVAL)
             receipts = map(json.loads, self._store.multi_get(keys))
             files += [receipt and ShardFile(*receipt) for receipt in receipts]
             for key in (*keys, self._key("count")):
@@ -184,7 +184,7 @@ class _Flight:
             )
         return [file for file in files if file is not None]
 
-    def land(self) -> None:
+    def wait(self) -> None:
         """Collective. A rank that died shows here as a failed collective, which ends the wait for its receipt."""
         try:
             with fail_together(self._world):

@@ -19,7 +19,7 @@ from parallel_core.dist_checkpointing.values import decode, own_name
 from parallel_core.errors import CheckpointError, ParallelCoreError
 
 
-class OtherWorldError(CheckpointError):
+class WorldSizeError(CheckpointError):
     """Values that differed between ranks are asked for on another number of ranks."""
 
 
@@ -48,7 +48,7 @@ def read_json(source: Source, name: str) -> Any:
         return json.loads(bytes(memory_of(data)))
 
 
-class Restoration:
+class LoadPlan:
     """What one rank will do to load. Making it changes nothing, so faults are found while the state is intact.
 
     Attributes:
@@ -130,7 +130,7 @@ class Restoration:
                 raise ValueError(f"{path} is named twice")
             seen.add(path)
             if self.saved_ranks != self.ranks and path not in self._alike:
-                raise OtherWorldError(
+                raise WorldSizeError(
                     f"{path} differs between the {self.saved_ranks} ranks that saved it, and there are {self.ranks}"
                 )
             return read_json(self.source, own_name(path, self.rank if self.saved_ranks == self.ranks else 0))

@@ -12,7 +12,7 @@ from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
 from parallel_core._weights.optimizer_state import ShardedOptimizer
 from parallel_core.dist_checkpointing.contents import Contents
 from parallel_core.dist_checkpointing.modules import describe_module
-from parallel_core.dist_checkpointing.optimizers import Owned, describe_optimizer
+from parallel_core.dist_checkpointing.optimizers import OwnedParameter, describe_optimizer
 from parallel_core.dist_checkpointing.per_rank import PerRank
 from parallel_core.dist_checkpointing.values import Encoder
 from parallel_core.errors import ConfigError
@@ -41,7 +41,9 @@ def set_state(value: Any, state: Any) -> None:
     (value.set_state if isinstance(value, torch.Generator) else value.load_state_dict)(state)
 
 
-def survey(state: Mapping[str, Any]) -> tuple[dict[str, list[ShardedTensorInfo]], dict[int, Owned]]:
+def collect_tensors(
+    state: Mapping[str, Any],
+) -> tuple[dict[str, list[ShardedTensorInfo]], dict[int, OwnedParameter]]:
     """Check the state. Returns the tensors of each module, and the owner of each tensor by its `id`."""
     if not isinstance(state, Mapping):
         raise ConfigError(f"state is a {type(state).__name__}. Pass a dict, such as {{'model': model}}.")
@@ -57,13 +59,13 @@ def survey(state: Mapping[str, Any]) -> tuple[dict[str, list[ShardedTensorInfo]]
             )
     held = {key: held_tensors(value) for key, value in state.items() if kind_of(value) == "module"}
     # A tensor of two modules goes by the first key in sorted order, so that the order of the dict has no effect.
-    owners = {id(e.tensor): Owned(key, e) for key in sorted(held, reverse=True) for e in held[key]}
+    owners = {id(e.tensor): OwnedParameter(key, e) for key in sorted(held, reverse=True) for e in held[key]}
     return held, owners
 
 
 def describe(state: Mapping[str, Any], rank: int, *, trainable_only: bool = False) -> Contents:
     """What this rank has of the state. Nothing is copied, and nothing is sent."""
-    held, owners = survey(state)
+    held, owners = collect_tensors(state)
     contents = Contents(rank)
     for key, value in state.items():
         kind = kind_of(value)

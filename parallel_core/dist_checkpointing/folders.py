@@ -28,7 +28,7 @@ from parallel_core.dist_checkpointing.manifest import (
 from parallel_core.dist_checkpointing.shard_reader import Shards, open_shard
 from parallel_core.errors import CheckpointError
 
-_OURS = re.compile(r"rank-\d{5,}\.[0-9a-f]{16}\.safetensors|manifest\.[0-9a-f]{16}\.partial")
+_CHECKPOINT_FILE = re.compile(r"rank-\d{5,}\.[0-9a-f]{16}\.safetensors|manifest\.[0-9a-f]{16}\.partial")
 _SAVED_AT = re.compile(rb'"saved_at": (\d{1,16}),')
 
 
@@ -45,9 +45,9 @@ def begin(folder: Path, identity: str) -> list[Path]:
     parents = storage.make_folder(folder)
     with storage.writing(folder):
         try:
-            _sweep(folder)
+            _remove_leftovers(folder)
         except CheckpointError as error:
-            if isinstance(error, NewerManifestError) or not _has_ours(folder):
+            if isinstance(error, NewerManifestError) or not _has_checkpoint_files(folder):
                 raise CheckpointError(f"{error} It is not overwritten: save to another folder.") from error
         _draft(folder, identity).touch(exist_ok=False)
     return parents
@@ -78,30 +78,30 @@ def commit(folder: Path, manifest: Manifest, parents: list[Path]) -> None:
     with storage.writing(folder / MANIFEST):
         # If a rival save has swept the draft away, the shards may go next. So it is not made again.
         storage.write(draft, manifest.dump(), create=False)
-        storage.publish(folder, {MANIFEST: draft.name}, _ours_except(manifest.files), parents)
+        storage.publish(folder, {MANIFEST: draft.name}, _stale_except(manifest.files), parents)
 
 
 def abandon(folder: Path) -> None:
     """On rank 0, after a failure: give back the space. What the manifest names stays, whichever save's it is."""
     with suppress(OSError, CheckpointError):
-        _sweep(folder)
+        _remove_leftovers(folder)
 
 
-def _sweep(folder: Path) -> None:
+def _remove_leftovers(folder: Path) -> None:
     files = read_manifest(folder).files if os.path.lexists(folder / MANIFEST) else []
-    storage.remove(folder, _ours_except(files))
+    storage.remove(folder, _stale_except(files))
 
 
-def _has_ours(folder: Path) -> bool:
+def _has_checkpoint_files(folder: Path) -> bool:
     with suppress(OSError):
-        return any(map(_OURS.fullmatch, os.listdir(folder)))
+        return any(map(_CHECKPOINT_FILE.fullmatch, os.listdir(folder)))
     return False
 
 
-def _ours_except(files: Iterable[ShardFile]) -> Callable[[str], bool]:
+def _stale_except(files: Iterable[ShardFile]) -> Callable[[str], bool]:
     """Drafts sort before shards, so a save that is being swept away loses its draft first, and can't commit."""
     spared = {file.name for file in files}
-    return lambda name: name not in spared and bool(_OURS.fullmatch(name))
+    return lambda name: name not in spared and bool(_CHECKPOINT_FILE.fullmatch(name))
 
 
 def _series(folder: Path) -> list[Path]:
@@ -135,9 +135,9 @@ def prune(folder: Path, keep: int) -> None:
                     continue
                 os.unlink(other / MANIFEST)
                 storage.sync_folder(other)
-            elif not _has_ours(other):
+            elif not _has_checkpoint_files(other):
                 continue
-            storage.remove(other, _OURS.fullmatch)
+            storage.remove(other, _CHECKPOINT_FILE.fullmatch)
             if not os.listdir(other):
                 other.rmdir()
         except CheckpointError:
@@ -158,7 +158,7 @@ def _newest_first(root: Path, *, quiet: bool = False) -> Iterator[Path]:
         try:
             Shards(folder).check_sizes()
         except CheckpointError as error:
-            if isinstance(error, ForeignManifestError) and not _has_ours(folder):
+            if isinstance(error, ForeignManifestError) and not _has_checkpoint_files(folder):
                 continue
             if isinstance(error, NewerManifestError) and not quiet:
                 raise

@@ -16,11 +16,11 @@ from parallel_core._weights.state import summarize
 from parallel_core.comm.coordinator import announce, to_root
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
-from parallel_core.dist_checkpointing.document import OtherWorldError, Restoration, well_formed
-from parallel_core.dist_checkpointing.entries import get_state, kind_of, set_state, survey
+from parallel_core.dist_checkpointing.document import LoadPlan, WorldSizeError, well_formed
+from parallel_core.dist_checkpointing.entries import collect_tensors, get_state, kind_of, set_state
 from parallel_core.dist_checkpointing.folders import open_checkpoint
-from parallel_core.dist_checkpointing.modules import Options, restore_module
-from parallel_core.dist_checkpointing.optimizer_loading import OptimizerLoad, realign
+from parallel_core.dist_checkpointing.modules import LoadOptions, restore_module
+from parallel_core.dist_checkpointing.optimizer_loading import OptimizerLoad, realign_scheduler
 from parallel_core.dist_checkpointing.per_rank import RandomState
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_reader import Source
@@ -82,7 +82,7 @@ def load(
         source = open_checkpoint(
             as_path(path), checksums=checksums, first=mesh.world.rank, step=mesh.world.size
         )
-        options = Options(renamer(rename), mesh.device, modules_only, convert_dtype)
+        options = LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype)
     return restore(source, state, mesh, options, strict=strict, progress=progress)
 
 
@@ -107,23 +107,23 @@ def restore(
     source: Source,
     state: Mapping[str, Any],
     mesh: Mesh,
-    options: Options,
+    options: LoadOptions,
     *,
     strict: bool,
     progress: Report | None,
 ) -> Loaded:
     world = mesh.world
     with fail_together(world):
-        plan = Restoration(source, world.rank, world.size)
-        loaded, optimizers = _arrange(plan, state, options)
+        plan = LoadPlan(source, world.rank, world.size)
+        loaded, optimizers = _plan_load(plan, state, options)
     used = sum(1 << bit for bit, name in enumerate(plan.offered) if name in plan.used)
     choices = {key: optimizer.choices for key, optimizer in optimizers.items()}
     mine = [[source.identity, sorted(state)], plan.problems[:16], plan.missing, f"{used:x}", choices]
-    reports, verdict = to_root(json.dumps(mine), world), ""
+    reports, merged = to_root(json.dumps(mine), world), ""
     with fail_together(world):
         if world.rank == 0:
-            verdict = json.dumps(_judge(plan, reports, strict))
-    missing, unexpected, choices = json.loads(announce(verdict, world))
+            merged = json.dumps(_merge_reports(plan, reports, strict))
+    missing, unexpected, choices = json.loads(announce(merged, world))
     for key, optimizer in optimizers.items():
         if len(choices[key]) == len(optimizer.choices):
             pairs = zip(optimizer.choices, choices[key], strict=True)
@@ -131,15 +131,15 @@ def restore(
     with fail_together(world):
         source.check([(name, region) for name, region, _ in plan.requests])
     with fail_together(world):
-        _carry_out(plan, progress)
+        _execute(plan, progress)
     loaded.missing, loaded.unexpected = (*missing, *loaded.missing), tuple(unexpected)
     return loaded
 
 
-def _arrange(
-    plan: Restoration, state: Mapping[str, Any], options: Options
+def _plan_load(
+    plan: LoadPlan, state: Mapping[str, Any], options: LoadOptions
 ) -> tuple[Loaded, dict[str, OptimizerLoad]]:
-    held, owners = survey(state)
+    held, owners = collect_tensors(state)
     stored_keys = options.renamed(plan.entries)
     kinds = {key: kind_of(state[key]) for key in sorted(state)}
     kinds = {key: kind for key, kind in kinds.items() if kind == "module" or not options.modules_only}
@@ -159,16 +159,16 @@ def _arrange(
             names |= restore_module(plan, key, stored_keys[key], state[key], held[key], options)
         for key in (key for key, kind in found.items() if kind == "optimizer"):
             optimizers[key] = OptimizerLoad(plan, key, stored_keys[key], state[key])
-            optimizers[key].arrange(owners, names)
+            optimizers[key].add_to_plan(owners, names)
     for key, stored_key in () if options.modules_only else stored_keys.items():
         entry = plan.entries[stored_key]
         try:
             if found.get(key) == "object":
                 value = plan.decode(entry["value"], get_state(state[key]))
-                plan.finish += [partial(set_state, state[key], value), partial(realign, state[key])]
+                plan.finish += [partial(set_state, state[key], value), partial(realign_scheduler, state[key])]
             elif entry["kind"] == "value":
                 loaded[key] = _value(plan, key, entry["value"], state.get(key), options)
-        except OtherWorldError as error:
+        except WorldSizeError as error:
             if key in state and not isinstance(state[key], RandomState):
                 plan.missing.append(f"{key} ({error})")
             else:
@@ -178,7 +178,7 @@ def _arrange(
     return loaded, optimizers
 
 
-def _value(plan: Restoration, key: str, node: Any, given: Any, options: Options) -> Any:
+def _value(plan: LoadPlan, key: str, node: Any, given: Any, options: LoadOptions) -> Any:
     """A plain value. The tensors in `given`, which may be a module's `state_dict()`, are filled in place."""
     filled = set()
 
@@ -199,7 +199,7 @@ def _value(plan: Restoration, key: str, node: Any, given: Any, options: Options)
     return value
 
 
-def _judge(plan: Restoration, reports: Iterator[str], strict: bool) -> list[Any]:
+def _merge_reports(plan: LoadPlan, reports: Iterator[str], strict: bool) -> list[Any]:
     """On rank 0: what is missing anywhere, what nobody wants, and a choice of settings for each group."""
     problems: dict[str, None] = {}
     missing: dict[str, None] = {}
@@ -234,7 +234,7 @@ def _judge(plan: Restoration, reports: Iterator[str], strict: bool) -> list[Any]
     return [list(missing), unexpected, choices]
 
 
-def _carry_out(plan: Restoration, report: Report | None) -> None:
+def _execute(plan: LoadPlan, report: Report | None) -> None:
     total = sum(region.numel * plan.source.tensors[name].dtype.itemsize for name, region, _ in plan.requests)
     try:
         for step in plan.prepare:

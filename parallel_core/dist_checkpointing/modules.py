@@ -17,7 +17,7 @@ from parallel_core._weights.logical import ShardedTensorInfo, logical_modules
 from parallel_core._weights.sharding import Box
 from parallel_core.backends.native import HasBackend
 from parallel_core.dist_checkpointing.contents import Contents, rows_of
-from parallel_core.dist_checkpointing.document import Restoration
+from parallel_core.dist_checkpointing.document import LoadPlan
 from parallel_core.dist_checkpointing.values import Encoder
 from parallel_core.errors import CheckpointError
 
@@ -75,7 +75,7 @@ def describe_module(
 
 
 @dataclass(frozen=True)
-class Options:
+class LoadOptions:
     """The options of `load` that concern modules."""
 
     rename: Callable[[str], str]
@@ -94,12 +94,12 @@ class Options:
 
 
 def restore_module(
-    plan: Restoration,
+    plan: LoadPlan,
     key: str,
     stored_key: str,
     module: nn.Module,
     held: list[ShardedTensorInfo],
-    options: Options,
+    options: LoadOptions,
 ) -> dict[str, str]:
     """Plan the load of a module. Returns the stored name of each of its logical tensors that has one."""
     stored, prefix = plan.entries[stored_key], f"{stored_key}/"
@@ -164,7 +164,7 @@ def _view(entry: ShardedTensorInfo, box: Box) -> Tensor:
     return box.view(entry.local)
 
 
-def _check(plan: Restoration, name: str, box: Box, dtype: torch.dtype, options: Options) -> None:
+def _check(plan: LoadPlan, name: str, box: Box, dtype: torch.dtype, options: LoadOptions) -> None:
     if plan.fits(name, box.shape) and not options.convert_dtype and plan.source.tensors[name].dtype != dtype:
         plan.problems.append(
             f"{name} is {plan.source.tensors[name].dtype}, not {dtype} (pass convert_dtype=True)"
@@ -172,11 +172,11 @@ def _check(plan: Restoration, name: str, box: Box, dtype: torch.dtype, options: 
 
 
 def _match(
-    plan: Restoration,
+    plan: LoadPlan,
     stored: Mapping[str, Any],
     table: str,
     parts: Iterable[tuple[str, Any]],
-    options: Options,
+    options: LoadOptions,
 ) -> Iterator[tuple[str, Any, Any]]:
     """Each part that has a row in the table. A row that has no part does no harm, and is passed over."""
     rows = dict(rows_of(stored, table))

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from parallel_core._weights.optimizer_state import ShardedOptimizer
 from parallel_core.dist_checkpointing.contents import canonical, rows_of
-from parallel_core.dist_checkpointing.document import Restoration
+from parallel_core.dist_checkpointing.document import LoadPlan
 from parallel_core.dist_checkpointing.optimizers import (
     MASTER,
-    Owned,
-    Part,
+    OwnedParameter,
+    StateSlice,
     algorithm_of,
     find_owner,
-    parts_of,
+    state_slices,
 )
 from parallel_core.errors import CheckpointError
 
@@ -31,7 +31,7 @@ class OptimizerLoad:
             this rank has `None`, and the caller fills in another rank's choice.
     """
 
-    def __init__(self, plan: Restoration, key: str, stored_key: str, optimizer: Any) -> None:
+    def __init__(self, plan: LoadPlan, key: str, stored_key: str, optimizer: Any) -> None:
         self._plan, self._key, self._stored_key, self._optimizer = plan, key, stored_key, optimizer
         self._stored = plan.entries[stored_key]
         self._sharded = isinstance(optimizer, ShardedOptimizer)
@@ -44,7 +44,7 @@ class OptimizerLoad:
         self._mastered: set[Tensor] = set()
         self.choices: list[int | None] = []
 
-    def arrange(self, owners: Mapping[int, Owned], stored_names: Mapping[str, str]) -> None:
+    def add_to_plan(self, owners: Mapping[int, OwnedParameter], stored_names: Mapping[str, str]) -> None:
         plan, optimizer = self._plan, self._optimizer
         if self._stored["algorithm"] != algorithm_of(optimizer):
             plan.problems.append(
@@ -78,7 +78,7 @@ class OptimizerLoad:
             if "extra" in self._stored:
                 plan.finish.append(partial(optimizer._load_extra_state, plan.decode(self._stored["extra"])))
 
-    def _parameter(self, owned: Owned, names: dict[str, str], group: Mapping[str, Any]) -> None:
+    def _parameter(self, owned: OwnedParameter, names: dict[str, str], group: Mapping[str, Any]) -> None:
         plan, parameter = self._plan, owned.held.tensor
         if self._sharded and parameter not in self._shares:
             return
@@ -88,7 +88,7 @@ class OptimizerLoad:
             plan.problems.append(f"{', '.join(names)} are one parameter, but were saved with different state")
             return
         share = self._shares.get(parameter)
-        parts, types = parts_of(owned.held, share.span if share else None), {}
+        parts, types = state_slices(owned.held, share.span if share else None), {}
         first = f"{self._stored_key}/{next(iter(names.values()))}"
         for field, kind in fields.items():
             if kind == "master" and (share is None or share.master is None):
@@ -131,7 +131,7 @@ class OptimizerLoad:
                     f"Only one of {self._key} and the checkpoint has {', '.join(sorted(odd))}."
                 )
 
-    def _target(self, parameter: Tensor, field: str, part: Part) -> Tensor:
+    def _target(self, parameter: Tensor, field: str, part: StateSlice) -> Tensor:
         state = self._live()[parameter]
         if not self._sharded:
             return part.view(state[field])
@@ -166,7 +166,7 @@ def _schedulers_in(scheduler: Any) -> Iterator[Any]:
             yield from _schedulers_in(inner)
 
 
-def realign(scheduler: Any) -> None:
+def realign_scheduler(scheduler: Any) -> None:
     """torch's schedulers keep rates by the position of the group, and the groups may now be in another order."""
     for part in _schedulers_in(scheduler):
         groups = part.optimizer.param_groups

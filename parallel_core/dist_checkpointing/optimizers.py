@@ -22,7 +22,7 @@ _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "dif
 MASTER = "master"
 
 
-class Owned(NamedTuple):
+class OwnedParameter(NamedTuple):
     """A parameter of the module under `key`."""
 
     key: str
@@ -38,7 +38,7 @@ class Owned(NamedTuple):
         return len(boxes) == 1 and boxes[0].shape == boxes[0].size == self.held.tensor.shape
 
 
-class Part(NamedTuple):
+class StateSlice(NamedTuple):
     """A region of a logical tensor, and the way to it from a tensor of state."""
 
     box: Box
@@ -54,10 +54,10 @@ class Part(NamedTuple):
         return block[self.inside].view(self.region.size)
 
 
-def parts_of(held: ShardedTensorInfo, span: range | None) -> list[Part]:
+def state_slices(held: ShardedTensorInfo, span: range | None) -> list[StateSlice]:
     """The parts of a tensor shaped as the parameter or, given a span, of that span of it flattened."""
     if span is None:
-        return [Part(box, Region(box.start, box.size)) for box in held.sharding.boxes]
+        return [StateSlice(box, Region(box.start, box.size)) for box in held.sharding.boxes]
     parts, offset = [], 0
     for block in regions_of_span(tuple(held.tensor.shape), span.start, span.stop):
         for box in held.sharding.boxes:
@@ -67,13 +67,13 @@ def parts_of(held: ShardedTensorInfo, span: range | None) -> list[Part]:
                 shifts = [at - base for at, base in zip(common.start, origin, strict=True)][stacked:]
                 start = tuple(at + shift for at, shift in zip(box.start, shifts, strict=True))
                 parts.append(
-                    Part(box, Region(start, common.size[stacked:]), block, offset, common.within(block))
+                    StateSlice(box, Region(start, common.size[stacked:]), block, offset, common.within(block))
                 )
         offset += block.numel
     return parts
 
 
-def find_owner(key: str, parameter: Tensor, owners: Mapping[int, Owned]) -> Owned:
+def find_owner(key: str, parameter: Tensor, owners: Mapping[int, OwnedParameter]) -> OwnedParameter:
     if id(parameter) not in owners:
         raise CheckpointError(
             f"{key} has a parameter of shape {list(parameter.shape)} that belongs to no module of the state. Its "
@@ -86,7 +86,9 @@ def algorithm_of(optimizer: Any) -> str:
     return getattr(optimizer, "optimizer_class", type(optimizer)).__name__
 
 
-def describe_optimizer(contents: Contents, key: str, optimizer: Any, owners: Mapping[int, Owned]) -> None:
+def describe_optimizer(
+    contents: Contents, key: str, optimizer: Any, owners: Mapping[int, OwnedParameter]
+) -> None:
     encoder, sharded = Encoder(contents, key), isinstance(optimizer, ShardedOptimizer)
     contents.entries[key] = {"kind": "optimizer", "algorithm": algorithm_of(optimizer)}
     if sharded:
@@ -127,7 +129,7 @@ def _number(value: Any) -> Any:
 
 
 def _describe_parameter(
-    contents: Contents, encoder: Encoder, key: str, owned: Owned, state: Any, sharded: bool
+    contents: Contents, encoder: Encoder, key: str, owned: OwnedParameter, state: Any, sharded: bool
 ) -> None:
     parameter = owned.held.tensor
     if sharded:
@@ -147,7 +149,7 @@ def _describe_parameter(
         }
     if not all(isinstance(field, str) for field in (*spread, *rest)):
         raise CheckpointError(f"The state of {key} for {owned.held.name} has keys that are not strings.")
-    for part in parts_of(owned.held, state.span if sharded else None):
+    for part in state_slices(owned.held, state.span if sharded else None):
         for field, values in spread.items():
             name = f"{key}/{owned.key}/{part.box.name}/{field}"
             contents.add(name, part.box.shape, part.region.start, part.view(values), may_overlap=sharded)

@@ -51,7 +51,7 @@ class Claim:
 
 
 @dataclass(eq=False)
-class _Statement:
+class _TensorGroup:
     """A list of tensors that some ranks claim, with the line of each rank's claim that does so."""
 
     info: TensorInfo
@@ -66,7 +66,7 @@ class _Batch:
     """Tensors that get one tiling."""
 
     names: list[str]
-    statements: tuple[_Statement, ...]
+    groups: tuple[_TensorGroup, ...]
     pieces: list[Piece]
 
 
@@ -82,13 +82,13 @@ class _Task(NamedTuple):
 
 def plan(claims: Iterable[str]) -> tuple[Index, list[str]]:
     """From each rank's `Claim.text`: the index, in which file i is rank i's, and the answer for each rank."""
-    statements, ranks = _collect(claims)
-    stated: dict[str, list[_Statement]] = defaultdict(list)
-    for statement in statements:
-        for name in statement.bits:
-            stated[name].append(statement)
-    kinds: dict[tuple[_Statement, ...], list[str]] = defaultdict(list)
-    for name, by in stated.items():
+    groups, ranks = _collect(claims)
+    groups_of: dict[str, list[_TensorGroup]] = defaultdict(list)
+    for group in groups:
+        for name in group.bits:
+            groups_of[name].append(group)
+    kinds: dict[tuple[_TensorGroup, ...], list[str]] = defaultdict(list)
+    for name, by in groups_of.items():
         kinds[tuple(by)].append(name)
 
     total = sum(
@@ -110,46 +110,45 @@ def plan(claims: Iterable[str]) -> tuple[Index, list[str]]:
                 size = region.numel * itemsize
                 parts = min(-(-size // max(grain, _SMALLEST_CUT)), _rows(region)[1])
                 tasks.append(_Task(len(batch.names) * size // parts, parts, batch, region, held))
-    _spread(tasks, load)
+    _balance(tasks, load)
     return _index(batches), _answers(batches, ranks)
 
 
-def _collect(claims: Iterable[str]) -> tuple[list[_Statement], int]:
+def _collect(claims: Iterable[str]) -> tuple[list[_TensorGroup], int]:
     """Text that many ranks repeat is parsed once."""
-    statements: dict[str, _Statement] = {}
+    groups: dict[str, _TensorGroup] = {}
     parsed: dict[str, list[Region]] = {}
     ranks = 0
     for rank, claim in enumerate(claims):
         ranks += 1
         for line, text in enumerate(claim.split("\n") if claim else ()):
             head, _, regions = text.rpartition("\t")
-            if (statement := statements.get(head)) is None:
+            if (group := groups.get(head)) is None:
                 dtype, shape, may_overlap, names = json.loads(head)
                 bits = {name: bit for bit, name in enumerate(names)}
-                statement = _Statement(TensorInfo(DTYPES[dtype], tuple(shape)), may_overlap, bits)
-                statements[head] = statement
+                group = _TensorGroup(TensorInfo(DTYPES[dtype], tuple(shape)), may_overlap, bits)
+                groups[head] = group
             if regions not in parsed:
                 parsed[regions] = [Region(tuple(start), tuple(size)) for start, size in json.loads(regions)]
-            statement.lines[rank] = line
+            group.lines[rank] = line
             for region in parsed[regions]:
-                statement.holders[region].append(rank)
-    return list(statements.values()), ranks
+                group.holders[region].append(rank)
+    return list(groups.values()), ranks
 
 
-def _holders(name: str, statements: tuple[_Statement, ...]) -> dict[Region, tuple[int, ...]]:
+def _holders(name: str, groups: tuple[_TensorGroup, ...]) -> dict[Region, tuple[int, ...]]:
     """Regions that tile the tensor, with the ranks that hold each."""
-    first = statements[0]
+    first = groups[0]
     merged: dict[Region, list[int]] = defaultdict(list)
-    for statement in statements:
-        if statement.info != first.info:
+    for group in groups:
+        if group.info != first.info:
             one, other = (
-                f"{s.info.dtype} of shape {list(s.info.shape)} on rank {min(s.lines)}"
-                for s in (first, statement)
+                f"{s.info.dtype} of shape {list(s.info.shape)} on rank {min(s.lines)}" for s in (first, group)
             )
             raise CheckpointError(
                 f"{name} is {one}, but {other}. A tensor that is split must declare its Sharding."
             )
-        for region, ranks in statement.holders.items():
+        for region, ranks in group.holders.items():
             merged[region] += ranks
     holders = {region: tuple(ranks) for region, ranks in merged.items()}
     fault = tiling_fault(first.info.shape, list(holders))
@@ -169,7 +168,7 @@ def _rows(region: Region) -> tuple[int, int]:
     return next(((dim, count) for dim, count in enumerate(region.size) if count > 1), (0, 1))
 
 
-def _spread(tasks: list[_Task], load: list[int]) -> None:
+def _balance(tasks: list[_Task], load: list[int]) -> None:
     """Give each part, largest first, to the holder that has least to write so far."""
     heaps: dict[tuple[int, ...], list[tuple[int, int]]] = {}
     # Hashing thousands of ranks for each task would be slow.
@@ -197,7 +196,7 @@ def _index(batches: list[_Batch]) -> Index:
     found: dict[str, tuple[TensorInfo, int]] = {}
     for batch in batches:
         number = numbers.setdefault(tuple(sorted(batch.pieces, key=lambda piece: piece.region)), len(numbers))
-        found |= dict.fromkeys(batch.names, (batch.statements[0].info, number))
+        found |= dict.fromkeys(batch.names, (batch.groups[0].info, number))
     names = sorted(found)
     return Index({n: found[n][0] for n in names}, {n: found[n][1] for n in names}, list(numbers))
 
@@ -205,15 +204,15 @@ def _index(batches: list[_Batch]) -> Index:
 def _answers(batches: list[_Batch], ranks: int) -> list[str]:
     """Names go back as a mask over a line of the rank's own claim."""
     answers: list[list[object]] = [[] for _ in range(ranks)]
-    speakers: dict[tuple[_Statement, ...], dict[int, _Statement]] = {}
+    groups_by_rank: dict[tuple[_TensorGroup, ...], dict[int, _TensorGroup]] = {}
     for batch in batches:
-        if batch.statements not in speakers:
-            speakers[batch.statements] = {rank: s for s in batch.statements for rank in s.lines}
-        statement_of = speakers[batch.statements]
-        masks: dict[_Statement, str] = {}
+        if batch.groups not in groups_by_rank:
+            groups_by_rank[batch.groups] = {rank: s for s in batch.groups for rank in s.lines}
+        group_of = groups_by_rank[batch.groups]
+        masks: dict[_TensorGroup, str] = {}
         for rank, region in batch.pieces:
-            statement = statement_of[rank]
-            if statement not in masks:
-                masks[statement] = f"{sum(1 << statement.bits[name] for name in batch.names):x}"
-            answers[rank].append((statement.lines[rank], masks[statement], *region))
+            group = group_of[rank]
+            if group not in masks:
+                masks[group] = f"{sum(1 << group.bits[name] for name in batch.names):x}"
+            answers[rank].append((group.lines[rank], masks[group], *region))
     return [json.dumps(answer) for answer in answers]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from parallel_core._geometry.regions import Region
 from parallel_core._storage import as_path
-from parallel_core.dist_checkpointing.document import Restoration
+from parallel_core.dist_checkpointing.document import LoadPlan
 from parallel_core.dist_checkpointing.folders import open_checkpoint
 from parallel_core.dist_checkpointing.manifest import Piece, TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
@@ -62,7 +62,7 @@ class Checkpoint:
 
     def values(self, *, rank: int = 0) -> dict[str, Any]:
         """The plain values, and the `state_dict()` of each object, as the rank that saved them had them."""
-        plan = Restoration(self._shards, rank, 0)
+        plan = LoadPlan(self._shards, rank, 0)
         plan.ranks = plan.saved_ranks
         found = {key: plan.decode(entry["value"]) for key, entry in plan.entries.items() if "value" in entry}
         self._shards.read(plan.requests, lambda count: None)
@@ -80,4 +80,4 @@ class Checkpoint:
         advance = Progress(f"Verifying {self.path}", total, progress)
         for number, file in enumerate(manifest.files):
             self._shards.verify(file, pieces[number], advance)
-        Restoration(self._shards, 0, 0)
+        LoadPlan(self._shards, 0, 0)

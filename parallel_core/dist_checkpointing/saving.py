@@ -29,23 +29,25 @@ from parallel_core.dist_checkpointing.shard_writer import piece_key, write_shard
 from parallel_core.errors import require_positive
 
 
-class Division:
+class SavePlan:
     """Constructing one is collective: the ranks agree on who stores what.
 
     Args:
-        survey: Gives this rank's contents. If it raises, all ranks do.
+        get_contents: Gives this rank's contents. If it raises, all ranks do.
         world: The ranks.
         begin: Called on rank 0, once the state is known to be sound.
 
     Attributes:
-        contents: What `survey` gave.
+        contents: What `get_contents` gave.
         pieces: What this rank is to store.
         index: On rank 0, where the pieces of all ranks go.
         begun: What `begin` gave.
     """
 
-    def __init__(self, survey: Callable[[], Contents], world: Group, begin: Callable[[], str] = str) -> None:
-        self._survey, self._ranks, self._begin = survey, world.size, begin
+    def __init__(
+        self, get_contents: Callable[[], Contents], world: Group, begin: Callable[[], str] = str
+    ) -> None:
+        self._get_contents, self._ranks, self._begin = get_contents, world.size, begin
         self._share: list[tuple[str, Region]] = []
         self.index = Index({}, {}, [])
         self.begun, _, answer = ask_root(self._question, self._answers, world).partition("\n")
@@ -53,7 +55,7 @@ class Division:
         self.pieces = [(name, region, self.contents.view(name, region)) for name, region in self._share]
 
     def _question(self) -> str:
-        self.contents = self._survey()
+        self.contents = self._get_contents()
         self._claim = self.contents.claim()
         return f"{self.contents.notes()}\n{json.dumps(self.contents.own_digests)}\n{self._claim.text}"
 
@@ -85,7 +87,7 @@ def _document(notes: dict[str, int], alike: set[tuple[str, str]], ranks: int) ->
 
 
 @dataclass
-class Save:
+class SaveJob:
     """One rank's part of a save that all the ranks have agreed on. Its methods do not communicate."""
 
     folder: Path
@@ -121,7 +123,7 @@ class Save:
             raise
 
 
-def agree(
+def prepare_save(
     path: str | os.PathLike[str],
     state: Mapping[str, Any],
     world: Group,
@@ -130,12 +132,12 @@ def agree(
     trainable_only: bool,
     progress: Report | None,
     stage: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
-) -> Save:
+) -> SaveJob:
     """Collective. Check the state, divide the work, check that all the ranks see the folder, and `stage` the pieces."""
     parents: list[Path] = []
     saved_at = 0
 
-    def survey() -> Contents:
+    def get_contents() -> Contents:
         as_path(path)
         if keep is not None:
             require_positive(keep=keep)
@@ -149,14 +151,14 @@ def agree(
         saved_at = folders.next_time(folder)
         return identity
 
-    division = Division(survey, world, begin)
-    keyed = {piece_key(name, region): view for name, region, view in division.pieces}
-    job = Save(
+    save_plan = SavePlan(get_contents, world, begin)
+    keyed = {piece_key(name, region): view for name, region, view in save_plan.pieces}
+    job = SaveJob(
         as_path(path),
-        division.begun,
+        save_plan.begun,
         world.rank,
         keyed,
-        division.index,
+        save_plan.index,
         keep,
         progress,
         parents,
@@ -195,7 +197,7 @@ def save(
             stderr every 10 seconds.
     """
     world = check_mesh(mesh).world
-    job = agree(path, state, world, keep=keep, trainable_only=trainable_only, progress=progress)
+    job = prepare_save(path, state, world, keep=keep, trainable_only=trainable_only, progress=progress)
     with job.guarded():
         with fail_together(world):
             written = job.write()

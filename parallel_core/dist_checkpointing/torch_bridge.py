@@ -18,8 +18,8 @@ from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.entries import describe
 from parallel_core.dist_checkpointing.loading import Loaded, Rename, renamer, restore
 from parallel_core.dist_checkpointing.manifest import TensorInfo
-from parallel_core.dist_checkpointing.modules import Options
-from parallel_core.dist_checkpointing.saving import Division
+from parallel_core.dist_checkpointing.modules import LoadOptions
+from parallel_core.dist_checkpointing.saving import SavePlan
 from parallel_core.dist_checkpointing.shard_reader import Request
 from parallel_core.errors import CheckpointError
 
@@ -76,10 +76,10 @@ def to_torch(
     added to it. torch then stores whole logical tensors, which its own tools read. The arguments are `save`'s.
     """
     world = check_mesh(mesh).world
-    division = Division(lambda: describe(state, world.rank, trainable_only=trainable_only), world)
-    contents, index = division.contents, division.index
+    save_plan = SavePlan(lambda: describe(state, world.rank, trainable_only=trainable_only), world)
+    contents, index = save_plan.contents, save_plan.index
     views: dict[str, dict[Region, Tensor]] = defaultdict(dict)
-    for name, region, view in division.pieces:
+    for name, region, view in save_plan.pieces:
         views[name][region] = view
     empty = {n: torch.empty(s, dtype=d, device="cpu") for n, (d, s) in index.tensors.items() if 0 in s}
     return empty | {name: _Boxes(contents.info(name).shape, held) for name, held in views.items()}
@@ -145,6 +145,6 @@ def from_torch(
     with fail_together(mesh.world):
         stored, options = (
             _TorchSource(source),
-            Options(renamer(rename), mesh.device, modules_only, convert_dtype),
+            LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype),
         )
     return restore(stored, state, mesh, options, strict=strict, progress=None)

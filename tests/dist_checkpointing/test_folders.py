@@ -181,7 +181,7 @@ def test_rank_0_gives_up_on_a_rank_that_is_too_slow(mesh, shared_path):
 def test_a_background_error_is_logged_without_a_wait(tmp_path, caplog):
     saver = ckpt.AsyncSaver(mesh=None)
     saver.save(tmp_path, {}, progress=lambda *_: 1 / 0)
-    saver._flight._thread.join()
+    saver._running._thread.join()
     assert f"save of {tmp_path} failed on rank 0: division by zero" in caplog.text
 
 
