@@ -68,7 +68,13 @@ def test_it_trains_saves_and_resumes_at_any_layout(own, make_mesh, shared_path, 
 @pytest.mark.parametrize("axis", ["tp", "pp"])
 def test_it_generates_from_its_own_cache(own, make_mesh, axis):
     mask, alone = torch.tensor([[1, 1, 1], [0, 1, 1], [1, 0, 0]]), build(own)
-    found = models.generate(build(own, make_mesh(**{axis: 2})), IDS.view(-1)[:9].view(3, 3), mask, max_new_tokens=4, log_probs=True)
+    found = models.generate(
+        build(own, make_mesh(**{axis: 2})),
+        IDS.view(-1)[:9].view(3, 3),
+        mask,
+        max_new_tokens=4,
+        log_probs=True,
+    )
     for row, log_probs, valid in zip(*found, mask.bool(), strict=True):
         ids = torch.cat([row[:3][valid], row[3:]])[None]
         assert_exact(log_probs[3:], alone(ids[:, :-1], targets=ids[:, 1:], log_probs=True).log_probs[0, -4:])
@@ -80,21 +86,27 @@ def test_it_exports_to_its_own_format_and_loads_from_it(own, make_mesh, mesh, sh
     written = json.loads((shared_path / "out/config.json").read_text())
     assert (written["model_type"], written["mean_widths"]) == ("mean_llama", [12, 0])
     stored, alone = load_file(next((shared_path / "out").glob("*.safetensors"))), build(own)
-    assert_exact(stored["model.layers.2.self_attn.mean_proj.weight"], alone.layers["2"].attention.value.weight)
+    assert_exact(
+        stored["model.layers.2.self_attn.mean_proj.weight"], alone.layers["2"].attention.value.weight
+    )
     loaded = models.from_pretrained(shared_path / "out", mesh=mesh, dtype=torch.float64)
     assert_exact(loaded(IDS).logits, alone(IDS).logits)
 
 
 def test_it_exports_to_onnx(own, tmp_path):
     pytest.importorskip("onnxruntime")
-    models.export_onnx(models.build(dataclasses.replace(own.config, layers=2)), tmp_path / "model.onnx", check=True)
+    models.export_onnx(
+        models.build(dataclasses.replace(own.config, layers=2)), tmp_path / "model.onnx", check=True
+    )
     assert (tmp_path / "model.onnx").stat().st_size
 
 
 def test_what_its_family_can_not_express_is_refused(own, tmp_path):
     specs = [own.mean, models.LayerSpec(mixer_options={"window": 3})]
     with pytest.raises(pc.ConfigError, match="layer_specs"):
-        models.save_pretrained(models.build(dataclasses.replace(own.config, layer_specs=specs)), tmp_path / "out")
+        models.save_pretrained(
+            models.build(dataclasses.replace(own.config, layer_specs=specs)), tmp_path / "out"
+        )
 
 
 @pytest.mark.world(2)

@@ -17,16 +17,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel_core.comm.collectives import broadcast
+from parallel_core import _storage as storage
+from parallel_core._weights.gathering import Gatherer, parts_of, require_values
+from parallel_core._weights.logical import held_tensors
+from parallel_core.comm.coordinator import announce
 from parallel_core.comm.values import fail_together
-from parallel_core.dist_checkpointing import folders
-from parallel_core.dist_checkpointing.coordinator import announce
-from parallel_core.dist_checkpointing.gathering import Gatherer
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
-from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunks, writing
+from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunks
 from parallel_core.errors import CheckpointError, ConfigError, require_choice, require_positive
-from parallel_core.models.huggingface.writers import carried_over, write_config
+from parallel_core.models.families._configs import carried_over, write_config
+from parallel_core.models.families._tensors import TensorTable
 from parallel_core.models.staged import unwrap
 
 _INDEX = "model.safetensors.index.json"
@@ -40,38 +41,42 @@ class _Export:
         core: Any = unwrap(model, whole=True)
         require_choice("dtype", dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
         self.model, self.world, self._device = core, core.mesh.world, core._device()
-        self._gatherer = Gatherer(core, self.world, self._device)
-        self.config, self._family, self.left_out = write_config(
-            core.config, self._gatherer.tensors, model_type
-        )
+        with fail_together(self.world):
+            held = [entry for entry in held_tensors(core) if entry.persistent]
+            require_values(held)
+        parts = [part for entry in held for part in parts_of(entry, entry.local)]
+        self._gatherer = Gatherer(parts, [self.world], self._device)
+        shapes = dict(sorted(self._gatherer.shapes.items(), key=lambda item: _natural_order(item[0])))
+        self.config, family, self.left_out = write_config(core.config, shapes, model_type)
+        self._places, stored_shapes = TensorTable(family, core.config).lay_out(shapes)
         self._names: dict[str, list[str]] = defaultdict(list)
-        for name in sorted(self._gatherer.tensors, key=_in_order):
-            self._names[self._family.locate(name).key].append(name)
-        for twin, key in self._family.twins.items():
-            # transformers ties the two names of an output bias only in a model whose embeddings are tied.
-            if twin.endswith(".bias") and key in self._names and not core.config.tie_embeddings:
-                self._names[twin] = self._names[key]
         self.tensors = {}
-        for key, (name, *_) in self._names.items():
-            (own, (rows, *rest)), stored = self._gatherer.tensors[name], self._family.locate(name)
-            shape = (rows * stored.parts, *rest)[:: -1 if stored.transposed else 1]
-            self.tensors[key] = TensorInfo(dtype or own, shape)
+        for name, place in self._places.items():
+            own = self._gatherer.dtypes[name]
+            self._names[place.key].append(name)
+            self.tensors[place.key] = TensorInfo(
+                dtype if dtype and own.is_floating_point else own, stored_shapes[place.key]
+            )
+        for alias, key in family.aliases.items():
+            # transformers ties the two names of an output bias only in a model whose embeddings are tied.
+            if alias.endswith(".bias") and key in self._names and not core.config.tie_embeddings:
+                self._names[alias], self.tensors[alias] = self._names[key], self.tensors[key]
 
-    def empty(self, key: str) -> Tensor:
-        return torch.empty(self.tensors[key].shape, dtype=self.tensors[key].dtype, device=self._device)
-
-    def tensor(self, key: str, to: int) -> Tensor | None:
-        """Collective. The whole tensor of a key, on the rank `to`."""
-        whole = self.empty(key) if self.world.rank == to else None
+    def tensor(self, key: str, to: int | None) -> Tensor | None:
+        """Collective. The whole tensor of a key, on the rank `to`, or with `None` on all."""
+        dtype, shape = self.tensors[key]
+        whole = (
+            torch.empty(shape, dtype=dtype, device=self._device) if to in (None, self.world.rank) else None
+        )
         for name in self._names[key]:
-            stored, place = self._family.locate(name), None
-            if whole is not None:
-                place = (whole.t() if stored.transposed else whole).chunk(stored.parts)[stored.part]
-            self._gatherer.gather(name, to, place)
+            index = tuple(slice(0, size) for size in self._gatherer.shapes[name])
+            self._gatherer.gather(
+                name, None if whole is None else self._places[name].select(whole, index), to=to
+            )
         return whole
 
 
-def _in_order(name: str) -> list[Any]:
+def _natural_order(name: str) -> list[Any]:
     return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
@@ -96,17 +101,8 @@ def pretrained_weights(
     export = _Export(model, dtype, model_type)
     if rank is not None and rank not in export.world.ranks:
         raise ConfigError(f"rank={rank!r} is none of the model's {export.world.size} ranks.")
-    to = 0 if rank is None else export.world.ranks.index(rank)
-
-    def weights() -> Iterator[tuple[str, Tensor]]:
-        for key in export.tensors:
-            whole = export.tensor(key, to)
-            if rank is None:
-                whole = broadcast(export.empty(key) if whole is None else whole, export.world).wait()
-            if whole is not None:
-                yield key, whole
-
-    return weights()
+    to = None if rank is None else export.world.ranks.index(rank)
+    return ((key, whole) for key in export.tensors if (whole := export.tensor(key, to)) is not None)
 
 
 def save_pretrained(
@@ -145,21 +141,20 @@ def save_pretrained(
     sizes = {key: math.prod(shape) * kind.itemsize for key, (kind, shape) in export.tensors.items()}
     files = _pack(sizes, max_file_bytes)
     with fail_together(world):
-        path = folders.as_path(folder)
-        parents = folders.make_folder(path)
+        path = storage.as_path(folder)
+        with storage.writing(path):
+            for parent in storage.make_folder(path):
+                storage.sync_folder(parent)
     advance = Progress(f"Saving {path}", sum(sizes.values()), progress, world.rank)
     try:
         for number, (name, keys) in enumerate(files.items()):
             _write(export, path / (name + suffix), keys, number % world.size, advance)
-        with fail_together(world), writing(path):
+        with fail_together(world), storage.writing(path):
             if world.rank == 0:
-                _publish(path, files, suffix, _json_files(export, files, sum(sizes.values())))
-            for parent in parents:
-                folders.sync_folder(parent)
+                _finish(path, files, suffix, _json_files(export, files, sum(sizes.values())))
     except BaseException:
         with suppress(OSError):
-            for draft in path.glob(f"*{suffix}"):
-                draft.unlink(missing_ok=True)
+            storage.remove(path, lambda name: name.endswith(suffix))
         raise
 
 
@@ -224,23 +219,17 @@ def _json_files(export: _Export, files: dict[str, list[str]], total: int) -> dic
     return written
 
 
-def _publish(folder: Path, files: dict[str, list[str]], suffix: str, texts: dict[str, Any]) -> None:
-    """The config goes first and comes back last, so no reader takes a mix of old and new files for a model."""
+def _finish(folder: Path, files: dict[str, list[str]], suffix: str, texts: dict[str, Any]) -> None:
+    """On rank 0, once the weights are written: add the JSON files, and publish all with the config as the marker."""
     for name in files:
-        if not folders.appears(folder / (name + suffix)):
+        if not storage.appears(folder / (name + suffix)):
             raise CheckpointError(
                 f"Rank 0 does not see the {name} that another rank wrote to {folder}. Give every rank the same "
                 "path, on a file system that they share."
             )
     for name, values in texts.items():
-        with open(folder / (name + suffix), "w", encoding="utf-8") as stream:
-            stream.write(json.dumps(values, indent=2, sort_keys=True) + "\n")
-            stream.flush()
-            os.fsync(stream.fileno())
-    (folder / "config.json").unlink(missing_ok=True)
-    for name in os.listdir(folder):
-        if _WEIGHT_FILES.fullmatch(name) and not name.endswith(suffix):
-            os.unlink(folder / name)
-    for name in sorted([*files, *texts], key="config.json".__eq__):
-        os.replace(folder / (name + suffix), folder / name)
-    folders.sync_folder(folder)
+        storage.write(
+            folder / (name + suffix), (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
+        )
+    drafts = {name: name + suffix for name in sorted([*files, *texts], key="config.json".__eq__)}
+    storage.publish(folder, drafts, lambda name: _WEIGHT_FILES.fullmatch(name) and not name.endswith(suffix))
