@@ -38,10 +38,9 @@ def read_bounds(cu_seqlens: Tensor | Sequence[int], shape: tuple[int, int] | Non
 
 def checked_bounds(cu_seqlens: Tensor | Sequence[int], shape: tuple[int, int] | None) -> Tensor | None:
     """An int64 copy of `cu_seqlens`, where it was; `None` if it holds no sequence. It waits for no device."""
-    if torch.compiler.is_dynamo_compiling():
-        if isinstance(cu_seqlens, Tensor):
-            return torch.compiler.disable(checked_bounds)(cu_seqlens, shape)
-    elif isinstance(cu_seqlens, Tensor) and not on_host(cu_seqlens):
+    if isinstance(cu_seqlens, Tensor) and torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(checked_bounds)(cu_seqlens, shape)
+    if isinstance(cu_seqlens, Tensor) and not on_host(cu_seqlens):
         return _checked_on_device(cu_seqlens, shape)
     bounds = read_bounds(cu_seqlens, shape)
     return of_any_size(torch.tensor(bounds, device=HOST)) if len(bounds) > 1 else None

@@ -20,6 +20,7 @@ MEMORY = Memory(Q, Sequences())
         ({"scale": float("nan")}, "finite"),
         ({"scores": "flex"}, "not supported"),
         ({"sinks": torch.zeros(2)}, "each of this rank's 4 heads"),
+        ({"memory": MEMORY, "sequences": SplitSequences(Sequences("thd", shape=(2, 3)), group=None)}, "cp=1"),
         ({"sinks": True}, "a tensor with a logit"),
         ({"scale": torch.ones((), requires_grad=True)}, "multiply q by it"),
         ({"sequences": torch.ones(3, 3).bool()}, r"Sequences\(mask=mask\)"),

@@ -9,7 +9,7 @@ import torch
 
 import parallel_core as pc
 import parallel_kernels as kernels
-from parallel_core import backends, data_parallel, metrics, models
+from parallel_core import backends, data, data_parallel, metrics, models
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core.attention import Sequences, attention
 from parallel_kernels import backend, hardware
@@ -203,3 +203,30 @@ def test_transformer_engine_is_not_given_lengths_that_the_host_can_not_check(mon
             x, x, x, Sequences("thd", cu_seqlens=on_device([0, 3, 9])), _backend=backends.TransformerEngine()
         )
     assert (calls.formats, card.calls) == ([], {"flash": 1})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: data.Loader([{}], group=None, batch_size=1, steps=1, epochs=1), "Give one of them"),
+        (lambda: metrics.RunMetrics(mesh=None, peak_flops=0), "one device's FLOP/s"),
+        (lambda: metrics.RunMetrics(mesh=None, sinks=["log"]), "A sink is a callable"),
+        (lambda: models.build(CONFIGS["bert"])(torch.ones(1, 4).long(), cu_seqlens=[0, 0, 4]), "is empty"),
+        (
+            lambda: models.build(CONFIGS["llama"])(
+                torch.ones(1, 4).long(), torch.ones(1, 2, 2).bool(), cu_seqlens=[0, 1, 4]
+            ),
+            "one length",
+        ),
+    ],
+)
+def test_bad_input_is_refused_as_on_a_cpu(call, message):
+    with pretending("H100"), pytest.raises(pc.ParallelCoreError, match=message):
+        call()
+
+
+def test_with_no_triton_the_twins_run_unless_it_is_forced(first_use, monkeypatch):
+    monkeypatch.setattr(backend, "_has_triton", lambda: False)
+    assert kernels.backend_for(torch.ones(1)) == "torch"
+    with kernels.use_backend("triton"), pytest.raises(pc.ConfigError, match="Triton is missing"):
+        kernels.backend_for(torch.ones(1))

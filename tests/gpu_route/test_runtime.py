@@ -93,3 +93,8 @@ def test_a_kernel_is_launched_on_its_tensors_device(monkeypatch):
         kernels.rms_norm(x, x[0], 1e-5)
         with devices.made_current(x.device):
             assert entered == [x.device]
+
+
+def test_a_job_on_the_fake_back_end_asks_no_other_rank(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: "fake")
+    assert meshes._agree_on_backend([1], torch.device("cuda", 0), timedelta(seconds=1)) == "fake"
