@@ -254,7 +254,12 @@ def test_a_step_on_the_loaders_batch_makes_no_blocking_copy_and_no_read(corpus):
     """The meta device stands for the GPU, so that each copy is a real one."""
     for config, batch in loader_batches(corpus):
         model = models.build(config, dtype=torch.bfloat16, device="meta")
-        with pretending("H100"), comm.count_host_syncs() as syncs, Operations() as operations:
+        # torch 2.11 has no working meta form of the matmul that adds in fp32.
+        with (
+            pretending("H100", fp32_accumulation=False),
+            comm.count_host_syncs() as syncs,
+            Operations() as operations,
+        ):
             step(model, **batch)
         assert not syncs, config
         copies = [
