@@ -4,18 +4,19 @@ theme:
   font: false
 nav:
   - index.md
+  - gpus.md
   - Parallelism:
+      - data-parallel.md
       - tensor-parallel.md
       - context-parallel.md
       - pipeline-parallel.md
       - expert-parallel.md
-      - data-parallel.md
       - dry-run.md
   - Models:
-      - transformer.md
-      - attention.md
       - models.md
       - generation.md
+      - transformer.md
+      - attention.md
       - kernels.md
       - backends.md
   - Training:
@@ -25,9 +26,9 @@ nav:
       - checkpoint-format.md
   - Your code:
       - own-modules.md
+      - extending.md
       - existing-trainer.md
       - from-megatron-core.md
-  - gpus.md
   - benchmarks.md
   - limits.md
   - contributing.md
