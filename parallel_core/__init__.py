@@ -1,6 +1,8 @@
 """Parallel transformer primitives for PyTorch. The layout changes the speed, never the answer."""
 
+from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._version import __version__
+from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.dropout import Dropout, token_keys
 from parallel_core._weights.initialization import initialize
 from parallel_core._weights.randomness import Constant, Normal, Uniform
@@ -23,6 +25,7 @@ __all__ = [
     "CommError",
     "ConfigError",
     "Constant",
+    "DeclaredModule",
     "Dropout",
     "Group",
     "InputError",
@@ -32,7 +35,9 @@ __all__ = [
     "ParallelCoreError",
     "Sharding",
     "Uniform",
+    "WeightGradSink",
     "__version__",
+    "accumulate",
     "full_grads",
     "full_state_dict",
     "init_mesh",

@@ -9,6 +9,7 @@ There are two ways to the gradients, and they call `VocabShard.gather` alike:
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -26,12 +27,16 @@ from parallel_kernels.losses import (
     logits_gradient,
     logits_statistics,
 )
-from parallel_kernels.projection import Projection
+from parallel_kernels.projection import Projection, scaled
 from parallel_kernels.rows import as_rows, wide_dtype
 
 _MAX_CHUNK_LOGITS = 2**28
 _TILE_ROWS = 128
 _CHUNKS = 4
+
+# Stands for `parallel_core.accumulate`. It calls its argument with a total to add the weight's gradient to, or with
+# `None` to get that gradient, and returns what autograd should receive.
+_Accumulate = Callable[[Callable[[Tensor | None], Any]], Tensor | None]
 
 # The early gradients that await their backward, by weight. An entry goes when its graph does.
 _waiting: weakref.WeakValueDictionary[tuple[int, int], Projection] = weakref.WeakValueDictionary()
@@ -49,6 +54,7 @@ def linear_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     shard: VocabShard | None = None,
     chunk_size: int | None = None,
+    _accumulate: _Accumulate | None = None,
 ) -> Tensor:
     """`cross_entropy(F.linear(hidden, weight, bias), target, ...)`, with one chunk of logits at a time.
 
@@ -91,7 +97,9 @@ def linear_cross_entropy(
         and dtype != torch.float16
         and not torch.compiler.is_compiling()
     )
-    return _LinearCrossEntropy.apply(hidden, weight, bias, target, objective, shard, chunk_size, dtype, early)
+    return _LinearCrossEntropy.apply(
+        hidden, weight, bias, target, objective, shard, chunk_size, dtype, early, _accumulate
+    )
 
 
 def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
@@ -158,7 +166,7 @@ def late_gradients(
     """The gradients of `hidden`, `weight` and `bias`, from logits that are computed again."""
     return (
         hidden.new_empty(hidden.shape) if for_hidden else None,
-        weight.new_empty(weight.shape) if for_weight else None,
+        weight.new_empty(weight.shape, dtype=wide_dtype(weight)) if for_weight else None,
         bias.new_empty(bias.shape) if for_bias and bias is not None else None,
     )
 
@@ -259,6 +267,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         chunk_size: int,
         dtype: torch.dtype,
         early: bool,
+        accumulate: _Accumulate | None,
     ) -> Tensor:
         backend, flat = forced_backend(), target.reshape(-1)
         projection = _start_early(hidden, weight, bias, dtype, ctx.needs_input_grad[:3]) if early else None
@@ -271,7 +280,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 results = _early_forward(backend, projection, flat, objective, shard, chunk_size)
         ctx.backend, ctx.objective, ctx.chunk_size, ctx.dtype = backend, objective, chunk_size, dtype
         # Both ways save the same tensors: a checkpoint's second run may not go the way of its first.
-        ctx.early = projection
+        ctx.early, ctx.accumulate = projection, accumulate
         ctx.save_for_backward(hidden, weight, bias, target, torch.cat([lse for _, lse in results]))
         return objective.reduce(torch.cat([losses for losses, _ in results]), target)
 
@@ -279,12 +288,19 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         hidden, weight, bias, target, lse = ctx.saved_tensors
         if ctx.early is not None and not torch.is_grad_enabled():
-            # They are scaled in place and handed over, so a second backward goes the late way.
-            projection, ctx.early = ctx.early, None
-            grads = projection.take_gradients(scale=grad)
+            # The early gradients are scaled in place and handed over, so a second backward goes the late way.
+            projection, ctx.early, scale = ctx.early, None, grad
+            grads = projection.take_gradients(scale=scale)
         else:
             scales, options = ctx.objective.row_scales(grad, target), ctx.objective.gradient_options()
             tensors = (hidden, weight, bias, target.reshape(-1), lse, scales)
-            wanted = ctx.needs_input_grad[:3]
+            wanted, scale = ctx.needs_input_grad[:3], None
             grads = _late_gradients(ctx.backend, *tensors, ctx.dtype, ctx.chunk_size, *wanted, *options)
-        return *grads, None, None, None, None, None, None
+
+        def weight_grad(total: Tensor | None) -> Tensor | None:
+            if total is None:
+                return scaled(grads[1], scale, weight.dtype)
+            return total.add_(grads[1]) if scale is None else total.addcmul_(grads[1], scale)
+
+        grad_weight = weight_grad(None) if ctx.accumulate is None else ctx.accumulate(weight_grad)
+        return grads[0], grad_weight, grads[2], None, None, None, None, None, None, None

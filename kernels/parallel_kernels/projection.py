@@ -30,7 +30,7 @@ class Projection:
         wanted: tuple[bool, ...] = (False, False, False),
     ) -> None:
         self.sum_dtype = torch.promote_types(dtype, torch.float32)
-        self._dtypes = (hidden.dtype, weight.dtype, dtype if bias is None else bias.dtype)
+        self._dtypes = (hidden.dtype, dtype if bias is None else bias.dtype)
         self._hidden, self._weight = as_rows(hidden), weight.to(dtype)
         self._bias = None if bias is None else bias.to(dtype)
         self._buffer: Tensor | None = None
@@ -74,20 +74,16 @@ class Projection:
         del self._hidden, self._weight, self._bias, self._buffer
 
     def take_gradients(self, *, scale: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        """The three gradients times `scale`, in the types of their tensors. It can be called once."""
-        results = []
-        for grad, dtype in zip(
-            (self._hidden_grad, self._weight_grad, self._bias_grad), self._dtypes, strict=True
-        ):
-            if grad is not None and scale is not None:
-                grad = _scaled(grad, scale, dtype)
-            results.append(None if grad is None else grad.to(dtype))
+        """The three gradients, once. The weight's is unscaled and in `sum_dtype`, to be added to a wide total."""
+        hidden, weight, bias = self._hidden_grad, self._weight_grad, self._bias_grad
         del self._hidden_grad, self._weight_grad, self._bias_grad
-        return tuple(results)
+        return scaled(hidden, scale, self._dtypes[0]), weight, scaled(bias, scale, self._dtypes[1])
 
 
-def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def scaled(grad: Tensor | None, scale: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """`grad * scale` in `dtype`, without rounding `scale` to 16 bits or making a whole fp32 copy."""
+    if grad is None or scale is None:
+        return None if grad is None else grad.to(dtype)
     result = grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype)
     for block, out in row_blocks(grad, result):
         torch.mul(block, scale.reshape(1), out=out)

@@ -6,8 +6,8 @@ and nothing is stored on the `Parameter`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Protocol
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -25,8 +25,8 @@ class GradOwner(Protocol):
     def release(self) -> None:
         """The passes announced by `hold` have all delivered."""
 
-    def defer(self, partial: Sequence[Any], grad: Tensor) -> bool:
-        """Offer a gradient whose `partial` boxes are not summed yet. An owner that takes it sums them later."""
+    def partial_buffers(self, places: Sequence[Hashable]) -> Sequence[Tensor] | None:
+        """Where to add this rank's part of each partial box, or `None` unless the owner sums exactly these boxes."""
 
     def read(self, *, to_sum: bool) -> Tensor:
         """Collective. A copy of the gradient so far, with its partial boxes summed.

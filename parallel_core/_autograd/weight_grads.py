@@ -1,4 +1,4 @@
-"""Where a layer sends its weight gradient: to autograd, straight into an optimizer's buffer, or into a queue."""
+"""`accumulate`, the one way in for a weight gradient: now or queued, to an optimizer's bucket or to `.grad`."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core import _torch
-from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._autograd.grad_owners import GradOwner, owner_of
 from parallel_core._devices import host_list
-from parallel_core.backends import matmul
+from parallel_core.backends.fp8 import SCALED, ScaledGemm
+from parallel_core.backends.matmul import PLAIN, Gemm
 from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError
 
 Compute = Callable[[Tensor | None], Tensor]
-"""Returns a weight gradient; given a tensor, which may be of a wider dtype, adds the gradient to it instead."""
 
 _collecting: ContextVar[WeightGradQueue | None] = ContextVar("weight_grad_queue", default=None)
 # The compiler can't read a context variable. It reads this tensor, whose value names the queue, as an input.
@@ -30,12 +30,91 @@ _for_compiler = SimpleNamespace(token=None)
 _queues: WeakValueDictionary[int, WeightGradQueue] = WeakValueDictionary()
 
 
-class WeightGradQueue:
-    """Weight gradients that backward has put off, so that input gradients can leave first.
+class WeightGradSink:
+    """Where one use of a weight sends its gradient. Make it in an autograd Function's forward, for `accumulate`.
 
     Args:
-        module: Has the weights. With it, compiled layers can put their gradients off too.
-        defer: If false, nothing is put off. Layers still add to an existing `.grad` within their matmul.
+        weight: The parameter itself. The gradient of a tensor computed from it, even a view, goes to autograd.
+        defer: Whether a pipeline schedule that splits backward may compute the gradient later.
+
+    Attributes:
+        deferred: Whether the gradient is left for a later pass of the schedule.
+    """
+
+    def __init__(self, weight: Tensor, *, defer: bool = True) -> None:
+        self._weight: Tensor | None = None  # Stays `None` if the gradient can only go to autograd.
+        self._queue: WeightGradQueue | None = None
+        # Reading `is_leaf` also waits for a parameter that is still being gathered, and restores its type.
+        if not torch.compiler.is_compiling() and weight.is_leaf and _is_trained(weight):
+            queue = _collecting.get()
+            if not weight._backward_hooks and (queue is not None or owner_of(weight) is not None):
+                self._weight = weight
+                # A hook that runs after accumulation would run with the input's gradient too, and find nothing.
+                if defer and queue is not None and queue.defer and not weight._post_accumulate_grad_hooks:
+                    self._queue = queue
+        self.deferred = self._queue is not None
+
+    def _owner(self) -> GradOwner | None:
+        """In backward, the owner whose buffer `accumulate` would add to."""
+        weight = self._weight
+        return (
+            None if weight is None or weight._backward_hooks or not _is_wanted(weight) else owner_of(weight)
+        )
+
+
+def accumulate(sink: WeightGradSink, compute: Compute, *, reads: Sequence[Tensor] = ()) -> Tensor | None:
+    """Deliver a weight's gradient from an autograd Function's backward, which must return the result for it.
+
+    Under a `DistributedOptimizer` the gradient is added straight to the fp32 bucket, and in a pipeline to the
+    earlier microbatches'. A schedule that splits backward calls `compute` in its weight pass. Autograd gets the
+    gradient as usual in all other cases: with a gradient hook, `torch.autograd.grad`, FSDP2 or `torch.compile`.
+
+    Args:
+        sink: What forward made for the weight.
+        compute: `compute(None)` returns the gradient. `compute(total)` adds it to `total` in place and returns
+            that; `total` has the weight's shape, and may have a wider dtype. It is called once, perhaps after
+            backward has returned, so it must not read `ctx.saved_tensors`.
+        reads: The tensors that `compute` reads. If one changes in place before a deferred call, that raises.
+    """
+    weight = sink._weight
+    if weight is None or not _is_wanted(weight):
+        return compute(None)
+    if sink._queue is not None:
+        sink._queue.enqueue(weight, compute, reads)
+        return None
+    total = _running_total(weight)
+    grad = compute(total)
+    return grad if total is None else None
+
+
+def _is_trained(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and weight.requires_grad
+
+
+def _is_wanted(weight: Tensor) -> bool:
+    """False under `torch.autograd.grad`, or a `backward(inputs=...)` that leaves the weight out."""
+    try:
+        return _torch.will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)
+    except RuntimeError:  # torch refuses to answer for a leaf that torch.autograd.grad was asked about.
+        return False
+
+
+def _running_total(weight: Tensor) -> Tensor | None:
+    """The tensor to add a gradient to. `None` if there is none yet, or if a hook must see the gradient."""
+    if weight._backward_hooks:
+        return None
+    if (owner := owner_of(weight)) is not None:
+        return owner.buffer()
+    grad = weight.grad
+    return None if grad is None or grad.is_sparse or weight._post_accumulate_grad_hooks else grad
+
+
+class WeightGradQueue:
+    """Weight gradients that backward has deferred, so that input gradients can leave first.
+
+    Args:
+        module: Has the weights. With it, compiled layers can defer their gradients too.
+        defer: If false, nothing is deferred. Layers still add to an existing `.grad` within their matmul.
     """
 
     def __init__(self, module: nn.Module | None = None, *, defer: bool = True) -> None:
@@ -67,18 +146,19 @@ class WeightGradQueue:
             while self.tasks:
                 self.tasks.popleft()()
 
-    def _put_off(self, weight: Tensor, compute: Compute, reads: Sequence[Tensor] = ()) -> None:
+    def enqueue(self, weight: Tensor, compute: Compute, reads: Sequence[Tensor] = ()) -> None:
         versions = [tensor._version for tensor in reads]
 
         def later() -> None:
             if versions != [tensor._version for tensor in reads]:
                 raise InputError(
-                    f"The input of a linear with a weight of shape {tuple(weight.shape)}, or its output's "
+                    f"The input of a layer with a weight of shape {tuple(weight.shape)}, or its output's "
                     "gradient, was changed in place while the weight's gradient was put off. Copy that tensor "
                     "before writing to it, or use a schedule that does not split backward."
                 )
-            grad = _add_in_place(weight, compute, to_grad=True)
-            if grad is None:
+            total = _running_total(weight)
+            grad = compute(total)
+            if total is not None:
                 return
             grad, hooked = grad.to(weight.dtype), weight._backward_hooks or weight._post_accumulate_grad_hooks
             if weight.grad is None and grad.stride() == weight.stride() and not hooked:
@@ -94,53 +174,28 @@ class WeightGradQueue:
         return {p.data_ptr(): p for p in (self._module.parameters() if self._module else ()) if p.numel()}
 
 
-class Route:
-    """Made in the forward of an autograd Function, and used in its backward.
-
-    Attributes:
-        queue: Where the gradient will wait, if it is to be put off.
-    """
-
-    def __init__(self, weight: Tensor) -> None:
-        # Anything but a plain leaf has a graph behind it, and a hook has a caller, that must see the gradient.
-        direct = not torch.compiler.is_compiling() and _is_leaf(weight) and not weight._backward_hooks
-        queue = _collecting.get() if direct else None
-        self.weight = weight if direct else None
-        # A hook that runs after accumulation would run at the input's gradient too, and find nothing there.
-        defer = queue is not None and queue.defer and not weight._post_accumulate_grad_hooks
-        self.queue = queue if defer else None
-        self._to_grad = queue is not None
-
-    def deliver(self, compute: Compute, reads: Sequence[Tensor] = ()) -> Tensor | None:
-        """Returns what backward must return for the weight. `reads` must not change before `compute` runs."""
-        weight = self.weight
-        if weight is None or (not self._to_grad and owner_of(weight) is None) or not accumulates(weight):
-            return compute(None)
-        if self.queue is None:
-            return _add_in_place(weight, compute, to_grad=self._to_grad)
-        self.queue._put_off(weight, compute, reads)
-        return None
-
-
 def compiled_token(weight: Tensor) -> Tensor | None:
     """In compiled code that runs under a deferring queue, an extra input for a linear's autograd Function.
 
-    Backward then returns no gradient for the weight, and the result of `put_off_compiled` for the token.
+    Backward then returns no gradient for the weight, and the result of `enqueue_weight_grad` for the token.
     """
-    return _for_compiler.token if torch.compiler.is_compiling() and _is_leaf(weight) else None
+    return _for_compiler.token if torch.compiler.is_compiling() and _is_trained(weight) else None
 
 
-def put_off_compiled(
-    token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, *, gather: Group | None = None
+def enqueue_weight_grad(
+    token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, gemm: Gemm, *, gather: Group | None = None
 ) -> Tensor:
-    """Queue the weight gradient of a linear. With `gather`, `x` has only this rank's tokens."""
+    """Queue the weight gradient of a compiled linear. With `gather`, `x` has only this rank's tokens."""
     key, name = ("", "") if gather is None else (gather._key, gather.name)
-    return _put_off_linear(token, weight, grad, x, key, name)
+    # An operator takes no objects. The plain and the FP8 GEMM are the only two that the compiler traces.
+    return _enqueue(token, weight, grad, x, isinstance(gemm, ScaledGemm), key, name)
 
 
-@torch.library.custom_op("parallel_core::put_off_linear", mutates_args=())
-def _put_off_linear(token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, key: str, name: str) -> Tensor:
-    """Its result, as the token's gradient, is what keeps the compiler from dropping the call."""
+@torch.library.custom_op("parallel_core::enqueue_weight_grad", mutates_args=())
+def _enqueue(
+    token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, fp8: bool, key: str, name: str
+) -> Tensor:
+    """The result is the token's gradient, which keeps the compiler from dropping the call."""
     queue = _queues[int(host_list(token)[0])]
     if weight.numel() and weight.data_ptr() not in queue._weights:
         raise ConfigError(
@@ -152,44 +207,13 @@ def _put_off_linear(token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, key:
         # Inductor reuses both buffers as soon as this returns.
         grad, x = grad.clone(), x.clone()
         if weight.numel():
-            target = queue._weights[weight.data_ptr()]
-            queue._put_off(target, lambda into: matmul.weight_grad(grad, all_gather(x, group).wait(), into))
+            target, gemm = queue._weights[weight.data_ptr()], SCALED if fp8 else PLAIN
+            queue.enqueue(target, lambda into: gemm.weight_grad(grad, all_gather(x, group).wait(), into))
         else:  # A rank with no features still gives the others its tokens.
             queue.tasks.append(lambda: all_gather(x, group).wait())
     return torch.zeros_like(token)
 
 
-@_put_off_linear.register_fake
-def _(token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, key: str, name: str) -> Tensor:
+@_enqueue.register_fake
+def _(token: Tensor, *_: object) -> Tensor:
     return torch.empty_like(token)
-
-
-def _is_leaf(weight: Tensor) -> bool:
-    return type(weight) is nn.Parameter and weight.requires_grad
-
-
-def _add_in_place(weight: Tensor, compute: Compute, *, to_grad: bool) -> Tensor | None:
-    """Returns the gradient instead if there is nothing to add it to, or if a hook is waiting to see it."""
-    owner = owner_of(weight)
-    if weight._backward_hooks:
-        return compute(None)
-    if owner is not None:
-        compute(owner.buffer())
-    elif (
-        to_grad
-        and weight.grad is not None
-        and not weight.grad.is_sparse
-        and not weight._post_accumulate_grad_hooks
-    ):
-        compute(weight.grad)
-    else:
-        return compute(None)
-    return None
-
-
-def accumulates(weight: Tensor) -> bool:
-    """False under `torch.autograd.grad`, or a `backward(inputs=...)` that leaves the weight out."""
-    try:
-        return _torch.will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)
-    except RuntimeError:  # It refuses to answer for a leaf that torch.autograd.grad was asked about.
-        return False

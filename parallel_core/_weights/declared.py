@@ -1,4 +1,4 @@
-"""The base of the library's own layers: parameters that are allocated, filled and declared from records."""
+"""The base of layers whose parameters are allocated, filled and declared from records."""
 
 from __future__ import annotations
 
@@ -9,16 +9,25 @@ from parallel_core._weights.initialization import fill
 from parallel_core._weights.randomness import derive_key, draw_seed
 from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.group import Group
-from parallel_core.errors import InputError
+from parallel_core.errors import ConfigError, InputError
 
 
 class DeclaredModule(nn.Module):
-    """A module whose own parameters all have a `Sharding` with an `init`.
+    """A base for your own layers, and the library's: it makes a parameter from each `Sharding` record.
+
+    The parameters are allocated, filled by their record's `init`, and declared in `shardings()`, so that
+    initialisation, the optimizer and checkpoints know them. Where a record has `partial_over`, forward must use
+    `self.shardings()[name].complete_grad(parameter)` in the parameter's place.
 
     Args:
-        records: A record for each parameter, or `None` for one that is switched off.
+        records: A record for each parameter, by attribute name, or `None` for one that is switched off.
         shapes: Local shapes, where a record's boxes may not tell them: a rank can hold no box at all.
-        copies: The group whose ranks hold copies of some random box, if any do.
+        copies: The group whose ranks hold copies of some random box, if any do. Construction is then collective.
+        device: As for `nn.Linear`.
+        dtype: As for `nn.Linear`.
+
+    Raises:
+        ConfigError: A record has no `init`, and the subclass has no `reset_parameters` of its own.
     """
 
     def __init__(
@@ -33,6 +42,9 @@ class DeclaredModule(nn.Module):
         super().__init__()
         self._records = {name: record for name, record in records.items() if record is not None}
         self._copies = copies
+        unfilled = [name for name, record in self._records.items() if record.init is None]
+        if unfilled and type(self).reset_parameters is DeclaredModule.reset_parameters:
+            raise ConfigError(f"Nothing would fill {unfilled}. Give each record an init, such as Normal().")
         for name, record in records.items():
             shape = None if record is None else (shapes or {}).get(name) or record.local_shape
             values = None if shape is None else torch.empty(shape, device=device, dtype=dtype)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._geometry.partition import split_ranges
 from parallel_core._weights.randomness import Init
 from parallel_core.comm.collectives import all_reduce
@@ -54,6 +55,11 @@ class Box:
     def slices(self) -> tuple[slice, ...]:
         """The index of this box in the logical tensor."""
         return tuple([slice(at, at + size) for at, size in zip(self.start, self.size, strict=True)])
+
+    @property
+    def _place(self) -> Hashable:
+        """All but the name, which differs between a module's own record and the whole model's."""
+        return self.shape, self.start, self.size, self.local_start, self.partial_over
 
     def view(self, local: Tensor) -> Tensor:
         """The part of the local tensor (or of its gradient) that holds this box."""
@@ -163,31 +169,38 @@ def _sum_over(parts: Sequence[tuple[Box, Tensor]], group: Group) -> None:
 def complete_grads(pairs: Sequence[tuple[Sharding, Tensor]]) -> list[Tensor]:
     """`Sharding.complete_grad` for parameters of one dtype and one operation, with one all-reduce for all."""
     completed = [parameter for _, parameter in pairs]
-    partial = [
-        i for i, (record, tensor) in enumerate(pairs) if tensor.requires_grad and record._partial_boxes
-    ]
-    if partial:
-        views = _CompleteGrads.apply([pairs[i][0] for i in partial], *[completed[i] for i in partial])
-        for i, view in zip(partial, views, strict=True):
+    chosen = [i for i, (record, tensor) in enumerate(pairs) if tensor.requires_grad and record._partial_boxes]
+    if chosen:
+        views = _CompleteGrads.apply([pairs[i][0] for i in chosen], *[completed[i] for i in chosen])
+        for i, view in zip(chosen, views, strict=True):
             completed[i] = view
     return completed
+
+
+def _add_by_box(sharding: Sharding, grad: Tensor, buffers: Sequence[Tensor], into: Any) -> Tensor:
+    """Partial boxes go to their own `buffers`, since other uses of the weight add complete gradients to `into`."""
+    grad, apart = grad.detach().to_dense(), dict(zip(sharding._partial_boxes, buffers, strict=True))
+    for box in sharding.boxes:
+        (apart[box] if box in apart else box.view(into)).add_(box.view(grad))
+    return into
 
 
 class _CompleteGrads(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shardings: Sequence[Sharding], *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.shardings = shardings
-        ctx.parameters = [None if torch.compiler.is_compiling() else parameter for parameter in parameters]
+        ctx.sinks = [WeightGradSink(parameter, defer=False) for parameter in parameters]
         return tuple([parameter.view_as(parameter) for parameter in parameters])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         results: list[Tensor | None] = []
         parts: list[tuple[Box, Tensor]] = []
-        for sharding, parameter, grad in zip(ctx.shardings, ctx.parameters, grads, strict=True):
-            owner = None if parameter is None else owner_of(parameter)
-            if owner is not None and owner.defer(sharding._partial_boxes, grad):
-                results.append(None)
+        for sharding, sink, grad in zip(ctx.shardings, ctx.sinks, grads, strict=True):
+            owner = sink._owner()
+            buffers = owner and owner.partial_buffers([box._place for box in sharding._partial_boxes])
+            if buffers:  # The optimizer sums these boxes over the ranks, once a step.
+                results.append(accumulate(sink, partial(_add_by_box, sharding, grad, buffers)))
                 continue
             grad = grad.clone(memory_format=torch.contiguous_format)
             results.append(grad)

@@ -1,4 +1,4 @@
-"""FP8 linears on torch's scaled matmul, after Micikevicius et al. 2022. Each factor is scaled as it is now."""
+"""FP8 linears on torch's scaled matmul, after Micikevicius et al. 2022. Scales follow the current values."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from torch import Tensor
 
 import parallel_kernels as kernels
 from parallel_core import _torch
-from parallel_core.backends.native import NATIVE, PLAIN, Backend, Factor, Products, Role
+from parallel_core.backends.matmul import PLAIN, Gemm, Operand
+from parallel_core.backends.native import NATIVE, Backend, Role
 from parallel_core.errors import ConfigError
 from parallel_kernels.hardware import capabilities
 
@@ -18,7 +19,7 @@ _MULTIPLE = 16
 
 
 def formats(device: torch.device) -> tuple[torch.dtype, ...]:
-    """The types of the forward factors and of the gradients."""
+    """The types of the forward operands and of the gradients."""
     record = capabilities(device)
     if not record.fp8:
         raise ConfigError(
@@ -36,10 +37,10 @@ def _multiply(
     return _torch.scaled_mm(a, b.t(), *scales, out_dtype=dtype, **more)
 
 
-class _Scaled(Products):
-    """A factor is its FP8 values, their transpose, its scale and its original type."""
+class ScaledGemm(Gemm):
+    """A quantized operand is its FP8 values, their transpose, its scale and its original type."""
 
-    def factor(self, x: Tensor, kind: Factor, *, rows: bool = False, columns: bool = False) -> Any:
+    def quantize(self, x: Tensor, kind: Operand, *, rows: bool = False, columns: bool = False) -> Any:
         dtype = formats(x.device)[1 if kind == "grad" else 0]
         return *kernels.to_fp8(x, dtype, plain=rows, transposed=columns), x.dtype
 
@@ -59,14 +60,15 @@ class _Scaled(Products):
         (values, _, scale, dtype), (_, weights, weight_scale, _) = grad, weight
         return _multiply(values, weights, (scale, weight_scale), dtype, out)
 
-    def weight_grad(self, grad: Any, x: Any, into: Tensor | None) -> Tensor:
-        (_, values, scale, dtype), (_, inputs, input_scale, _) = grad, x
+    def weight_grad(self, grad: Tensor, x: Tensor, into: Tensor | None, quantized_grad: Any = None) -> Tensor:
+        _, values, scale, dtype = quantized_grad or self.quantize(grad, "grad", columns=True)
+        _, inputs, input_scale, _ = self.quantize(x, "input", columns=True)
         wide = into is not None and into.element_size() > 2
         result = _multiply(values, inputs, (scale, input_scale), torch.float32 if wide else dtype, None)
         return result if into is None else into.add_(result)
 
 
-_SCALED = _Scaled()
+SCALED = ScaledGemm()
 
 
 class Fp8(Backend):
@@ -81,9 +83,9 @@ class Fp8(Backend):
         types = " and ".join(str(dtype).removeprefix("torch.float8_") for dtype in formats(like.device))
         return f"fp8: torch scaled matmul in {types}, {kernels.backend_for(like)} cast"
 
-    def products(self, x: Tensor) -> Products:
+    def gemm(self, x: Tensor) -> Gemm:
         if x.dtype == torch.float64:
             raise ConfigError(
                 'FP8 linears take 16 or 32 bits, but the input is float64. Use backend="native".'
             )
-        return _SCALED if x.shape[0] else PLAIN
+        return SCALED if x.shape[0] else PLAIN

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_kernels.products import add_product
+
+Operand: TypeAlias = Literal["input", "weight", "grad"]
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -25,16 +27,24 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
-def output(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-    if out is None:
-        return F.linear(x, weight, bias)
-    return torch.mm(x, weight.t(), out=out) if bias is None else torch.addmm(bias, x, weight.t(), out=out)
+class Gemm:
+    """The matmuls of one call of a linear. They take what `quantize` has made, so that two can share a cast."""
+
+    def quantize(self, x: Tensor, kind: Operand, *, rows: bool = False, columns: bool = False) -> Any:
+        """A matrix, ready for products that sum along its `rows`, along its `columns`, or both."""
+        return x
+
+    def output(self, x: Any, weight: Any, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            return F.linear(x, weight, bias)
+        return torch.mm(x, weight.t(), out=out) if bias is None else torch.addmm(bias, x, weight.t(), out=out)
+
+    def input_grad(self, grad: Any, weight: Any, out: Tensor | None = None) -> Tensor:
+        return grad @ weight if out is None else torch.mm(grad, weight, out=out)
+
+    def weight_grad(self, grad: Tensor, x: Tensor, into: Tensor | None, quantized_grad: Any = None) -> Tensor:
+        """The weight's gradient, or `into` with it added. It quantizes the operands that the caller has not."""
+        return grad.t() @ x if into is None else add_product(into, grad.t(), x)
 
 
-def input_grad(grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    return grad @ weight if out is None else torch.mm(grad, weight, out=out)
-
-
-def weight_grad(grad: Tensor, x: Tensor, into: Tensor | None = None) -> Tensor:
-    """The weight's gradient, or `into` with that gradient added."""
-    return grad.t() @ x if into is None else add_product(into, grad.t(), x)
+PLAIN = Gemm()

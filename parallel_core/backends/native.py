@@ -9,30 +9,10 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 import parallel_kernels as kernels
-from parallel_core.backends import grouped_matmul, matmul
+from parallel_core.backends import grouped_matmul
+from parallel_core.backends.matmul import PLAIN, Gemm
 
 Role: TypeAlias = Literal["linear", "norm", "attention", "experts"]
-Factor: TypeAlias = Literal["input", "weight", "grad"]
-
-
-class Products:
-    """The matmuls of one call of a linear. Each takes what `factor` has made, so that a cast is shared."""
-
-    def factor(self, x: Tensor, kind: Factor, *, rows: bool = False, columns: bool = False) -> Any:
-        """A matrix, ready for products that sum along its `rows`, along its `columns`, or both."""
-        return x
-
-    def output(self, x: Any, weight: Any, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-        return matmul.output(x, weight, bias, out)
-
-    def input_grad(self, grad: Any, weight: Any, out: Tensor | None = None) -> Tensor:
-        return matmul.input_grad(grad, weight, out)
-
-    def weight_grad(self, grad: Any, x: Any, into: Tensor | None) -> Tensor:
-        return matmul.weight_grad(grad, x, into)
-
-
-PLAIN = Products()
 
 
 class Backend:
@@ -66,7 +46,7 @@ class Backend:
             return f"native: torch {grouped_matmul.describe(like)}"
         return "native: torch matmul" if role == "linear" else "native: torch attention"
 
-    def products(self, x: Tensor) -> Products:
+    def gemm(self, x: Tensor) -> Gemm:
         """Called once for each forward of a linear."""
         return PLAIN
 

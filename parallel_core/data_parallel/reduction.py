@@ -71,7 +71,7 @@ class Reducer:
     def _finish(self, slot: Slot) -> None:
         if not self._overlapping or slot.final:
             return
-        slot.has_grad()
+        slot.sync_grad()
         slot.final = True
         self._open[slot.bucket] -= 1
         queue = self._queues[slot.bucket.group]
@@ -84,7 +84,7 @@ class Reducer:
         self._all_started = True
         parts: list[tuple[Box, torch.Tensor]] = []
         for slot in self._deferring:
-            slot.has_grad()
+            slot.sync_grad()
             parts += zip(slot.partial_boxes, slot.partials(), strict=True)
         parts.sort(key=lambda part: -part[1].element_size())  # All are sent in the dtype of the first.
         sum_partial_boxes(parts)
@@ -97,13 +97,13 @@ class Reducer:
     def complete(self) -> None:
         """Finish every sum, and learn which parameters have a gradient on any data rank."""
         for slot in self.slots:
-            slot.has_grad()  # It may refuse an edit, and the step can be taken again if nothing has been sent.
+            slot.sync_grad()  # It may refuse an edit, and the step can be taken again if nothing has been sent.
         self._start_all()
         votes = []
         for group in self._queues:
             slots = [slot for slot in self.slots if slot.bucket.group == group]
             # The host knows these, so they travel between hosts and no device waits.
-            flags = torch.tensor([slot.has_grad() for slot in slots], dtype=torch.uint8, device="cpu")
+            flags = torch.tensor([slot.sync_grad() for slot in slots], dtype=torch.uint8, device="cpu")
             votes.append((slots, all_reduce(flags, group, op="max")))
         self._wait()
         for slots, vote in votes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,18 +10,13 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from parallel_core._autograd.grad_owners import owner_of, set_owner
-from parallel_core._autograd.weight_grads import accumulates
-from parallel_core._weights.sharding import Box, sum_partial_boxes
+from parallel_core._weights.sharding import sum_partial_boxes
 from parallel_core.data_parallel.copies import Placement
 from parallel_core.data_parallel.markers import Marker
 from parallel_core.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
     from parallel_core.data_parallel.buckets import Bucket
-
-
-def _geometry(boxes: Sequence[Box]) -> list[object]:
-    return [(box.shape, box.start, box.size, box.local_start, box.partial_over) for box in boxes]
 
 
 class Slot:
@@ -71,12 +66,12 @@ class Slot:
             self._hook.remove()
         self.values.copy_(self.parameter.detach())
         self.parameter.data = self.values
-        # A linear that adds straight into the buffer returns no gradient, but this node runs all the same.
-        # It exists only while someone refers to it, and outlasts a time in which the parameter is frozen.
+        # A layer that calls `accumulate` gives autograd no gradient, but this node runs all the same.
+        # The node exists only while someone refers to it, and outlasts a time in which the parameter is frozen.
         trained = self.parameter.requires_grad
         self._node = torch.autograd.graph.get_gradient_edge(self.parameter.requires_grad_()).node
         self.parameter.requires_grad_(trained)
-        self._hook = self._node.register_prehook(self._arrive)
+        self._hook = self._node.register_prehook(self._after_backward)
         set_owner(self.parameter, self)
 
     def detach(self) -> None:
@@ -109,8 +104,8 @@ class Slot:
         """The elements of `span`, flat, in a tensor shaped as `shard`."""
         return state.detach().view(-1)[self._unpadded]
 
-    def has_grad(self) -> bool:
-        """Catch up with what the caller did to `parameter.grad`, and say whether the buffer is in use."""
+    def sync_grad(self) -> bool:
+        """Apply what the caller did to `parameter.grad`, and say whether there is a gradient."""
         grad = self.parameter.grad
         if grad is None:
             self._partials = []
@@ -140,7 +135,7 @@ class Slot:
 
     def buffer(self) -> Tensor:
         self._require_open()
-        if not self.has_grad():
+        if not self.sync_grad():
             self.grad.zero_()
             self._show()
         return self.grad
@@ -154,22 +149,11 @@ class Slot:
         if not self._holds:
             self.on_finish(self)
 
-    def defer(self, partial: Sequence[Box], grad: Tensor) -> bool:
-        parameter = self.parameter
-        if (
-            _geometry(partial) != _geometry(self.partial_boxes)
-            or parameter._backward_hooks
-            or not accumulates(parameter)
-        ):
-            return False
-        # Partial sums are kept apart, since other uses of the parameter add complete gradients to the buffer.
-        buffer, grad = self.buffer(), grad.detach().to_dense()
-        for box, total in zip(self.partial_boxes, self.partials(), strict=True):
-            total.add_(box.view(grad))
-        for box in self.placement.held.sharding.boxes:
-            if box not in self.partial_boxes:
-                box.view(buffer).add_(box.view(grad))
-        return True
+    def partial_buffers(self, places: Sequence[Hashable]) -> list[Tensor] | None:
+        if places != [box._place for box in self.partial_boxes]:
+            return None
+        self.buffer()  # This drops the partial sums of a gradient that the caller has discarded.
+        return self.partials()
 
     def partials(self) -> list[Tensor]:
         """This rank's part of the gradient of each of `partial_boxes`."""
@@ -189,7 +173,7 @@ class Slot:
             summed = bucket.grads[mine.start : mine.stop]
             grad.view(-1)[mine.start - self.start : mine.stop - self.start] = summed
             return grad
-        if self.has_grad():
+        if self.sync_grad():
             grad.copy_(self.grad)
         parts = [(box, part.clone()) for box, part in zip(self.partial_boxes, self.partials(), strict=True)]
         sum_partial_boxes(parts)
@@ -199,7 +183,7 @@ class Slot:
 
     def seal(self) -> None:
         """Leave this rank's whole contribution in the buffer, once `partials` have been summed over tp."""
-        if self.has_grad():
+        if self.sync_grad():
             for box, part in zip(self.partial_boxes, self._partials, strict=False):
                 box.view(self.grad).add_(part)
             self.parameter.grad = self._marker.fresh()
@@ -211,10 +195,11 @@ class Slot:
         self.parameter.grad = None
         self._partials, self._holds, self.final = [], 0, False
 
-    def _arrive(self, grads: tuple[Tensor | None, ...]) -> tuple[None]:
+    def _after_backward(self, grads: tuple[Tensor | None, ...]) -> tuple[None]:
+        """Runs after the last use of the parameter. `grads` has what did not come through `accumulate`."""
         self._require_open()
         if (grad := grads[0]) is not None:
-            if self.has_grad() or grad.is_sparse:
+            if self.sync_grad() or grad.is_sparse:
                 self.buffer().add_(grad.detach())
             else:
                 self.grad.copy_(grad.detach())

@@ -26,8 +26,8 @@ from parallel_kernels.rows import wide_dtype
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class _Traffic(NamedTuple):
-    """What the ranks have agreed on for one call."""
+class SplitSizes(NamedTuple):
+    """The sizes of one call's all-to-alls, and which gradients return, as the ranks have agreed."""
 
     send: list[int]  # Rows for each rank of the group.
     receive: list[int]  # Rows from each.
@@ -36,7 +36,7 @@ class _Traffic(NamedTuple):
     blocks: Tensor  # On the device: the same by source, `[sources, local experts]`.
     tokens_train: bool  # On any rank.
     experts_train: bool
-    rider_trains: bool = False
+    weights_train: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class TokenRoute:
     dropped: Tensor
     _slots: Tensor
     _regrouping: Tensor | None
-    _traffic: _Traffic
+    _splits: SplitSizes
     _link: Tensor | None
     _arrived_weights: Tensor | None  # Where whole tokens came, and are weighted beside their experts.
 
@@ -161,7 +161,7 @@ class TokenDispatcher:
         """
         size, parts = self.group.size, self.expert_tp_group.size
         dropless = self.capacity is None and self.capacity_factor is None
-        riding = weights if dropless and size * parts > 1 and expert_ids.shape[1] > size else None
+        sent_weights = weights if dropless and size * parts > 1 and expert_ids.shape[1] > size else None
         routed, stray = None if mask is None else mask[:, None], None
         if not trusted:
             outside = (expert_ids < 0) | (expert_ids >= self.num_experts)
@@ -171,20 +171,22 @@ class TokenDispatcher:
         slots, kept, dropped = place(expert_ids, routed, self.num_experts, limit=limit, stride=self.capacity)
         if self.capacity is None:
             told = (self._even_counts(expert_ids.shape), None) if kept.is_meta else (kept, stray)
-            traffic = self._exchange_counts(*told, tokens, riding, experts_train)
+            splits = self._exchange_counts(*told, tokens, sent_weights, experts_train)
         else:
-            traffic = self._fixed_traffic(self.capacity, stray, tokens.device)
+            splits = self._fixed_splits(self.capacity, stray, tokens.device)
 
-        rider = None
-        if riding is not None:
+        routing_payload = None
+        if sent_weights is not None:
             wide, ids = wide_dtype(tokens), expert_ids.where(slots >= 0, -1)
-            rider = torch.cat([riding.to(wide), ids.to(wide)], 1).repeat(size, 1)
-            slots = torch.arange(rider.shape[0], device=slots.device).view(size, tokens.shape[0]).t()
-        rows = kernels.permute(tokens, slots, sum(traffic.send), gaps=self.capacity is not None)
-        grads_return = traffic.tokens_train or traffic.rider_trains
+            routing_payload = torch.cat([sent_weights.to(wide), ids.to(wide)], 1).repeat(size, 1)
+            slots = (
+                torch.arange(routing_payload.shape[0], device=slots.device).view(size, tokens.shape[0]).t()
+            )
+        rows = kernels.permute(tokens, slots, sum(splits.send), gaps=self.capacity is not None)
+        grads_return = splits.tokens_train or splits.weights_train
         anchor = _anchor(tokens, grads_return)
         exchange = RowExchange(
-            rows, self.group, send=traffic.send, receive=traffic.receive, after=anchor, rider=rider
+            rows, self.group, send=splits.send, receive=splits.receive, after=anchor, rider=routing_payload
         )
         try:
             if meanwhile is not None:
@@ -197,31 +199,30 @@ class TokenDispatcher:
                 rows.repeat(parts, 1),
                 self.expert_tp_group,
                 send=send,
-                receive=traffic.shares,
+                receive=splits.shares,
                 after=exchange.link,
                 rider=None if exchange.rider is None else exchange.rider.repeat(parts, 1),
             )
             rows = exchange.wait()
-        regrouping, arrived_weights = self._regrouping(rows, exchange.rider, traffic)
-        rows = (
-            rows if traffic.tokens_train else rows.detach()
-        )  # The rider alone may have put them in the graph.
+        regrouping, arrived_weights = self._regrouping(rows, exchange.rider, splits)
+        if not splits.tokens_train:  # The routing weights alone may have put the rows in the graph.
+            rows = rows.detach()
         if regrouping is not None:
-            rows = kernels.permute(rows, regrouping, sum(traffic.counts), gaps=False)
-        link = exchange.link if grads_return else _anchor(tokens, traffic.experts_train)
-        counts = torch.tensor(traffic.counts, dtype=torch.int64, device="cpu")
-        return rows, counts, TokenRoute(kept, dropped, slots, regrouping, traffic, link, arrived_weights)
+            rows = kernels.permute(rows, regrouping, sum(splits.counts), gaps=False)
+        link = exchange.link if grads_return else _anchor(tokens, splits.experts_train)
+        counts = torch.tensor(splits.counts, dtype=torch.int64, device="cpu")
+        return rows, counts, TokenRoute(kept, dropped, slots, regrouping, splits, link, arrived_weights)
 
     def _regrouping(
-        self, rows: Tensor, rider: Tensor | None, traffic: _Traffic
+        self, rows: Tensor, routing_payload: Tensor | None, splits: SplitSizes
     ) -> tuple[Tensor | None, Tensor | None]:
         """The slots that sort what arrived by local expert, if it needs that; and the weights of whole tokens."""
-        if rider is not None:
-            weights, ids = rider.chunk(2, 1)
+        if routing_payload is not None:
+            weights, ids = routing_payload.chunk(2, 1)
             ids, local = ids.detach().long() - self.local_experts.start, len(self.local_experts)
             return place(ids, (ids >= 0) & (ids < local), local).slots, weights
-        if min(traffic.blocks.shape) > 1:
-            return by_expert(to_device(traffic.blocks, rows.device), rows.shape[0]), None
+        if min(splits.blocks.shape) > 1:
+            return by_expert(to_device(splits.blocks, rows.device), rows.shape[0]), None
         return None, None
 
     def combine(self, expert_rows: Tensor, weights: Tensor, route: TokenRoute) -> Tensor:
@@ -236,10 +237,10 @@ class TokenDispatcher:
         Returns:
             `[T, width]`, in the dtype of `expert_rows`.
         """
-        traffic, link, rows = route._traffic, route._link, expert_rows
-        if rows.ndim != 2 or rows.shape[0] != sum(traffic.counts):
+        splits, link, rows = route._splits, route._link, expert_rows
+        if rows.ndim != 2 or rows.shape[0] != sum(splits.counts):
             raise InputError(
-                f"expert_rows has shape {list(rows.shape)}, but dispatch gave {sum(traffic.counts)} rows. "
+                f"expert_rows has shape {list(rows.shape)}, but dispatch gave {sum(splits.counts)} rows. "
                 "Return one row for each, in the same order."
             )
         owed = weights if route._arrived_weights is None else None
@@ -247,13 +248,13 @@ class TokenDispatcher:
         if route._regrouping is not None:
             rows = kernels.combine(rows, route._regrouping, route._arrived_weights, gaps=False)
         if (parts := self.expert_tp_group.size) > 1:
-            mine = sum(traffic.receive)
+            mine = sum(splits.receive)
             exchange = RowExchange(
-                rows, self.expert_tp_group, send=traffic.shares, receive=[mine] * parts, after=link
+                rows, self.expert_tp_group, send=splits.shares, receive=[mine] * parts, after=link
             )
             rows = exchange.wait().unflatten(0, (parts, mine)).sum(0, dtype=rows.dtype)
             link = exchange.link
-        rows = RowExchange(rows, self.group, send=traffic.receive, receive=traffic.send, after=link).wait()
+        rows = RowExchange(rows, self.group, send=splits.receive, receive=splits.send, after=link).wait()
         return kernels.combine(rows, route._slots, owed, gaps=self.capacity is not None)
 
     def _limit(self, expert_ids: Tensor, mask: Tensor | None) -> Tensor | int | None:
@@ -275,10 +276,15 @@ class TokenDispatcher:
         return all_gather(all_gather(values[None], self.group).wait(), self.expert_tp_group).wait()
 
     def _exchange_counts(
-        self, kept: Tensor, stray: Tensor | None, tokens: Tensor, riding: Tensor | None, experts_train: bool
-    ) -> _Traffic:
+        self,
+        kept: Tensor,
+        stray: Tensor | None,
+        tokens: Tensor,
+        sent_weights: Tensor | None,
+        experts_train: bool,
+    ) -> SplitSizes:
         # What else the ranks must agree on travels with the counts, and so costs nothing.
-        flags = tokens.requires_grad, experts_train, riding is not None and riding.requires_grad
+        flags = tokens.requires_grad, experts_train, sent_weights is not None and sent_weights.requires_grad
         train = [flag and torch.is_grad_enabled() for flag in flags]
         notes = torch.tensor([*tokens.shape, _FLOATS.index(tokens.dtype), *train], device="cpu")
         stray = kept.new_zeros(()) if stray is None else stray
@@ -298,13 +304,13 @@ class TokenDispatcher:
             )
         size = self.group.size
         send = [sum(mine[held.start : held.stop]) for held in self._ranges]
-        if riding is not None:
+        if sent_weights is not None:
             send, arriving = [tokens.shape[0]] * size, lengths
         by_part = [arriving[first : first + size] for first in range(0, len(arriving), size)]
         receive, shares = by_part[self.expert_tp_group.rank], list(map(sum, by_part))
-        return _Traffic(send, receive, shares, counts, blocks, *map(any, wanted))
+        return SplitSizes(send, receive, shares, counts, blocks, *map(any, wanted))
 
-    def _fixed_traffic(self, capacity: int, stray: Tensor | None, device: torch.device) -> _Traffic:
+    def _fixed_splits(self, capacity: int, stray: Tensor | None, device: torch.device) -> SplitSizes:
         if stray is not None:
             strays = self._from_all(stray)
             try:
@@ -314,7 +320,7 @@ class TokenDispatcher:
                     raise
                 raise self._stray_ids(strays.tolist()) from None
         local, size, parts = len(self.local_experts), self.group.size, self.expert_tp_group.size
-        return _Traffic(
+        return SplitSizes(
             send=[len(held) * capacity for held in self._ranges],
             receive=[local * capacity] * size,
             shares=[local * capacity * size] * parts,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, get_args
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._autograd import recompute
-from parallel_core._autograd.weight_grads import Route
+from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._devices import host_list
 from parallel_core._geometry.partition import split_ranges
 from parallel_core._weights.declared import DeclaredModule
@@ -23,11 +22,6 @@ from parallel_core.backends.matmul import compute_dtype
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import InputError, require_choice, require_positive
-from parallel_kernels.hardware import capabilities
-
-# From here up, a CPU keeps each expert's inner activations in a tensor of their own. The allocator reuses small
-# blocks, but maps a large one afresh each time, and its page faults cost more than the activation does.
-_APART_BYTES = 8 << 20
 
 
 class Experts(DeclaredModule, HasBackend):
@@ -138,14 +132,12 @@ class Experts(DeclaredModule, HasBackend):
                 f"The input is {rows.dtype}, but the experts are {self.up_weight.dtype}. Cast one, or use autocast."
             )
         segments, function = Segments(sizes, rows.device), partial(activate, self.activation, self.gated)
-        large = rows.shape[0] * self.up_weight.shape[1] * dtype.itemsize >= _APART_BYTES
-        apart = large and not (capabilities(rows.device).gpu or rows.is_meta) and not self.selective
-        widened = _GroupedLinear.apply(self.up_weight, self.up_bias, segments, True, apart, rows.to(dtype))
-        inner = [function(piece) for piece in widened]
-        with recompute.discard_output(self.selective, inner[0], function, widened[0]):
+        widened = _GroupedLinear.apply(rows.to(dtype), self.up_weight, self.up_bias, segments, True)
+        inner = function(widened)
+        with recompute.discard_output(self.selective, inner, function, widened):
             # Every rank gets the whole gradient of the sum, so the copies of the bias need no reduction.
             first = self.expert_tp_group.rank == 0
-            return _GroupedLinear.apply(self.down_weight, self.down_bias, segments, first, False, *inner)[0]
+            return _GroupedLinear.apply(inner, self.down_weight, self.down_bias, segments, first)
 
     def extra_repr(self) -> str:
         return (
@@ -157,31 +149,20 @@ class Experts(DeclaredModule, HasBackend):
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        weight: Tensor,
-        bias: Tensor | None,
-        segments: Segments,
-        add_bias: bool,
-        apart: bool,
-        *x: Tensor,
-    ) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(
-            weight if ctx.needs_input_grad[-1] else None, *(x if ctx.needs_input_grad[0] else ())
-        )
-        matrix = weight.to(x[0].dtype)  # First, since a weight that is still in flight gets no direct route.
-        ctx.segments, ctx.route, ctx.pieces = segments, Route(weight), len(x)
-        bias = bias.to(x[0].dtype) if bias is not None and add_bias else None
-        return tuple(grouped_matmul.output(x, matrix, bias, segments, apart=apart))
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, add_bias: bool
+    ) -> Tensor:
+        for_input, for_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(x if for_weight else None, weight if for_input else None)
+        ctx.segments, ctx.sink = segments, WeightGradSink(weight)
+        bias = bias.to(x.dtype) if bias is not None and add_bias else None
+        return grouped_matmul.output(x, weight.to(x.dtype), bias, segments)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *x = ctx.saved_tensors
-        segments, grad = ctx.segments, [piece.contiguous() for piece in grads]
-        grad_x: Sequence[Tensor | None] = [None] * ctx.pieces
-        if weight is not None:
-            grad_x = grouped_matmul.input_grad(grad, weight.to(grad[0].dtype), segments, apart=ctx.pieces > 1)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), segments, grad = ctx.saved_tensors, ctx.segments, grad.contiguous()
+        grad_x = None if weight is None else grouped_matmul.input_grad(grad, weight.to(grad.dtype), segments)
         compute = partial(grouped_matmul.weight_grad, grad, x, segments)
-        grad_weight = ctx.route.deliver(compute, (*grad, *x)) if x else None
-        grad_bias = grouped_matmul.bias_grad(grad, segments) if ctx.needs_input_grad[1] else None
-        return grad_weight, grad_bias, None, None, None, *grad_x
+        grad_weight = None if x is None else accumulate(ctx.sink, compute, reads=(grad, x))
+        grad_bias = grouped_matmul.bias_grad(grad, segments) if ctx.needs_input_grad[2] else None
+        return grad_x, grad_weight, grad_bias, None, None

@@ -217,6 +217,16 @@ class MoE(nn.Module):
             output + shared[0] if shared else output, aux_loss_sum, routing.tokens_per_expert, dropped
         )
 
+    def flops(self, length: float) -> float:
+        """The FLOPs of the forward matrix products for one sequence of `length` tokens, over all ranks.
+
+        They are the router's, those of `top_k` experts for each token, and `shared.flops(length)` if it exists.
+        """
+        experts = self.experts
+        features = experts.num_experts + self.router.top_k * (2 + experts.gated) * experts.ffn_hidden
+        shared = getattr(self.shared, "flops", None)
+        return 2 * length * experts.hidden * features + (shared(length) if shared else 0)
+
     def _check_wrappers(self) -> None:
         """DDP's or FSDP2's one group is `expert_dp` too only if the experts are spread over exactly the tp ranks."""
         spread = self.experts.group.size * self.experts.expert_tp_group.size
@@ -257,10 +267,10 @@ class MoE(nn.Module):
 def _share(
     tokens: Tensor, mask: Tensor | None, ids: Tensor | None, tp: Group
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """This rank's part of whole tokens, after filler has made their number divide."""
-    if filler := -tokens.shape[0] % tp.size:
+    """This rank's part of whole tokens, after padding has made their number divide."""
+    if padding := -tokens.shape[0] % tp.size:
         mask = tokens.new_ones(tokens.shape[0], dtype=torch.bool) if mask is None else mask
-        tokens = F.pad(tokens, (0, 0, 0, filler))
-        mask, ids = (None if some is None else F.pad(some, (0, filler)) for some in (mask, ids))
+        tokens = F.pad(tokens, (0, 0, 0, padding))
+        mask, ids = (None if some is None else F.pad(some, (0, padding)) for some in (mask, ids))
     mask, ids = (None if some is None else some.tensor_split(tp.size)[tp.rank] for some in (mask, ids))
     return scatter_tokens(tokens, tp), mask, ids

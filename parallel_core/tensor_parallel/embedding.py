@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._geometry.partition import split_ranges
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Normal
@@ -14,6 +17,7 @@ from parallel_core.comm.differentiable import sum_partials
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, require_positive
 from parallel_kernels.checks import check_ids
+from parallel_kernels.hardware import capabilities
 
 
 class VocabParallelEmbedding(DeclaredModule):
@@ -71,7 +75,12 @@ class VocabParallelEmbedding(DeclaredModule):
         # A rank with no rows still looks one up, so that every rank builds the same backward graph.
         weight = self.weight if self.weight.shape[0] else F.pad(self.weight, (0, 0, 0, 1))
         local = ids - self.local_range.start
-        rows = F.embedding(local.clamp(0, weight.shape[0] - 1), weight, self._padding_row)
+        # Other ranks' ids wrap around. Clamped, they would pile up on two rows, whose sums a GPU takes serially.
+        index, sink = local % weight.shape[0], WeightGradSink(weight, defer=False)
+        if sink._weight is None:
+            rows = F.embedding(index, weight, self._padding_row)
+        else:
+            rows = _Lookup.apply(index, weight, self._padding_row, sink)
         if self.group.size == 1:
             return rows
         foreign = (local < 0) | (local >= self.weight.shape[0])
@@ -84,3 +93,37 @@ class VocabParallelEmbedding(DeclaredModule):
             f"{self.num_embeddings}, {self.embedding_dim}, group={self.group}, "
             f"sequence_parallel={self.sequence_parallel}"
         )
+
+
+class _Lookup(torch.autograd.Function):
+    """`F.embedding`, whose backward adds the rows' gradients to an fp32 total and builds no table of its own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, ids: Tensor, weight: Tensor, padding_row: int | None, sink: WeightGradSink
+    ) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.rows, ctx.padding_row, ctx.sink = (
+            weight.shape[0],
+            -1 if padding_row is None else padding_row,
+            sink,
+        )
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (ids,) = ctx.saved_tensors
+
+        def weight_grad(total: Tensor | None) -> Tensor:
+            if total is None or total.itemsize < 4:  # A 16-bit total would be rounded after every row.
+                table = torch.ops.aten.embedding_dense_backward(grad, ids, ctx.rows, ctx.padding_row, False)
+                return table if total is None else total.add_(table)
+            index, rows = ids.flatten(), grad.detach().reshape(-1, grad.shape[-1]).to(total.dtype)
+            if ctx.padding_row >= 0:
+                rows = rows.masked_fill((index == ctx.padding_row)[:, None], 0)
+            # Of these two operators, each sums in a fixed order on only one kind of device.
+            if capabilities(total.device).gpu:
+                return total.index_put_((index,), rows, accumulate=True)
+            return total.index_add_(0, index, rows)
+
+        return None, accumulate(ctx.sink, weight_grad), None, None

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._autograd.linear import WHOLE, Overlap
 from parallel_core._geometry.partition import check_ranges, split_ranges
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Uniform
@@ -18,7 +19,7 @@ from parallel_core.backends.native import HasBackend
 from parallel_core.comm.differentiable import gather_tokens
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, LayoutError, require_positive
-from parallel_core.tensor_parallel.products import WHOLE, Overlap, column_linear, row_linear
+from parallel_core.tensor_parallel.products import column_linear, row_linear
 
 T = TypeVar("T")
 

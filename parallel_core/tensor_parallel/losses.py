@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Literal
 
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.differentiable import gather_tokens, sum_grads
@@ -101,6 +103,7 @@ def linear_cross_entropy(
     hidden = (
         gather_tokens(hidden, group, partial_grad=True) if sequence_parallel else sum_grads(hidden, group)
     )
+    sink = WeightGradSink(weight, defer=False)  # The logits are gone by the time of a weight pass.
     return kernels.linear_cross_entropy(
         hidden,
         weight,
@@ -112,4 +115,5 @@ def linear_cross_entropy(
         reduction=reduction,
         chunk_size=chunk_size,
         shard=shard,
+        _accumulate=None if sink._weight is None else partial(accumulate, sink),
     )

@@ -209,9 +209,9 @@ def _grouped(draw: _Draw) -> _Results:
     def products(x: Tensor, weight: Tensor, grad: Tensor) -> list[Tensor]:
         segments = grouped_matmul.Segments([150, 0, 1, 50], x.device)
         return [
-            *grouped_matmul.output([x], weight, None, segments, apart=False),
-            *grouped_matmul.input_grad([grad], weight, segments, apart=False),
-            grouped_matmul.weight_grad([grad], [x], segments),
+            grouped_matmul.output(x, weight, None, segments),
+            grouped_matmul.input_grad(grad, weight, segments),
+            grouped_matmul.weight_grad(grad, x, segments),
         ]
 
     return products(x, weight, grad), products(x.double(), weight.double(), grad.double())

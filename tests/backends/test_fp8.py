@@ -168,3 +168,15 @@ def test_200_steps_end_within_2_percent_of_bf16(device):
     print(f"first loss {first:.4f}; mean of the last 20: bf16 {bf16:.4f}, FP8 {eight:.4f}")
     assert bf16 < 0.65 * first
     assert 0 < abs(eight - bf16) < 0.02 * bf16
+
+
+def test_a_compiled_linear_defers_its_gradient_in_fp8():
+    layer = tp.ColumnParallelLinear(32, 16, bias=False, group=None, backend="fp8")
+    x, upstream, queue = torch.randn(16, 32), torch.randn(16, 16), WeightGradQueue(layer)
+    (eager,) = torch.autograd.grad(layer(x), layer.weight, upstream)
+    with queue.collecting():
+        torch.compile(layer, backend="aot_eager", fullgraph=True)(x).backward(upstream)
+    assert layer.weight.grad is None
+    queue.run()
+    assert not torch.allclose(eager, upstream.T @ x, atol=1e-2)
+    assert torch.equal(layer.weight.grad, eager)

@@ -13,13 +13,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import parallel_core as pc
 from parallel_core import comm, moe, transformer
 from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core.backends import grouped_matmul
 from parallel_core.comm.collectives import all_reduce
-from tests.harness.compare import assert_exact, assert_local_grads, assert_relative, randomize
+from tests.harness.compare import assert_exact, assert_relative, randomize
 from tests.harness.experts import mixture
 
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))
@@ -194,9 +195,9 @@ def test_a_token_with_more_choices_than_ranks_goes_once_to_each(make_mesh, count
     expected = out, *torch.autograd.grad(out.sum(), [x, alone.router.weight])
     for pair in zip(actual, expected, strict=True):
         assert_relative(*pair, 16 * torch.finfo(dtype).eps)
-    row, rider = HIDDEN * dtype.itemsize, 64  # Five weights and five ids of 4 bytes, and filler.
+    row, payload = HIDDEN * dtype.itemsize, 64  # Five weights and five ids of 4 bytes, and filler.
     sent = [event.bytes_sent for event in trace.events if event.kind == "all_to_all"]
-    assert sent == [count * (row + rider), count * row, count * row, count * (row + rider)]
+    assert sent == [count * (row + payload), count * row, count * row, count * (row + payload)]
 
 
 @pytest.mark.world(2)
@@ -311,17 +312,19 @@ def test_grouped_mm_equals_the_loop(monkeypatch, device):
     assert len(calls) == 6
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize("experts", [1, 9])
-def test_activations_kept_apart_equal_the_loop(monkeypatch, experts, options):
-    monkeypatch.setattr("parallel_core.moe.experts._APART_BYTES", 1)
-    layer, x = build(pc.Mesh.single(), experts, 1, **options), tokens(5)
-    weights = randomize(layer)
-    outputs = layer(x).output, mixture(weights, x, 1, **options)[0]
-    x_grads = [torch.autograd.grad(out.sum(), x, retain_graph=True) for out in outputs]
-    sum(outputs).sum().backward()
-    assert_exact([outputs[0], x_grads[0]], [outputs[1], x_grads[1]])
-    assert_local_grads(layer, weights)
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("gated", [False, True])
+def test_flops_are_those_that_torch_counts_on_one_rank(mesh, gated):
+    class Shared(torch.nn.Linear):
+        def flops(self, length):
+            return 2 * length * self.weight.numel()
+
+    alone, spread = (moe.MoE(8, 12, 5, 2, group=group, gated=gated) for group in (None, mesh.world))
+    for shared in (None, Shared(8, 8)):
+        alone.shared = spread.shared = shared
+        with FlopCounterMode(display=False) as counter:
+            alone(torch.randn(7, 8))
+        assert spread.flops(7) == counter.get_total_flops()
 
 
 def test_autocast_leaves_the_router_in_fp32():

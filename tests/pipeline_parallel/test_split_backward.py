@@ -107,7 +107,7 @@ def test_hooks_see_every_gradient_and_other_modules_compute_both_at_once(schedul
 
 def test_a_first_gradient_that_was_put_off_is_not_copied():
     weight, queue, grad = nn.Parameter(torch.ones(2, 3)), WeightGradQueue(), torch.ones(2, 3)
-    queue._put_off(weight, lambda into: grad)
+    queue.enqueue(weight, lambda into: grad)
     queue.run()
     assert weight.grad.data_ptr() == grad.data_ptr()
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import parallel_core as pc
 from parallel_core import comm
 from parallel_core import tensor_parallel as tp
+from parallel_core.backends.matmul import Gemm
 from tests.harness.compare import assert_exact, assert_local_grads, randomize, saved_bytes
 
 DOUBLE = {"dtype": torch.float64}
@@ -92,11 +93,11 @@ def test_backward_posts_each_collective_before_a_matmul_and_waits_after(mesh, mo
     with comm.trace() as trace:
         for name in ("input_grad", "weight_grad"):
 
-            def noted(*args, name=name, product=getattr(pc.backends.matmul, name)):  # noqa: B008
+            def noted(*args, name=name, product=getattr(Gemm, name)):  # noqa: B008
                 trace.events.append(comm.Event(name, -1))
                 return product(*args)
 
-            monkeypatch.setattr(pc.backends.matmul, name, noted)
+            monkeypatch.setattr(Gemm, name, noted)
         out.sum().backward()
     order = ["all_gather", "input_grad", "reduce_scatter", "wait", "weight_grad", "wait"]
     assert [event.kind for event in trace.events] == order

@@ -12,7 +12,7 @@ import parallel_core as pc
 from parallel_core import comm, models
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd.weight_grads import WeightGradQueue
-from parallel_core.backends import matmul
+from parallel_core.backends.matmul import Gemm
 from parallel_core.data_parallel import DistributedOptimizer
 from tests.harness.compare import assert_exact, assert_local_grads, assert_relative, randomize
 from tests.harness.configs import QWEN
@@ -90,11 +90,11 @@ def test_each_transfer_is_in_flight_during_a_matmul_and_the_bytes_are_the_same(m
     with comm.trace() as trace:
         for name in ("output", "input_grad", "weight_grad"):
 
-            def noted(*args, product=getattr(matmul, name)):  # noqa: B008
+            def noted(*args, product=getattr(Gemm, name)):  # noqa: B008
                 trace.events.append(comm.Event("matmul", -1))
                 return product(*args)
 
-            monkeypatch.setattr(matmul, name, noted)
+            monkeypatch.setattr(Gemm, name, noted)
         ringed(x).sum().backward()
     kinds = [event.kind for event in trace.events]
     starts = [at for at, kind in enumerate(kinds) if kind == "exchange"]
@@ -108,14 +108,14 @@ def test_each_transfer_is_in_flight_during_a_matmul_and_the_bytes_are_the_same(m
 @pytest.mark.world(2, 3)
 def test_at_most_a_third_of_the_rows_are_multiplied_with_nothing_in_flight(mesh, monkeypatch):
     layers, x, exposed = pair(mesh.tp), torch.randn(4, 5, dtype=torch.float64), []
-    output = matmul.output
+    output = Gemm.output
 
     def noted(rows, *others):
         if 2 * sum(event.kind == "wait" for event in trace.events) == len(trace.events):
             exposed.append(len(rows))
         return output(rows, *others)
 
-    monkeypatch.setattr(matmul, "output", noted)
+    monkeypatch.setattr(Gemm, "output", noted)
     with comm.trace() as trace:
         layers(x)
     assert exposed == [{2: 2, 3: 4}[mesh.tp.size]] * 2
