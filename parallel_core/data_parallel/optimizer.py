@@ -18,7 +18,7 @@ from parallel_core._weights.optimizer_state import ParameterState
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.data_parallel import param_gather, validation
-from parallel_core.data_parallel.buckets import make_buckets
+from parallel_core.data_parallel.buckets import BucketView, make_buckets, reattach
 from parallel_core.data_parallel.copies import Census
 from parallel_core.data_parallel.norms import (
     CountedShare,
@@ -30,7 +30,6 @@ from parallel_core.data_parallel.norms import (
 from parallel_core.data_parallel.reduction import Reducer
 from parallel_core.data_parallel.scaling import DynamicLossScale, LossScaler
 from parallel_core.data_parallel.shards import ShardOptimizer, copy_settings
-from parallel_core.data_parallel.slots import Slot, reattach
 from parallel_core.errors import ConfigError, require_positive
 
 
@@ -124,7 +123,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
 
         for parameter in trained:
-            if isinstance(earlier := owner_of(parameter), Slot):
+            if isinstance(earlier := owner_of(parameter), BucketView):
                 earlier.close_optimizer()
         census.equalize(mesh.device)
         frozen = set(chosen) - trained

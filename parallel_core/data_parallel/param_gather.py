@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._torch import tree_leaves
-from parallel_core.data_parallel.buckets import Bucket
-from parallel_core.data_parallel.slots import Slot
+from parallel_core.data_parallel.buckets import Bucket, BucketView
 
 # Loops over all parameters ask for these before forward, and need no values.
 _METADATA = {
@@ -50,7 +49,7 @@ def _arriving(settled: type) -> type:
 
 def _wait_for(values: Iterable[Any]) -> None:
     for value in values:
-        if hasattr(type(value), "_settled_class") and isinstance(slot := owner_of(value), Slot):
+        if hasattr(type(value), "_settled_class") and isinstance(slot := owner_of(value), BucketView):
             # Compiled code would be traced again for the subclass at every step.
             slot.bucket.compiled |= torch.compiler.is_compiling()
             settle(slot.bucket)

@@ -18,8 +18,7 @@ from parallel_core._devices import host_list
 from parallel_core._weights.sharding import Box, sum_partial_boxes
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
-from parallel_core.data_parallel.buckets import Bucket
-from parallel_core.data_parallel.slots import Slot
+from parallel_core.data_parallel.buckets import Bucket, BucketView
 from parallel_core.errors import InputError
 
 _live: WeakSet[Reducer] = WeakSet()
@@ -68,7 +67,7 @@ class Reducer:
         finally:
             self._overlapping = False
 
-    def _finish(self, slot: Slot) -> None:
+    def _finish(self, slot: BucketView) -> None:
         if not self._overlapping or slot.final:
             return
         slot.sync_grad()

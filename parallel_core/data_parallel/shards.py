@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from parallel_core._weights.optimizer_state import ParameterState
-from parallel_core.data_parallel.buckets import Bucket
-from parallel_core.data_parallel.slots import Slot
+from parallel_core.data_parallel.buckets import Bucket, BucketView
 from parallel_core.errors import CheckpointError
 
 Groups = list[dict[str, Any]]
@@ -67,7 +66,7 @@ class ShardOptimizer:
             ]
         )
 
-    def step(self, slots: Iterable[Slot], grads: Callable[[Slot], Tensor]) -> None:
+    def step(self, slots: Iterable[BucketView], grads: Callable[[BucketView], Tensor]) -> None:
         slots = list(slots)
         for slot in slots:
             slot.shard.grad = grads(slot)
@@ -89,7 +88,7 @@ class ShardOptimizer:
         self.inner.state.clear()
         self.inner.state.update({self.slots[p].shard: own for p, own in states.items() if p in self.slots})
 
-    def parameter_state(self, slot: Slot) -> ParameterState:
+    def parameter_state(self, slot: BucketView) -> ParameterState:
         state = self.inner.state.get(slot.shard, {})
         moments = {
             key: slot.unpadded(value)
