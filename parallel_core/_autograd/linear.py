@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import math
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +15,13 @@ from parallel_core._autograd.weight_grads import (
     compiled_token,
     enqueue_weight_grad,
 )
-from parallel_core.backends.matmul import Gemm
-from parallel_core.backends.native import Backend
+from parallel_core.backends.matmul import Gemm, compute_dtype
+from parallel_core.backends.native import NATIVE, Backend
 from parallel_core.comm import ring
-from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatter
+from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatter, rows_per_rank
 from parallel_core.comm.group import Group
 from parallel_core.comm.pending import Pending, done
+from parallel_core.errors import InputError
 
 
 class Overlap(NamedTuple):
@@ -32,12 +34,21 @@ class Overlap(NamedTuple):
 WHOLE = Overlap()
 
 
-def _save(ctx: Any, x: Tensor, weight: Tensor, token: Tensor | None, *settings: Any) -> None:
+class Settings(NamedTuple):
+    """How a linear communicates, and who does its matmuls."""
+
+    group: Group
+    sequence_parallel: bool = False
+    overlap: Overlap = WHOLE
+    backend: Backend = NATIVE
+
+
+def _save(ctx: Any, x: Tensor, weight: Tensor, token: Tensor | None, settings: Settings) -> Gemm:
     """Each operand is kept only for the other's gradient, so a frozen linear keeps no input."""
     keep_weight = ctx.needs_input_grad[0] or token is not None
     ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if keep_weight else None, token)
-    ctx.group, ctx.sequence_parallel, ctx.overlap, ctx.gemm = settings
-    ctx.sink = WeightGradSink(weight)
+    ctx.settings, ctx.gemm, ctx.sink = settings, settings.backend.gemm(x), WeightGradSink(weight)
+    return ctx.gemm
 
 
 def _quantize_grad(ctx: Any, grad: Tensor, for_input: bool, for_weight: bool) -> tuple[Any, Any]:
@@ -52,17 +63,10 @@ class ColumnLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        token: Tensor | None,
-        group: Group,
-        sequence_parallel: bool,
-        overlap: Overlap,
-        gemm: Gemm,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, token: Tensor | None, settings: Settings
     ) -> Tensor:
-        _save(ctx, x, weight, token, group, sequence_parallel, overlap, gemm)
+        group, sequence_parallel, overlap, _ = settings
+        gemm = _save(ctx, x, weight, token, settings)
         whole = all_gather(x, group) if sequence_parallel and not overlap.gather else done(x)
         matrix = gemm.quantize(weight.to(x.dtype), "weight", rows=True)
         bias = None if bias is None else bias.to(x.dtype)
@@ -77,7 +81,7 @@ class ColumnLinear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, token = ctx.saved_tensors
-        group, sequence_parallel, overlap, gemm = ctx.group, ctx.sequence_parallel, ctx.overlap, ctx.gemm
+        (group, sequence_parallel, overlap, _), gemm = ctx.settings, ctx.gemm
         for_input, for_weight = ctx.needs_input_grad[0], x is not None and token is None
         at_once = for_weight and not ctx.sink.deferred
         # A whole input gradient hides a whole all-gather, and leaves the next matmul to hide its reduce-scatter.
@@ -112,31 +116,23 @@ class ColumnLinear(torch.autograd.Function):
 
         if token is not None:
             grad_token = enqueue_weight_grad(
-                token, weight, grad, x, gemm, gather=group if sequence_parallel else None
+                token, weight, grad, x, gemm, group if sequence_parallel else None
             )
         elif x is not None:
             grad_weight = accumulate(ctx.sink, weight_grad, reads=(grad, x))
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        grads = None if grad_x is None else grad_x.wait(), grad_weight, grad_bias, grad_token
-        return *grads, None, None, None, None
+        return None if grad_x is None else grad_x.wait(), grad_weight, grad_bias, grad_token, None
 
 
 class RowLinear(torch.autograd.Function):
-    """The sum over ranks of their input features' gemm."""
+    """The sum over ranks of their input features' products."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        token: Tensor | None,
-        group: Group,
-        sequence_parallel: bool,
-        overlap: Overlap,
-        gemm: Gemm,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, token: Tensor | None, settings: Settings
     ) -> Tensor:
-        _save(ctx, x, weight, token, group, sequence_parallel, overlap, gemm)
+        group, sequence_parallel, overlap, _ = settings
+        gemm = _save(ctx, x, weight, token, settings)
         matrix = gemm.quantize(weight.to(x.dtype), "weight", rows=True)
 
         def product(rows: Tensor, biased: bool) -> Tensor:
@@ -146,17 +142,17 @@ class RowLinear(torch.autograd.Function):
 
         if overlap.scatter:
             return ring.scattered_sum(lambda place, mine: product(x[place], mine), x.shape[0], group)
-        return (reduce_scatter if sequence_parallel else all_reduce)(
-            product(x, group.rank == 0), group
-        ).wait()
+        reduce = reduce_scatter if sequence_parallel else all_reduce
+        return reduce(product(x, group.rank == 0), group).wait()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, token = ctx.saved_tensors
-        group, gemm, for_input = ctx.group, ctx.gemm, ctx.needs_input_grad[0]
-        in_ring = ctx.overlap.gather and for_input
-        whole = all_gather(grad, group) if ctx.sequence_parallel and not in_ring else done(grad)
+        (group, sequence_parallel, overlap, _), gemm = ctx.settings, ctx.gemm
+        for_input = ctx.needs_input_grad[0]
+        in_ring = overlap.gather and for_input
+        whole = all_gather(grad, group) if sequence_parallel and not in_ring else done(grad)
         matrix = gemm.quantize(weight.to(grad.dtype), "weight", columns=True) if for_input else None
         grad_x = grad_weight = grad_token = right = None
         if in_ring:
@@ -176,28 +172,34 @@ class RowLinear(torch.autograd.Function):
             )
         # Every rank has all the tokens here, so the bias gradient is complete with no reduction.
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return grad_x, grad_weight, grad_bias, grad_token, None, None, None, None
+        return grad_x, grad_weight, grad_bias, grad_token, None
 
 
 def apply_linear(
-    function: Any,
-    rows: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    group: Group,
-    sequence_parallel: bool,
-    overlap: Overlap,
-    backend: Backend,
+    kind: Literal["column", "row"], x: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
 ) -> Tensor:
-    """Call `ColumnLinear` or `RowLinear` on 2-D `rows`, which have the dtype of the matmul."""
-    compiling = torch.compiler.is_compiling()
+    """Call `ColumnLinear` or `RowLinear` on an input with any leading dimensions."""
+    group, sequence_parallel, _, backend = settings
+    compiling, dtype, leading = torch.compiler.is_compiling(), compute_dtype(x), list(x.shape[:-1])
     if compiling and not backend.traceable:
-        return _apply_eagerly(function, rows, weight, bias, group, sequence_parallel, overlap, backend)
+        return _apply_eagerly(kind, x, weight, bias, settings)
+    if sequence_parallel and x.ndim < 2:
+        raise InputError(
+            f"Sequence parallelism needs tokens on dimension 0, but the shape is {tuple(x.shape)}."
+        )
+    if not x.is_floating_point() or dtype != compute_dtype(weight):
+        raise InputError(
+            f"The input is {x.dtype} and the weight is {weight.dtype}. Cast one, or use autocast."
+        )
     # A compiled graph has the whole collectives, which the compiler schedules by itself.
     if compiling or not sequence_parallel or group.size == 1:
-        overlap = WHOLE
-    token, gemm = compiled_token(weight), backend.gemm(rows)
-    return function.apply(rows, weight, bias, token, group, sequence_parallel, overlap, gemm)
+        settings = Settings(group, sequence_parallel, WHOLE, backend)
+    rows = x.to(dtype) if x.ndim == 2 else x.to(dtype).reshape(math.prod(leading), x.shape[-1])
+    if sequence_parallel:
+        leading[0] = leading[0] * group.size if kind == "column" else rows_per_rank(leading[0], group)
+    function = ColumnLinear if kind == "column" else RowLinear
+    out = function.apply(rows, weight, bias, compiled_token(weight), settings)
+    return out if x.ndim == 2 else out.view(*leading, weight.shape[0])
 
 
 _apply_eagerly = _torch.disable_dynamo(apply_linear)

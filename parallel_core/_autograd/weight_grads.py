@@ -183,7 +183,7 @@ def compiled_token(weight: Tensor) -> Tensor | None:
 
 
 def enqueue_weight_grad(
-    token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, gemm: Gemm, *, gather: Group | None = None
+    token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, gemm: Gemm, gather: Group | None = None
 ) -> Tensor:
     """Queue the weight gradient of a compiled linear. With `gather`, `x` has only this rank's tokens."""
     key, name = ("", "") if gather is None else (gather._key, gather.name)

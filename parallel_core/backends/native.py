@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
-import torch.utils.checkpoint
 from torch import Tensor
 
 import parallel_kernels as kernels
@@ -77,8 +76,8 @@ class Backend:
         raise NotImplementedError
 
     def checkpoint(self, linears: Sequence[Backend], function: Callable[..., Any], *args: Any) -> Any:
-        """Recompute `function`, whose linears have these back ends, in backward."""
-        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+        """Recompute `function`, whose linears have these back ends, in backward. Only if `recomputes`."""
+        raise NotImplementedError
 
     def magnitudes(self) -> list[float]:
         """The state of delayed scaling: the largest input, weight and gradient that it remembers."""

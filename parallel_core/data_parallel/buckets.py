@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from parallel_core._autograd.grad_owners import owner_of, set_owner
 from parallel_core._weights.sharding import sum_partial_boxes
 from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatter
-from parallel_core.comm.pending import Pending, done
+from parallel_core.comm.pending import Pending
 from parallel_core.data_parallel.copies import Placement
 from parallel_core.data_parallel.markers import Marker
 from parallel_core.errors import ConfigError, InputError
@@ -71,9 +71,7 @@ class Bucket:
     def start_reduction(self) -> None:
         for slot in self.slots:
             slot.seal()
-        if self.group.size == 1:
-            self.reduction = done(self.grads)
-        elif self.sharded:
+        if self.sharded and self.group.size > 1:
             self.reduction = reduce_scatter(self.grads, self.group, out=self.owned_grads)
         else:
             self.reduction = all_reduce(self.grads, self.group)

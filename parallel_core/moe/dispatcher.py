@@ -179,9 +179,7 @@ class TokenDispatcher:
         if sent_weights is not None:
             wide, ids = wide_dtype(tokens), expert_ids.where(slots >= 0, -1)
             routing_payload = torch.cat([sent_weights.to(wide), ids.to(wide)], 1).repeat(size, 1)
-            slots = (
-                torch.arange(routing_payload.shape[0], device=slots.device).view(size, tokens.shape[0]).t()
-            )
+            slots = torch.arange(size * len(tokens), device=slots.device).view(size, len(tokens)).t()
         rows = kernels.permute(tokens, slots, sum(splits.send), gaps=self.capacity is not None)
         grads_return = splits.tokens_train or splits.weights_train
         anchor = _anchor(tokens, grads_return)
@@ -276,15 +274,10 @@ class TokenDispatcher:
         return all_gather(all_gather(values[None], self.group).wait(), self.expert_tp_group).wait()
 
     def _exchange_counts(
-        self,
-        kept: Tensor,
-        stray: Tensor | None,
-        tokens: Tensor,
-        sent_weights: Tensor | None,
-        experts_train: bool,
+        self, kept: Tensor, stray: Tensor | None, tokens: Tensor, weights: Tensor | None, experts_train: bool
     ) -> SplitSizes:
         # What else the ranks must agree on travels with the counts, and so costs nothing.
-        flags = tokens.requires_grad, experts_train, sent_weights is not None and sent_weights.requires_grad
+        flags = tokens.requires_grad, experts_train, weights is not None and weights.requires_grad
         train = [flag and torch.is_grad_enabled() for flag in flags]
         notes = torch.tensor([*tokens.shape, _FLOATS.index(tokens.dtype), *train], device="cpu")
         stray = kept.new_zeros(()) if stray is None else stray
@@ -304,7 +297,7 @@ class TokenDispatcher:
             )
         size = self.group.size
         send = [sum(mine[held.start : held.stop]) for held in self._ranges]
-        if sent_weights is not None:
+        if weights is not None:  # They travel with whole tokens, of which every rank gets all.
             send, arriving = [tokens.shape[0]] * size, lengths
         by_part = [arriving[first : first + size] for first in range(0, len(arriving), size)]
         receive, shares = by_part[self.expert_tp_group.rank], list(map(sum, by_part))

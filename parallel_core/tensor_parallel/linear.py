@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_core._autograd.linear import WHOLE, Overlap
+from parallel_core._autograd.linear import WHOLE, Overlap, Settings, apply_linear
 from parallel_core._geometry.partition import check_ranges, split_ranges
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Uniform
@@ -19,7 +19,6 @@ from parallel_core.backends.native import HasBackend
 from parallel_core.comm.differentiable import gather_tokens
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, LayoutError, require_positive
-from parallel_core.tensor_parallel.products import column_linear, row_linear
 
 T = TypeVar("T")
 
@@ -49,8 +48,19 @@ def gather_features(x: Tensor, ranges: Sequence[Sequence[range]], group: Group) 
 class _Linear(DeclaredModule, HasBackend):
     _role = "linear"
     _overlap = WHOLE
+    weight: torch.nn.Parameter
+    bias: torch.nn.Parameter | None
     group: Group
     sequence_parallel: bool
+
+    def _settings(self) -> Settings:
+        return Settings(self.group, self.sequence_parallel, self._overlap, self._backend)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, "
+            f"group={self.group}, sequence_parallel={self.sequence_parallel}"
+        )
 
 
 def set_overlap(module: torch.nn.Module, *, gather: bool = True, scatter: bool = True) -> None:
@@ -107,9 +117,6 @@ class ColumnParallelLinear(_Linear):
         local_ranges: This rank's features of each part. The one part of a plain layer is called `""`.
         local_sizes: Their lengths, for `split`.
     """
-
-    weight: torch.nn.Parameter
-    bias: torch.nn.Parameter | None
 
     def __init__(
         self,
@@ -192,19 +199,8 @@ class ColumnParallelLinear(_Linear):
 
     def _apply_with(self, x: Tensor, bias: Tensor | None) -> Tensor:
         self._check_width(x, self.in_features)
-        out = column_linear(
-            x,
-            self._with_grad_reduction("weight"),
-            bias,
-            self.group,
-            self.sequence_parallel,
-            self._overlap,
-            self._backend,
-        )
+        out = apply_linear("column", x, self._with_grad_reduction("weight"), bias, self._settings())
         return gather_features(out, self._shares, self.group) if self.gather_output else out
-
-    def extra_repr(self) -> str:
-        return _describe(self)
 
 
 class RowParallelLinear(_Linear):
@@ -228,9 +224,6 @@ class RowParallelLinear(_Linear):
         ranges: Every rank's input features.
         local_range: This rank's.
     """
-
-    weight: torch.nn.Parameter
-    bias: torch.nn.Parameter | None
 
     def __init__(
         self,
@@ -273,16 +266,4 @@ class RowParallelLinear(_Linear):
         """Apply the layer."""
         advice = " It takes this rank's share of them, as a ColumnParallelLinear with the same unit gives."
         self._check_width(x, self._width, advice if self.group.size > 1 else "")
-        return row_linear(
-            x, self.weight, self.bias, self.group, self.sequence_parallel, self._overlap, self._backend
-        )
-
-    def extra_repr(self) -> str:
-        return _describe(self)
-
-
-def _describe(linear: ColumnParallelLinear | RowParallelLinear) -> str:
-    return (
-        f"{linear.in_features}, {linear.out_features}, bias={linear.bias is not None}, "
-        f"group={linear.group}, sequence_parallel={linear.sequence_parallel}"
-    )
+        return apply_linear("row", x, self.weight, self.bias, self._settings())

@@ -7,13 +7,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from parallel_core._autograd.linear import WHOLE, ColumnLinear, apply_linear
-from parallel_core.backends import matmul
-from parallel_core.backends.native import NATIVE
+from parallel_core._autograd.linear import Settings, apply_linear
+from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.group import Group
 
 M = TypeVar("M", bound=nn.Module)
-_ONE_RANK = Group()
+_ONE_RANK = Settings(Group())
 
 
 def defer_weight_grads(module: M) -> M:
@@ -30,14 +29,8 @@ def defer_weight_grads(module: M) -> M:
 
 class DeferringLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        dtype = matmul.compute_dtype(input)
-        plain = (
-            input.is_floating_point() and input.ndim and input.layout == torch.strided and not input.is_nested
-        )
-        if dtype != matmul.compute_dtype(self.weight) or not plain or not self.weight.requires_grad:
+        dense = input.ndim and input.layout == torch.strided and not input.is_nested
+        same_dtype = input.is_floating_point() and compute_dtype(input) == compute_dtype(self.weight)
+        if not (dense and same_dtype and self.weight.requires_grad):
             return super().forward(input)
-        rows = input if input.ndim == 2 else input.reshape(input.shape[:-1].numel(), input.shape[-1])
-        out = apply_linear(
-            ColumnLinear, rows.to(dtype), self.weight, self.bias, _ONE_RANK, False, WHOLE, NATIVE
-        )
-        return out if input.ndim == 2 else out.view(*input.shape[:-1], self.out_features)
+        return apply_linear("column", input, self.weight, self.bias, _ONE_RANK)
