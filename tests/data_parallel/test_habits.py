@@ -236,7 +236,7 @@ def test_experts_in_flight_still_add_straight_into_the_bucket(make_mesh):
     optimizer = DistributedOptimizer(experts, SGD, mesh=make_mesh(), overlap_gather=True, bucket_bytes=1)
     for _ in range(2):
         out = experts(torch.randn(3, 4), torch.tensor([1, 2]))
-        out.grad_fn.register_hook(lambda grads, _: seen.append(grads[0]))
+        out.grad_fn.register_hook(lambda grads, _: seen.append(grads[1]))  # That of down_weight.
         out.sum().backward()
         optimizer.step()
     optimizer.synchronize()

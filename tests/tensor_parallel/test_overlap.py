@@ -110,10 +110,10 @@ def test_at_most_a_third_of_the_rows_are_multiplied_with_nothing_in_flight(mesh,
     layers, x, exposed = pair(mesh.tp), torch.randn(4, 5, dtype=torch.float64), []
     output = Gemm.output
 
-    def noted(rows, *others):
+    def noted(gemm, rows, *others):
         if 2 * sum(event.kind == "wait" for event in trace.events) == len(trace.events):
             exposed.append(len(rows))
-        return output(rows, *others)
+        return output(gemm, rows, *others)
 
     monkeypatch.setattr(Gemm, "output", noted)
     with comm.trace() as trace:
