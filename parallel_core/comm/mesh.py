@@ -17,7 +17,7 @@ import torch.distributed as dist
 from parallel_core import _devices as devices
 from parallel_core.comm import gloo_threads, side_groups, startup
 from parallel_core.comm.group import Group
-from parallel_core.comm.values import gather_values
+from parallel_core.comm.values import agreeing, gather_values
 from parallel_core.errors import ConfigError, LayoutError, require_positive
 
 if TYPE_CHECKING:
@@ -221,15 +221,13 @@ def _agree_on_backend(layout: list[Any], device: torch.device, timeout: timedelt
         host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
         gpu = f"{host}/{torch.cuda.get_device_properties(device).uuid}"
     probe = dist.new_group(backend="gloo", timeout=timeout)
-    answers = gather_values([[*layout, device.type], gpu], Group.of(probe))
-    dist.destroy_process_group(probe)
-    for rank, (theirs, _) in enumerate(answers):
-        if theirs != answers[0][0]:
-            raise LayoutError(
-                f"Ranks disagree on (pp, dp, cp, tp, ep, expert_tp, device): rank 0 has {answers[0][0]} and "
-                f"rank {rank} has {theirs}. Give every rank the same sizes."
-            )
-    return _GPU_BACKEND if gpu and len({theirs for _, theirs in answers}) == len(answers) else "gloo"
+    try:
+        with agreeing(Group.of(probe), advice="Give every rank the same sizes.", error=LayoutError) as facts:
+            facts["(pp, dp, cp, tp, ep, expert_tp, device)"] = [*layout, device.type]
+        gpus = gather_values(gpu, Group.of(probe))
+    finally:
+        dist.destroy_process_group(probe)
+    return _GPU_BACKEND if gpu and len(set(gpus)) == len(gpus) else "gloo"
 
 
 def _build(grid: np.ndarray, ep: int, expert_tp: int, device: torch.device, timeout: timedelta) -> Mesh:

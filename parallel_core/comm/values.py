@@ -1,10 +1,11 @@
-"""Small values between ranks, as JSON on the host. Nothing is pickled."""
+"""Gathers and compares small values between ranks, as JSON on the host. Nothing is pickled."""
 
 from __future__ import annotations
 
+import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.group import Group
 
 _SHORT = 512  # Bytes. Values of up to this length take one round trip, and longer ones two.
+_LONG = 4096  # Bytes. Longer facts are sent only if their digests differ.
 
 
 def gather_bytes(data: Tensor, group: Group) -> list[Tensor]:
@@ -43,16 +45,60 @@ def _gather_padded(text: bytes, length: int, group: Group) -> list[bytes]:
 
 
 @contextmanager
-def fail_together(group: Group) -> Iterator[None]:
-    """If the body, which must not communicate, raises on any rank, raise on all and name that rank."""
+def agreeing(
+    *groups: Group,
+    who: str = "Ranks",
+    advice: str | Callable[[str, dict[int, Any]], str] = "Give all ranks the same.",
+    error: type[Exception] = errors.CommError,
+) -> Iterator[dict[str, Any]]:
+    """Collective. Yield a dict to fill with facts. All ranks raise if two differ on one, or if a body raises.
+
+    A fact is a JSON value under a phrase that names it, and is compared among the ranks that state it.
+
+    Args:
+        groups: The ranks that must agree. Several groups stand for the grid that they span.
+        who: What the message calls those ranks.
+        advice: The end of the message, or a function of the fact and of two differing values by global rank.
+        error: The class of the error for a disagreement.
+    """
+    if not groups:
+        yield {}
+        return
+    group, *others = groups
     try:
-        yield
-    except Exception as error:
-        gather_values([type(error).__name__, str(error)], group)
+        with agreeing(*others, who=who, advice=advice, error=error) as facts:
+            yield facts
+    except Exception as failure:
+        gather_values([type(failure).__name__, str(failure)], group)
         raise
-    for rank, failure in zip(group.ranks, gather_values(None, group), strict=True):
-        if failure:
-            kind, message = failure
+    first: dict[str, tuple[int, Any]] = {}
+    for rank, theirs in _gather_facts(facts, group).items():
+        for fact, value in theirs.items():
+            other, expected = first.setdefault(fact, (rank, value))
+            if value != expected:
+                end = advice(fact, {other: expected, rank: value}) if callable(advice) else advice
+                raise error(
+                    f"{who} disagree on {fact}: rank {other} has {expected}, and rank {rank} has {value}. {end}"
+                )
+
+
+def fail_together(group: Group) -> AbstractContextManager[object]:
+    """If the body raises on any rank, raise on all. No rank may be left waiting in a collective of the body."""
+    return agreeing(group)
+
+
+def _gather_facts(facts: dict[str, Any], group: Group) -> dict[int, dict[str, Any]]:
+    """The facts by global rank, or none if all are equal. It raises what another rank reports in their place."""
+    text = json.dumps(facts).encode()
+    reports = gather_values(facts if len(text) <= _LONG else hashlib.sha256(text).hexdigest(), group)
+    for rank, report in zip(group.ranks, reports, strict=True):
+        if isinstance(report, list):
+            kind, message = report
             if kind in errors.__all__:
                 raise getattr(errors, kind)(f"On rank {rank}: {message}")
             raise errors.CommError(f"Rank {rank} raised {kind}: {message}")
+    if all(report == reports[0] for report in reports):
+        return {}
+    if any(isinstance(report, str) for report in reports):
+        reports = gather_values(facts, group)
+    return dict(zip(group.ranks, reports, strict=True))

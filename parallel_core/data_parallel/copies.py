@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
 from dataclasses import dataclass, field
-from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -17,7 +14,7 @@ from parallel_core._weights.sharding import Box
 from parallel_core.comm.collectives import broadcast
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
-from parallel_core.comm.values import fail_together, gather_values
+from parallel_core.comm.values import agreeing, fail_together, gather_values
 from parallel_core.errors import LayoutError
 
 _Key = tuple[str, tuple[int, ...], tuple[int, ...]]
@@ -121,26 +118,20 @@ class Census:
             each.lead = furthest - flat_offset(first, each.held.tensor.shape)
             each.extent = max(furthest - holder.offset + holder.numel for holder in ranks)
 
-    def require_same_on_data_ranks(self, trained: set[torch.Tensor]) -> None:
+    def compare_data_ranks(self, trained: set[torch.Tensor]) -> None:
         """Collective. Raise on every rank unless data ranks hold, and train, the same tensors."""
-        problem = None
-        for group, placements in ((self.mesh.dp_cp, self._dense), (self.mesh.expert_dp, self._experts)):
+        mesh, advice = self.mesh, "They must hold the same model."
+        for group, placements in ((mesh.dp_cp, self._dense), (mesh.expert_dp, self._experts)):
             lines = [
                 f"{held.name} ({'trained' if held.tensor in trained else 'not trained'}, {held.tensor.dtype}, "
                 f"shape {tuple(held.tensor.shape)})"
                 for held in (each.held for each in placements)
             ]
-            digest = hashlib.sha256(json.dumps(lines).encode()).hexdigest()
-            if len(set(gather_values(digest, group))) > 1:
-                first, *others = gather_values(lines, group)
-                rank, theirs = next(
-                    (r, t) for r, t in zip(group.ranks[1:], others, strict=True) if t != first
-                )
-                one, other = next(p for p in zip_longest(first, theirs, fillvalue="nothing") if p[0] != p[1])
-                problem = f"rank {group.ranks[0]} has {one} where rank {rank} has {other}"
-        with fail_together(self.mesh.world):
-            if problem:
-                raise LayoutError(f"Data ranks must hold the same model, but {problem}.")
+            with (
+                fail_together(mesh.world),
+                agreeing(group, who="Data ranks", advice=advice, error=LayoutError) as facts,
+            ):
+                facts |= {f"tensor {index}": line for index, line in enumerate([*lines, "nothing"])}
 
     def equalize(self, device: torch.device) -> None:
         """Collective. Overwrite every copy with the one on the first rank that holds it."""

@@ -117,7 +117,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             kind = self.optimizer_class
             validation.check_optimizer(kind, placements, shard_state=shard_state)
             validation.check_element_wise(kind, make, self.param_groups, placements, shard_state=shard_state)
-        census.require_same_on_data_ranks(trained)
+        census.compare_data_ranks(trained)
         if not any(gather_values(param_groups is None or bool(chosen), mesh.world)):
             raise ConfigError(
                 "param_groups is empty on every rank. If it was a generator, it has been used up."

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from parallel_core import _devices as devices
 from parallel_core.comm.mesh import Mesh, check_mesh
-from parallel_core.comm.values import fail_together, gather_values
+from parallel_core.comm.values import agreeing, fail_together, gather_values
 from parallel_core.errors import CheckpointError, ConfigError, require_positive
 from parallel_core.metrics.timers import Stopwatch, Timers
 from parallel_kernels.hardware import capabilities
@@ -81,7 +81,7 @@ class RunMetrics:
     @contextmanager
     def checkpoint(self) -> Iterator[None]:
         """Collective. Time a save. A state that is saved inside has every time but that of this save itself."""
-        self._agree({})
+        self._gather_times({})
         with self._watches["checkpoint"]:
             yield
 
@@ -92,7 +92,7 @@ class RunMetrics:
             sums: Numbers or scalar tensors to add up over the data ranks, such as `{"loss": result.loss}`.
             **values: More figures, taken as they are, such as `lr=1e-4`.
         """
-        extra = self._agree({name: float(_plain(value)) for name, value in (sums or {}).items()})
+        extra = self._gather_times({name: float(_plain(value)) for name, value in (sums or {}).items()})
         extra |= {name: _plain(value) for name, value in values.items()}
         figures = self._figures()
         if taken := sorted(figures.keys() & extra.keys()):
@@ -127,7 +127,7 @@ class RunMetrics:
         self._agreed, self._reported = self._totals.copy(), self._totals.copy()
         self._since = time.perf_counter()
 
-    def _agree(self, sums: dict[str, float]) -> dict[str, Any]:
+    def _gather_times(self, sums: dict[str, float]) -> dict[str, Any]:
         """Move what each rank has timed into the totals, and add `sums` up over the data ranks."""
         mesh, totals = self._mesh, self._totals
         phases = {phase: watch.take() for phase, watch in self._watches.items()}
@@ -138,13 +138,10 @@ class RunMetrics:
             "memory": devices.peak_memory(mesh.device),
             "sums": sums,
         }
-        ranks = gather_values(mine | {"work": [totals[name] for name in _WORK]}, mesh.world)
-        for rank, theirs in enumerate(ranks):
-            if (theirs["work"], sorted(theirs["sums"])) != (ranks[0]["work"], sorted(ranks[0]["sums"])):
-                raise ConfigError(
-                    f"Rank 0 has counted {ranks[0]['work']} {_WORK} and sums {list(ranks[0]['sums'])}, but rank "
-                    f"{rank} {theirs['work']} and {list(theirs['sums'])}. Give every rank the global counts."
-                )
+        with agreeing(mesh.world, advice="Give every rank the global counts.", error=ConfigError) as facts:
+            facts |= {f"the count of {name}": totals[name] for name in _WORK}
+            facts["the names in sums"] = sorted(sums)
+        ranks = gather_values(mine, mesh.world)
         self._since = now
         added: dict[str, Any] = {"elapsed": max(theirs["elapsed"] for theirs in ranks)}
         for phase in _PHASES:

@@ -102,3 +102,31 @@ def test_one_ranks_failure_is_raised_on_all(mesh):
     message = "no such file" if mesh.tp.rank == 1 else "On rank 1: no such file"
     with pytest.raises(pc.CheckpointError, match=message), values.fail_together(mesh.tp):
         fail_on_one()
+
+
+def agree_on(facts, *groups):
+    with values.agreeing(*groups, who="Peers", advice="Try again.", error=pc.InputError) as stated:
+        stated |= facts
+
+
+@pytest.mark.parametrize("padding", [0, 5000])  # Long facts are compared by their digests first.
+def test_a_fact_is_compared_among_the_ranks_that_state_it(mesh, padding):
+    rank, last, common = mesh.tp.rank, mesh.tp.size - 1, {"text": "a" * padding}
+    agree_on(common | {f"fact {rank}": rank} | ({"size": 3} if rank in (0, last) else {}), mesh.tp)
+    message = f"^Peers disagree on size: rank 0 has 3, and rank {last} has 4. Try again.$"
+    with pytest.raises(pc.InputError, match=message):
+        agree_on(common | {0: {"size": 3}, last: {"size": 4}}.get(rank, {}), mesh.tp)
+
+
+def test_equal_facts_take_one_small_message_however_long_they_are(mesh):
+    with comm.trace() as trace:
+        agree_on({"text": "a" * 100_000}, mesh.tp)
+    assert (trace.count("all_gather"), trace.bytes_sent()) == (1, 512 * (mesh.tp.size - 1))
+
+
+@pytest.mark.world(4)
+@pytest.mark.parametrize("odd", [{3}, {1, 3}, {2, 3}])
+def test_a_disagreement_anywhere_in_a_grid_is_raised_on_all_of_it(make_mesh, odd):
+    mesh = make_mesh(tp=2)
+    with pytest.raises(pc.InputError, match=r"size: rank \d has False, and rank \d has True"):
+        agree_on({"size": mesh.world.rank in odd}, mesh.tp, mesh.dp)

@@ -169,7 +169,7 @@ def test_data_ranks_that_share_weights_and_ask_for_different_lengths_are_refused
 
     mesh = make_mesh()
     model = fully_shard(models.build(LLAMA, mesh=mesh))
-    with pytest.raises(pc.InputError, match="from 2 to 3"):
+    with pytest.raises(pc.InputError, match="max_new_tokens: rank 0 has 2, and rank 1 has 3"):
         models.generate(model, torch.ones(1, 2).long(), max_new_tokens=2 + mesh.dp.rank)
 
 

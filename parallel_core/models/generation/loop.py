@@ -15,7 +15,7 @@ from parallel_core import _torch
 from parallel_core._weights.randomness import draw_seed
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
-from parallel_core.comm.values import gather_values
+from parallel_core.comm.values import agreeing, gather_values
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.generation.request import Request
@@ -96,7 +96,10 @@ def generate(
     ends = _token_list("eos_token_id", ends)
     pad = special.get("pad_token_id", ends[0] if ends else 0) if pad_token_id is None else pad_token_id
     lockstep = _lockstep_groups(core)
-    _require_same_passes([max_new_tokens, bool(ends), log_probs], lockstep, core._device())
+    # A rank that planned fewer passes would leave the others waiting for its share of the weights.
+    with agreeing(*lockstep, who="Data ranks that share weights", error=InputError) as facts:
+        facts |= {"max_new_tokens": max_new_tokens, "log_probs": bool(log_probs)}
+        facts["whether there are end tokens"] = bool(ends)
     rows, device = len(request.prompt), request.prompt.device
     samples = torch.arange(rows, device=device) if sample_ids is None else sample_ids.to(device)
     if samples.shape != (rows,) or samples.dtype != torch.int64:
@@ -176,21 +179,6 @@ def _lockstep_groups(model: Decoder | T5) -> list[Group]:
     groups = [mesh.world] if mesh.ep.size * mesh.expert_tp.size > 1 else []
     sharded = next((p.device_mesh for p in model.parameters() if hasattr(p, "device_mesh")), None)
     return groups + ([] if sharded is None else [Group(group) for group in sharded.get_all_groups()])
-
-
-def _require_same_passes(options: list[int], groups: list[Group], device: torch.device) -> None:
-    """A rank that planned fewer passes would leave the others waiting for its share of the weights."""
-    if not groups:
-        return
-    mine = torch.tensor(options, dtype=torch.int64, device=device)
-    extremes = torch.stack([mine, -mine])
-    for group in groups:
-        extremes = all_reduce(extremes, group, op="max").wait()
-    if extremes.sum(0).any():
-        raise InputError(
-            "These data ranks share weights, so they must agree on max_new_tokens (they pass from "
-            f"{-int(extremes[1, 0])} to {int(extremes[0, 0])}), on log_probs, and on whether there are end tokens."
-        )
 
 
 def _any(running: Tensor, groups: list[Group]) -> bool:

@@ -13,19 +13,14 @@ from torch import Tensor, nn
 
 from parallel_core import _devices as devices
 from parallel_core._autograd.grad_owners import hold_grads, release_grads
+from parallel_core._weights.logical import held_tensors
 from parallel_core.comm.collectives import broadcast as broadcast_tensor
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.point_to_point import warm_up
 from parallel_core.comm.side_groups import side_group
+from parallel_core.comm.values import agreeing
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.pipeline_parallel.runtime import boundary, validation
-from parallel_core.pipeline_parallel.runtime.agreement import (
-    COUNT,
-    agreeing,
-    claim_facts,
-    expert_groups,
-    require_same_count,
-)
 from parallel_core.pipeline_parallel.runtime.boundary import Layout, Value
 from parallel_core.pipeline_parallel.runtime.executor import execute
 from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox, Place
@@ -36,6 +31,9 @@ from parallel_core.pipeline_parallel.schedules.named import build_schedule, forw
 from parallel_core.pipeline_parallel.schedules.program import Plan, Program
 from parallel_core.pipeline_parallel.schedules.schedule import Action, Schedule
 from parallel_core.pipeline_parallel.schedules.verification import verify
+
+_COUNT = "the number of microbatches"
+_FILL_UP = "Fill up with microbatches of no rows, as data.Loader does."
 
 
 class StepResult(NamedTuple):
@@ -93,7 +91,7 @@ class Pipeline(nn.Module):
         self._shapes, self._batched, self._device = shapes, batched, device
         self._recording: Recording | None = None
         self._started = False
-        with agreeing(self._side) as facts:
+        with agreeing(self._side, who="The pipeline's ranks") as facts:
             self._placement = validation.check_stages(stages, schedule, self.group)
             if isinstance(tied, str) or (tied and not global_names):
                 raise ConfigError(
@@ -115,7 +113,7 @@ class Pipeline(nn.Module):
         self.stages = (_GloballyNamed if global_names else nn.ModuleDict)(
             {str(i): m for i, m in ordered.items()}
         )
-        self._expert_groups = expert_groups(self.stages)
+        self._expert_groups = _expert_groups(self.stages)
 
     def logical_names(self) -> dict[str, str]:
         """Global names leave the stages out."""
@@ -174,7 +172,10 @@ class Pipeline(nn.Module):
     ) -> tuple[list[Any], list[Layout]]:
         """Returns the last stage's results, on its rank; and with `share`, their layouts, on every rank."""
         rank, copies = self.group.rank, self._ties.copies()
-        with agreeing(self._side, self._placement) as facts:
+        with (
+            agreeing(self._side, who="The pipeline's ranks", advice=self._advice) as facts,
+            agreeing(*self._expert_groups, who="Ranks that share experts", advice=_FILL_UP) as expert_facts,
+        ):
             if training:
                 validation.check_step(scale)
             if isinstance(given, Tensor | Mapping | str) or not (
@@ -184,11 +185,10 @@ class Pipeline(nn.Module):
                     f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one."
                 )
             microbatches, device = list(given), self._where()
-            require_same_count(len(microbatches), self._expert_groups)
             claims = self._claims(microbatches, training)
             facts["the call"] = "step" if training else f"evaluate(broadcast={share})"
-            facts[COUNT] = len(microbatches)
-            facts |= claim_facts(claims)
+            facts[_COUNT] = expert_facts[_COUNT] = len(microbatches)
+            facts |= _shape_facts(claims)
             facts |= {f"whether {name} needs a gradient": t.requires_grad for name, (t, _) in copies.items()}
         if not self._started:
             warm_up(self.group, device)
@@ -208,6 +208,13 @@ class Pipeline(nn.Module):
             layouts = execute(program, passes, final=final, share=share, recording=self._recording)
         release_grads(tied)
         return passes.results(), layouts
+
+    def _advice(self, fact: str, values: dict[int, Any]) -> str:
+        if fact != _COUNT:
+            return "Give all ranks the same."
+        rank = min(values, key=values.__getitem__)
+        stage = self._placement.index(self.group.ranks.index(rank))
+        return f"Stage {stage}, on rank {rank}, would never run microbatch {values[rank]}. Give all ranks the same."
 
     def _claims(self, microbatches: list[Any], training: bool) -> dict[Place, Layout]:
         if self._shapes is None:
@@ -245,6 +252,21 @@ class Pipeline(nn.Module):
             return tensor.device
         on_gpus = "nccl" in self.group._backends.values()
         return devices.default_device() if on_gpus else devices.HOST
+
+
+def _shape_facts(claims: Mapping[Place, Layout]) -> dict[str, str]:
+    """A checksum for each boundary. Its two ranks each call `shapes`, and NCCL does not compare sizes."""
+    sums: dict[int, int] = {}
+    for (stage, _), layout in sorted(claims.items()):
+        sums[stage] = zlib.crc32(repr(layout).encode(), sums.get(stage, 0))
+    return {f"what shapes= declares for stage {stage}": f"checksum {crc:08x}" for stage, crc in sums.items()}
+
+
+def _expert_groups(module: nn.Module) -> list[Group]:
+    """Host channels to the ranks with which each microbatch exchanges tokens, which may be other data ranks."""
+    records = [entry.declared for entry in held_tensors(module) if entry.sharding.expert]
+    groups = dict.fromkeys(group for record in records for group in record.split_over if group.size > 1)
+    return [side_group(group, "counts") for group in groups]
 
 
 @lru_cache(maxsize=16)
