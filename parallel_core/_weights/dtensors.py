@@ -1,4 +1,4 @@
-"""Reads a `DTensor`, such as a parameter under FSDP2, as boxes of a plain local tensor."""
+"""Detects FSDP2, and reads a `DTensor`, such as one of its parameters, as boxes of a plain local tensor."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from parallel_core._devices import host_list
 from parallel_core._weights.sharding import Box, Sharding
 from parallel_core.comm.group import Group
 from parallel_core.errors import LayoutError
@@ -20,6 +21,28 @@ def _is_instance(value: object, package: str, name: str) -> bool:
 
 def is_dtensor(tensor: Tensor) -> bool:
     return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def under_fsdp(module: nn.Module) -> bool:
+    """Whether FSDP2 manages any part of the module. It holds in forward too, where parameters look plain."""
+    return any(getattr(part, "_is_fsdp_managed_module", False) for part in module.modules())
+
+
+def fsdp_groups(module: nn.Module) -> list[Group]:
+    """The groups that shard and replicate the module's first `DTensor` parameter, if it has one."""
+    first: Any = next(filter(is_dtensor, module.parameters()), None)
+    return [] if first is None else [Group(group) for group in first.device_mesh.get_all_groups()]
+
+
+def holders(tensor: Any) -> list[int]:
+    """The global ranks over which a `DTensor` is sharded or replicated, in ascending order."""
+    return sorted(host_list(tensor.device_mesh.mesh.flatten()))
+
+
+def is_first_replica(tensor: Any) -> bool:
+    """Whether no earlier rank holds the same shard of a `DTensor`."""
+    places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+    return not any(at for at, placement in places if placement.is_replicate())
 
 
 def local_part(tensor: Tensor) -> Tensor:

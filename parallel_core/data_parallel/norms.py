@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
-from parallel_core._devices import host_list
-from parallel_core._weights.dtensors import is_dtensor, local_part, narrow
+from parallel_core._weights.dtensors import holders, is_dtensor, is_first_replica, local_part, narrow
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
@@ -121,14 +120,12 @@ def _counted_grads(each: Placement) -> list[Tensor]:
         )
     first = each.data_group.rank == 0
     if is_dtensor(tensor):
-        ranks = tensor.device_mesh  # type: ignore[attr-defined]
-        if sorted(host_list(ranks.mesh.flatten())) != list(each.data_group.ranks):
+        if holders(tensor) != list(each.data_group.ranks):
             raise LayoutError(
-                f"{held.name} is a DTensor over {ranks}, but the mesh's data ranks are "
+                f"{held.name} is a DTensor over ranks {holders(tensor)}, but the mesh's data ranks are "
                 f"{list(each.data_group.ranks)}. Call fully_shard on those ranks."
             )
-        places = zip(ranks.get_coordinate(), tensor.placements, strict=True)  # type: ignore[attr-defined]
-        first = not any(at for at, placement in places if placement.is_replicate())
+        first = is_first_replica(tensor)
     if tensor.grad is None or not first:
         return []
     record = narrow(held.name, tensor, replace(held.declared, boxes=tuple(each.counted)))

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parallel_core._weights.dtensors import under_fsdp
 from parallel_core._weights.randomness import Init
 from parallel_core.backends.activation import Activation
 from parallel_core.backends.matmul import compute_dtype
@@ -224,7 +225,7 @@ class MoE(nn.Module):
             return
         ddp = nn.parallel.DistributedDataParallel._active_ddp_module
         under_ddp = ddp is not None and any(each is self.experts.up_weight for each in ddp._module_parameters)
-        if under_ddp or getattr(self.experts, "_is_fsdp_managed_module", False):
+        if under_ddp or under_fsdp(self.experts):
             raise LayoutError(
                 f"With ep × expert_tp = {spread} and tp = {self.tp_group.size}, {'DDP' if under_ddp else 'FSDP2'} "
                 "treats the wrong ranks' experts as copies. Build the model again without it, and use "

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel_core import _torch
+from parallel_core._weights.dtensors import fsdp_groups
 from parallel_core._weights.randomness import draw_seed
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
@@ -177,8 +178,7 @@ def _lockstep_groups(model: Decoder | T5) -> list[Group]:
     """Ranks with other prompts that must still make as many passes as this one: they share its weights."""
     mesh = model.mesh
     groups = [mesh.world] if mesh.ep.size * mesh.expert_tp.size > 1 else []
-    sharded = next((p.device_mesh for p in model.parameters() if hasattr(p, "device_mesh")), None)
-    return groups + ([] if sharded is None else [Group(group) for group in sharded.get_all_groups()])
+    return groups + fsdp_groups(model)
 
 
 def _any(running: Tensor, groups: list[Group]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from parallel_core import _torch
+from parallel_core._weights.dtensors import is_dtensor
 from parallel_core.comm.pending import payload
 from parallel_core.errors import InputError
 
@@ -42,7 +43,7 @@ def flatten(value: object, *, training: bool, what: str = "A stage") -> tuple[La
         if not isinstance(tensor, Tensor) or (isinstance(value, Mapping) and not isinstance(name, str)):
             given = type(tensor).__name__ + (f" under the key {name!r}" if isinstance(value, Mapping) else "")
             raise InputError(f"{what} must return a tensor, or a dict of tensors by name, but gave {given}.")
-        if tensor.layout != torch.strided or tensor.is_nested or hasattr(tensor, "to_local"):
+        if tensor.layout != torch.strided or tensor.is_nested or is_dtensor(tensor):
             raise InputError(f"{what} must return plain, dense tensors. Use to_dense() or to_local().")
     layout = tuple([Entry(name, t.dtype, tuple(t.shape), training and t.requires_grad) for name, t in items])
     return layout, [tensor for _, tensor in items]

@@ -15,6 +15,7 @@ from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core._devices import to_device
+from parallel_core._weights.dtensors import under_fsdp
 from parallel_core.backends.matmul import no_autocast
 from parallel_core.errors import InputError
 from parallel_core.pipeline_parallel.runtime import boundary
@@ -49,7 +50,8 @@ class Passes:
     ) -> None:
         self.stages, self.mailbox, self.microbatches = stages, mailbox, microbatches
         self.scale, self.headers = scale, headers
-        self._deferring = {stage for stage, module in stages.items() if not _is_under_fsdp(module)}
+        # FSDP2 reduces a gradient as soon as autograd has passed its layer, so none may come later.
+        self._deferring = {stage for stage, module in stages.items() if not under_fsdp(module)}
         self._parameters = {stage: list(module.parameters()) for stage, module in stages.items()}
         self.last = len(schedule.placement) - 1
         self._sums: dict[str, Tensor] = {}
@@ -189,11 +191,6 @@ def _unshare_grad(parameter: Tensor) -> None:
         return
     if _torch.storage_is_shared(grad):
         parameter.grad = grad.clone()
-
-
-def _is_under_fsdp(module: nn.Module) -> bool:
-    """FSDP2 reduces a gradient as soon as autograd has passed its layer, so none may come later."""
-    return any(hasattr(type(part), "set_requires_gradient_sync") for part in module.modules())
 
 
 def _widen(value: Tensor) -> Tensor:

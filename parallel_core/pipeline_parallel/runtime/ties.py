@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._autograd.grad_owners import accumulated_grad, owner_of
+from parallel_core._weights.dtensors import is_dtensor
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
 from parallel_core.comm.group import Group
 from parallel_core.comm.point_to_point import exchange
@@ -112,7 +113,7 @@ def _signature(entry: ShardedTensorInfo) -> list[object]:
     """The logical names, and what copies must have in common: `None` for a tensor that can have none."""
     boxes = [[box.name, box.shape, box.start, box.size] for box in entry.declared.boxes]
     form = [str(entry.tensor.dtype), entry.tensor.shape, boxes]
-    return [[box.name for box in entry.declared.boxes], None if hasattr(entry.tensor, "to_local") else form]
+    return [[box.name for box in entry.declared.boxes], None if is_dtensor(entry.tensor) else form]
 
 
 def _check(found: Mapping[str, list[tuple[int, int, list[object]]]], tied: Collection[str]) -> None:
