@@ -3,8 +3,9 @@
 from parallel_core.pipeline_parallel.runtime.linears import defer_weight_grads
 from parallel_core.pipeline_parallel.runtime.pipeline import Pipeline, StepResult
 from parallel_core.pipeline_parallel.runtime.recording import Recording
+from parallel_core.pipeline_parallel.schedules.actions import Action
 from parallel_core.pipeline_parallel.schedules.named import build_schedule, stage_ids
-from parallel_core.pipeline_parallel.schedules.schedule import Action, Schedule
+from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 from parallel_core.pipeline_parallel.schedules.search import search_schedule
 from parallel_core.pipeline_parallel.schedules.simulation import Simulation, simulate
 from parallel_core.pipeline_parallel.schedules.verification import verify

@@ -15,8 +15,8 @@ from parallel_core.errors import CommError
 from parallel_core.pipeline_parallel.runtime import boundary
 from parallel_core.pipeline_parallel.runtime.passes import Passes
 from parallel_core.pipeline_parallel.runtime.recording import Recording
+from parallel_core.pipeline_parallel.schedules.actions import Action
 from parallel_core.pipeline_parallel.schedules.program import Program, Step
-from parallel_core.pipeline_parallel.schedules.schedule import Action
 
 _GRACE = 20.0  # Seconds that a failed rank spends on letting the others finish.
 

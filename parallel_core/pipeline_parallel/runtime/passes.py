@@ -20,7 +20,8 @@ from parallel_core.backends.matmul import no_autocast
 from parallel_core.errors import InputError
 from parallel_core.pipeline_parallel.runtime import boundary
 from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox
-from parallel_core.pipeline_parallel.schedules.schedule import Action, Schedule
+from parallel_core.pipeline_parallel.schedules.actions import Action
+from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 
 
 class _Graph(NamedTuple):

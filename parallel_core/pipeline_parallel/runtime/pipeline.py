@@ -27,9 +27,10 @@ from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox, Place
 from parallel_core.pipeline_parallel.runtime.passes import Passes
 from parallel_core.pipeline_parallel.runtime.recording import Recording
 from parallel_core.pipeline_parallel.runtime.ties import Ties
+from parallel_core.pipeline_parallel.schedules.actions import Action
 from parallel_core.pipeline_parallel.schedules.named import build_schedule, forward_only
 from parallel_core.pipeline_parallel.schedules.program import Plan, Program
-from parallel_core.pipeline_parallel.schedules.schedule import Action, Schedule
+from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 from parallel_core.pipeline_parallel.schedules.verification import verify
 
 _COUNT = "the number of microbatches"

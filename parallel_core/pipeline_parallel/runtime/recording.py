@@ -17,8 +17,8 @@ from parallel_core._devices import Timestamp, synchronize
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.errors import ConfigError
+from parallel_core.pipeline_parallel.schedules.actions import Action
 from parallel_core.pipeline_parallel.schedules.program import Step
-from parallel_core.pipeline_parallel.schedules.schedule import Action
 
 
 class Recording:

@@ -7,9 +7,9 @@ from functools import partial
 
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.errors import ConfigError, require_choice, require_positive
+from parallel_core.pipeline_parallel.schedules.actions import Action, stage_durations
 from parallel_core.pipeline_parallel.schedules.packing import pack, repeat_block, v_block
-from parallel_core.pipeline_parallel.schedules.schedule import Action, Schedule
-from parallel_core.pipeline_parallel.schedules.simulation import stage_durations
+from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 
 Rows = list[list[Action]]
 

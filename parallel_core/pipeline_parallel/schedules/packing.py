@@ -12,8 +12,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from parallel_core.pipeline_parallel.schedules.schedule import Action
-from parallel_core.pipeline_parallel.schedules.simulation import Durations, prerequisite
+from parallel_core.pipeline_parallel.schedules.actions import Action, Durations, prerequisite
 
 Block = Mapping[tuple[int, Any], float]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from parallel_core.pipeline_parallel.schedules.schedule import Action
+from parallel_core.pipeline_parallel.schedules.actions import Span
 
 # Dark for a rank's first stage and light for its last. The hues stay apart under colour blindness.
 _KINDS = {
@@ -25,10 +25,10 @@ def _fill(kind: str, depth: float) -> str:
     return f"hsl({_KINDS[kind][1]},70%,{38 + 40 * depth:.0f}%)"
 
 
-def draw(timeline: Sequence[Sequence[tuple[Action, float, float]]], until: float) -> str:
-    """An SVG document whose time axis ends at `until`. A box shows its microbatch where that fits."""
-    scale, bottom = _WIDTH / (until or 1), 4 + _ROW * len(timeline)
-    makespan = max(row[-1][2] for row in timeline)
+def draw(timeline: Sequence[Sequence[Span]], until: float = 0) -> str:
+    """An SVG document whose time axis reaches at least `until`. A box shows its microbatch where that fits."""
+    makespan = max(row[-1].end for row in timeline)
+    scale, bottom = _WIDTH / (max(until, makespan) or 1), 4 + _ROW * len(timeline)
     parts = [_box(0, 0, _LEFT + _WIDTH + 8, bottom + 24, "white")]
     for rank, row in enumerate(timeline):
         top, stages = 4 + rank * _ROW, sorted({action.stage for action, _, _ in row})

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from parallel_core.pipeline_parallel.schedules.schedule import Action, Schedule
-from parallel_core.pipeline_parallel.schedules.simulation import Span, timeline
+from parallel_core.pipeline_parallel.schedules.actions import Action, Span, timeline
+from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 
 _TICKS = {"F": 1.0, "I": 1.0, "W": 1.0, "B": 2.0}
 _SLACK = 2.0  # How long after its stamp a send is waited for: at least the longest action.
@@ -55,7 +55,7 @@ class Plan:
     """The messages of a schedule, from which each rank's program follows."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self.spans = timeline(schedule, [_TICKS] * schedule.ranks)
+        self.spans = timeline(schedule.actions, schedule.placement, [_TICKS] * schedule.ranks)
         self.messages: list[list[Message]] = [[] for _ in self.spans]
         placement = schedule.placement
         for source, row in enumerate(self.spans):

@@ -5,27 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
 
 from parallel_core.errors import ConfigError
-
-
-class Action(NamedTuple):
-    """One pass of one microbatch through one stage. Its text form is `2F5`: stage, kind, microbatch.
-
-    Attributes:
-        stage: The stage's id; they count from 0 in the order of the forward pass.
-        kind: `F` is forward and `B` a whole backward. A split backward is `I`, for the input's gradient,
-            and later `W`, for the weights'.
-        microbatch: The microbatch's index.
-    """
-
-    stage: int
-    kind: Literal["F", "B", "I", "W"]
-    microbatch: int
-
-    def __str__(self) -> str:
-        return f"{self.stage}{self.kind}{self.microbatch}"
+from parallel_core.pipeline_parallel.schedules.actions import Action, stage_durations, timeline
+from parallel_core.pipeline_parallel.schedules.pictures import draw
 
 
 class Schedule:
@@ -70,9 +53,7 @@ class Schedule:
         return f"Schedule(ranks={self.ranks}, stages={len(self.placement)}, microbatches={self.microbatches})"
 
     def _repr_svg_(self) -> str:
-        from parallel_core.pipeline_parallel.schedules.simulation import simulate
-
-        return simulate(self).svg()
+        return draw(timeline(self.actions, self.placement, stage_durations(self.placement, 1, 1, 1)))
 
 
 def _parse(row: str | Iterable[Action]) -> tuple[Action, ...]:

@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 from parallel_core.errors import ConfigError, require_positive
+from parallel_core.pipeline_parallel.schedules.actions import Cost, stage_durations
 from parallel_core.pipeline_parallel.schedules.named import (
     BUILDERS,
     FIXED_CHUNKS,
@@ -23,7 +24,7 @@ from parallel_core.pipeline_parallel.schedules.packing import (
     v_block,
 )
 from parallel_core.pipeline_parallel.schedules.schedule import Schedule
-from parallel_core.pipeline_parallel.schedules.simulation import Cost, simulate, stage_durations
+from parallel_core.pipeline_parallel.schedules.simulation import simulate
 
 _STRETCHES = (1e-6, 0.125, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 1.75, 2, 3)  # The first admits one microbatch.
 
