@@ -21,6 +21,7 @@ T = TypeVar("T", bound=tuple[Any, ...])
 assert_async = torch._assert_async
 functional_collectives = torch.ops._c10d_functional
 scaled_mm = torch._scaled_mm
+foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_

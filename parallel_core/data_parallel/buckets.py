@@ -81,9 +81,7 @@ class Bucket:
             torch.where(unchanged, self.masters, self._owned_values, out=self.masters)
 
     def start_gather(self) -> None:
-        """Write the stepped weights to the parameters, here and on the other ranks."""
-        if self.has_masters:
-            self._owned_values.copy_(self.masters)
+        """Send the stepped weights to the other ranks."""
         if self.sharded and self.group.size > 1:
             self.gather = all_gather(self._owned_values, self.group, out=self.values)
 

@@ -61,7 +61,7 @@ def _key(box: Box) -> _Key:
     return box.name, box.start, box.size
 
 
-class Census:
+class LayoutSurvey:
     """Collective. The placement of every parameter and persistent buffer of a model."""
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:

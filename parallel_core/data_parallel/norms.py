@@ -16,7 +16,8 @@ from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.data_parallel.buckets import Bucket
-from parallel_core.data_parallel.copies import Census, Placement, flat_offset
+from parallel_core.data_parallel.copies import LayoutSurvey, Placement, flat_offset
+from parallel_core.data_parallel.validation import require_max_norm
 from parallel_core.errors import ConfigError, LayoutError
 from parallel_kernels.hardware import capabilities
 
@@ -31,11 +32,6 @@ def mesh_or_single(mesh: Mesh | None, model: nn.Module) -> Mesh:
         )
     check_mesh(mesh)
     return mesh or Mesh.single(next((parameter.device for parameter in model.parameters()), "cpu"))
-
-
-def require_max_norm(name: str, value: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
-        raise ConfigError(f"{name} must be a positive number, but is {value!r}.")
 
 
 def global_norm(pieces: Sequence[Tensor], mesh: Mesh, *, copies: Sequence[Tensor] = ()) -> Tensor:
@@ -111,6 +107,12 @@ class CountedShare:
         return [*self._runs, *(torch.where(mask, grads, 0) for grads, mask in self._masked)]
 
 
+def norm_of_shares(shares: Sequence[CountedShare], mesh: Mesh) -> Tensor:
+    """Collective. The norm of the reduced gradients in all ranks' buckets."""
+    pieces = [piece for share in shares for piece in share.pieces()]
+    return global_norm(pieces, mesh, copies=[copy for share in shares for copy in share.copies])
+
+
 def _counted_grads(each: Placement) -> list[Tensor]:
     held, tensor = each.held, each.held.tensor
     if owner_of(tensor) is not None:
@@ -146,7 +148,7 @@ def grad_norm(module: nn.Module, *, mesh: Mesh | None) -> Tensor:
         A float64 scalar, the same on every rank.
     """
     mesh = mesh_or_single(mesh, module)
-    placements = Census(module, mesh).placements
+    placements = LayoutSurvey(module, mesh).placements
     with fail_together(mesh.world):
         pieces = [piece for each in placements for piece in _counted_grads(each)]
     return global_norm(pieces, mesh)

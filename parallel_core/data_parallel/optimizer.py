@@ -12,24 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._devices import HOST
 from parallel_core._weights.optimizer_state import ParameterState
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together, gather_values
-from parallel_core.data_parallel import param_gather, validation
-from parallel_core.data_parallel.buckets import make_buckets
-from parallel_core.data_parallel.copies import Census
-from parallel_core.data_parallel.norms import (
-    CountedShare,
-    clip_factor,
-    global_norm,
-    mesh_or_single,
-    require_max_norm,
+from parallel_core.data_parallel import validation
+from parallel_core.data_parallel.buckets import Bucket, make_buckets
+from parallel_core.data_parallel.copies import LayoutSurvey
+from parallel_core.data_parallel.norms import CountedShare, clip_factor, mesh_or_single, norm_of_shares
+from parallel_core.data_parallel.param_gather import (
+    wait_before_compiled_modules,
+    wait_on_first_use,
+    wait_param_gather,
 )
 from parallel_core.data_parallel.reduction import Reducer
 from parallel_core.data_parallel.scaling import DynamicLossScale, LossScaler
-from parallel_core.data_parallel.shards import ShardOptimizer, copy_settings
+from parallel_core.data_parallel.shards import ShardedState, make_update
 from parallel_core.data_parallel.slots import Slot, reattach
 from parallel_core.errors import ConfigError, require_positive
 
@@ -83,12 +82,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     ) -> None:
         self._mesh = mesh = mesh_or_single(mesh, model)
         require_positive(bucket_bytes=bucket_bytes)
-        if max_grad_norm is not None:
-            require_max_norm("max_grad_norm", max_grad_norm)
-        if overlap_gather and not shard_state:
-            raise ConfigError(
-                "With shard_state=False there is no gather to overlap. Leave overlap_gather out."
-            )
+        validation.check_options(max_grad_norm, shard_state=shard_state, overlap_gather=overlap_gather)
         if loss_scale is None:
             half = any(parameter.dtype == torch.float16 for parameter in model.parameters())
             loss_scale = DynamicLossScale() if any(gather_values(half, mesh.pp)) else 1.0
@@ -97,27 +91,24 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self.grad_norm: float | None = None
         self.step_skipped = False
 
-        census = Census(model, mesh)
-        make = partial(optimizer_class, **options) if callable(optimizer_class) else optimizer_class
+        survey = LayoutSurvey(model, mesh)
         with fail_together(mesh.world):
             validation.check_groups(param_groups)
             # A pipeline rank may have nothing to train, and torch accepts an empty group but no empty list.
             groups = list(model.parameters() if param_groups is None else param_groups)
             super().__init__(groups or [{"params": []}], {})  # type: ignore[arg-type]
             chosen = [parameter for group in self.param_groups for parameter in group["params"]]
-            validation.check_model(model, census.placements, chosen)
+            validation.check_model(model, survey.placements, chosen)
             trained = {parameter for parameter in chosen if parameter.requires_grad}
-            placements = [each for each in census.placements if each.held.tensor in trained]
-            validation.check_apart(placements)
+            placements = [each for each in survey.placements if each.held.tensor in trained]
+            validation.check_no_shared_memory(placements)
             validation.check_experts(model, placements, mesh)
             validation.check_optimizer(optimizer_class, placements, shard_state=shard_state)
             buckets = make_buckets(placements, limit=bucket_bytes, sharded=shard_state)
-            self._shards = ShardOptimizer(make, self.param_groups, buckets)
-            # A function does not say what it makes until it has been called.
-            kind = self.optimizer_class
-            validation.check_optimizer(kind, placements, shard_state=shard_state)
-            validation.check_element_wise(kind, make, self.param_groups, placements, shard_state=shard_state)
-        census.compare_data_ranks(trained)
+            make = partial(make_update, optimizer_class, options)
+            self._sharded = ShardedState(make, self.param_groups, buckets)
+            validation.check_update(self._sharded.update, placements, shard_state=shard_state)
+        survey.compare_data_ranks(trained)
         if not any(gather_values(param_groups is None or bool(chosen), mesh.world)):
             raise ConfigError(
                 "param_groups is empty on every rank. If it was a generator, it has been used up."
@@ -126,9 +117,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for parameter in trained:
             if isinstance(earlier := owner_of(parameter), Slot):
                 earlier.close_optimizer()
-        census.equalize(mesh.device)
+        survey.equalize(mesh.device)
         frozen = set(chosen) - trained
-        self._frozen = [each.held for each in census.placements if each.held.tensor in frozen]
+        self._frozen = [each.held for each in survey.placements if each.held.tensor in frozen]
+        self._take_gradients(buckets)
+        if overlap_gather:
+            wait_before_compiled_modules(model)
+        self.defaults = self._sharded.inner.defaults
+        self._sharded.write_to(self)
+
+    def _take_gradients(self, buckets: list[Bucket]) -> None:
+        """Move the parameters into the buckets, until this optimizer is closed or dropped."""
         self._reducer = Reducer(buckets)
         self._buckets = sorted(buckets, key=lambda bucket: bucket.position)
         self._counted = [CountedShare(bucket) for bucket in buckets]
@@ -138,15 +137,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             slot.close_optimizer = self._close
         for bucket in buckets:
             bucket.refresh_masters()
-        if overlap_gather:
-            param_gather.wait_before_compiled_modules(model)
-        self.defaults = self._shards.inner.defaults
-        self._publish()
 
     @property
     def optimizer_class(self) -> type[torch.optim.Optimizer]:
         """The class of the optimizer that steps this rank's share."""
-        return type(self._shards.inner)
+        return type(self._sharded.inner)
 
     @property
     def loss_scale(self) -> float:
@@ -172,37 +167,33 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._catch_up()
-        for held in self._frozen:
-            if held.tensor.grad is not None:
-                raise ConfigError(
-                    f"{held.name} has a gradient, but was frozen when the optimizer was built and has no state. "
-                    "Build a new optimizer after changing requires_grad."
-                )
+        self._adopt_outside_changes()
+        validation.check_frozen(self._frozen)
         self._reducer.complete()
-        pieces = [piece for counted in self._counted for piece in counted.pieces()]
-        copies = [copy for counted in self._counted for copy in counted.copies]
-        self.grad_norm = global_norm(pieces, self._mesh, copies=copies).item() / self.loss_scale
+        # The step's one wait for the device.
+        self.grad_norm = norm_of_shares(self._counted, self._mesh).item() / self.loss_scale
         self.step_skipped = not math.isfinite(self.grad_norm)
-        if not self.step_skipped:
-            clip = min(1.0, float(clip_factor(self.grad_norm, self.max_grad_norm or math.inf)))
-            self._update(clip / self.loss_scale)
+        self._update(min(1.0, float(clip_factor(self.grad_norm, self.max_grad_norm or math.inf))))
         self._reducer.clear()
         for bucket in self._buckets:
-            (param_gather.wait_on_first_use if self._overlap_gather else param_gather.settle)(bucket)
+            (wait_on_first_use if self._overlap_gather else wait_param_gather)(bucket)
         self._scaler.update(finite=not self.step_skipped)
         return loss
 
-    def _update(self, factor: float) -> None:
-        if factor != 1 and self._buckets:
-            _torch.foreach_mul_([bucket.owned_grads for bucket in self._buckets], factor)
-        used = [slot for slot in self._reducer.slots if slot.used]
-        self._shards.step(used, lambda slot: slot.shard_grad)
-        self._publish()
-        # The parameters change through the buckets, which autograd and caches of weights would not notice.
-        torch.autograd.graph.increment_version([slot.parameter for slot in used])
-        for bucket in self._buckets:
-            bucket.start_gather()
+    def _update(self, clip: float) -> None:
+        """Run the update rule on this rank's shards, and start to gather the new weights."""
+        used = [slot.parameter for slot in self._reducer.slots if slot.used]
+        self._sharded.update.step(
+            [self._sharded.shards[parameter] for parameter in used],
+            grad_scale=torch.tensor(clip / self.loss_scale, dtype=torch.float64, device=HOST),
+            skip=torch.tensor(self.step_skipped, device=HOST),
+        )
+        self._sharded.write_to(self)
+        if not self.step_skipped:
+            # The parameters change through the buckets, which autograd and caches of weights would not notice.
+            torch.autograd.graph.increment_version(used)
+            for bucket in self._buckets:
+                bucket.start_gather()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients, also those that `last_backward` has begun to reduce."""
@@ -219,7 +210,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def synchronize(self) -> None:
         """Wait for parameters that `overlap_gather` left in flight. Using them from Python does so too."""
         for bucket in self._buckets:
-            param_gather.settle(bucket)
+            wait_param_gather(bucket)
 
     def close(self) -> None:
         """Hand the parameters back to autograd, as dropping the optimizer does. Gradients are discarded."""
@@ -227,7 +218,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refused once the buckets are laid out: pass all the groups to the constructor."""
-        if hasattr(self, "_shards"):
+        if hasattr(self, "_sharded"):
             raise ConfigError(
                 "The buckets are laid out already. Build a new optimizer with all of param_groups."
             )
@@ -235,28 +226,28 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, for the same rank of the same layout. `dist_checkpointing` saves for any layout."""
-        self._catch_up(saving=True)
-        return {**self._shards.state_dict(), "extra": self._extra_state()}
+        self._adopt_outside_changes(saving=True)
+        return {**self._sharded.state_dict(), "extra": self._extra_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what `state_dict` gave on this rank. The model's weights are loaded separately."""
-        self._catch_up()
-        self._shards.load_state_dict(state_dict)
+        self._adopt_outside_changes()
+        self._sharded.load_state_dict(state_dict)
         self._load_extra_state(state_dict["extra"])
-        self._publish()
+        self._sharded.write_to(self)
 
     def _parameter_states(self) -> dict[Tensor, ParameterState]:
         """For checkpoints: views of this rank's share of each parameter's state."""
-        self._catch_up(saving=True)
+        self._adopt_outside_changes(saving=True)
         return {
-            parameter: self._shards.parameter_state(slot) for parameter, slot in self._shards.slots.items()
+            parameter: self._sharded.parameter_state(slot) for parameter, slot in self._sharded.slots.items()
         }
 
     def _allocate_state(self, parameters: Iterable[Tensor]) -> None:
         """For checkpoints: forget all moments, and make room for those of `parameters`."""
-        self._catch_up()
-        self._shards.allocate(parameters)
-        self._publish()
+        self._adopt_outside_changes()
+        self._sharded.allocate(parameters)
+        self._sharded.write_to(self)
 
     def _extra_state(self) -> dict[str, Any]:
         """For checkpoints: the loss scale and its counts."""
@@ -277,25 +268,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 "This optimizer was closed, or a newer DistributedOptimizer has taken its parameters. Use that one."
             )
 
-    def _catch_up(self, *, saving: bool = False) -> None:
+    def _adopt_outside_changes(self, *, saving: bool = False) -> None:
         """Take in whatever the caller has done to the weights, `param_groups` and `state`."""
         self._require_open()
         self.synchronize()
         displaced = [slot for slot in self._reducer.slots if slot.is_displaced()]
-        if not saving:  # An average may be swapped in for a save, while the weights to come back stay here.
+        # EMA code may assign averaged weights to `.data` just for a save. Adopting them would lose the real ones.
+        if not saving:
             reattach(displaced)
         for bucket in self._buckets:
             bucket.refresh_masters()
-        copy_settings(self.param_groups, self._shards.inner.param_groups)
-        self._shards.adopt(self.state)
-
-    def _publish(self) -> None:
-        copy_settings(self._shards.inner.param_groups, self.param_groups)
-        self.state.clear()
-        self.state.update(self._shards.states())
+        self._sharded.read_from(self)
 
 
 def _hand_back(reducer: Reducer) -> None:
     for bucket in reducer.buckets:
-        param_gather.settle(bucket)
+        wait_param_gather(bucket)
     reducer.close()

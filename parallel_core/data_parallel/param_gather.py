@@ -20,7 +20,7 @@ from parallel_core._torch import tree_leaves
 from parallel_core.data_parallel.buckets import Bucket
 from parallel_core.data_parallel.slots import Slot
 
-# Loops over all parameters ask for these before forward, and need no values.
+# Attributes that need no values. Loops over all parameters read them before forward, and must not wait.
 _METADATA = {
     getattr(getattr(Tensor, name), access)
     for name in ("grad", "requires_grad", "device")
@@ -29,12 +29,12 @@ _METADATA = {
 
 
 @cache
-def _arriving(settled: type) -> type:
-    class Arriving(settled):
-        _settled_class = settled
+def _in_flight_class(original: type) -> type:
+    class InFlight(original):
+        _original_class = original
 
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-            return settled(*args, **kwargs)  # A copy, which is made through type(), waits for nothing.
+            return original(*args, **kwargs)  # `deepcopy` calls type(parameter), and a copy is not in flight.
 
         @classmethod
         @torch.compiler.disable
@@ -45,32 +45,32 @@ def _arriving(settled: type) -> type:
             _wait_for(tree_leaves((args, kwargs)))
             return func(*args, **(kwargs or {}))
 
-    return Arriving
+    return InFlight
 
 
 def _wait_for(values: Iterable[Any]) -> None:
     for value in values:
-        if hasattr(type(value), "_settled_class") and isinstance(slot := owner_of(value), Slot):
+        if hasattr(type(value), "_original_class") and isinstance(slot := owner_of(value), Slot):
             # Compiled code would be traced again for the subclass at every step.
             slot.bucket.compiled |= torch.compiler.is_compiling()
-            settle(slot.bucket)
+            wait_param_gather(slot.bucket)
 
 
 def wait_on_first_use(bucket: Bucket) -> None:
     if bucket.compiled:
-        settle(bucket)
+        wait_param_gather(bucket)
     elif bucket.gather is not None:
         for slot in bucket.slots:
-            slot.parameter.__class__ = _arriving(type(slot.parameter))
+            slot.parameter.__class__ = _in_flight_class(type(slot.parameter))
 
 
-def settle(bucket: Bucket) -> None:
+def wait_param_gather(bucket: Bucket) -> None:
     """Wait for the bucket's gather, if one is in flight."""
     gather, bucket.gather = bucket.gather, None
     if gather is not None:
         for slot in bucket.slots:
             kind = type(slot.parameter)
-            slot.parameter.__class__ = getattr(kind, "_settled_class", kind)
+            slot.parameter.__class__ = getattr(kind, "_original_class", kind)
         gather.wait()
 
 

@@ -1,8 +1,9 @@
-"""The inner optimizer, which sees this rank's shards in place of the parameters, and access to its state."""
+"""Keeps an update rule's settings and state, which go by shard, in step with those that go by parameter."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +12,12 @@ from torch import Tensor
 from parallel_core._weights.optimizer_state import ParameterState
 from parallel_core.data_parallel.buckets import Bucket
 from parallel_core.data_parallel.slots import Slot
+from parallel_core.data_parallel.torch_update import TorchUpdate
+from parallel_core.data_parallel.update import Groups, Shard, Update, settings_of
 from parallel_core.errors import CheckpointError
 
-Groups = list[dict[str, Any]]
 
-
-def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
-
-
-def copy_settings(sources: Groups, targets: Groups) -> None:
+def _copy_settings(sources: Groups, targets: Groups) -> None:
     for source, target in zip(sources, targets, strict=True):
         target.update(settings_of(source))
 
@@ -49,45 +46,47 @@ class _Scalars(MutableMapping[str, Any]):
         return len(self._state) - len(self._moments)
 
 
-class ShardOptimizer:
-    """Steps one shard for each trained parameter. Empty ones too, so that every rank counts every step."""
+def make_update(optimizer_class: Any, options: dict[str, Any], groups: Groups) -> Update:
+    if hasattr(optimizer_class, "whole_matrices"):
+        return optimizer_class(groups, **options)
+    return TorchUpdate(partial(optimizer_class, **options), groups)
 
-    def __init__(
-        self, make: Callable[[Groups], torch.optim.Optimizer], groups: Groups, buckets: list[Bucket]
-    ) -> None:
-        self._make, self.buckets = make, buckets
+
+def _shard(slot: Slot) -> Shard:
+    grad, bucket = slot.shard_grad, slot.bucket
+    # A bucket lays its values out as it does its gradients.
+    weight = bucket.values.as_strided(grad.shape, grad.stride(), grad.storage_offset())
+    return Shard(slot.placement.held, slot.shard, grad, weight if bucket.has_masters else slot.shard)
+
+
+class ShardedState:
+    """An update rule over one shard of each trained parameter. Empty ones too, so every rank counts every step."""
+
+    def __init__(self, make: Callable[[Groups], Update], groups: Groups, buckets: list[Bucket]) -> None:
+        self._make, self._buckets = make, buckets
         self.slots = {slot.parameter: slot for bucket in buckets for slot in bucket.slots}
-        self.inner = make(
-            [
-                {
-                    **settings_of(group),
-                    "params": [self.slots[p].shard for p in group["params"] if p in self.slots],
-                }
-                for group in groups
-            ]
+        self.shards = {parameter: _shard(slot) for parameter, slot in self.slots.items()}
+        masters = [[self.shards[p].master for p in group["params"] if p in self.shards] for group in groups]
+        self.update = make([{**settings_of(g), "params": m} for g, m in zip(groups, masters, strict=True)])
+
+    @property
+    def inner(self) -> torch.optim.Optimizer:
+        return self.update.optimizer
+
+    def read_from(self, outer: torch.optim.Optimizer) -> None:
+        """Take in what the caller changed, such as a learning rate, or a state that was deleted to reset it."""
+        _copy_settings(outer.param_groups, self.inner.param_groups)
+        self.inner.state.clear()
+        self.inner.state.update(
+            {self.shards[p].master: s for p, s in outer.state.items() if p in self.shards}
         )
 
-    def step(self, slots: Iterable[Slot], grads: Callable[[Slot], Tensor]) -> None:
-        slots = list(slots)
-        for slot in slots:
-            slot.shard.grad = grads(slot)
-        try:
-            self.inner.step()
-        finally:
-            for slot in slots:
-                slot.shard.grad = None
-
-    def states(self) -> dict[Tensor, dict[str, Any]]:
-        """The inner optimizer's own dicts, by the model's parameters."""
-        state = self.inner.state
-        return {
-            parameter: state[slot.shard] for parameter, slot in self.slots.items() if state.get(slot.shard)
-        }
-
-    def adopt(self, states: Mapping[Tensor, dict[str, Any]]) -> None:
-        """The inverse of `states`, so that a caller can reset a parameter by deleting its entry."""
-        self.inner.state.clear()
-        self.inner.state.update({self.slots[p].shard: own for p, own in states.items() if p in self.slots})
+    def write_to(self, outer: torch.optim.Optimizer) -> None:
+        """Show the rule's settings, and its own dicts of state under the model's parameters."""
+        _copy_settings(self.inner.param_groups, outer.param_groups)
+        states = self.inner.state
+        outer.state.clear()
+        outer.state.update({p: states[s.master] for p, s in self.shards.items() if states.get(s.master)})
 
     def parameter_state(self, slot: Slot) -> ParameterState:
         state = self.inner.state.get(slot.shard, {})
@@ -100,18 +99,16 @@ class ShardOptimizer:
         return ParameterState(slot.span, master, moments, _Scalars(state, moments))
 
     def allocate(self, parameters: Iterable[Tensor]) -> None:
-        """Only a step makes an optimizer create its state, so take one and undo it, a bucket at a time."""
+        """Forget all state, and make room for that of `parameters`, a bucket at a time to bound the memory."""
         wanted = set(parameters)
         settings = [settings_of(group) for group in self.inner.param_groups]
         self.inner.state.clear()
         # Some optimizers, such as Adagrad, create their state in the constructor.
-        self.inner = self._make([dict(group) for group in self.inner.param_groups])
-        for bucket in self.buckets:
-            if slots := [slot for slot in bucket.slots if slot.parameter in wanted]:
-                before = bucket.masters.clone()
-                self.step(slots, lambda slot: torch.zeros_like(slot.shard))
-                bucket.masters.copy_(before)
-        copy_settings(settings, self.inner.param_groups)
+        self.update = self._make([dict(group) for group in self.inner.param_groups])
+        for bucket in self._buckets:
+            if shards := [self.shards[slot.parameter] for slot in bucket.slots if slot.parameter in wanted]:
+                self.update.init_state(shards)
+        _copy_settings(settings, self.inner.param_groups)
 
     def _layout(self) -> list[list[Any]]:
         # The boxes tell tp and ep ranks apart, whose names and spans are the same.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,23 @@ from parallel_core._weights.dtensors import is_dtensor
 from parallel_core._weights.logical import ShardedTensorInfo
 from parallel_core.comm.mesh import Mesh
 from parallel_core.data_parallel.copies import Placement
-from parallel_core.data_parallel.probing import Make, mixes_elements
-from parallel_core.data_parallel.shards import Groups
+from parallel_core.data_parallel.torch_update import TorchUpdate, needs_matrices_by_name
+from parallel_core.data_parallel.update import Update
 from parallel_core.errors import ConfigError, LayoutError
 
-_NEED_MATRICES = ("Adafactor", "Muon")
 _UNSUPPORTED = {"LBFGS": "runs a line search of its own", "SparseAdam": "needs sparse gradients"}
+
+
+def check_options(max_grad_norm: float | None, *, shard_state: bool, overlap_gather: bool) -> None:
+    if max_grad_norm is not None:
+        require_max_norm("max_grad_norm", max_grad_norm)
+    if overlap_gather and not shard_state:
+        raise ConfigError("With shard_state=False there is no gather to overlap. Leave overlap_gather out.")
+
+
+def require_max_norm(name: str, value: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ConfigError(f"{name} must be a positive number, but is {value!r}.")
 
 
 def check_model(model: nn.Module, placements: Sequence[Placement], chosen: Sequence[Tensor]) -> None:
@@ -52,7 +64,16 @@ def check_groups(param_groups: object) -> None:
         )
 
 
-def check_apart(trained: Sequence[Placement]) -> None:
+def check_frozen(frozen: Sequence[ShardedTensorInfo]) -> None:
+    for held in frozen:
+        if held.tensor.grad is not None:
+            raise ConfigError(
+                f"{held.name} has a gradient, but was frozen when the optimizer was built and has no state. "
+                "Build a new optimizer after changing requires_grad."
+            )
+
+
+def check_no_shared_memory(trained: Sequence[Placement]) -> None:
     """Each parameter moves to a place of its own in a bucket, which would end a tie through memory."""
     first: dict[tuple[torch.device, int], str] = {}
     for held in (each.held for each in trained if each.held.tensor.numel() and not each.held.tensor.is_meta):
@@ -98,36 +119,31 @@ def check_optimizer(optimizer_class: object, trained: Sequence[Placement], *, sh
             f"optimizer_class must be a class such as torch.optim.AdamW, but is a {type(optimizer_class).__name__}. "
             "Pass its options as keywords."
         )
-    names = [
-        kind.__name__ for kind in getattr(getattr(optimizer_class, "func", optimizer_class), "__mro__", ())
-    ]
-    for name in names:
+    kind: Any = getattr(optimizer_class, "func", optimizer_class)
+    for name in (base.__name__ for base in getattr(kind, "__mro__", ())):
         if name in _UNSUPPORTED:
             raise ConfigError(
                 f"{name} {_UNSUPPORTED[name]}, so it can't be distributed. Use another optimizer."
             )
-        if name in _NEED_MATRICES:
-            _require_whole(name, trained, shard_state=shard_state)
+    # torch's Muon would refuse flat shares itself, and not say what to do.
+    if needs_matrices_by_name(kind) and (problem := _cuts_matrices(trained, shard_state=shard_state)):
+        raise ConfigError(f"{kind.__name__} needs whole matrices, {problem}")
 
 
-def check_element_wise(
-    kind: type, make: Make, groups: Groups, trained: Sequence[Placement], *, shard_state: bool
-) -> None:
-    """torch's own optimizers are known by name. Any other is tried, if it would see parts of tensors."""
-    if kind.__module__.startswith("torch.optim.") or not trained:
-        return
-    if shard_state or not all(_is_whole(each.held) for each in trained):
-        device = trained[0].held.tensor.device
-        if device.type != "meta" and any(mixes_elements(make, group, device) for group in groups):
-            _require_whole(kind.__name__, trained, shard_state=shard_state)
+def check_update(update: Update, trained: Sequence[Placement], *, shard_state: bool) -> None:
+    """The checks that need the rule itself: `optimizer_class` may be a function, or unknown."""
+    kind = type(update.optimizer)
+    check_optimizer(kind, trained, shard_state=shard_state)
+    if (problem := _cuts_matrices(trained, shard_state=shard_state)) and update.whole_matrices:
+        name = (kind if isinstance(update, TorchUpdate) else type(update)).__name__
+        raise ConfigError(f"{name} needs whole matrices, {problem}")
 
 
-def _require_whole(name: str, trained: Sequence[Placement], *, shard_state: bool) -> None:
+def _cuts_matrices(trained: Sequence[Placement], *, shard_state: bool) -> str | None:
+    """Why a rule would see parts of tensors, and what to do; or `None` if it would not."""
     if shard_state:
-        raise ConfigError(f"{name} needs whole matrices, not flat shares. Pass shard_state=False.")
-    for held in (each.held for each in trained):
-        if not _is_whole(held):
-            raise ConfigError(
-                f"{name} needs whole matrices, but {held.name} is split across ranks. Use tp=1 and ep=1, "
-                "or an element-wise optimizer such as AdamW."
-            )
+        return "not flat shares. Pass shard_state=False."
+    split = next((each.held.name for each in trained if not _is_whole(each.held)), None)
+    return split and (
+        f"but {split} is split across ranks. Use tp=1 and ep=1, or an element-wise optimizer such as AdamW."
+    )

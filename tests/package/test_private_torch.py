@@ -30,6 +30,8 @@ def test_the_fused_operators_equal_their_loops():
     )
     _torch.foreach_mul_(tensors, two)
     assert _torch.foreach_norm(tensors, 2, dtype=torch.float64)[0] == 10
+    _torch.foreach_copy_(narrow := [torch.empty(2, dtype=torch.bfloat16)], tensors)
+    assert narrow[0].tolist() == [6, 8]
     _torch.foreach_zero_(tensors)
     assert not tensors[0].any()
     assert (_torch.scaled_mm(eight, eight.t(), two, two, out_dtype=torch.float32) == 64).all()
