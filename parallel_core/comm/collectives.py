@@ -15,7 +15,7 @@ from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core.comm.group import Group
-from parallel_core.comm.pending import Pending, as_bytes, carrier, done, launch, payload
+from parallel_core.comm.pending import Pending, as_bytes, done, launch, payload, transport_device
 from parallel_core.errors import LayoutError
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -29,14 +29,14 @@ def _traced(result: Tensor) -> Pending[Tensor]:
 
 
 def _on_gloo(x: Tensor, group: Group) -> bool:
-    return group._backends.get(carrier(x, group).type) == "gloo"
+    return group._backends.get(transport_device(x, group).type) == "gloo"
 
 
-def _alone(x: Tensor, out: Tensor | None) -> Pending[Tensor]:
+def _on_one_rank(x: Tensor, out: Tensor | None) -> Pending[Tensor]:
     return done(x if out is None else out.copy_(x))
 
 
-def _swap(group: Group, x: Tensor, out: Tensor, send: list[int], receive: list[int]) -> list[Any]:
+def _all_to_all_bytes(group: Group, x: Tensor, out: Tensor, send: list[int], receive: list[int]) -> list[Any]:
     """An all-to-all of bytes."""
     pg = group.process_group
     return [dist.all_to_all_single(as_bytes(out), as_bytes(x), receive, send, group=pg, async_op=True)]
@@ -72,7 +72,7 @@ def all_reduce(x: Tensor, group: Group, *, op: Literal["sum", "max", "min"] = "s
 def all_gather(x: Tensor, group: Group, *, out: Tensor | None = None) -> Pending[Tensor]:
     """Join equal pieces: `[T, ...]` on each rank gives `[n T, ...]`. `x` may be this rank's part of `out`."""
     if group.size == 1:
-        return _alone(x, out)
+        return _on_one_rank(x, out)
     x = x.contiguous()
     if torch.compiler.is_compiling():
         return _traced(_torch.functional_collectives.all_gather_into_tensor(x, group.size, group._key))
@@ -85,10 +85,10 @@ def all_gather(x: Tensor, group: Group, *, out: Tensor | None = None) -> Pending
         # gloo's all-gather takes more than twice as long as its all-to-all of the same bytes.
         sizes = [x.nbytes] * group.size
         if group.size > 2:
-            return _swap(group, piece.repeat(group.size), target, sizes, sizes)
+            return _all_to_all_bytes(group, piece.repeat(group.size), target, sizes, sizes)
         sizes[group.rank] = 0
         halves = target.view(2, x.nbytes)
-        works = _swap(group, piece, halves[1 - group.rank], sizes, sizes)
+        works = _all_to_all_bytes(group, piece, halves[1 - group.rank], sizes, sizes)
         halves.data[group.rank].copy_(piece)
         return works
 
@@ -104,7 +104,7 @@ def reduce_scatter(x: Tensor, group: Group, *, out: Tensor | None = None) -> Pen
     `out` may be this rank's part of `x`.
     """
     if group.size == 1:
-        return _alone(x, out)
+        return _on_one_rank(x, out)
     rows = rows_per_rank(x.shape[0], group)
     x = x.contiguous()
     if torch.compiler.is_compiling():
@@ -133,7 +133,7 @@ def reduce_scatter(x: Tensor, group: Group, *, out: Tensor | None = None) -> Pen
         return torch.sum(arrived, 0, dtype=x.dtype, out=out)
 
     def swap(ins: Sequence[Tensor], outs: Sequence[Tensor]) -> list[Any]:
-        return _swap(group, ins[0], outs[0], sizes, sizes)
+        return _all_to_all_bytes(group, ins[0], outs[0], sizes, sizes)
 
     return launch("reduce_scatter", group, [leaving], [arrived], swap, add_up, **notes)
 
@@ -156,7 +156,7 @@ def all_to_all(
         group,
         [x],
         [out],
-        lambda ins, outs: _swap(group, ins[0], outs[0], leaving, arriving),
+        lambda ins, outs: _all_to_all_bytes(group, ins[0], outs[0], leaving, arriving),
         lambda: out,
         description=description,
         bytes_sent=x.nbytes - leaving[group.rank],

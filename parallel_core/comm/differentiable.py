@@ -15,41 +15,42 @@ from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import InputError
 
 
-def _fresh(x: Tensor) -> Tensor:
+def _contiguous_copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
 def _move(x: Tensor, group: Group, how: str) -> Tensor:
     if how == "keep_rows":
         rows = rows_per_rank(x.shape[0], group)
-        return _fresh(x.narrow(0, group.rank * rows, rows))  # A view would keep all the other rows alive.
+        # A view would keep all the other rows alive.
+        return _contiguous_copy(x.narrow(0, group.rank * rows, rows))
     if how == "all_gather":
         return all_gather(x, group).wait()
     if how == "reduce_scatter":
         return reduce_scatter(x, group).wait()
     if how == "all_reduce":
-        return all_reduce(_fresh(x), group).wait()
+        return all_reduce(_contiguous_copy(x), group).wait()
     return x.view_as(x)
 
 
 class _Pair(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, there: str, back: str) -> Tensor:
-        ctx.group, ctx.there, ctx.back = group, there, back
-        return _move(x, group, there)
+    def forward(ctx: Any, x: Tensor, group: Group, forward_op: str, backward_op: str) -> Tensor:
+        ctx.group, ctx.forward_op, ctx.backward_op = group, forward_op, backward_op
+        return _move(x, group, forward_op)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         if torch.is_grad_enabled():  # Someone wants the gradient of this gradient.
-            return _Pair.apply(grad, ctx.group, ctx.back, ctx.there), None, None, None
-        return _move(grad, ctx.group, ctx.back), None, None, None
+            return _Pair.apply(grad, ctx.group, ctx.backward_op, ctx.forward_op), None, None, None
+        return _move(grad, ctx.group, ctx.backward_op), None, None, None
 
 
-def _pair(x: Tensor, group: GroupLike, there: str, back: str) -> Tensor:
+def _pair(x: Tensor, group: GroupLike, forward_op: str, backward_op: str) -> Tensor:
     group = Group.of(group)
-    if x.ndim == 0 and there not in ("identity", "all_reduce"):
+    if x.ndim == 0 and forward_op not in ("identity", "all_reduce"):
         raise InputError("Tokens lie on dimension 0, but this tensor is a scalar.")
-    return x if group.size == 1 else _Pair.apply(x, group, there, back)
+    return x if group.size == 1 else _Pair.apply(x, group, forward_op, backward_op)
 
 
 def scatter_tokens(x: Tensor, group: GroupLike) -> Tensor:

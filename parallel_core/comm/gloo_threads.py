@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def patient(backend: str) -> Iterator[None]:
+def no_preemption(backend: str) -> Iterator[None]:
     """The threads of a gloo group that is made inside wait for their turn on a core when they wake.
 
     gloo's socket thread spins while a sender holds the connection's lock. With every core busy, Linux lets it

@@ -43,9 +43,8 @@ class Group:
                 device_type, _, backend = pair.partition(":")
                 self._backends[device_type] = backend
         self.size = len(self.ranks)
-        self._simulated = (
-            "fake" in self._backends.values()
-        )  # No other rank exists, so values need not either.
+        # In a dry run the other ranks do not exist, and tensors may stay on the meta device.
+        self._simulated = "fake" in self._backends.values()
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:

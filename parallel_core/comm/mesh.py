@@ -234,7 +234,7 @@ def _build(grid: np.ndarray, ep: int, expert_tp: int, device: torch.device, time
     backend = _agree_on_backend([*grid.shape, ep, expert_tp], device, timeout)
 
     def join(rows: np.ndarray) -> dist.ProcessGroup:
-        with gloo_threads.patient(backend):
+        with gloo_threads.no_preemption(backend):
             return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout, backend=backend)[0]
 
     return lay_out(grid, ep, expert_tp, device, join)

@@ -13,7 +13,7 @@ from torch import Tensor
 from parallel_core import _devices as devices
 from parallel_core._torch import disable_current_modes
 from parallel_core.comm.group import Group
-from parallel_core.comm.strictness import referees
+from parallel_core.comm.strictness import open_checkers
 from parallel_core.comm.tracing import Event, Transfer, open_traces, record
 from parallel_core.errors import CommError
 
@@ -51,7 +51,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def carrier(tensor: Tensor, group: Group) -> torch.device:
+def transport_device(tensor: Tensor, group: Group) -> torch.device:
     """The device whose memory the group's back end will read and write."""
     if tensor.device.type == "cpu":
         return tensor.device if "cpu" in group._backends else devices.default_device()
@@ -70,9 +70,9 @@ def launch(
     bytes_sent: int = 0,
     transfers: tuple[Transfer, ...] = (),
 ) -> Pending[T]:
-    """Call `post(inputs, outputs)`, which returns torch's handles, on these tensors or on stand-ins.
+    """Call `post(inputs, outputs)`, which returns torch's handles, on these tensors or on staged copies.
 
-    Stand-ins are used when the back end can't reach a tensor's device, and in strict mode. A tensor that
+    Copies are used when the back end can't reach a tensor's device, and in strict mode. A tensor that
     is updated in place appears in both lists.
     """
     for tensor in (*inputs, *outputs):
@@ -81,36 +81,36 @@ def launch(
     event = Event(
         kind, next(_handles), group.name, group.ranks, group._key, description, bytes_sent, transfers
     )
-    referee = referees[0] if referees else None
-    if referee:
-        referee.start(event)
+    checker = open_checkers[0] if open_checkers else None
+    if checker:
+        checker.start(event)
     record(event)
 
-    stand_ins: dict[int, Tensor] = {}
+    staged: dict[int, Tensor] = {}
     for tensor in (*inputs, *outputs):
-        device = carrier(tensor, group)
-        if id(tensor) not in stand_ins and (referee or device != tensor.device):
+        device = transport_device(tensor, group)
+        if id(tensor) not in staged and (checker or device != tensor.device):
             is_input = any(tensor is other for other in inputs)
-            stand_ins[id(tensor)] = (
+            staged[id(tensor)] = (
                 tensor.detach().to(device, copy=True) if is_input else torch.empty_like(tensor, device=device)
             )
     snapshots = []
-    if referee:
+    if checker:
         for tensor in outputs:
             as_bytes(tensor.data).fill_(0xFF)  # NaN in every float type.
         snapshots = [as_bytes(tensor).clone() for tensor in inputs]
     try:
-        buffers = ([stand_ins.get(id(t), t) for t in tensors] for tensors in (inputs, outputs))
+        buffers = ([staged.get(id(t), t) for t in tensors] for tensors in (inputs, outputs))
         works = group._post(event, post, *buffers)
     except RuntimeError as error:
         raise _failure(event, error) from error
 
     def finish() -> T:
-        if referee or open_traces:
+        if checker or open_traces:
             waited = Event("wait", event.handle, group.name)
             record(waited)
-            if referee:
-                referee.wait(waited)
+            if checker:
+                checker.wait(waited)
         try:
             for work in works:
                 work.wait()
@@ -121,8 +121,8 @@ def launch(
                 if not all(map(torch.equal, map(as_bytes, inputs), snapshots)):
                     raise CommError(f"On rank {dist.get_rank()}, an input of {event} changed before wait().")
         for tensor in outputs:
-            if id(tensor) in stand_ins:
-                tensor.data.copy_(stand_ins[id(tensor)])
+            if id(tensor) in staged:
+                tensor.data.copy_(staged[id(tensor)])
         return result()
 
     return Pending(finish)

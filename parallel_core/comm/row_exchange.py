@@ -44,23 +44,23 @@ class RowExchange:
         rider: Tensor | None = None,
     ) -> None:
         self.link, self.rider = after, rider
-        self._flight = _Flight(group, send, receive)
-        self._ticket = x if group.size == 1 else _Start.apply(x, rider, after, self._flight)
+        self._transfer = _Transfer(group, send, receive)
+        self._started = x if group.size == 1 else _Start.apply(x, rider, after, self._transfer)
 
     def wait(self) -> Tensor:
         """The rows from each rank in turn. Call it once."""
-        if self._flight.group.size == 1:
-            return self._ticket
-        rows, self.rider, self.link = _Finish.apply(self._ticket, self._flight)
+        if self._transfer.group.size == 1:
+            return self._started
+        rows, self.rider, self.link = _Finish.apply(self._started, self._transfer)
         return rows
 
 
-class _Flight:
-    """What the two halves share."""
+class _Transfer:
+    """The all-to-all in flight between `_Start` and `_Finish`."""
 
     def __init__(self, group: Group, send: Sequence[int] | None, receive: Sequence[int] | None) -> None:
         self.group, self.send, self.receive = group, send, receive
-        # Emptied on arrival, or the graph would keep the rows alive.
+        # The autograd graph keeps this object, so `finish` drops the handle and with it the rows.
         self._pending: list[Pending[tuple[Tensor, Tensor | None]]] = []
 
     def start(self, x: Tensor, rider: Tensor | None, *, back: bool = False) -> None:
@@ -72,8 +72,8 @@ class _Flight:
         # The rider's bits pose as more columns. Autograd never sees them, since it might add them up.
         bits, dtype = _recast(rider, x.dtype), rider.dtype
         width, end = x.shape[1], x.shape[1] + bits.shape[1]
-        filler = x.new_zeros(x.shape[0], -bits.shape[1] % _ALIGNMENT)
-        sent = all_to_all(torch.cat([x, bits, filler], 1), self.group, send=send, receive=receive)
+        padding = x.new_zeros(x.shape[0], -bits.shape[1] % _ALIGNMENT)
+        sent = all_to_all(torch.cat([x, bits, padding], 1), self.group, send=send, receive=receive)
         self._pending.append(
             Pending(lambda: (sent.wait()[:, :width], _recast(sent.wait()[:, width:end], dtype)))
         )
@@ -89,24 +89,26 @@ def _recast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rider: Tensor | None, after: Tensor | None, flight: _Flight) -> Tensor:
-        ctx.flight = flight
-        flight.start(x, rider)
+    def forward(
+        ctx: Any, x: Tensor, rider: Tensor | None, after: Tensor | None, transfer: _Transfer
+    ) -> Tensor:
+        ctx.transfer = transfer
+        transfer.start(x, rider)
         return x.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.flight.finish(), None, None
+        return *ctx.transfer.finish(), None, None
 
 
 class _Finish(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ticket: Tensor, flight: _Flight) -> tuple[Tensor | None, ...]:
-        ctx.flight = flight
-        return *flight.finish(), ticket.new_empty(0)
+    def forward(ctx: Any, started: Tensor, transfer: _Transfer) -> tuple[Tensor | None, ...]:
+        ctx.transfer = transfer
+        return *transfer.finish(), started.new_empty(0)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, rider_grad: Tensor | None, _: Tensor) -> tuple[Tensor, None]:
-        ctx.flight.start(grad, rider_grad, back=True)
+        ctx.transfer.start(grad, rider_grad, back=True)
         return grad.new_empty(0), None

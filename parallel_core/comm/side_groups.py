@@ -24,7 +24,7 @@ def side_group(group: Group, purpose: str) -> Group:
         return group
     made = _made.setdefault(parent, {})
     if purpose not in made:
-        with gloo_threads.patient("gloo"):
+        with gloo_threads.no_preemption("gloo"):
             made[purpose] = _torch.new_gloo_group(parent, f"{group._key}:{purpose}")
     return Group(made[purpose], name=f"{group.name}.{purpose}")
 

@@ -15,7 +15,7 @@ from parallel_core.comm.tracing import Event, Transfer
 from parallel_core.errors import CommError
 
 
-class Referee:
+class Checker:
     """Compares this rank's operations with the other ranks', through the job's key-value store."""
 
     def __init__(self, store: dist.Store, rank: int) -> None:
@@ -85,7 +85,7 @@ class Referee:
         replay(programs)
 
 
-referees: list[Referee] = []
+open_checkers: list[Checker] = []
 
 
 @contextmanager
@@ -99,18 +99,18 @@ def strict() -> Iterator[None]:
     message, so keep it to tests. Collectives inside a compiled graph are not checked.
     """
     world = dist.group.WORLD if dist.is_initialized() else None
-    if world is None or referees:
+    if world is None or open_checkers:
         yield
         return
-    referee = Referee(world.get_group_store(), world.rank())
-    referees.append(referee)
+    checker = Checker(world.get_group_store(), world.rank())
+    open_checkers.append(checker)
     try:
         yield
     except BaseException as error:
-        referee.publish(f"raised {type(error).__name__}: {error}")
+        checker.publish(f"raised {type(error).__name__}: {error}")
         raise
     finally:
-        referees.clear()
-    forgotten = next(iter(referee.unwaited.values()), None)
-    referee.publish(None if forgotten is None else f"never waited for {forgotten}.")
-    referee.judge(world.size())
+        open_checkers.clear()
+    forgotten = next(iter(checker.unwaited.values()), None)
+    checker.publish(None if forgotten is None else f"never waited for {forgotten}.")
+    checker.judge(world.size())

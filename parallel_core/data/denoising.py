@@ -109,14 +109,14 @@ class UL2(Objective):
         needed = ["end_id", "separator_id", "sentinels", *["word_starts"] * words]
         self._end, self._separator, *_ = vocabulary._require(type(self).__name__, needed)
         self._vocabulary, self._architecture = vocabulary, architecture
-        self._two_stacks = architecture == "encoder_decoder"
+        self._encoder_decoder = architecture == "encoder_decoder"
         self._modes = [_mode_ids(denoiser.mode, vocabulary) for denoiser in self.denoisers]
         self._thresholds = list(accumulate(denoiser.weight for denoiser in self.denoisers))
         # Beside its text, a piece takes a mode and an end; in one row, also a separator and a span's sentinels.
-        self._least = max(map(len, self._modes)) + (1 if self._two_stacks else 3)
+        self._least = max(map(len, self._modes)) + (1 if self._encoder_decoder else 3)
         if target_length is not None:
             require_positive(target_length=target_length)
-            if not self._two_stacks:
+            if not self._encoder_decoder:
                 raise ConfigError(f"A {architecture} row holds its target too, so leave target_length out.")
         room, overhead, self.target_length = self._plan(target_length)
         margin = min(_WORD_MARGIN, (room - overhead) // 4) * words
@@ -138,7 +138,7 @@ class UL2(Objective):
             return usual + 3 * math.sqrt(usual) * denoiser.whole_words
 
         def need(room: int) -> int:
-            if self._two_stacks:
+            if self._encoder_decoder:
                 return (
                     math.ceil(max(hidden(d, room) + spans(d, room) for d in self.denoisers)) + _LEAST_TARGET
                 )
@@ -147,7 +147,7 @@ class UL2(Objective):
         least = self._least + 2
         if self.length < least:
             raise ConfigError(f"length={self.length} leaves no room for text. Use at least {least}.")
-        if not self._two_stacks:
+        if not self._encoder_decoder:
             room = least + bisect_right(range(least + 1, self.length + 1), self.length, key=need)
             return room, self._least, self.length
         target_length = target_length or need(self.length)
@@ -164,7 +164,7 @@ class UL2(Objective):
         rng, vocabulary = generator(key), self._vocabulary
         texts = [vocabulary._checked(self.tokens.read(start, stop)) for start, stop, _ in pieces]
         texts = [text[:-1] if text[-1] == self._end else text for text in texts]
-        if self._two_stacks:
+        if self._encoder_decoder:
             spare = self.target_length - _LEAST_TARGET * len(texts)
         else:
             spare = self.length - sum(len(text) + self._least for text in texts)
@@ -175,19 +175,19 @@ class UL2(Objective):
             )
             starts, stops = self._choose(text, self.denoisers[which], spare, rng)
             source, target = self._corrupt(text, (starts, stops), self._modes[which])
-            spare -= len(target) - _LEAST_TARGET if self._two_stacks else 2 * (len(starts) - 1)
+            spare -= len(target) - _LEAST_TARGET if self._encoder_decoder else 2 * (len(starts) - 1)
             sources.append(source)
             targets.append(target)
         return (
-            self._for_two_stacks(sources, targets)
-            if self._two_stacks
+            self._for_encoder_decoder(sources, targets)
+            if self._encoder_decoder
             else self._for_decoder(sources, targets)
         )
 
     def _choose(self, text: np.ndarray, denoiser: Denoiser, spare: int, rng: np.random.Generator) -> Spans:
         """Spans that take at most `spare` more room than a single span of one token would."""
         most = min(len(self._vocabulary.sentinels), 1 + spare // 2)
-        if self._two_stacks:
+        if self._encoder_decoder:
             most = max(
                 min(len(self._vocabulary.sentinels), 2 + spare - math.ceil(denoiser.rate * len(text))), 1
             )
@@ -201,10 +201,10 @@ class UL2(Objective):
                 lengths=denoiser.spans,
                 whole_words=whole_words,
                 most=most,
-                most_units=spare + 1 if self._two_stacks else len(text),
+                most_units=spare + 1 if self._encoder_decoder else len(text),
             )
-            count = min(len(starts), len(self._vocabulary.sentinels) if self._two_stacks else most)
-            if self._two_stacks:
+            count = min(len(starts), len(self._vocabulary.sentinels) if self._encoder_decoder else most)
+            if self._encoder_decoder:
                 costs = (stops - starts + 1)[:: 1 if denoiser.spans else -1]
                 count = min(count, int(costs.cumsum().searchsorted(spare + 2, "right")))
             if count:
@@ -217,7 +217,7 @@ class UL2(Objective):
         starts, stops = spans
         sentinels, lengths = self._vocabulary.sentinels[: len(starts)], stops - starts + 1
         marked = np.empty(len(text) + 2, np.int64)
-        marked[1:-1], marked[-1] = text, self._end if self._two_stacks else self._separator
+        marked[1:-1], marked[-1] = text, self._end if self._encoder_decoder else self._separator
         # Each span is read together with the place before it, which then takes its sentinel.
         places = positions_in((starts, stops + 1))
         target = np.empty(len(places) + 1, np.int64)
@@ -229,7 +229,7 @@ class UL2(Objective):
         marked[stops], marked[: len(mode)], shown[0] = sentinels, mode, bool(mode)
         return marked[shown], target
 
-    def _for_two_stacks(self, sources: list[np.ndarray], targets: list[np.ndarray]) -> Sample:
+    def _for_encoder_decoder(self, sources: list[np.ndarray], targets: list[np.ndarray]) -> Sample:
         vocabulary, width = self._vocabulary, self.target_length
         start = np.array([vocabulary.decoder_start_id])
         shifted = [part for target in targets for part in (start, target[:-1])]

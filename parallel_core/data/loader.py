@@ -123,7 +123,7 @@ class Loader:
             sampler=self._sampler,
             num_workers=workers,
             pin_memory=capabilities(devices.default_device()).gpu if pin_memory is None else pin_memory,
-            generator=torch.Generator(),  # Or each loop would draw from torch's global one.
+            generator=torch.Generator(),  # Without it, each loop draws from torch's global generator.
         )
         self._seek(0, 0)
 
@@ -133,7 +133,7 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         if self._finished:
             self._seek(0, 0)
-        self._warn_of_misfits()
+        self._warn_of_indivisible_batches()
         self._sampler._start, self._sampler._stop = self.samples_done, self.planned_samples
         built = iter(self._batches)
         for step in self._sampler:
@@ -143,7 +143,7 @@ class Loader:
                 )
             size = len(step.samples)
             if size % self._unit:
-                raise LayoutError(self._misfit(size, self.samples_done))
+                raise LayoutError(self._indivisible_message(size, self.samples_done))
             microbatches, targets, tokens = self._receive(built, step)
             self.samples_done, self.steps_done = step.samples.stop, self.steps_done + 1
             following = min(self._ramp.size_at(self.samples_done), self.planned_samples - self.samples_done)
@@ -196,15 +196,18 @@ class Loader:
                     raise failure
         return microbatches, targets, tokens
 
-    def _warn_of_misfits(self) -> None:
+    def _warn_of_indivisible_batches(self) -> None:
         for first, full, steps in self._ramp._stages(self.samples_done, self.planned_samples):
             for start in (first, first + (steps - 1) * full):  # The run's last step may be short.
                 if (size := min(full, self.planned_samples - start)) % self._unit:
                     if start > self.samples_done:
-                        warnings.warn(f"This run will stop early. {self._misfit(size, start)}", stacklevel=3)
+                        warnings.warn(
+                            f"This run will stop early. {self._indivisible_message(size, start)}",
+                            stacklevel=3,
+                        )
                     return
 
-    def _misfit(self, size: int, samples: int) -> str:
+    def _indivisible_message(self, size: int, samples: int) -> str:
         return (
             f"After {samples:,} samples the batch has {size}, which dp × microbatch_size = {self._unit} does not "
             "divide. Resume there at a layout that divides it, or with uneven=True."

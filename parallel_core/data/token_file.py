@@ -65,7 +65,7 @@ class TokenFile:
             )
         if not sentences:
             raise InputError(f"{self._idx} describes an empty corpus. Write at least one document.")
-        # The header leaves these unaligned, and NumPy would copy a whole unaligned array to search it.
+        # The header leaves the tables unaligned, and NumPy would copy a whole unaligned array to search it.
         self._lengths = index[edges[0] : edges[1]].cast("i")
         self._offsets = index[edges[1] : edges[2]].cast("q")
         self._firsts = index[edges[2] : edges[3]].cast("q")

@@ -48,7 +48,7 @@ class JsonLinesSink:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("ab+") as file:
             file.seek(max(file.tell() - 1, 0))
-            torn = file.read(1) not in (b"", b"\n")  # By a job that was killed as it wrote.
+            torn = file.read(1) not in (b"", b"\n")  # A job that was killed may have left half a line.
             file.write(b"\n" * torn + line.encode() + b"\n")
 
 

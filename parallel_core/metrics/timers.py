@@ -56,7 +56,8 @@ class Stopwatch:
             return
         self._calls += 1
         self._pending.append((began, Timestamp(self._device)))
-        while self._pending and self._pending[0][1].reached():  # Or events would pile up until the next read.
+        # Finished blocks are added now, so that their events do not pile up until the next read.
+        while self._pending and self._pending[0][1].reached():
             self._add_oldest()
 
     def take(self) -> tuple[float, int]:

@@ -51,7 +51,7 @@ def test_the_calls_made_for_nccl_give_it_too(mesh, monkeypatch):
 @pytest.mark.lenient
 def test_staging_through_other_memory_gives_it_too(mesh, monkeypatch):
     # "cpu:0" differs from a tensor's "cpu", as the host differs from a shared GPU.
-    monkeypatch.setattr(pending, "carrier", lambda tensor, group: torch.device("cpu", 0))
+    monkeypatch.setattr(pending, "transport_device", lambda tensor, group: torch.device("cpu", 0))
     check_collectives(mesh.tp, torch.float32, 2)
 
 

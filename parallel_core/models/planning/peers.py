@@ -25,7 +25,7 @@ from parallel_core import _torch
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, lay_out
 from parallel_core.comm.pending import Pending
-from parallel_core.comm.strictness import referees
+from parallel_core.comm.strictness import open_checkers
 from parallel_core.comm.tracing import Event, open_traces
 from parallel_core.errors import CommError
 
@@ -149,10 +149,10 @@ def fake_mesh(grid: np.ndarray, ep: int, expert_tp: int, rank: int, line: Line) 
 @contextmanager
 def unwatched() -> Iterator[None]:
     """Keep imaginary traffic from the caller's traces and strict mode."""
-    traces, checks = open_traces[:], referees[:]
+    traces, checks = open_traces[:], open_checkers[:]
     open_traces.clear()
-    referees.clear()
+    open_checkers.clear()
     try:
         yield
     finally:
-        open_traces[:], referees[:] = traces, checks
+        open_traces[:], open_checkers[:] = traces, checks

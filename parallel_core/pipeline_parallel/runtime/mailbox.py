@@ -32,10 +32,10 @@ class Mailbox:
     """
 
     def __init__(
-        self, group: Group, side: Group, device: torch.device, batched: bool, claims: Mapping[Place, Layout]
+        self, group: Group, side: Group, device: torch.device, batched: bool, declared: Mapping[Place, Layout]
     ) -> None:
         self.group, self.side, self.device, self.batched = group, side, device, batched
-        self.layouts = dict(claims)
+        self.layouts = dict(declared)
         self.tensors: dict[tuple[bool, int, int], list[Tensor]] = {}
         self.broken = False
         self.headers_to_send: dict[Place, Tensor] = {}

@@ -65,7 +65,7 @@ class Pipeline(nn.Module):
         group: The pipeline's ranks.
         schedule: The name of a schedule, which is then built for each number of microbatches, or a `Schedule`.
         shapes: Called as `shapes(stage id, microbatch)`, it returns meta tensors that have the shapes, types
-            and `requires_grad` of that stage's output. No headers are then sent, and the sender checks the claim.
+            and `requires_grad` of that stage's output. No headers are then sent, and the sender checks them.
         batched: Post the sends and receives that fall due together as one batch, not one by one.
         global_names: The stages name their tensors as the whole model would, so logical names get no
             `stages.<id>.` in front, and weights can move between different cuts.
@@ -139,9 +139,9 @@ class Pipeline(nn.Module):
             scale: Usually 1 over the number of targets in the global batch.
         """
         sums, layouts = self._run(microbatches, scale, training=True, share=True)
-        metrics = (
-            self._share(layouts, sums)[0] if layouts else {"loss": torch.zeros((), device=self._where())}
-        )
+        if not layouts:
+            return StepResult(torch.zeros((), device=self._message_device()), {})
+        metrics = self._share(layouts, sums)[0]
         return StepResult(metrics.pop("loss"), metrics)
 
     def evaluate(self, microbatches: Iterable[Any], *, broadcast: bool = False) -> list[Any]:
@@ -158,7 +158,7 @@ class Pipeline(nn.Module):
     @contextmanager
     def record(self) -> Iterator[Recording]:
         """Collective. Time every action and every wait of the runs in this context."""
-        self._recording = recording = Recording(self._side, self._where())
+        self._recording = recording = Recording(self._side, self._message_device())
         try:
             yield recording
         finally:
@@ -185,11 +185,11 @@ class Pipeline(nn.Module):
                 raise InputError(
                     f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one."
                 )
-            microbatches, device = list(given), self._where()
-            claims = self._claims(microbatches, training)
+            microbatches, device = list(given), self._message_device()
+            declared = self._declared_layouts(microbatches, training)
             facts["the call"] = "step" if training else f"evaluate(broadcast={share})"
             facts[_COUNT] = expert_facts[_COUNT] = len(microbatches)
-            facts |= _shape_facts(claims)
+            facts |= _shape_facts(declared)
             facts |= {f"whether {name} needs a gradient": t.requires_grad for name, (t, _) in copies.items()}
         if not self._started:
             warm_up(self.group, device)
@@ -200,7 +200,7 @@ class Pipeline(nn.Module):
         source, headers = self.schedule if training else None, self._shapes is None
         schedule, program = _prepare(source, self._placement, len(microbatches), rank, self._batched, headers)
         stages = {int(stage): module for stage, module in self.stages.items()}
-        mailbox = Mailbox(self.group, self._side, device, self._batched, claims)
+        mailbox = Mailbox(self.group, self._side, device, self._batched, declared)
         passes = Passes(stages, schedule, mailbox, microbatches, scale=scale, headers=headers)
         tied = [tensor for tensor, _ in copies.values() if training]
         final = _last_actions(stages, schedule.actions[rank], tied) if training else {}
@@ -217,7 +217,7 @@ class Pipeline(nn.Module):
         stage = self._placement.index(self.group.ranks.index(rank))
         return f"Stage {stage}, on rank {rank}, would never run microbatch {values[rank]}. Give all ranks the same."
 
-    def _claims(self, microbatches: list[Any], training: bool) -> dict[Place, Layout]:
+    def _declared_layouts(self, microbatches: list[Any], training: bool) -> dict[Place, Layout]:
         if self._shapes is None:
             return {}
         adjacent = {int(stage) - before for stage in self.stages for before in (0, 1)}
@@ -229,7 +229,7 @@ class Pipeline(nn.Module):
 
     def _share(self, layouts: list[Layout], values: list[Any]) -> list[Any]:
         """The last stage's values, on every rank."""
-        source, device, shared = self._placement[-1], self._where(), []
+        source, device, shared = self._placement[-1], self._message_device(), []
         for index, layout in enumerate(layouts):
             if self.group.rank == source:
                 tensors = [
@@ -241,7 +241,7 @@ class Pipeline(nn.Module):
             shared.append(boundary.unflatten(layout, [pending.wait() for pending in arriving]))
         return shared
 
-    def _where(self) -> torch.device:
+    def _message_device(self) -> torch.device:
         tensor = next(self.parameters(), None)
         if tensor is not None and tensor.is_meta and not self.group._simulated:
             raise ConfigError(
@@ -255,10 +255,10 @@ class Pipeline(nn.Module):
         return devices.default_device() if on_gpus else devices.HOST
 
 
-def _shape_facts(claims: Mapping[Place, Layout]) -> dict[str, str]:
+def _shape_facts(declared: Mapping[Place, Layout]) -> dict[str, str]:
     """A checksum for each boundary. Its two ranks each call `shapes`, and NCCL does not compare sizes."""
     sums: dict[int, int] = {}
-    for (stage, _), layout in sorted(claims.items()):
+    for (stage, _), layout in sorted(declared.items()):
         sums[stage] = zlib.crc32(repr(layout).encode(), sums.get(stage, 0))
     return {f"what shapes= declares for stage {stage}": f"checksum {crc:08x}" for stage, crc in sums.items()}
 

@@ -78,25 +78,25 @@ def timeline(
     last = len(placement) - 1
     rows: list[list[Span]] = [[] for _ in order]
     ends: dict[tuple[int, str, int], float] = {}
-    sleepers: dict[tuple[int, str, int], list[int]] = {}
-    awake = deque(range(len(order)))
-    while awake:
-        rank = awake.popleft()
+    blocked: dict[tuple[int, str, int], list[int]] = {}
+    runnable = deque(range(len(order)))
+    while runnable:
+        rank = runnable.popleft()
         row, actions = rows[rank], order[rank]
         now = row[-1].end if row else 0
         for index in range(len(row), len(actions)):
             action = actions[index]
             if needed := prerequisite(action, last):
                 if needed not in ends:
-                    sleepers.setdefault(needed, []).append(rank)
+                    blocked.setdefault(needed, []).append(rank)
                     break
                 now = max(now, ends[needed] + (transfer if placement[needed[0]] != rank else 0))
             row.append(Span(action, now, now := now + durations[rank][action.kind]))
             made = (action.stage, "I", action.microbatch) if action.kind == "B" else action
             ends[made] = now
-            awake += sleepers.pop(made, ())
-    if sleepers:
-        raise ConfigError(_cycle(order, placement, rows, next(iter(sleepers.values()))[0]))
+            runnable += blocked.pop(made, ())
+    if blocked:
+        raise ConfigError(_cycle(order, placement, rows, next(iter(blocked.values()))[0]))
     return rows
 
 

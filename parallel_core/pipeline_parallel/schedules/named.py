@@ -46,14 +46,14 @@ def _zero_bubble(ranks: int, microbatches: int, chunks: int) -> Rows:
     """ZB-H1 (Qi et al. 2023): 1F1B, in which rank r takes each weight gradient r backward passes late."""
     rows: Rows = [[] for _ in range(ranks)]
     for rank, actions in enumerate(_interleaved(ranks, microbatches, chunks)):
-        owed: list[Action] = []
+        deferred: list[Action] = []
         for action in actions:
             rows[rank].append(action._replace(kind="I") if action.kind == "B" else action)
             if action.kind == "B":
-                owed.append(action._replace(kind="W"))
-            if len(owed) > rank:
-                rows[rank].append(owed.pop(0))
-        rows[rank] += owed
+                deferred.append(action._replace(kind="W"))
+            if len(deferred) > rank:
+                rows[rank].append(deferred.pop(0))
+        rows[rank] += deferred
     return rows
 
 

@@ -93,22 +93,22 @@ class _Rank:
         self.todo, self.cap = deque(order), cap
         self.ready: set[Any] = {action for action in order if not prerequisite(action, last)}
         self.done: list[Action] = []
-        self.owed: deque[Action] = deque()
+        self.deferred: deque[Action] = deque()
         self.in_flight = 0
         self.busy_until = 0.0
 
     def choose(self) -> Action | None:
         index = self._first_possible()
-        full = self.in_flight + len(self.owed) >= self.cap
+        full = self.in_flight + len(self.deferred) >= self.cap
         if index is not None and not (full and self.todo[index].kind == "F"):
             action = self.todo[index]
             del self.todo[index]
             self.ready.remove(action)
             self.in_flight += _ONWARD[action.kind]
             if action.kind == "I":
-                self.owed.append(Action(action.stage, "W", action.microbatch))
-        elif self.owed:
-            action = self.owed.popleft()
+                self.deferred.append(Action(action.stage, "W", action.microbatch))
+        elif self.deferred:
+            action = self.deferred.popleft()
         else:
             return None
         self.done.append(action)
