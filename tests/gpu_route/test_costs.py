@@ -14,6 +14,7 @@ import parallel_kernels as kernels
 from parallel_core import comm, data, models
 from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.kernels.reference import TILE_SCORES
+from parallel_core.data_parallel import DistributedOptimizer
 from parallel_core.transformer import MLP, Attention, Block, Rotary, SplitSequences
 from tests.data.corpora import ORDINARY, SIZE, vocabulary
 from tests.harness.cards import on_device, pretending
@@ -21,6 +22,7 @@ from tests.harness.compare import assert_relative
 
 SIZES = {"vocab_size": 50, "hidden": 32, "layers": 2, "heads": 2, "ffn_hidden": 48}
 LLAMA = models.DecoderConfig(**SIZES, kv_heads=1)
+GPT = replace(LLAMA, rotary=None, max_positions=64, hidden_dropout=0.1, attention_dropout=0.1)
 
 
 class Operations(TorchDispatchMode):
@@ -234,12 +236,11 @@ def corpus(tmp_path):
 
 def loader_batches(corpus):
     """Configs with the first microbatch of their objectives."""
-    gpt = replace(LLAMA, rotary=None, max_positions=64, hidden_dropout=0.1, attention_dropout=0.1)
     sizes = SIZES | {"vocab_size": SIZE}
     wide = models.DecoderConfig(**sizes)
     for config, objective in [
         (LLAMA, data.CausalLM(corpus, length=64)),
-        (gpt, data.CausalLM(corpus, length=64, packed=False)),
+        (GPT, data.CausalLM(corpus, length=64, packed=False)),
         (wide, data.UL2(corpus, vocabulary(), length=64, architecture="prefix_lm", packed=True)),
         (models.BertConfig(**sizes), data.MaskedLM(corpus, vocabulary(), length=64)),
         (
@@ -263,6 +264,39 @@ def test_a_step_on_the_loaders_batch_makes_no_blocking_copy_and_no_read(corpus):
             if name == "_to_copy" and out.device != args[0].device
         ]
         assert len(copies) <= len(batch) + 3
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("sizes", [{}, {"tp": 2}, {"pp": 2}], ids=["dp", "tp", "pp"])
+@pytest.mark.parametrize("config", [GPT, replace(LLAMA, qk_norm=True)], ids=["gpt", "qwen"])
+def test_a_training_step_has_no_host_sync_but_the_read_of_the_gradient_norm(make_mesh, corpus, sizes, config):
+    mesh = make_mesh(**sizes)
+
+    def syncs_of(dtype, place):
+        pipeline = models.build(replace(config, vocab_size=ORDINARY + 9), mesh=mesh, dtype=dtype).pipeline()
+        optimizer = DistributedOptimizer(
+            pipeline, torch.optim.AdamW, mesh=mesh, max_grad_norm=1.0, fused=True
+        )
+        loader = data.Loader(data.CausalLM(corpus, length=32), group=mesh.dp, batch_size=4, steps=2)
+        batches = iter(loader)
+        for _ in range(2):  # The first step also compares and copies what later ones take for granted.
+            with pretending("H100"), comm.count_host_syncs() as syncs:
+                batch = next(batches)
+                microbatches = [
+                    each | {"cu_seqlens": place(each["cu_seqlens"])} for each in batch.microbatches
+                ]
+                with optimizer.last_backward():
+                    pipeline.step(microbatches, scale=optimizer.loss_scale / batch.num_targets)
+                optimizer.step()
+                optimizer.zero_grad()
+        assert optimizer.state
+        return syncs
+
+    assert syncs_of(torch.bfloat16, torch.as_tensor) == ["_local_scalar_dense"]
+    assert syncs_of(torch.bfloat16, on_device) == ["_local_scalar_dense"]
+    # In fp32 each document is a call, so the lengths are read. That is free only while they are on the host.
+    assert syncs_of(torch.float32, torch.as_tensor) == ["_local_scalar_dense"]
+    assert "tolist" in syncs_of(torch.float32, on_device)
 
 
 def test_the_counter_sees_lengths_that_a_kernel_must_read_and_a_blocking_copy():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import parallel_core as pc
-from parallel_core import comm, models, testing
+from parallel_core import models, testing
 from tests.harness import reference
 from tests.harness.compare import assert_exact, assert_local_grads, randomize
 from tests.harness.configs import CONFIGS, GPT2, LLAMA, QWEN
@@ -130,17 +130,6 @@ def test_copies_stay_identical_over_three_steps(mesh):
     for entry in pc._weights.logical.held_tensors(model):
         for box in entry.sharding.boxes:
             assert torch.equal(box.view(entry.tensor), whole[box.name][box.slices]), box.name
-
-
-@pytest.mark.world(2)
-@pytest.mark.parametrize("config", [DROPPING, QWEN])
-def test_a_training_step_has_no_host_sync(mesh, config):
-    model = models.build(config, mesh=mesh)
-    ids, targets = batch()
-    with comm.count_host_syncs() as syncs:
-        model(ids, torch.ones_like(ids), targets=targets).loss_sum.backward()
-        model(ids, targets=targets, cu_seqlens=torch.tensor([0, 3, 7, 14, 21])).loss_sum.backward()
-    assert syncs == []
 
 
 @pytest.mark.world(1, 2)

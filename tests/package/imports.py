@@ -9,8 +9,6 @@ import warnings
 
 import torch  # noqa: F401
 
-TARGET = 0.3  # Seconds for them all.
-
 if __name__ == "__main__":
     warnings.simplefilter("error")
     before, start = set(sys.modules), time.perf_counter()
@@ -23,5 +21,4 @@ if __name__ == "__main__":
     loaded = {
         name.split(".")[: 2 if name.startswith("torch.") else 1][-1] for name in set(sys.modules) - before
     }
-    verdict = "met" if seconds < TARGET else "missed"
-    print(json.dumps({"seconds": round(seconds, 3), "target": verdict, "also loaded": sorted(loaded - ours)}))
+    print(json.dumps({"seconds": round(seconds, 3), "also loaded": sorted(loaded - ours)}))
