@@ -13,29 +13,28 @@ from torch import Tensor, nn
 
 from parallel_core import _devices as devices
 from parallel_core._autograd.grad_owners import hold_grads, release_grads
+from parallel_core._weights.logical import held_tensors
 from parallel_core.comm.collectives import broadcast as broadcast_tensor
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.point_to_point import warm_up
 from parallel_core.comm.side_groups import side_group
+from parallel_core.comm.values import agreeing
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.pipeline_parallel.runtime import boundary, validation
-from parallel_core.pipeline_parallel.runtime.agreement import (
-    COUNT,
-    agreeing,
-    claim_facts,
-    expert_groups,
-    require_same_count,
-)
 from parallel_core.pipeline_parallel.runtime.boundary import Layout, Value
 from parallel_core.pipeline_parallel.runtime.executor import execute
 from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox, Place
 from parallel_core.pipeline_parallel.runtime.passes import Passes
 from parallel_core.pipeline_parallel.runtime.recording import Recording
 from parallel_core.pipeline_parallel.runtime.ties import Ties
+from parallel_core.pipeline_parallel.schedules.actions import Action
 from parallel_core.pipeline_parallel.schedules.named import build_schedule, forward_only
 from parallel_core.pipeline_parallel.schedules.program import Plan, Program
-from parallel_core.pipeline_parallel.schedules.schedule import Action, Schedule
+from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 from parallel_core.pipeline_parallel.schedules.verification import verify
+
+_COUNT = "the number of microbatches"
+_FILL_UP = "Fill up with microbatches of no rows, as data.Loader does."
 
 
 class StepResult(NamedTuple):
@@ -66,7 +65,7 @@ class Pipeline(nn.Module):
         group: The pipeline's ranks.
         schedule: The name of a schedule, which is then built for each number of microbatches, or a `Schedule`.
         shapes: Called as `shapes(stage id, microbatch)`, it returns meta tensors that have the shapes, types
-            and `requires_grad` of that stage's output. No headers are then sent, and the sender checks the claim.
+            and `requires_grad` of that stage's output. No headers are then sent, and the sender checks them.
         batched: Post the sends and receives that fall due together as one batch, not one by one.
         global_names: The stages name their tensors as the whole model would, so logical names get no
             `stages.<id>.` in front, and weights can move between different cuts.
@@ -93,7 +92,7 @@ class Pipeline(nn.Module):
         self._shapes, self._batched, self._device = shapes, batched, device
         self._recording: Recording | None = None
         self._started = False
-        with agreeing(self._side) as facts:
+        with agreeing(self._side, who="The pipeline's ranks") as facts:
             self._placement = validation.check_stages(stages, schedule, self.group)
             if isinstance(tied, str) or (tied and not global_names):
                 raise ConfigError(
@@ -115,7 +114,7 @@ class Pipeline(nn.Module):
         self.stages = (_GloballyNamed if global_names else nn.ModuleDict)(
             {str(i): m for i, m in ordered.items()}
         )
-        self._expert_groups = expert_groups(self.stages)
+        self._expert_groups = _expert_groups(self.stages)
 
     def logical_names(self) -> dict[str, str]:
         """Global names leave the stages out."""
@@ -140,9 +139,9 @@ class Pipeline(nn.Module):
             scale: Usually 1 over the number of targets in the global batch.
         """
         sums, layouts = self._run(microbatches, scale, training=True, share=True)
-        metrics = (
-            self._share(layouts, sums)[0] if layouts else {"loss": torch.zeros((), device=self._where())}
-        )
+        if not layouts:
+            return StepResult(torch.zeros((), device=self._message_device()), {})
+        metrics = self._share(layouts, sums)[0]
         return StepResult(metrics.pop("loss"), metrics)
 
     def evaluate(self, microbatches: Iterable[Any], *, broadcast: bool = False) -> list[Any]:
@@ -159,7 +158,7 @@ class Pipeline(nn.Module):
     @contextmanager
     def record(self) -> Iterator[Recording]:
         """Collective. Time every action and every wait of the runs in this context."""
-        self._recording = recording = Recording(self._side, self._where())
+        self._recording = recording = Recording(self._side, self._message_device())
         try:
             yield recording
         finally:
@@ -174,7 +173,10 @@ class Pipeline(nn.Module):
     ) -> tuple[list[Any], list[Layout]]:
         """Returns the last stage's results, on its rank; and with `share`, their layouts, on every rank."""
         rank, copies = self.group.rank, self._ties.copies()
-        with agreeing(self._side, self._placement) as facts:
+        with (
+            agreeing(self._side, who="The pipeline's ranks", advice=self._advice) as facts,
+            agreeing(*self._expert_groups, who="Ranks that share experts", advice=_FILL_UP) as expert_facts,
+        ):
             if training:
                 validation.check_step(scale)
             if isinstance(given, Tensor | Mapping | str) or not (
@@ -183,12 +185,11 @@ class Pipeline(nn.Module):
                 raise InputError(
                     f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one."
                 )
-            microbatches, device = list(given), self._where()
-            require_same_count(len(microbatches), self._expert_groups)
-            claims = self._claims(microbatches, training)
+            microbatches, device = list(given), self._message_device()
+            declared = self._declared_layouts(microbatches, training)
             facts["the call"] = "step" if training else f"evaluate(broadcast={share})"
-            facts[COUNT] = len(microbatches)
-            facts |= claim_facts(claims)
+            facts[_COUNT] = expert_facts[_COUNT] = len(microbatches)
+            facts |= _shape_facts(declared)
             facts |= {f"whether {name} needs a gradient": t.requires_grad for name, (t, _) in copies.items()}
         if not self._started:
             warm_up(self.group, device)
@@ -199,7 +200,7 @@ class Pipeline(nn.Module):
         source, headers = self.schedule if training else None, self._shapes is None
         schedule, program = _prepare(source, self._placement, len(microbatches), rank, self._batched, headers)
         stages = {int(stage): module for stage, module in self.stages.items()}
-        mailbox = Mailbox(self.group, self._side, device, self._batched, claims)
+        mailbox = Mailbox(self.group, self._side, device, self._batched, declared)
         passes = Passes(stages, schedule, mailbox, microbatches, scale=scale, headers=headers)
         tied = [tensor for tensor, _ in copies.values() if training]
         final = _last_actions(stages, schedule.actions[rank], tied) if training else {}
@@ -209,7 +210,14 @@ class Pipeline(nn.Module):
         release_grads(tied)
         return passes.results(), layouts
 
-    def _claims(self, microbatches: list[Any], training: bool) -> dict[Place, Layout]:
+    def _advice(self, fact: str, values: dict[int, Any]) -> str:
+        if fact != _COUNT:
+            return "Give all ranks the same."
+        rank = min(values, key=values.__getitem__)
+        stage = self._placement.index(self.group.ranks.index(rank))
+        return f"Stage {stage}, on rank {rank}, would never run microbatch {values[rank]}. Give all ranks the same."
+
+    def _declared_layouts(self, microbatches: list[Any], training: bool) -> dict[Place, Layout]:
         if self._shapes is None:
             return {}
         adjacent = {int(stage) - before for stage in self.stages for before in (0, 1)}
@@ -221,7 +229,7 @@ class Pipeline(nn.Module):
 
     def _share(self, layouts: list[Layout], values: list[Any]) -> list[Any]:
         """The last stage's values, on every rank."""
-        source, device, shared = self._placement[-1], self._where(), []
+        source, device, shared = self._placement[-1], self._message_device(), []
         for index, layout in enumerate(layouts):
             if self.group.rank == source:
                 tensors = [
@@ -233,7 +241,7 @@ class Pipeline(nn.Module):
             shared.append(boundary.unflatten(layout, [pending.wait() for pending in arriving]))
         return shared
 
-    def _where(self) -> torch.device:
+    def _message_device(self) -> torch.device:
         tensor = next(self.parameters(), None)
         if tensor is not None and tensor.is_meta and not self.group._simulated:
             raise ConfigError(
@@ -245,6 +253,21 @@ class Pipeline(nn.Module):
             return tensor.device
         on_gpus = "nccl" in self.group._backends.values()
         return devices.default_device() if on_gpus else devices.HOST
+
+
+def _shape_facts(declared: Mapping[Place, Layout]) -> dict[str, str]:
+    """A checksum for each boundary. Its two ranks each call `shapes`, and NCCL does not compare sizes."""
+    sums: dict[int, int] = {}
+    for (stage, _), layout in sorted(declared.items()):
+        sums[stage] = zlib.crc32(repr(layout).encode(), sums.get(stage, 0))
+    return {f"what shapes= declares for stage {stage}": f"checksum {crc:08x}" for stage, crc in sums.items()}
+
+
+def _expert_groups(module: nn.Module) -> list[Group]:
+    """Host channels to the ranks with which each microbatch exchanges tokens, which may be other data ranks."""
+    records = [entry.declared for entry in held_tensors(module) if entry.sharding.expert]
+    groups = dict.fromkeys(group for record in records for group in record.split_over if group.size > 1)
+    return [side_group(group, "counts") for group in groups]
 
 
 @lru_cache(maxsize=16)

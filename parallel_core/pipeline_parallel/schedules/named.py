@@ -7,9 +7,9 @@ from functools import partial
 
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.errors import ConfigError, require_choice, require_positive
+from parallel_core.pipeline_parallel.schedules.actions import Action, stage_durations
 from parallel_core.pipeline_parallel.schedules.packing import pack, repeat_block, v_block
-from parallel_core.pipeline_parallel.schedules.schedule import Action, Schedule
-from parallel_core.pipeline_parallel.schedules.simulation import stage_durations
+from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 
 Rows = list[list[Action]]
 
@@ -46,14 +46,14 @@ def _zero_bubble(ranks: int, microbatches: int, chunks: int) -> Rows:
     """ZB-H1 (Qi et al. 2023): 1F1B, in which rank r takes each weight gradient r backward passes late."""
     rows: Rows = [[] for _ in range(ranks)]
     for rank, actions in enumerate(_interleaved(ranks, microbatches, chunks)):
-        owed: list[Action] = []
+        deferred: list[Action] = []
         for action in actions:
             rows[rank].append(action._replace(kind="I") if action.kind == "B" else action)
             if action.kind == "B":
-                owed.append(action._replace(kind="W"))
-            if len(owed) > rank:
-                rows[rank].append(owed.pop(0))
-        rows[rank] += owed
+                deferred.append(action._replace(kind="W"))
+            if len(deferred) > rank:
+                rows[rank].append(deferred.pop(0))
+        rows[rank] += deferred
     return rows
 
 
