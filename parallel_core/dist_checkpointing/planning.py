@@ -51,7 +51,7 @@ class Claim:
 
 
 @dataclass(eq=False)
-class _TensorGroup:
+class _TensorList:
     """A list of tensors that some ranks claim, with the line of each rank's claim that does so."""
 
     info: TensorInfo
@@ -66,7 +66,7 @@ class _Batch:
     """Tensors that get one tiling."""
 
     names: list[str]
-    groups: tuple[_TensorGroup, ...]
+    lists: tuple[_TensorList, ...]
     pieces: list[Piece]
 
 
@@ -82,13 +82,13 @@ class _Task(NamedTuple):
 
 def plan(claims: Iterable[str]) -> tuple[Index, list[str]]:
     """From each rank's `Claim.text`: the index, in which file i is rank i's, and the answer for each rank."""
-    groups, ranks = _collect(claims)
-    groups_of: dict[str, list[_TensorGroup]] = defaultdict(list)
-    for group in groups:
-        for name in group.bits:
-            groups_of[name].append(group)
-    kinds: dict[tuple[_TensorGroup, ...], list[str]] = defaultdict(list)
-    for name, by in groups_of.items():
+    lists, ranks = _collect(claims)
+    lists_of: dict[str, list[_TensorList]] = defaultdict(list)
+    for listed in lists:
+        for name in listed.bits:
+            lists_of[name].append(listed)
+    kinds: dict[tuple[_TensorList, ...], list[str]] = defaultdict(list)
+    for name, by in lists_of.items():
         kinds[tuple(by)].append(name)
 
     total = sum(
@@ -114,41 +114,42 @@ def plan(claims: Iterable[str]) -> tuple[Index, list[str]]:
     return _index(batches), _answers(batches, ranks)
 
 
-def _collect(claims: Iterable[str]) -> tuple[list[_TensorGroup], int]:
+def _collect(claims: Iterable[str]) -> tuple[list[_TensorList], int]:
     """Text that many ranks repeat is parsed once."""
-    groups: dict[str, _TensorGroup] = {}
+    lists: dict[str, _TensorList] = {}
     parsed: dict[str, list[Region]] = {}
     ranks = 0
     for rank, claim in enumerate(claims):
         ranks += 1
         for line, text in enumerate(claim.split("\n") if claim else ()):
             head, _, regions = text.rpartition("\t")
-            if (group := groups.get(head)) is None:
+            if (listed := lists.get(head)) is None:
                 dtype, shape, may_overlap, names = json.loads(head)
                 bits = {name: bit for bit, name in enumerate(names)}
-                group = _TensorGroup(TensorInfo(DTYPES[dtype], tuple(shape)), may_overlap, bits)
-                groups[head] = group
+                listed = _TensorList(TensorInfo(DTYPES[dtype], tuple(shape)), may_overlap, bits)
+                lists[head] = listed
             if regions not in parsed:
                 parsed[regions] = [Region(tuple(start), tuple(size)) for start, size in json.loads(regions)]
-            group.lines[rank] = line
+            listed.lines[rank] = line
             for region in parsed[regions]:
-                group.holders[region].append(rank)
-    return list(groups.values()), ranks
+                listed.holders[region].append(rank)
+    return list(lists.values()), ranks
 
 
-def _holders(name: str, groups: tuple[_TensorGroup, ...]) -> dict[Region, tuple[int, ...]]:
+def _holders(name: str, lists: tuple[_TensorList, ...]) -> dict[Region, tuple[int, ...]]:
     """Regions that tile the tensor, with the ranks that hold each."""
-    first = groups[0]
+    first = lists[0]
     merged: dict[Region, list[int]] = defaultdict(list)
-    for group in groups:
-        if group.info != first.info:
+    for listed in lists:
+        if listed.info != first.info:
             one, other = (
-                f"{s.info.dtype} of shape {list(s.info.shape)} on rank {min(s.lines)}" for s in (first, group)
+                f"{s.info.dtype} of shape {list(s.info.shape)} on rank {min(s.lines)}"
+                for s in (first, listed)
             )
             raise CheckpointError(
                 f"{name} is {one}, but {other}. A tensor that is split must declare its Sharding."
             )
-        for region, ranks in group.holders.items():
+        for region, ranks in listed.holders.items():
             merged[region] += ranks
     holders = {region: tuple(ranks) for region, ranks in merged.items()}
     fault = tiling_fault(first.info.shape, list(holders))
@@ -196,7 +197,7 @@ def _index(batches: list[_Batch]) -> Index:
     found: dict[str, tuple[TensorInfo, int]] = {}
     for batch in batches:
         number = numbers.setdefault(tuple(sorted(batch.pieces, key=lambda piece: piece.region)), len(numbers))
-        found |= dict.fromkeys(batch.names, (batch.groups[0].info, number))
+        found |= dict.fromkeys(batch.names, (batch.lists[0].info, number))
     names = sorted(found)
     return Index({n: found[n][0] for n in names}, {n: found[n][1] for n in names}, list(numbers))
 
@@ -204,15 +205,15 @@ def _index(batches: list[_Batch]) -> Index:
 def _answers(batches: list[_Batch], ranks: int) -> list[str]:
     """Names go back as a mask over a line of the rank's own claim."""
     answers: list[list[object]] = [[] for _ in range(ranks)]
-    groups_by_rank: dict[tuple[_TensorGroup, ...], dict[int, _TensorGroup]] = {}
+    lists_by_rank: dict[tuple[_TensorList, ...], dict[int, _TensorList]] = {}
     for batch in batches:
-        if batch.groups not in groups_by_rank:
-            groups_by_rank[batch.groups] = {rank: s for s in batch.groups for rank in s.lines}
-        group_of = groups_by_rank[batch.groups]
-        masks: dict[_TensorGroup, str] = {}
+        if batch.lists not in lists_by_rank:
+            lists_by_rank[batch.lists] = {rank: s for s in batch.lists for rank in s.lines}
+        list_of = lists_by_rank[batch.lists]
+        masks: dict[_TensorList, str] = {}
         for rank, region in batch.pieces:
-            group = group_of[rank]
-            if group not in masks:
-                masks[group] = f"{sum(1 << group.bits[name] for name in batch.names):x}"
-            answers[rank].append((group.lines[rank], masks[group], *region))
+            listed = list_of[rank]
+            if listed not in masks:
+                masks[listed] = f"{sum(1 << listed.bits[name] for name in batch.names):x}"
+            answers[rank].append((listed.lines[rank], masks[listed], *region))
     return [json.dumps(answer) for answer in answers]
