@@ -97,6 +97,9 @@ def test_ranks_that_share_experts_and_differ_in_their_microbatch_count_all_raise
     experts = models.MoEConfig(num_experts=2, top_k=1, layer_ids=(0,))
     pipeline = models.build(replace(LLAMA, moe=experts), mesh=mesh).pipeline()
     microbatch = {"input_ids": ids, "targets": ids}
-    with pytest.raises(pc.CommError, match=r"share experts disagree .* rank 0 has 1, and rank 1 has 2"):
+    pairs = "rank 0 has 1, and rank 1 has 2|rank 1 has 2, and rank 3 has 1"
+    with pytest.raises(
+        pc.CommError, match=f"share experts disagree on the number of microbatches: ({pairs})"
+    ):
         pipeline.step([microbatch] * (2 if mesh.dp.rank == 1 else 1))
     assert pipeline.step([microbatch]).loss > 0
