@@ -25,12 +25,12 @@ class RowExchange:
     tensor that requires a gradient, such as an earlier exchange's `link`. Backward then runs this exchange,
     and goes on to whatever made `after`.
 
-    A `rider` of shape `[rows, m]`, in a type at least as wide as that of `x`, travels in the same message, and so
+    A `payload` of shape `[rows, m]`, in a type at least as wide as that of `x`, travels in the same message, and so
     does its gradient.
 
     Attributes:
         link: After `wait()`, an empty tensor that depends on this exchange.
-        rider: After `wait()`, the rider's rows that arrived.
+        payload: After `wait()`, the payload's rows that arrived.
     """
 
     def __init__(
@@ -41,17 +41,17 @@ class RowExchange:
         send: Sequence[int] | None = None,
         receive: Sequence[int] | None = None,
         after: Tensor | None = None,
-        rider: Tensor | None = None,
+        payload: Tensor | None = None,
     ) -> None:
-        self.link, self.rider = after, rider
+        self.link, self.payload = after, payload
         self._transfer = _Transfer(group, send, receive)
-        self._started = x if group.size == 1 else _Start.apply(x, rider, after, self._transfer)
+        self._started = x if group.size == 1 else _Start.apply(x, payload, after, self._transfer)
 
     def wait(self) -> Tensor:
         """The rows from each rank in turn. Call it once."""
         if self._transfer.group.size == 1:
             return self._started
-        rows, self.rider, self.link = _Finish.apply(self._started, self._transfer)
+        rows, self.payload, self.link = _Finish.apply(self._started, self._transfer)
         return rows
 
 
@@ -63,14 +63,14 @@ class _Transfer:
         # The autograd graph keeps this object, so `finish` drops the handle and with it the rows.
         self._pending: list[Pending[tuple[Tensor, Tensor | None]]] = []
 
-    def start(self, x: Tensor, rider: Tensor | None, *, back: bool = False) -> None:
+    def start(self, x: Tensor, payload: Tensor | None, *, back: bool = False) -> None:
         send, receive = (self.receive, self.send) if back else (self.send, self.receive)
-        if rider is None:
+        if payload is None:
             plain = all_to_all(x, self.group, send=send, receive=receive)
             self._pending.append(Pending(lambda: (plain.wait(), None)))
             return
-        # The rider's bits pose as more columns. Autograd never sees them, since it might add them up.
-        bits, dtype = _recast(rider, x.dtype), rider.dtype
+        # The payload's bits pose as more columns. Autograd never sees them, since it might add them up.
+        bits, dtype = _recast(payload, x.dtype), payload.dtype
         width, end = x.shape[1], x.shape[1] + bits.shape[1]
         padding = x.new_zeros(x.shape[0], -bits.shape[1] % _ALIGNMENT)
         sent = all_to_all(torch.cat([x, bits, padding], 1), self.group, send=send, receive=receive)
@@ -90,10 +90,10 @@ def _recast(x: Tensor, dtype: torch.dtype) -> Tensor:
 class _Start(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, rider: Tensor | None, after: Tensor | None, transfer: _Transfer
+        ctx: Any, x: Tensor, payload: Tensor | None, after: Tensor | None, transfer: _Transfer
     ) -> Tensor:
         ctx.transfer = transfer
-        transfer.start(x, rider)
+        transfer.start(x, payload)
         return x.new_empty(0)
 
     @staticmethod

@@ -9,23 +9,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from parallel_core import _torch, errors
-from parallel_core._devices import host_list
 from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.group import Group
 
 _SHORT = 512  # Bytes. Values of up to this length take one round trip, and longer ones two.
 _LONG = 4096  # Bytes. Longer facts are sent only if their digests differ.
-
-
-def gather_bytes(data: Tensor, group: Group) -> list[Tensor]:
-    """Every rank's flat `uint8` tensor, in rank order. Their lengths may differ."""
-    sizes = host_list(all_gather(torch.tensor([len(data)], device="cpu"), group).wait())
-    rows = all_gather(F.pad(data, (0, max(sizes) - len(data)))[None], group).wait()
-    return [row[:size] for row, size in zip(rows, sizes, strict=True)]
 
 
 def gather_values(value: Any, group: Group) -> list[Any]:

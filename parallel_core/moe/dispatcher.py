@@ -184,7 +184,7 @@ class TokenDispatcher:
         grads_return = splits.tokens_train or splits.weights_train
         anchor = _anchor(tokens, grads_return)
         exchange = RowExchange(
-            rows, self.group, send=splits.send, receive=splits.receive, after=anchor, rider=routing_payload
+            rows, self.group, send=splits.send, receive=splits.receive, after=anchor, payload=routing_payload
         )
         try:
             if meanwhile is not None:
@@ -199,10 +199,10 @@ class TokenDispatcher:
                 send=send,
                 receive=splits.shares,
                 after=exchange.link,
-                rider=None if exchange.rider is None else exchange.rider.repeat(parts, 1),
+                payload=None if exchange.payload is None else exchange.payload.repeat(parts, 1),
             )
             rows = exchange.wait()
-        regrouping, arrived_weights = self._regrouping(rows, exchange.rider, splits)
+        regrouping, arrived_weights = self._regrouping(rows, exchange.payload, splits)
         if not splits.tokens_train:  # The routing weights alone may have put the rows in the graph.
             rows = rows.detach()
         if regrouping is not None:

@@ -117,3 +117,9 @@ def test_a_mixer_that_would_be_wrong_under_cp_or_in_generation_is_refused(own, m
     monkeypatch.setattr(own.RunningMean, "generating", lambda self, values, sequences: values)
     with pytest.raises(pc.ConfigError, match="RunningMean can't generate"):
         models.generate(build(own), IDS, max_new_tokens=2)
+
+
+def test_tensors_that_an_export_would_leave_out_are_refused(own, tmp_path):
+    own.RunningMean.get_extra_state = lambda self: {"calibration": torch.ones(2)}
+    with pytest.raises(pc.ConfigError, match="get_extra_state"):
+        models.save_pretrained(build(own), tmp_path / "out")

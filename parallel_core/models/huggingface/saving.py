@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core import _storage as storage
+from parallel_core._torch import tree_leaves
 from parallel_core._weights.gathering import Gatherer, parts_of, require_values
 from parallel_core._weights.logical import held_tensors
 from parallel_core.comm.coordinator import announce
@@ -44,6 +45,7 @@ class _Export:
         with fail_together(self.world):
             held = [entry for entry in held_tensors(core) if entry.persistent]
             require_values(held)
+            _refuse_extra_tensors(core)
         parts = [part for entry in held for part in parts_of(entry, entry.local)]
         self._gatherer = Gatherer(parts, [self.world], self._device)
         shapes = dict(sorted(self._gatherer.shapes.items(), key=lambda item: _natural_order(item[0])))
@@ -74,6 +76,16 @@ class _Export:
                 name, None if whole is None else self._places[name].select(whole, index), to=to
             )
         return whole
+
+
+def _refuse_extra_tensors(model: nn.Module) -> None:
+    for name, part in model.named_modules():
+        has_extra = type(part).get_extra_state is not nn.Module.get_extra_state
+        if has_extra and any(isinstance(x, Tensor) for x in tree_leaves(part.get_extra_state())):
+            raise ConfigError(
+                f"{name} keeps tensors in get_extra_state(), which an export would leave out. Make them buffers "
+                "that its family maps, or save the model with dist_checkpointing."
+            )
 
 
 def _natural_order(name: str) -> list[Any]:
