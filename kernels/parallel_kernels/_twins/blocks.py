@@ -64,13 +64,3 @@ def store(out: Tensor | None, value: Tensor | None) -> None:
 def workspace(out: Tensor) -> Tensor:
     """Where to compute `out` in at least fp32: in `out` itself if that is wide enough."""
     return out if out.dtype == wide_dtype(out) else torch.empty_like(out, dtype=torch.float32)
-
-
-def can_adopt(out: Tensor) -> bool:
-    """Whether `adopt` may be used, so that an operator which allocates its result needs no copy."""
-    return out.dtype == wide_dtype(out) and out.numel() > 0 and not exporting()
-
-
-def adopt(out: Tensor, result: Tensor) -> None:
-    """Give a whole output the memory of a fresh, contiguous result."""
-    out.set_(result.untyped_storage(), result.storage_offset(), out.shape, out.stride())

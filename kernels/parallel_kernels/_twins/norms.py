@@ -3,15 +3,7 @@
 import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import (
-    adopt,
-    can_adopt,
-    column_sums_for,
-    row_blocks,
-    store,
-    widen,
-    workspace,
-)
+from parallel_kernels._twins.blocks import column_sums_for, row_blocks, store, widen, workspace
 
 
 def norm_forward(
@@ -29,13 +21,6 @@ def norm_forward(
     width = x.shape[-1]
     weight = None if weight is None else weight.to(rstd.dtype)
     bias = None if bias is None else bias.to(rstd.dtype)
-    if mean is not None and can_adopt(normed):
-        if residual is not None:
-            x = torch.add(x, residual, out=summed)
-        results = torch.native_layer_norm(x, (width,), weight, bias, eps)
-        for out, result in zip((normed, mean, rstd), results, strict=True):
-            adopt(out, result)
-        return
     means = None if mean is None else mean[:, None]
     blocks = row_blocks(x, residual, normed, summed, means, rstd[:, None])
     for rows, residual_rows, out, summed_rows, mean_rows, rstd_rows in blocks:
@@ -70,29 +55,20 @@ def norm_backward(
     scales = rstd.new_ones(width) if weight is None else weight.to(rstd.dtype)
     wanted = [True, weight_grad is not None, bias_grad is not None]
     means = torch.zeros_like(rstd) if mean is None else mean
-
-    def gradient(
-        rows: Tensor, grad: Tensor, summed_grad: Tensor | None, means: Tensor, rstd: Tensor
-    ) -> Tensor:
-        grad = widen(grad).contiguous()
+    blocks = row_blocks(x, grad, summed_grad, means[:, None], rstd[:, None], x_grad) if x.numel() else ()
+    for rows, grad_rows, summed_rows, mean_rows, rstd_rows, out in blocks:
+        grad_rows = widen(grad_rows).contiguous()
         # The operator takes only the shape and the type of its bias, so the weight can stand in for it.
         result, weight_part, bias_part = torch.ops.aten.native_layer_norm_backward.default(
-            grad, widen(rows), (width,), means, rstd, scales, scales, wanted
+            grad_rows, widen(rows), (width,), mean_rows, rstd_rows, scales, scales, wanted
         )
         if mean is None:
             # RMSNorm's gradient is LayerNorm's at a mean of 0, without the term for the mean's own gradient.
-            result.add_((grad @ scales).view(rstd.shape).mul_(rstd).div_(width))
+            result += (grad_rows @ scales)[:, None] * rstd_rows / width
         if weight_sums is not None:
-            weight_sums.add_(weight_part)
+            weight_sums += weight_part
         if bias_sums is not None:
-            bias_sums.add_(bias_part)
-        return result if summed_grad is None else result.add_(summed_grad)
-
-    if can_adopt(x_grad):
-        shape = (*x.shape[:-1], 1)
-        adopt(x_grad, gradient(x, grad, summed_grad, means.view(shape), rstd.view(shape)))
-    elif x.numel():
-        for out, *block in row_blocks(x_grad, x, grad, summed_grad, means[:, None], rstd[:, None]):
-            out.copy_(gradient(*block))
+            bias_sums += bias_part
+        out.copy_(result if summed_rows is None else result.add_(summed_rows))
     store(weight_grad, weight_sums)
     store(bias_grad, bias_sums)
