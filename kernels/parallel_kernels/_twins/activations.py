@@ -1,25 +1,22 @@
 """The twins of `parallel_kernels.activations`."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import column_sums_for, row_blocks, store, widen, workspace
+from parallel_kernels._twins.blocks import column_sums_for, row_blocks, store, widen
 
 _APPROXIMATE = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
-def _activate(x: Tensor, activation: str, out: Tensor) -> Tensor:
-    if activation == "silu":
-        return torch.ops.aten.silu.out(x, out=out)
-    return torch.ops.aten.gelu.out(x, approximate=_APPROXIMATE[activation], out=out)
+def _activate(x: Tensor, activation: str) -> Tensor:
+    return F.silu(x) if activation == "silu" else F.gelu(x, approximate=_APPROXIMATE[activation])
 
 
-def _input_grad(grad: Tensor, x: Tensor, activation: str, out: Tensor) -> Tensor:
+def _input_grad(grad: Tensor, x: Tensor, activation: str) -> Tensor:
     if activation == "silu":
-        return torch.ops.aten.silu_backward.grad_input(grad, x, grad_input=out)
-    return torch.ops.aten.gelu_backward.grad_input(
-        grad, x, approximate=_APPROXIMATE[activation], grad_input=out
-    )
+        return torch.ops.aten.silu_backward(grad, x)
+    return torch.ops.aten.gelu_backward(grad, x, approximate=_APPROXIMATE[activation])
 
 
 def _biased(rows: Tensor, bias: Tensor | None) -> Tensor:
@@ -29,22 +26,20 @@ def _biased(rows: Tensor, bias: Tensor | None) -> Tensor:
 
 def gated_forward(product: Tensor, gate: Tensor, up: Tensor, activation: str) -> None:
     for gate_rows, up_rows, out in row_blocks(gate, up, product):
-        store(out, _activate(widen(gate_rows), activation, workspace(out)).mul_(up_rows))
+        torch.mul(_activate(widen(gate_rows), activation), up_rows, out=out)
 
 
 def gated_backward(fused_grad: Tensor, gate: Tensor, up: Tensor, grad: Tensor, activation: str) -> None:
     width = gate.shape[-1]
     for gate_rows, up_rows, grad_rows, out in row_blocks(gate, up, grad, fused_grad):
         gate_rows, grad_rows = widen(gate_rows), widen(grad_rows)
-        # oneDNN's GELU can only write to a contiguous tensor, which half of a row is not.
-        scratch = gate_rows.new_empty(gate_rows.shape)
-        torch.mul(_input_grad(grad_rows, gate_rows, activation, scratch), up_rows, out=out[:, :width])
-        torch.mul(_activate(gate_rows, activation, scratch), grad_rows, out=out[:, width:])
+        torch.mul(_input_grad(grad_rows, gate_rows, activation), up_rows, out=out[:, :width])
+        torch.mul(_activate(gate_rows, activation), grad_rows, out=out[:, width:])
 
 
 def bias_activation_forward(activated: Tensor, x: Tensor, bias: Tensor | None, activation: str) -> None:
     for rows, out in row_blocks(x, activated):
-        store(out, _activate(_biased(rows, bias), activation, workspace(out)))
+        out.copy_(_activate(_biased(rows, bias), activation))
 
 
 def bias_activation_backward(
@@ -58,8 +53,8 @@ def bias_activation_backward(
 ) -> None:
     bias_sums = column_sums_for(bias_grad, x)
     for rows, grad_rows, out in row_blocks(x, grad, x_grad):
-        result = _input_grad(widen(grad_rows), _biased(rows, bias), activation, workspace(out))
-        store(out, result)
+        result = _input_grad(widen(grad_rows), _biased(rows, bias), activation)
+        out.copy_(result)
         if bias_sums is not None:
             bias_sums += result.sum(0)
     store(bias_grad, bias_sums)

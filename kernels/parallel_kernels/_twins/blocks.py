@@ -56,11 +56,6 @@ def column_sums_for(out: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 def store(out: Tensor | None, value: Tensor | None) -> None:
-    """Copy a result, unless it is not wanted or is in its place already."""
-    if out is not None and value is not None and value is not out:
+    """Copy a result, unless it is not wanted."""
+    if out is not None and value is not None:
         out.copy_(value)
-
-
-def workspace(out: Tensor) -> Tensor:
-    """Where to compute `out` in at least fp32: in `out` itself if that is wide enough."""
-    return out if out.dtype == wide_dtype(out) else torch.empty_like(out, dtype=torch.float32)

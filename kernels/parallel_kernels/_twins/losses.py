@@ -2,10 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import row_blocks, store, widen, workspace
+from parallel_kernels._twins.blocks import row_blocks, widen
 from parallel_kernels.rows import as_rows
 
 
@@ -53,9 +52,8 @@ def logits_gradient(
     shifts = lse[:, None].masked_fill(unused, math.inf)
     blocks = row_blocks(logits, logits_grad, shifts, prob_scales, scales, column, target_terms)
     for rows, out, shift, prob_scale, scale, target_column, target_term in blocks:
-        result = torch.sub(widen(rows), shift, out=workspace(out))
-        result.exp_().mul_(prob_scale)
+        result = (widen(rows) - shift).exp_().mul_(prob_scale)
         if smoothing:
             result.sub_(scale, alpha=smoothing / total)
         result.scatter_add_(1, target_column, target_term)
-        store(out, result)
+        out.copy_(result)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import column_sums_for, row_blocks, store, widen, workspace
+from parallel_kernels._twins.blocks import column_sums_for, row_blocks, store, widen
 
 
 def norm_forward(
@@ -34,8 +34,8 @@ def norm_forward(
             continue
         scale = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_().div_(width).add_(eps).rsqrt_()
         rstd_rows.copy_(scale)
-        result = torch.mul(rows, scale, out=workspace(out))
-        store(out, result if weight is None else result.mul_(weight))
+        result = rows * scale
+        out.copy_(result if weight is None else result.mul_(weight))
 
 
 def norm_backward(
