@@ -12,19 +12,14 @@ def _seeds(row_keys: Tensor, key: int, x: Tensor) -> Tensor:
     return mix64(mix64(row_keys + INCREMENT) ^ key).expand(x.shape[:-1]).unsqueeze(-1)
 
 
-def _steps(offset: int, x: Tensor) -> Tensor:
-    """What to add to a row's seed for each of the words that cover its features."""
-    words = (offset % 4 + x.shape[-1] + 3) // 4
-    return torch.arange(words, device=x.device).add_(offset // 4 + 1).mul_(INCREMENT)
-
-
-def _kept(seeds: Tensor, steps: Tensor, p: float, offset: int, rows: Tensor) -> Tensor:
-    """1 where an element of `rows` is kept and 0 elsewhere, in its dtype."""
+def _masked(rows: Tensor, seeds: Tensor, p: float, offset: int) -> Tensor:
+    """`rows` times 1 where an element is kept, and times 0 elsewhere."""
     if p == 0 or rows.numel() == 0:
-        return torch.ones_like(rows)
+        return rows
+    words = (offset % 4 + rows.shape[1] + 3) // 4
+    steps = (torch.arange(words, device=rows.device) + (offset // 4 + 1)) * INCREMENT
     bits = mix64(seeds + steps).view(-1).view(torch.int16).view(rows.shape[0], -1)
-    # Comparing floats in place is vectorised; making booleans and converting them is not.
-    return bits.narrow(1, offset % 4, rows.shape[1]).to(rows.dtype).gt_(cutoff(p))
+    return rows * (bits.narrow(1, offset % 4, rows.shape[1]) > cutoff(p))
 
 
 def dropout_forward(
@@ -37,12 +32,11 @@ def dropout_forward(
     key: int,
     offset: int,
 ) -> None:
-    steps = _steps(offset, x)
     for rows, residual_rows, seeds, out in row_blocks(x, residual, _seeds(row_keys, key, x), result):
         rows = widen(rows)
         if bias is not None:
             rows = rows + bias.to(rows.dtype)
-        kept = _kept(seeds, steps, p, offset, rows).mul_(rows)
+        kept = _masked(rows, seeds, p, offset)
         if residual_rows is None:
             torch.mul(kept, kept_scale(p), out=out)
         else:
@@ -59,10 +53,9 @@ def dropout_backward(
     offset: int,
     *_dtypes: torch.dtype | None,
 ) -> None:
-    steps, bias_sums = _steps(offset, grad), column_sums_for(bias_grad, grad)
+    bias_sums = column_sums_for(bias_grad, grad)
     for rows, seeds, out in row_blocks(grad, _seeds(row_keys, key, grad), x_grad):
-        rows = widen(rows)
-        kept = _kept(seeds, steps, p, offset, rows).mul_(rows)
+        kept = _masked(widen(rows), seeds, p, offset)
         torch.mul(kept, kept_scale(p), out=out)
         if bias_sums is not None:
             bias_sums.add_(kept.sum(0), alpha=kept_scale(p))

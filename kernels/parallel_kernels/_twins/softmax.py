@@ -25,10 +25,9 @@ def softmax_forward(
             logits += bias_rows
         if hidden_rows is not None:
             logits.masked_fill_(hidden_rows, -math.inf)
-        # The softmax of a row with no key is NaN. Lifting the row to 0 avoids that, and leaves true NaNs.
-        has_key = logits.amax(-1, keepdim=True) != -math.inf
-        floor = torch.where(has_key, -math.inf, 0.0).to(logits.dtype)
-        torch.mul(logits.clamp_min_(floor).softmax(-1), has_key.to(logits.dtype), out=out)
+        # The softmax of a row with no key is NaN. Only those rows are cleared, so true NaNs stay.
+        no_key = logits.amax(-1, keepdim=True) == -math.inf
+        out.copy_(logits.softmax(-1).masked_fill_(no_key, 0))
 
 
 def softmax_backward(scores_grad: Tensor, probs: Tensor, grad: Tensor, scale: float) -> None:
