@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd.linear import Settings, apply_linear
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.group import Group
 from parallel_core.models.tokens import IGNORED, Tokens
 from parallel_core.tensor_parallel.linear import gather_features
-from parallel_core.tensor_parallel.products import column_linear
 from parallel_core.transformer.mlp import is_untouched
 
 
@@ -66,7 +66,7 @@ def predict(
 
     def local_logits(x: Tensor) -> Tensor:
         if fused:
-            return column_linear(x, weight, bias, group, sequence_parallel)
+            return apply_linear("column", x, weight, bias, Settings(group, sequence_parallel))
         return head(x) if bias is None else head(x) + bias
 
     def logits(x: Tensor) -> Tensor:
