@@ -56,8 +56,8 @@ class Bucket:
         self.owned_grads = self.grads[self.owned.start : self.owned.stop]
         self.masters = self._owned_values.to(self.grads.dtype)
         self.has_masters = self.masters is not self._owned_values
-        self.slots = [BucketView(each, self, room) for each, room in zip(placements, rooms, strict=True)]
-        self.late = any(slot.partial_boxes or slot.placement.tied for slot in self.slots)
+        self.views = [BucketView(each, self, room) for each, room in zip(placements, rooms, strict=True)]
+        self.late = any(view.partial_boxes or view.placement.tied for view in self.views)
         self.reduction: Pending[Tensor] | None = None
         self.gather: Pending[Tensor] | None = None
         self.compiled = False
@@ -69,8 +69,8 @@ class Bucket:
         return range(start, max(start, min(elements.stop, bounds.stop)))
 
     def start_reduction(self) -> None:
-        for slot in self.slots:
-            slot.seal()
+        for view in self.views:
+            view.seal()
         if self.sharded and self.group.size > 1:
             self.reduction = reduce_scatter(self.grads, self.group, out=self.owned_grads)
         else:
@@ -146,7 +146,7 @@ class BucketView:
         self._holds = 0
         self._hook: RemovableHandle | None = None
         self.final = self.used = False
-        self.on_finish: Callable[[BucketView], None] = lambda slot: None
+        self.on_finish: Callable[[BucketView], None] = lambda view: None
         self.close_optimizer: Callable[[], object] = lambda: None
 
     def attach(self) -> None:
@@ -306,9 +306,9 @@ class BucketView:
             )
 
 
-def reattach(slots: Sequence[BucketView]) -> None:
+def reattach(views: Sequence[BucketView]) -> None:
     """Adopt values that were assigned to `parameter.data`. They may be views of the buckets themselves."""
-    for slot in slots:
-        slot.parameter.data = slot.parameter.detach().clone()
-    for slot in slots:
-        slot.attach()
+    for view in views:
+        view.parameter.data = view.parameter.detach().clone()
+    for view in views:
+        view.attach()

@@ -82,14 +82,14 @@ class CountedShare:
         self._masked: list[tuple[Tensor, Tensor]] = []
         self.copies: list[Tensor] = []
         previous_end = None
-        for slot in bucket.slots:
-            shape, start = slot.values.shape, slot.start
-            views = [(box, box.view(slot.grad)) for box in slot.placement.counted if all(box.size)]
+        for view in bucket.views:
+            shape, start = view.values.shape, view.start
+            views = [(box, box.view(view.grad)) for box in view.placement.counted if all(box.size)]
             mine = bucket.clip(range(start, start + shape.numel()), bucket.share)
-            if mine and len(slot.placement.counted) < len(slot.placement.held.declared.boxes):
+            if mine and len(view.placement.counted) < len(view.placement.held.declared.boxes):
                 self.copies.append(bucket.grads[mine.start : mine.stop])
             if not all(view.is_contiguous() for _, view in views):
-                mask = torch.zeros_like(slot.grad, dtype=torch.bool)
+                mask = torch.zeros_like(view.grad, dtype=torch.bool)
                 for box, _ in views:
                     box.view(mask).fill_(True)
                 mask = mask.view(-1)[mine.start - start :][: len(mine)].clone()

@@ -132,8 +132,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._counted = [CountedShare(bucket) for bucket in buckets]
         self._close = weakref.finalize(self, _hand_back, self._reducer)
         self._close.atexit = False
-        for slot in self._reducer.slots:
-            slot.close_optimizer = self._close
+        for view in self._reducer.views:
+            view.close_optimizer = self._close
         for bucket in buckets:
             bucket.refresh_masters()
 
@@ -181,7 +181,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _update(self, clip: float) -> None:
         """Run the update rule on this rank's shards, and start to gather the new weights."""
-        used = [slot.parameter for slot in self._reducer.slots if slot.used]
+        used = [view.parameter for view in self._reducer.views if view.used]
         self._sharded.update.step(
             [self._sharded.shards[parameter] for parameter in used],
             grad_scale=torch.tensor(clip / self.loss_scale, dtype=torch.float64, device=HOST),
@@ -198,11 +198,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Discard the gradients, also those that `last_backward` has begun to reduce."""
         self._require_open()
         kept = (
-            [] if set_to_none else [s for s in self._reducer.slots if s.used or s.parameter.grad is not None]
+            [] if set_to_none else [s for s in self._reducer.views if s.used or s.parameter.grad is not None]
         )
         self._reducer.clear()
-        for slot in kept:
-            slot.buffer()
+        for view in kept:
+            view.buffer()
         for held in self._frozen:
             held.tensor.grad = None
 
@@ -239,7 +239,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """For checkpoints: views of this rank's share of each parameter's state."""
         self._adopt_outside_changes(saving=True)
         return {
-            parameter: self._sharded.parameter_state(slot) for parameter, slot in self._sharded.slots.items()
+            parameter: self._sharded.parameter_state(view) for parameter, view in self._sharded.views.items()
         }
 
     def _allocate_state(self, parameters: Iterable[Tensor]) -> None:
@@ -271,7 +271,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Take in whatever the caller has done to the weights, `param_groups` and `state`."""
         self._require_open()
         self.synchronize()
-        displaced = [slot for slot in self._reducer.slots if slot.is_displaced()]
+        displaced = [view for view in self._reducer.views if view.is_displaced()]
         # EMA code may assign averaged weights to `.data` just for a save. Adopting them would lose the real ones.
         if not saving:
             reattach(displaced)

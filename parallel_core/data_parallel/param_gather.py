@@ -49,27 +49,27 @@ def _in_flight_class(original: type) -> type:
 
 def _wait_for(values: Iterable[Any]) -> None:
     for value in values:
-        if hasattr(type(value), "_original_class") and isinstance(slot := owner_of(value), BucketView):
+        if hasattr(type(value), "_original_class") and isinstance(view := owner_of(value), BucketView):
             # Compiled code would be traced again for the subclass at every step.
-            slot.bucket.compiled |= torch.compiler.is_compiling()
-            wait_param_gather(slot.bucket)
+            view.bucket.compiled |= torch.compiler.is_compiling()
+            wait_param_gather(view.bucket)
 
 
 def wait_on_first_use(bucket: Bucket) -> None:
     if bucket.compiled:
         wait_param_gather(bucket)
     elif bucket.gather is not None:
-        for slot in bucket.slots:
-            slot.parameter.__class__ = _in_flight_class(type(slot.parameter))
+        for view in bucket.views:
+            view.parameter.__class__ = _in_flight_class(type(view.parameter))
 
 
 def wait_param_gather(bucket: Bucket) -> None:
     """Wait for the bucket's gather, if one is in flight."""
     gather, bucket.gather = bucket.gather, None
     if gather is not None:
-        for slot in bucket.slots:
-            kind = type(slot.parameter)
-            slot.parameter.__class__ = getattr(kind, "_original_class", kind)
+        for view in bucket.views:
+            kind = type(view.parameter)
+            view.parameter.__class__ = getattr(kind, "_original_class", kind)
         gather.wait()
 
 

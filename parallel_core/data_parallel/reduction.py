@@ -29,19 +29,19 @@ class Reducer:
 
     def __init__(self, buckets: list[Bucket]) -> None:
         self.buckets = buckets
-        self.slots = [slot for bucket in buckets for slot in bucket.slots]
+        self.views = [view for bucket in buckets for view in bucket.views]
         # Buckets may be cut differently on each tp rank, but names are in the same order on all.
-        self._deferring = sorted((slot for slot in self.slots if slot.partial_boxes), key=lambda s: s.name)
+        self._deferring = sorted((view for view in self.views if view.partial_boxes), key=lambda s: s.name)
         self._overlapping = False
-        for slot in self.slots:
-            slot.attach()
-            slot.on_finish = self._finish
+        for view in self.views:
+            view.attach()
+            view.on_finish = self._finish
         self._rewind()
         _live.add(self)
 
     def _rewind(self) -> None:
         self._queues: dict[Group, deque[Bucket]] = {}
-        self._open = {bucket: len(bucket.slots) for bucket in self.buckets}
+        self._open = {bucket: len(bucket.views) for bucket in self.buckets}
         self._all_started = False
         for bucket in self.buckets:
             self._queues.setdefault(bucket.group, deque()).append(bucket)
@@ -67,14 +67,14 @@ class Reducer:
         finally:
             self._overlapping = False
 
-    def _finish(self, slot: BucketView) -> None:
-        if not self._overlapping or slot.final:
+    def _finish(self, view: BucketView) -> None:
+        if not self._overlapping or view.final:
             return
-        slot.sync_grad()
-        slot.final = True
-        self._open[slot.bucket] -= 1
-        queue = self._queues[slot.bucket.group]
-        while queue and not self._open[queue[0]] and not any(s.partial_boxes for s in queue[0].slots):
+        view.sync_grad()
+        view.final = True
+        self._open[view.bucket] -= 1
+        queue = self._queues[view.bucket.group]
+        while queue and not self._open[queue[0]] and not any(s.partial_boxes for s in queue[0].views):
             queue.popleft().start_reduction()
 
     def _start_all(self) -> None:
@@ -82,9 +82,9 @@ class Reducer:
             return
         self._all_started = True
         parts: list[tuple[Box, torch.Tensor]] = []
-        for slot in self._deferring:
-            slot.sync_grad()
-            parts += zip(slot.partial_boxes, slot.partials(), strict=True)
+        for view in self._deferring:
+            view.sync_grad()
+            parts += zip(view.partial_boxes, view.partials(), strict=True)
         parts.sort(key=lambda part: -part[1].element_size())  # All are sent in the dtype of the first.
         sum_partial_boxes(parts)
         for bucket in self.buckets:
@@ -95,37 +95,37 @@ class Reducer:
 
     def complete(self) -> None:
         """Finish every sum, and learn which parameters have a gradient on any data rank."""
-        for slot in self.slots:
-            slot.sync_grad()  # It may refuse an edit, and the step can be taken again if nothing has been sent.
+        for view in self.views:
+            view.sync_grad()  # It may refuse an edit, and the step can be taken again if nothing has been sent.
         self._start_all()
         votes = []
         for group in self._queues:
-            slots = [slot for slot in self.slots if slot.bucket.group == group]
+            views = [view for view in self.views if view.bucket.group == group]
             # The host knows these, so they travel between hosts and no device waits.
-            flags = torch.tensor([slot.sync_grad() for slot in slots], dtype=torch.uint8, device="cpu")
-            votes.append((slots, all_reduce(flags, group, op="max")))
+            flags = torch.tensor([view.sync_grad() for view in views], dtype=torch.uint8, device="cpu")
+            votes.append((views, all_reduce(flags, group, op="max")))
         self._wait()
-        for slots, vote in votes:
-            for slot, used in zip(slots, host_list(vote.wait()), strict=True):
-                slot.used = bool(used)
+        for views, vote in votes:
+            for view, used in zip(views, host_list(vote.wait()), strict=True):
+                view.used = bool(used)
                 if not used:  # It may have been discarded after its reduction began.
-                    slot.shard_grad.zero_()
+                    view.shard_grad.zero_()
 
     def clear(self) -> None:
         """Forget all gradients."""
         self._wait()
         self._overlapping = self._overlapping and not self._all_started
-        for slot in self.slots:
-            slot.clear()
+        for view in self.views:
+            view.clear()
         self._rewind()
 
     def close(self) -> None:
         self._wait()
-        for slot in self.slots:
-            slot.detach()
-            slot.on_finish = lambda slot: None
+        for view in self.views:
+            view.detach()
+            view.on_finish = lambda view: None
         for bucket in self.buckets:
-            bucket.slots = []  # They refer back to it, and the memory should not wait for a collection.
+            bucket.views = []  # They refer back to it, and the memory should not wait for a collection.
 
     def _wait(self) -> None:
         for bucket in self.buckets:

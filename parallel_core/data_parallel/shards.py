@@ -51,11 +51,11 @@ def make_update(optimizer_class: Any, options: dict[str, Any], groups: Groups) -
     return TorchUpdate(partial(optimizer_class, **options), groups)
 
 
-def _shard(slot: BucketView) -> Shard:
-    grad, bucket = slot.shard_grad, slot.bucket
+def _shard(view: BucketView) -> Shard:
+    grad, bucket = view.shard_grad, view.bucket
     # A bucket lays its values out as it does its gradients.
     weight = bucket.values.as_strided(grad.shape, grad.stride(), grad.storage_offset())
-    return Shard(slot.placement.held, slot.shard, grad, weight if bucket.has_masters else slot.shard)
+    return Shard(view.placement.held, view.shard, grad, weight if bucket.has_masters else view.shard)
 
 
 class ShardedState:
@@ -63,8 +63,8 @@ class ShardedState:
 
     def __init__(self, make: Callable[[Groups], Update], groups: Groups, buckets: list[Bucket]) -> None:
         self._make, self._buckets = make, buckets
-        self.slots = {slot.parameter: slot for bucket in buckets for slot in bucket.slots}
-        self.shards = {parameter: _shard(slot) for parameter, slot in self.slots.items()}
+        self.views = {view.parameter: view for bucket in buckets for view in bucket.views}
+        self.shards = {parameter: _shard(view) for parameter, view in self.views.items()}
         masters = [[self.shards[p].master for p in group["params"] if p in self.shards] for group in groups]
         self.update = make([{**settings_of(g), "params": m} for g, m in zip(groups, masters, strict=True)])
 
@@ -87,15 +87,15 @@ class ShardedState:
         outer.state.clear()
         outer.state.update({p: states[s.master] for p, s in self.shards.items() if states.get(s.master)})
 
-    def parameter_state(self, slot: BucketView) -> ParameterState:
-        state = self.inner.state.get(slot.shard, {})
+    def parameter_state(self, view: BucketView) -> ParameterState:
+        state = self.inner.state.get(view.shard, {})
         moments = {
-            key: slot.unpadded(value)
+            key: view.unpadded(value)
             for key, value in state.items()
-            if isinstance(value, Tensor) and value.shape == slot.shard.shape and key != "step"
+            if isinstance(value, Tensor) and value.shape == view.shard.shape and key != "step"
         }
-        master = slot.unpadded(slot.shard) if slot.bucket.has_masters else None
-        return ParameterState(slot.span, master, moments, _Scalars(state, moments))
+        master = view.unpadded(view.shard) if view.bucket.has_masters else None
+        return ParameterState(view.span, master, moments, _Scalars(state, moments))
 
     def allocate(self, parameters: Iterable[Tensor]) -> None:
         """Forget all state, and make room for that of `parameters`, a bucket at a time to bound the memory."""
@@ -105,20 +105,20 @@ class ShardedState:
         # Some optimizers, such as Adagrad, create their state in the constructor.
         self.update = self._make([dict(group) for group in self.inner.param_groups])
         for bucket in self._buckets:
-            if shards := [self.shards[slot.parameter] for slot in bucket.slots if slot.parameter in wanted]:
+            if shards := [self.shards[view.parameter] for view in bucket.views if view.parameter in wanted]:
                 self.update.init_state(shards)
         _copy_settings(settings, self.inner.param_groups)
 
     def _layout(self) -> list[list[Any]]:
         # The boxes tell tp and ep ranks apart, whose names and spans are the same.
         return [
-            [slot.name, slot.span.start, slot.span.stop, slot.shard.numel(), slot.bucket.has_masters]
-            + [[box.name, *box.start, *box.size] for box in slot.placement.held.sharding.boxes]
-            for slot in sorted(self.slots.values(), key=lambda slot: slot.name)
+            [view.name, view.span.start, view.span.stop, view.shard.numel(), view.bucket.has_masters]
+            + [[box.name, *box.start, *box.size] for box in view.placement.held.sharding.boxes]
+            for view in sorted(self.views.values(), key=lambda view: view.name)
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        masters = {slot.name: slot.shard for slot in self.slots.values() if slot.bucket.has_masters}
+        masters = {view.name: view.shard for view in self.views.values() if view.bucket.has_masters}
         return {**self.inner.state_dict(), "masters": masters, "layout": self._layout()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -128,6 +128,6 @@ class ShardedState:
                 "state_dict() holds one rank's share. To change the layout, use dist_checkpointing."
             )
         self.inner.load_state_dict({"state": state["state"], "param_groups": state["param_groups"]})
-        for slot in self.slots.values():
-            if slot.bucket.has_masters:
-                slot.shard.copy_(state["masters"][slot.name])
+        for view in self.views.values():
+            if view.bucket.has_masters:
+                view.shard.copy_(state["masters"][view.name])
