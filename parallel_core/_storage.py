@@ -94,6 +94,7 @@ def publish(
     *others, marker = drafts
     if others:
         (folder / marker).unlink(missing_ok=True)
+        sync_folder(folder)  # Otherwise a crash could keep the old marker beside new files.
         remove(folder, stale)
         for name in others:
             os.replace(folder / drafts[name], folder / name)

@@ -1,4 +1,4 @@
-"""Every private name of torch that the library uses, so that a new release of torch breaks one file.
+"""The private functions of torch that the library uses, so that a new release of torch breaks one file.
 
 `tests/package/test_private_torch.py` tests what we rely on in each. The private attention operators are called in
 `attention/kernels`, and `parallel_kernels` stands alone.
@@ -25,6 +25,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
+in_functorch_transform = torch._C._are_functorch_transforms_active
 will_engine_execute_node = torch._C._will_engine_execute_node
 resolve_process_group: Any = c10d._resolve_process_group
 disable_dynamo = (

@@ -15,13 +15,13 @@ from parallel_core._autograd.weight_grads import (
     compiled_token,
     enqueue_weight_grad,
 )
-from parallel_core.backends.matmul import Gemm, compute_dtype
+from parallel_core.backends.matmul import PLAIN, Gemm, compute_dtype
 from parallel_core.backends.native import NATIVE, Backend
 from parallel_core.comm import ring
 from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatter, rows_per_rank
 from parallel_core.comm.group import Group
 from parallel_core.comm.pending import Pending, done
-from parallel_core.errors import InputError
+from parallel_core.errors import ConfigError, InputError
 
 
 class Overlap(NamedTuple):
@@ -58,6 +58,15 @@ def _quantize_grad(ctx: Any, grad: Tensor, for_input: bool, for_weight: bool) ->
     return shared, shared if now else None
 
 
+def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """For `create_graph=True`. Neither the collectives nor the other GEMMs have second derivatives."""
+    if ctx.settings.group.size > 1 or ctx.gemm is not PLAIN:
+        raise ConfigError("create_graph=True needs linears on one rank, with the native back end.")
+    (x, weight, _), (for_input, _, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    grad_x = grad @ weight.to(grad.dtype) if for_input else None
+    return grad_x, None if x is None else grad.t() @ x, grad.sum(0) if for_bias else None, None, None
+
+
 class ColumnLinear(torch.autograd.Function):
     """All tokens times this rank's output features. On one rank it is `F.linear`."""
 
@@ -78,8 +87,9 @@ class ColumnLinear(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            return _differentiable_backward(ctx, grad)
         x, weight, token = ctx.saved_tensors
         (group, sequence_parallel, overlap, _), gemm = ctx.settings, ctx.gemm
         for_input, for_weight = ctx.needs_input_grad[0], x is not None and token is None
@@ -146,8 +156,9 @@ class RowLinear(torch.autograd.Function):
         return reduce(product(x, group.rank == 0), group).wait()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            return _differentiable_backward(ctx, grad)
         x, weight, token = ctx.saved_tensors
         (group, sequence_parallel, overlap, _), gemm = ctx.settings, ctx.gemm
         for_input = ctx.needs_input_grad[0]

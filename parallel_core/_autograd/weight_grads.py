@@ -83,7 +83,17 @@ def accumulate(sink: WeightGradSink, compute: Compute, *, reads: Sequence[Tensor
         sink._queue.enqueue(weight, compute, reads)
         return None
     total = _running_total(weight)
+    return _compute(compute, total)
+
+
+def _compute(compute: Compute, total: Tensor | None) -> Tensor | None:
+    """The gradient, or `None` if it has been added to `total`."""
     grad = compute(total)
+    if total is not None and grad is not total:
+        raise InputError(
+            "compute(total) must add the gradient to total in place and return total itself, but it returned "
+            "something else, so the gradient would be lost. Write `return total.add_(grad)`."
+        )
     return grad if total is None else None
 
 
@@ -156,9 +166,7 @@ class WeightGradQueue:
                     "gradient, was changed in place while the weight's gradient was put off. Copy that tensor "
                     "before writing to it, or use a schedule that does not split backward."
                 )
-            total = _running_total(weight)
-            grad = compute(total)
-            if total is not None:
+            if (grad := _compute(compute, _running_total(weight))) is None:
                 return
             grad, hooked = grad.to(weight.dtype), weight._backward_hooks or weight._post_accumulate_grad_hooks
             if weight.grad is None and grad.stride() == weight.stride() and not hooked:

@@ -40,7 +40,9 @@ def initialize(module: nn.Module, *, seed: int, device: torch.device | str | Non
     plain = [entry for entry in held if entry.sharding.init is None]
     resets = _plan_resets(module, plain)
     unset = [entry for entry in plain if entry.tensor.is_meta and entry.tensor.is_floating_point()]
+    integers = [entry for entry in plain if entry.tensor.is_meta and not entry.tensor.is_floating_point()]
     materialize(held, device)
+    versions = [entry.tensor._version for entry in integers]
     places = {entry.tensor.device for entry in plain}
     with torch.no_grad():
         for entry in unset:
@@ -51,6 +53,10 @@ def initialize(module: nn.Module, *, seed: int, device: torch.device | str | Non
                 getattr(part, _reset_method(part))()
         for entry in unset:
             if entry.local.isnan().any():
+                raise _no_rule(entry)
+        for entry, version in zip(integers, versions, strict=True):  # These have no NaN to mark them with.
+            now = getattr(*entry.places[0])
+            if now is entry.tensor and now._version == version and not now.any():
                 raise _no_rule(entry)
         for entry in held:
             fill(entry.local, entry.sharding, seed)

@@ -29,6 +29,7 @@ class Cache:
         self.rows, self.capacity, self.length, self.new = rows, capacity, 0, new
         self._valid = valid  # `[rows, capacity]` on the host, False at padding.
         self._entries: dict[nn.Module, Any] = {}
+        self._extended: set[nn.Module] = set()
         self._reads = 0
 
     def entry(self, layer: nn.Module, make: Callable[[], T]) -> T:
@@ -40,6 +41,12 @@ class Cache:
 
     def extend(self, layer: nn.Module, *tensors: Tensor) -> list[Tensor]:
         """Add this pass's `[tokens, ...]` keys and values, or the like. Returns the `[rows, capacity, ...]` buffers."""
+        if layer in self._extended:
+            raise ConfigError(
+                f"One {type(layer).__name__} ran twice in a pass, so its second keys would overwrite its first. "
+                "To generate, give each use a module of its own, and share their parameters."
+            )
+        self._extended.add(layer)
         buffers = self.entry(
             layer, lambda: [x.new_zeros(self.rows, self.capacity, *x.shape[1:]) for x in tensors]
         )
@@ -61,3 +68,4 @@ class Cache:
 
     def _advance(self, new: int) -> None:
         self.length, self.new = self.length + self.new, new
+        self._extended.clear()

@@ -158,6 +158,10 @@ def describe(
                 f"{keys.sequences}."
             )
     elif cache is not None:
+        if not causal:
+            raise ConfigError(
+                "Attention that is not causal can't generate from a cache: earlier tokens would not see later ones."
+            )
         if key_tokens != (cache.rows, cache.capacity):
             raise InputError(
                 "In generation, attention reads all keys so far: k, v = sequences.cache.extend(self, k, v)."

@@ -17,7 +17,7 @@ from parallel_core.attention.blocks import Block
 from parallel_core.attention.call import Call, Saved
 from parallel_core.attention.mask import Mask, to_blocks
 from parallel_core.attention.sums import Gradient, Softmax, add_gradients
-from parallel_core.backends.matmul import no_autocast
+from parallel_core.backends.matmul import first_order, no_autocast
 from parallel_core.errors import InputError
 from parallel_kernels.rows import wide_dtype
 
@@ -108,7 +108,7 @@ class Attend(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Unpacking may recompute the layer, with its collectives, so it comes before a schedule posts any.
         *tensors, bias, sinks = ctx.saved_tensors

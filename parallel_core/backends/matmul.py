@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core.errors import ConfigError
 from parallel_kernels.products import add_product
 
+T = TypeVar("T")
 Operand: TypeAlias = Literal["input", "weight", "grad"]
 
 
@@ -25,6 +28,19 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """A context with autocast off. The meta device has none to turn off."""
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+
+
+def first_order(backward: Callable[..., T]) -> Callable[..., T]:
+    """Marks a backward with no derivative. torch's `once_differentiable` is silent if its gradient is a constant."""
+
+    def checked(*arguments: Any) -> T:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise ConfigError(
+                f"create_graph=True needs a derivative of {backward.__qualname__}, which has none."
+            )
+        return backward(*arguments)
+
+    return checked
 
 
 class Gemm:

@@ -58,11 +58,12 @@ def agreeing(
     try:
         with agreeing(*others, who=who, advice=advice, error=error) as facts:
             yield facts
+        text = json.dumps(facts).encode()
     except Exception as failure:
         gather_values([type(failure).__name__, str(failure)], group)
         raise
     first: dict[str, tuple[int, Any]] = {}
-    for rank, theirs in _gather_facts(facts, group).items():
+    for rank, theirs in _gather_facts(facts, text, group).items():
         for fact, value in theirs.items():
             other, expected = first.setdefault(fact, (rank, value))
             if value != expected:
@@ -77,9 +78,8 @@ def fail_together(group: Group) -> AbstractContextManager[object]:
     return agreeing(group)
 
 
-def _gather_facts(facts: dict[str, Any], group: Group) -> dict[int, dict[str, Any]]:
+def _gather_facts(facts: dict[str, Any], text: bytes, group: Group) -> dict[int, dict[str, Any]]:
     """The facts by global rank, or none if all are equal. It raises what another rank reports in their place."""
-    text = json.dumps(facts).encode()
     reports = gather_values(facts if len(text) <= _LONG else hashlib.sha256(text).hexdigest(), group)
     for rank, report in zip(group.ranks, reports, strict=True):
         if isinstance(report, list):

@@ -41,7 +41,7 @@ def ring_attention(
         padding_mask: True or 1 at real tokens, for all the tokens and not only this rank's: `[batch, seq]` or
             `[split.total]`. Nothing attends to the others.
         prefix_lengths: One for each sequence. So many tokens at its start all see each other.
-        **options: More of `attention.attention`'s, such as `window`, `softcap`, `sinks` and `dropout`.
+        **options: More of `attention.attention`'s, such as `window` and `dropout`.
 
     Returns:
         `[split.tokens, heads, width of v]`.

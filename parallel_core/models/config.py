@@ -186,7 +186,7 @@ class DecoderConfig:
             raise ConfigError(
                 f"layer_specs must be a list of at most {self.layers} models.LayerSpec, but is {specs!r}."
             )
-        object.__setattr__(self, "layer_specs", tuple(specs))
+        object.__setattr__(self, "layer_specs", tuple(specs) if set(specs) != {LayerSpec()} else ())
         if not isinstance(self.rotary, Rotary | None):
             raise ConfigError(f"rotary must be a transformer.Rotary or None, but is {self.rotary!r}.")
 

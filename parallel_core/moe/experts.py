@@ -18,7 +18,7 @@ from parallel_core._weights.sharding import Sharding, box_along
 from parallel_core.backends import grouped_matmul
 from parallel_core.backends.activation import Activation, activate, inner_unit
 from parallel_core.backends.grouped_matmul import Segments
-from parallel_core.backends.matmul import compute_dtype
+from parallel_core.backends.matmul import compute_dtype, first_order
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import InputError, require_choice, require_positive
@@ -158,7 +158,7 @@ class _GroupedLinear(torch.autograd.Function):
         return grouped_matmul.output(x, weight.to(x.dtype), bias, segments)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), segments, grad = ctx.saved_tensors, ctx.segments, grad.contiguous()
         grad_x = None if weight is None else grouped_matmul.input_grad(grad, weight.to(grad.dtype), segments)

@@ -15,7 +15,7 @@ from parallel_core import _torch
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Constant, Init, Uniform
 from parallel_core._weights.sharding import Sharding
-from parallel_core.backends.matmul import no_autocast
+from parallel_core.backends.matmul import first_order, no_autocast
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.differentiable import sum_partials
 from parallel_core.comm.group import Group, GroupLike
@@ -243,7 +243,7 @@ class _Logits(torch.autograd.Function):
             return x.to(dtype) @ weight.to(dtype).t()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         with no_autocast(grad.device):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core import _torch
 from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._geometry.partition import split_ranges
 from parallel_core._weights.declared import DeclaredModule
@@ -77,7 +78,7 @@ class VocabParallelEmbedding(DeclaredModule):
         local = ids - self.local_range.start
         # Other ranks' ids wrap around. Clamped, they would pile up on two rows, whose sums a GPU takes serially.
         index, sink = local % weight.shape[0], WeightGradSink(weight, defer=False)
-        if sink._weight is None:
+        if sink._weight is None or _torch.in_functorch_transform():
             rows = F.embedding(index, weight, self._padding_row)
         else:
             rows = _Lookup.apply(index, weight, self._padding_row, sink)

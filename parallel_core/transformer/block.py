@@ -114,17 +114,6 @@ class Block(nn.Module):
         self.mlp_dropout = dropouts()
         self.post_norm, self.recompute = post_norm, recompute
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "mlp":  # It may be wrapped or replaced after construction.
-            found = next((part for part in value.modules() if isinstance(part, MLP | MoE)), None)
-            self._routes = isinstance(found, MoE)
-            self._drops_inside = isinstance(found, MLP) and found.dropout is not None
-
-    def add_module(self, name: str, module: nn.Module | None) -> None:
-        super().add_module(name, module)
-        setattr(self, name, module)
-
     @property
     def recompute(self) -> Recompute:
         """The recompute mode."""
@@ -190,6 +179,9 @@ class Block(nn.Module):
 
     def flops(self, length: float, memory_length: float | None = None) -> float:
         """Those of forward's matrix products for one sequence, on all ranks together."""
+        for part in (self.attention, self.mlp):
+            if not hasattr(part, "flops"):
+                raise ConfigError(f"Pipelines and MFU need a method flops(length) of {type(part).__name__}.")
         cross = 0 if self.cross_attention is None else self.cross_attention.flops(length, memory_length)
         return self.attention.flops(length) + cross + self.mlp.flops(length)  # type: ignore[operator]
 
@@ -234,15 +226,19 @@ class Block(nn.Module):
         self, x: Tensor, sequences: Sequences, keys: Tensor | None
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """The MLP's output, and from experts the other fields of `MoEOutput`."""
-        arguments: dict[str, Any] = {"dropout_keys": keys} if self._drops_inside else {}
-        if self._routes:
+        mlp = self.mlp  # It may have been wrapped or replaced since construction.
+        inner = next((part for part in mlp.modules() if isinstance(part, MLP | MoE)), None)
+        arguments: dict[str, Any] = {}
+        if isinstance(inner, MLP) and inner.dropout is not None:
+            arguments = {"dropout_keys": keys}
+        elif isinstance(inner, MoE):
             tokens = whole_tokens(x, self.mlp_dropout)
             ids, count, valid = sequences._remember(
                 ("membership", tokens, x.device), lambda: sequences._membership(tokens, x.device)
             )
             ids, valid = local_share(ids, self.mlp_dropout), local_share(valid, self.mlp_dropout)
             arguments = {"padding_mask": valid, "sequence_ids": ids, "num_sequences": count}
-        out = self.mlp(x, **arguments)
+        out = mlp(x, **arguments)
         return (out.output, tuple(out[1:])) if isinstance(out, MoEOutput) else (out, ())
 
     def extra_repr(self) -> str:

@@ -97,5 +97,5 @@ def test_a_split_weight_needs_an_init(mesh):
 def test_a_record_that_does_not_fit_its_tensor_is_refused():
     with pytest.raises(pc.LayoutError, match=r"local shape of \(4,\)"):
         pc.full_state_dict(Bare(torch.ones(2), pc.Sharding.split((4,), 0, None)))
-    with pytest.raises(pc.LayoutError, match="hold 2 of its 4"):
+    with pytest.raises(pc.LayoutError, match=r"hold 2 elements, and its shape \[4\] has 4"):
         pc.full_state_dict(Bare(torch.ones(2), pc.Sharding((pc.Box((4,), (1,), (2,)),))))

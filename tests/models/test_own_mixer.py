@@ -123,3 +123,49 @@ def test_tensors_that_an_export_would_leave_out_are_refused(own, tmp_path):
     own.RunningMean.get_extra_state = lambda self: {"calibration": torch.ones(2)}
     with pytest.raises(pc.ConfigError, match="get_extra_state"):
         models.save_pretrained(build(own), tmp_path / "out")
+
+
+def test_its_cache_counts_past_what_bf16_can(own):
+    mixer = build(own).to(torch.bfloat16).layers["0"].attention
+    cache = pc.attention.Cache(1, 600, None, 1)
+    for step in range(600):
+        value = torch.full((1, 12), float(step < 300), dtype=torch.bfloat16)
+        mean = mixer.generating(value, pc.attention.Sequences("thd", shape=(1, 1), _cache=cache))
+    assert mean.unique().tolist() == [0.5]
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
+def test_an_integer_buffer_is_set_by_reset_parameters_or_refused(dtype):
+    class Shuffle(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("order", torch.ones(3, dtype=dtype, device="meta"))
+
+        def reset_parameters(self):
+            pass
+
+    with pytest.raises(pc.ConfigError, match="how to initialise order"):
+        pc.initialize(Shuffle(), seed=0)
+    Shuffle.reset_parameters = lambda self: self.order.zero_()
+    pc.initialize(module := Shuffle(), seed=0)
+    assert module.order.tolist() == [0, 0, 0]
+
+
+def test_attention_that_a_cache_can_not_serve_is_refused(own):
+    plain = dataclasses.replace(own.config, layer_specs=())
+    shared = models.build(plain)
+    shared.layers["1"].attention = shared.layers["0"].attention
+    with pytest.raises(pc.ConfigError, match="ran twice"):
+        models.generate(shared, IDS, max_new_tokens=2)
+    both_ways = [models.LayerSpec(mixer_options={"causal": False})]
+    with pytest.raises(pc.ConfigError, match="not causal"):
+        models.generate(
+            models.build(dataclasses.replace(plain, layer_specs=both_ways)), IDS, max_new_tokens=2
+        )
+    assert dataclasses.replace(plain, layer_specs=[models.LayerSpec()]) == plain
+
+
+def test_a_mixer_with_no_flop_count_is_named(own, monkeypatch):
+    monkeypatch.delattr(own.RunningMean, "flops")
+    with pytest.raises(pc.ConfigError, match=r"flops\(length\) of RunningMean"):
+        build(own).flops(1, 8)

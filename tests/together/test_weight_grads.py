@@ -202,3 +202,41 @@ def test_a_zero_bubble_schedule_defers_a_users_function(make_mesh):
 def test_a_declared_parameter_that_nothing_would_fill_is_refused():
     with pytest.raises(pc.ConfigError, match=r"Nothing would fill \['weight'\]"):
         Gain(torch.float32, init=None)
+
+
+def test_a_compute_that_leaves_the_total_alone_is_refused():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight):
+            ctx.sink = pc.WeightGradSink(weight)
+            return 2 * weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            return pc.accumulate(ctx.sink, lambda total: 2 * grad)
+
+    layer = nn.Linear(2, 2)
+    optimizer = DistributedOptimizer(layer, torch.optim.SGD, mesh=None, lr=1.0)
+    with pytest.raises(pc.InputError, match="return total itself"):
+        Scale.apply(layer.weight).sum().backward()
+    optimizer.zero_grad()
+
+
+def test_second_derivatives_are_right_or_refused():
+    plain = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)).double()
+    ours, x = pp.defer_weight_grads(copy.deepcopy(plain)), torch.randn(5, 3, dtype=torch.float64)
+    for model in (plain, ours):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert_exact([ours[i].weight.grad for i in (0, 2)], [plain[i].weight.grad for i in (0, 2)])
+    q = torch.randn(1, 4, 2, 8, requires_grad=True)
+    with pytest.raises(pc.ConfigError, match="create_graph"):
+        torch.autograd.grad(pc.attention.attention(q, q, q).sum(), q, create_graph=True)
+
+
+def test_an_embedding_under_an_optimizer_can_be_mapped():
+    table = tp.VocabParallelEmbedding(VOCAB, WIDTH, group=None)
+    optimizer = DistributedOptimizer(table, torch.optim.SGD, mesh=None, lr=1.0)
+    ids = torch.tensor([[0, 3], [2, 2]])
+    assert_exact(torch.vmap(lambda scale: scale * table(ids))(torch.ones(2))[1], table.weight[ids])
+    optimizer.zero_grad()
