@@ -19,6 +19,9 @@ class GradOwner(Protocol):
     def buffer(self) -> Tensor:
         """The gradient so far, shaped as the parameter, for the caller to add to in place."""
 
+    def claim(self) -> Tensor | None:
+        """If there is no gradient yet, the buffer as it is, which the caller must overwrite whole. Else `None`."""
+
     def hold(self) -> None:
         """Several backward passes follow, so the end of one does not mean that the gradient is final."""
 

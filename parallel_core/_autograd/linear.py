@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -117,11 +118,12 @@ class ColumnLinear(torch.autograd.Function):
                 reduce = reduce_scatter if sequence_parallel else all_reduce
                 grad_x = reduce(gemm.input_grad(left, matrix), group)
 
-        def weight_grad(into: Tensor | None) -> Tensor:
+        def weight_grad(into: Tensor | None, overwrite: bool = False) -> Tensor:
             if not in_ring:
-                return gemm.weight_grad(grad, (inputs or gather()).wait(), into, right)
+                return gemm.weight_grad(grad, (inputs or gather()).wait(), into, right, overwrite=overwrite)
             for place, chunk in ring.gathering(x, group):
-                into = total = gemm.weight_grad(grad[place], chunk, into)
+                into = total = gemm.weight_grad(grad[place], chunk, into, overwrite=overwrite)
+                overwrite = False
             return total
 
         if token is not None:
@@ -129,7 +131,9 @@ class ColumnLinear(torch.autograd.Function):
                 token, weight, grad, x, gemm, group if sequence_parallel else None
             )
         elif x is not None:
-            grad_weight = accumulate(ctx.sink, weight_grad, reads=(grad, x))
+            grad_weight = accumulate(
+                ctx.sink, weight_grad, reads=(grad, x), write=partial(weight_grad, overwrite=True)
+            )
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         return None if grad_x is None else grad_x.wait(), grad_weight, grad_bias, grad_token, None
 
@@ -178,8 +182,9 @@ class RowLinear(torch.autograd.Function):
         if token is not None:
             grad_token = enqueue_weight_grad(token, weight, grad, x, gemm)
         elif x is not None:
+            compute = partial(gemm.weight_grad, grad, x, quantized_grad=right)
             grad_weight = accumulate(
-                ctx.sink, lambda into: gemm.weight_grad(grad, x, into, right), reads=(grad, x)
+                ctx.sink, compute, reads=(grad, x), write=partial(compute, overwrite=True)
             )
         # Every rank has all the tokens here, so the bias gradient is complete with no reduction.
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None

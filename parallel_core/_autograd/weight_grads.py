@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from types import SimpleNamespace
 from weakref import WeakValueDictionary
 
@@ -23,6 +23,7 @@ from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError
 
 Compute = Callable[[Tensor | None], Tensor]
+Write = Callable[[Tensor], object]
 
 _collecting: ContextVar[WeightGradQueue | None] = ContextVar("weight_grad_queue", default=None)
 # The compiler can't read a context variable. It reads this tensor, whose value names the queue, as an input.
@@ -62,7 +63,9 @@ class WeightGradSink:
         )
 
 
-def accumulate(sink: WeightGradSink, compute: Compute, *, reads: Sequence[Tensor] = ()) -> Tensor | None:
+def accumulate(
+    sink: WeightGradSink, compute: Compute, *, reads: Sequence[Tensor] = (), write: Write | None = None
+) -> Tensor | None:
     """Deliver a weight's gradient from an autograd Function's backward, which must return the result for it.
 
     Under a `DistributedOptimizer` the gradient is added straight to the fp32 bucket, and in a pipeline to the
@@ -75,19 +78,25 @@ def accumulate(sink: WeightGradSink, compute: Compute, *, reads: Sequence[Tensor
             that; `total` has the weight's shape, and may have a wider dtype. It is called once, perhaps after
             backward has returned, so it must not read `ctx.saved_tensors`.
         reads: The tensors that `compute` reads. If one changes in place before a deferred call, that raises.
+        write: `write(total)` replaces all of `total`, which may hold NaN, with the gradient. It is called in place
+            of `compute` for a step's first gradient, so that the bucket need not be cleared.
     """
     weight = sink._weight
     if weight is None or not _is_wanted(weight):
         return compute(None)
     if sink._queue is not None:
-        sink._queue.enqueue(weight, compute, reads)
+        sink._queue.enqueue(weight, compute, reads, write)
+        return None
+    return _deliver(weight, compute, write)
+
+
+def _deliver(weight: Tensor, compute: Compute, write: Write | None) -> Tensor | None:
+    """The gradient, or `None` if it has gone into the weight's running total."""
+    owner = None if weight._backward_hooks else owner_of(weight)
+    if write is not None and owner is not None and (total := owner.claim()) is not None:
+        write(total)
         return None
     total = _running_total(weight)
-    return _compute(compute, total)
-
-
-def _compute(compute: Compute, total: Tensor | None) -> Tensor | None:
-    """The gradient, or `None` if it has been added to `total`."""
     grad = compute(total)
     if total is not None and grad is not total:
         raise InputError(
@@ -156,7 +165,9 @@ class WeightGradQueue:
             while self.tasks:
                 self.tasks.popleft()()
 
-    def enqueue(self, weight: Tensor, compute: Compute, reads: Sequence[Tensor] = ()) -> None:
+    def enqueue(
+        self, weight: Tensor, compute: Compute, reads: Sequence[Tensor] = (), write: Write | None = None
+    ) -> None:
         versions = [tensor._version for tensor in reads]
 
         def later() -> None:
@@ -166,7 +177,7 @@ class WeightGradQueue:
                     "gradient, was changed in place while the weight's gradient was put off. Copy that tensor "
                     "before writing to it, or use a schedule that does not split backward."
                 )
-            if (grad := _compute(compute, _running_total(weight))) is None:
+            if (grad := _deliver(weight, compute, write)) is None:
                 return
             grad, hooked = grad.to(weight.dtype), weight._backward_hooks or weight._post_accumulate_grad_hooks
             if weight.grad is None and grad.stride() == weight.stride() and not hooked:
@@ -216,7 +227,11 @@ def _enqueue(
         grad, x = grad.clone(), x.clone()
         if weight.numel():
             target, gemm = queue._weights[weight.data_ptr()], SCALED if fp8 else PLAIN
-            queue.enqueue(target, lambda into: gemm.weight_grad(grad, all_gather(x, group).wait(), into))
+
+            def weight_grad(into: Tensor | None, overwrite: bool = False) -> Tensor:
+                return gemm.weight_grad(grad, all_gather(x, group).wait(), into, overwrite=overwrite)
+
+            queue.enqueue(target, weight_grad, write=partial(weight_grad, overwrite=True))
         else:  # A rank with no features still gives the others its tokens.
             queue.tasks.append(lambda: all_gather(x, group).wait())
     return torch.zeros_like(token)

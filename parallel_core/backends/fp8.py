@@ -60,12 +60,22 @@ class ScaledGemm(Gemm):
         (values, _, scale, dtype), (_, weights, weight_scale, _) = grad, weight
         return _multiply(values, weights, (scale, weight_scale), dtype, out)
 
-    def weight_grad(self, grad: Tensor, x: Tensor, into: Tensor | None, quantized_grad: Any = None) -> Tensor:
+    def weight_grad(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        into: Tensor | None,
+        quantized_grad: Any = None,
+        *,
+        overwrite: bool = False,
+    ) -> Tensor:
         _, values, scale, dtype = quantized_grad or self.quantize(grad, "grad", columns=True)
         _, inputs, input_scale, _ = self.quantize(x, "input", columns=True)
         wide = into is not None and into.element_size() > 2
+        if into is not None and overwrite and into.dtype != torch.float64 and into.is_contiguous():
+            return _multiply(values, inputs, (scale, input_scale), into.dtype, into)
         result = _multiply(values, inputs, (scale, input_scale), torch.float32 if wide else dtype, None)
-        return result if into is None else into.add_(result)
+        return result if into is None else (into.copy_ if overwrite else into.add_)(result)
 
 
 SCALED = ScaledGemm()

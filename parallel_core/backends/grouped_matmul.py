@@ -74,20 +74,24 @@ def input_grad(grad: Tensor, weight: Tensor, segments: Segments) -> Tensor:
     return out
 
 
-def weight_grad(grad: Tensor, x: Tensor, segments: Segments, into: Tensor | None = None) -> Tensor:
-    """The stack's gradient, or `into` with it added. A weight with no rows gets zeros."""
+def weight_grad(
+    grad: Tensor, x: Tensor, segments: Segments, into: Tensor | None = None, *, overwrite: bool = False
+) -> Tensor:
+    """The stack's gradient, or `into` with it added or written. A weight with no rows gets zeros."""
     if _in_one_call(segments, grad, x):
         out = F.grouped_mm(grad.t(), x, offs=segments.ends)
         for index, size in enumerate(segments.sizes):
             if not size:  # torch does not promise to write a product over no rows.
                 out[index].zero_()
-        return out if into is None else into.add_(out)
+        return out if into is None else (into.copy_ if overwrite else into.add_)(out)
     out = x.new_empty(len(segments.sizes), grad.shape[1], x.shape[1]) if into is None else into
     for grad_rows, rows, result in zip(segments.split(grad), segments.split(x), out, strict=True):
         if into is None:
             torch.mm(grad_rows.t(), rows, out=result)
         elif rows.shape[0]:
-            add_product(result, grad_rows.t(), rows)
+            add_product(result, grad_rows.t(), rows, overwrite=overwrite)
+        elif overwrite:
+            result.zero_()
     return out
 
 

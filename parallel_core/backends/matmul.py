@@ -58,9 +58,17 @@ class Gemm:
     def input_grad(self, grad: Any, weight: Any, out: Tensor | None = None) -> Tensor:
         return grad @ weight if out is None else torch.mm(grad, weight, out=out)
 
-    def weight_grad(self, grad: Tensor, x: Tensor, into: Tensor | None, quantized_grad: Any = None) -> Tensor:
-        """The weight's gradient, or `into` with it added. It quantizes the operands that the caller has not."""
-        return grad.t() @ x if into is None else add_product(into, grad.t(), x)
+    def weight_grad(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        into: Tensor | None,
+        quantized_grad: Any = None,
+        *,
+        overwrite: bool = False,
+    ) -> Tensor:
+        """The weight's gradient, or `into` with it added or written. It quantizes what the caller has not."""
+        return grad.t() @ x if into is None else add_product(into, grad.t(), x, overwrite=overwrite)
 
 
 PLAIN = Gemm()

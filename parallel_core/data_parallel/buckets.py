@@ -229,6 +229,13 @@ class BucketView:
             self._show()
         return self.grad
 
+    def claim(self) -> Tensor | None:
+        self._require_open()
+        if self.sync_grad():
+            return None
+        self._show()
+        return self.grad
+
     def hold(self) -> None:
         self._require_open()
         self._holds += 1

@@ -163,6 +163,7 @@ class _GroupedLinear(torch.autograd.Function):
         (x, weight), segments, grad = ctx.saved_tensors, ctx.segments, grad.contiguous()
         grad_x = None if weight is None else grouped_matmul.input_grad(grad, weight.to(grad.dtype), segments)
         compute = partial(grouped_matmul.weight_grad, grad, x, segments)
-        grad_weight = None if x is None else accumulate(ctx.sink, compute, reads=(grad, x))
+        write = partial(compute, overwrite=True)
+        grad_weight = None if x is None else accumulate(ctx.sink, compute, reads=(grad, x), write=write)
         grad_bias = grouped_matmul.bias_grad(grad, segments) if ctx.needs_input_grad[2] else None
         return grad_x, grad_weight, grad_bias, None, None
