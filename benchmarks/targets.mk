@@ -20,6 +20,10 @@ BENCHMARKS += bench-kernel-traffic
 bench-kernel-traffic: $(READY)
 	$(ALONE) benchmarks.kernel_traffic $(ARGS)
 
+BENCHMARKS += bench-step-traffic
+bench-step-traffic: $(READY)
+	$(ALONE) benchmarks.step_traffic $(ARGS)
+
 BENCHMARKS += bench-linear-loss
 bench-linear-loss: $(PEERS)
 	$(ALONE) benchmarks.linear_loss $(ARGS)
