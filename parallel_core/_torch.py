@@ -48,6 +48,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def backward_reaches_all_leaves() -> bool:
+    """Whether autograd is running on this thread, for a `backward` that names no `inputs`."""
+    return torch._C._current_graph_task_id() != -1 and torch.autograd._is_checkpoint_valid()
+
+
 def saved_tensors_hooks() -> Any:
     """The innermost pack and unpack hooks, or `None`."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

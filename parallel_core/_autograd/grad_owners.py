@@ -6,11 +6,11 @@ and nothing is stored on the `Parameter`.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Protocol
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 
 class GradOwner(Protocol):
@@ -38,18 +38,22 @@ class GradOwner(Protocol):
         """
 
 
-_owners: WeakIdKeyDictionary = WeakIdKeyDictionary()
+# By `id`, since every layer looks its weights up, and torch's weak dictionary makes three Python calls for each.
+# The reference removes the entry when the parameter is freed, before its id can be used again.
+_owners: dict[int, tuple[GradOwner, weakref.ref[Tensor]]] = {}
 
 
 def set_owner(parameter: Tensor, owner: GradOwner | None) -> None:
+    key, forget = id(parameter), _owners.pop
     if owner is None:
-        _owners.pop(parameter, None)
+        forget(key, None)
     else:
-        _owners[parameter] = owner
+        _owners[key] = owner, weakref.ref(parameter, lambda _: forget(key, None))
 
 
 def owner_of(parameter: Tensor) -> GradOwner | None:
-    return _owners.get(parameter)
+    entry = _owners.get(id(parameter))
+    return None if entry is None else entry[0]
 
 
 def accumulated_grad(parameter: Tensor) -> Tensor | None:

@@ -92,11 +92,13 @@ def accumulate(
 
 def _deliver(weight: Tensor, compute: Compute, write: Write | None) -> Tensor | None:
     """The gradient, or `None` if it has gone into the weight's running total."""
-    owner = None if weight._backward_hooks else owner_of(weight)
+    if weight._backward_hooks:  # A hook must see the gradient by itself.
+        return compute(None)
+    owner = owner_of(weight)
     if write is not None and owner is not None and (total := owner.claim()) is not None:
         write(total)
         return None
-    total = _running_total(weight)
+    total = _addable_grad(weight) if owner is None else owner.buffer()
     grad = compute(total)
     if total is not None and grad is not total:
         raise InputError(
@@ -112,18 +114,16 @@ def _is_trained(weight: Tensor) -> bool:
 
 def _is_wanted(weight: Tensor) -> bool:
     """False under `torch.autograd.grad`, or a `backward(inputs=...)` that leaves the weight out."""
+    if _torch.backward_reaches_all_leaves():  # Finding the weight's node takes a view of it, which is slower.
+        return weight.requires_grad
     try:
         return _torch.will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)
     except RuntimeError:  # torch refuses to answer for a leaf that torch.autograd.grad was asked about.
         return False
 
 
-def _running_total(weight: Tensor) -> Tensor | None:
-    """The tensor to add a gradient to. `None` if there is none yet, or if a hook must see the gradient."""
-    if weight._backward_hooks:
-        return None
-    if (owner := owner_of(weight)) is not None:
-        return owner.buffer()
+def _addable_grad(weight: Tensor) -> Tensor | None:
+    """The `.grad` to add to. `None` if there is none yet, or if a hook waits for autograd to add to it."""
     grad = weight.grad
     return None if grad is None or grad.is_sparse or weight._post_accumulate_grad_hooks else grad
 

@@ -47,6 +47,19 @@ def test_autograd_says_whether_it_runs_and_which_leaves_it_will_reach():
     assert [*seen, _torch.in_backward()] == [True, True, False, False]
 
 
+def test_autograd_says_whether_it_reaches_all_leaves():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    for run in (
+        torch.Tensor.backward,
+        lambda y: y.backward(inputs=[leaf]),
+        lambda y: torch.autograd.grad(y, leaf),
+    ):
+        out = 2 * leaf
+        out.register_hook(lambda _: seen.append(_torch.backward_reaches_all_leaves()))
+        run(out)
+    assert [*seen, _torch.backward_reaches_all_leaves()] == [True, False, False, False]
+
+
 def test_the_innermost_saved_tensor_hooks_are_found():
     assert _torch.saved_tensors_hooks() is None
     with torch.autograd.graph.saved_tensors_hooks(abs, round):
