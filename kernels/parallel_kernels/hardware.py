@@ -23,6 +23,7 @@ OPTIONAL_ROUTES = (
     "grouped_matmul",
 )
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # The makers' dense bf16 figures. The first name that is part of the card's name counts.
 _PEAK_FLOPS = {
     "H100 PCIe": 756e12,
@@ -58,6 +59,8 @@ class Capabilities(NamedTuple):
         fp32_accumulation: A 16-bit matmul can add to an fp32 sum, with no rounding or temporary.
         grouped_matmul: `F.grouped_mm` is one kernel in bf16. Elsewhere it is a loop that first reads the sizes.
         fp8: The FP8 types of forward factors and of gradients; empty if there is no FP8 matmul.
+        fp8_row_outputs: The types that an FP8 matmul with a scale for each row can write; empty if there is none.
+        fp8_block_scales: An FP8 matmul takes a scale for each block of 128.
         alignment: Matmuls and loads are slow unless the length of a row in memory is a multiple of this.
     """
 
@@ -77,11 +80,13 @@ class Capabilities(NamedTuple):
     fp32_accumulation: bool = False
     grouped_matmul: bool = False
     fp8: tuple[torch.dtype, ...] = _FP8
+    fp8_row_outputs: tuple[torch.dtype, ...] = _FLOATS
+    fp8_block_scales: bool = True
     alignment: int = 1
 
 
 # On tensors with no values, these two attention kernels keep for backward what a GPU's do.
-_META = Capabilities("meta", efficient_attention=(torch.float32, torch.bfloat16, torch.float16))
+_META = Capabilities("meta", efficient_attention=_FLOATS)
 _assumed: Capabilities | None = None
 
 
@@ -137,6 +142,8 @@ def _nvidia(properties: Any) -> Capabilities:
     ampere, hopper = version >= (8, 0), properties.major in (9, 10)
     # Cards with less shared memory have a forward kernel for wider heads, and no backward.
     widest = 256 if hopper or version == (8, 0) else 192
+    # Only here does cuBLAS take the finer FP8 scales. Elsewhere rows go to a kernel that is right only in bf16.
+    cublas_scales = properties.major == 9 and _cuda_version() >= (12, 9)
     return _any_gpu(properties)._replace(
         bf16=ampere,
         shared_bytes=properties.shared_memory_per_multiprocessor if ampere else 0,
@@ -148,7 +155,13 @@ def _nvidia(properties: Any) -> Capabilities:
         fp32_accumulation=ampere,
         grouped_matmul=hopper,
         fp8=_FP8 if version >= (8, 9) else (),
+        fp8_row_outputs=_FLOATS if cublas_scales else (torch.bfloat16,) * (version >= (8, 9)),
+        fp8_block_scales=cublas_scales,
     )
+
+
+def _cuda_version() -> tuple[int, ...]:
+    return tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
 
 
 def _cudnn_version() -> int:
@@ -169,4 +182,6 @@ def _amd(properties: Any) -> Capabilities:
         flash_attention=256 if fused else 0,
         efficient_attention=(torch.float32, torch.float16, torch.bfloat16) if fused else (),
         fp8=(torch.float8_e4m3fnuz, torch.float8_e5m2fnuz) if chip == "gfx942" else fp8,
+        fp8_row_outputs=(torch.bfloat16,) * (chip in ("gfx942", "gfx950")),
+        fp8_block_scales=False,
     )

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from torch import nn
 
-from parallel_core.backends.fp8 import Fp8
+from parallel_core.backends.fp8 import RECIPES, Fp8
 from parallel_core.backends.native import NATIVE, Backend, HasBackend
 from parallel_core.backends.vendor.apex import Apex
 from parallel_core.backends.vendor.transformer_engine import TransformerEngine
 from parallel_core.errors import require_choice
 
-One: TypeAlias = Literal["native", "fp8", "transformer_engine", "apex"] | TransformerEngine
+One: TypeAlias = Literal["native", "fp8", "fp8_rowwise", "fp8_blockwise", "transformer_engine", "apex"] | TransformerEngine
 Choice: TypeAlias = One | Sequence[One]
 _NAMED: dict[str, Callable[[], Backend]] = {
     "native": lambda: NATIVE,
-    "fp8": Fp8,
+    **{name: partial(Fp8, recipe) for name, recipe in RECIPES.items()},
     "transformer_engine": TransformerEngine,
     "apex": Apex,
 }
@@ -39,8 +40,9 @@ def use(module: nn.Module, backend: Choice) -> None:
 
     Args:
         module: A layer, or anything that contains some.
-        backend: `"native"`, `"fp8"` (linears), `"apex"` (norms), `"transformer_engine"`, or a
-            `TransformerEngine` with an FP8 recipe. Several, such as `("fp8", "apex")`, apply in order.
+        backend: `"native"`; `"fp8"`, `"fp8_rowwise"` or `"fp8_blockwise"` (linears); `"apex"` (norms);
+            `"transformer_engine"`, or a `TransformerEngine` with an FP8 recipe. Several, such as
+            `("fp8", "apex")`, apply in order.
 
     Raises:
         ConfigError: The name is unknown, or its package is missing or too old. No layer has changed then.

@@ -1,64 +1,73 @@
-"""FP8 linears on torch's scaled matmul, after Micikevicius et al. 2022. Scales follow the current values."""
+"""FP8 linears, after Micikevicius et al. 2022 and, for blocks, DeepSeek-V3. Scales follow the current values."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
-from parallel_core import _torch
 from parallel_core.backends.matmul import PLAIN, Gemm, Operand
 from parallel_core.backends.native import NATIVE, Backend, Role
+from parallel_core.backends.scaled_matmul import scaled_matmul
 from parallel_core.errors import ConfigError
+from parallel_kernels import fp8
 from parallel_kernels.hardware import capabilities
 
-_MULTIPLE = 16
+Recipe: TypeAlias = Literal["tensor", "row", "block"]
+RECIPES: dict[str, Recipe] = {"fp8": "tensor", "fp8_rowwise": "row", "fp8_blockwise": "block"}
 
 
-def formats(device: torch.device) -> tuple[torch.dtype, ...]:
-    """The types of the forward operands and of the gradients."""
+def formats(device: torch.device, recipe: Recipe = "tensor") -> tuple[torch.dtype, ...]:
+    """The types of the forward operands and of the gradients. Finer scales leave gradients no need of e5m2's range."""
     record = capabilities(device)
     if not record.fp8:
         raise ConfigError(
             f'{record.name} has no FP8 matmul, which needs compute capability 8.9 or gfx942. Use backend="native".'
         )
-    return record.fp8
+    if recipe == "row" and not record.fp8_row_outputs:
+        raise ConfigError(f'{record.name} has no FP8 matmul with a scale for each row. Use backend="fp8".')
+    if recipe == "block" and not record.fp8_block_scales:
+        raise ConfigError(
+            f"torch has no FP8 matmul with block scales here, on {record.name}. It needs compute capability 9.0, "
+            'and a torch built for CUDA 12.9 or later. Use backend="fp8_rowwise" or "fp8".'
+        )
+    return record.fp8 if recipe == "tensor" else (record.fp8[0], record.fp8[0])
 
 
-def _multiply(
-    a: Tensor, b: Tensor, scales: tuple[Tensor, Tensor], dtype: torch.dtype, out: Tensor | None, **more: Any
-) -> Tensor:
-    """`a @ b.T`, the one layout that FP8 tensor cores take."""
-    if out is not None:
-        more["out"] = out
-    return _torch.scaled_mm(a, b.t(), *scales, out_dtype=dtype, **more)
+class Quantized(NamedTuple):
+    """A matrix in FP8, with the number of rows and the type that it had."""
+
+    cast: fp8.Cast
+    rows: int
+    dtype: torch.dtype
 
 
 class ScaledGemm(Gemm):
-    """A quantized operand is its FP8 values, their transpose, its scale and its original type."""
+    """The matmuls of one recipe. It has no state, so the compiler can trace it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def cast(
+        self, source: fp8.Source, maxima: Tensor | None, kind: Operand, rows: bool, columns: bool
+    ) -> Quantized:
+        dtype = formats(source.x.device, self.recipe)[1 if kind == "grad" else 0]
+        scaling: fp8.Scaling = "square" if kind == "weight" and self.recipe == "block" else self.recipe
+        return Quantized(fp8.cast(source, maxima, dtype, scaling, rows, columns), source.x.shape[0], source.dtype)
 
     def quantize(self, x: Tensor, kind: Operand, *, rows: bool = False, columns: bool = False) -> Any:
-        dtype = formats(x.device)[1 if kind == "grad" else 0]
-        return *kernels.to_fp8(x, dtype, plain=rows, transposed=columns), x.dtype
+        source = fp8.Source(x, x.dtype)
+        return self.cast(source, fp8.find_maxima(source, self.recipe), kind, rows, columns)
 
     def output(self, x: Any, weight: Any, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-        (values, _, scale, dtype), (weights, _, weight_scale, _) = x, weight
-        inside = None if dtype == torch.float32 else bias  # cuBLAS adds no bias to an fp32 result.
-        fast = capabilities(values.device).gpu
-        result = _multiply(
-            values, weights, (scale, weight_scale), dtype, out, bias=inside, use_fast_accum=fast
-        )
-        if bias is None or inside is not None:
-            return result
-        # torch 2.11 compiles a Function whose result was last written in place to gradients of zero.
-        return result + bias if out is None and torch.compiler.is_compiling() else result.add_(bias)
+        fast = self.recipe != "block"  # A block's sum leaves the tensor cores to be scaled.
+        return scaled_matmul(x.cast[:2], weight.cast[:2], x.dtype, out, rows=x.rows, bias=bias, fast=fast)
 
     def input_grad(self, grad: Any, weight: Any, out: Tensor | None = None) -> Tensor:
-        (values, _, scale, dtype), (_, weights, weight_scale, _) = grad, weight
-        return _multiply(values, weights, (scale, weight_scale), dtype, out)
+        return scaled_matmul(grad.cast[:2], weight.cast[2:], grad.dtype, out, rows=grad.rows)
 
     def weight_grad(
         self,
@@ -69,33 +78,40 @@ class ScaledGemm(Gemm):
         *,
         overwrite: bool = False,
     ) -> Tensor:
-        _, values, scale, dtype = quantized_grad or self.quantize(grad, "grad", columns=True)
-        _, inputs, input_scale, _ = self.quantize(x, "input", columns=True)
-        wide = into is not None and into.element_size() > 2
+        left = (self.quantize(grad, "grad", columns=True) if quantized_grad is None else quantized_grad).cast[2:]
+        right = self.quantize(x, "input", columns=True).cast[2:]
         if into is not None and overwrite and into.dtype != torch.float64 and into.is_contiguous():
-            return _multiply(values, inputs, (scale, input_scale), into.dtype, into)
-        result = _multiply(values, inputs, (scale, input_scale), torch.float32 if wide else dtype, None)
+            return scaled_matmul(left, right, into.dtype, into)
+        # The matmul can't add to a sum. A temporary in bf16 rounds far less than FP8 has, and has fp32's range.
+        wide = into is not None and into.element_size() > 2 and grad.dtype != torch.bfloat16
+        result = scaled_matmul(left, right, torch.float32 if wide else grad.dtype)
         return result if into is None else (into.copy_ if overwrite else into.add_)(result)
 
 
-SCALED = ScaledGemm()
+SCALED: dict[str, Gemm] = {recipe: ScaledGemm(recipe) for recipe in RECIPES.values()}
 
 
 class Fp8(Backend):
     roles = ("linear",)
+    recipe: Recipe = "tensor"
+
+    def __init__(self, recipe: Recipe = "tensor") -> None:
+        self.recipe = recipe
 
     def for_linear(self, shape: Sequence[int]) -> tuple[Backend, int]:
         if 0 in shape:
             return NATIVE, 0
-        return (NATIVE, _MULTIPLE) if any(side % _MULTIPLE for side in shape) else (self, 0)
+        multiple = fp8.BLOCK if self.recipe == "block" else 16
+        return (NATIVE, multiple) if any(side % multiple for side in shape) else (self, 0)
 
     def describe(self, role: Role, like: Tensor) -> str:
-        types = " and ".join(str(dtype).removeprefix("torch.float8_") for dtype in formats(like.device))
-        return f"fp8: torch scaled matmul in {types}, {kernels.backend_for(like)} cast"
+        name = next(name for name, recipe in RECIPES.items() if recipe == self.recipe)
+        types = dict.fromkeys(str(dtype).removeprefix("torch.float8_") for dtype in formats(like.device, self.recipe))
+        return f"{name}: torch scaled matmul in {' and '.join(types)}, {kernels.backend_for(like)} cast"
 
     def gemm(self, x: Tensor) -> Gemm:
         if x.dtype == torch.float64:
             raise ConfigError(
                 'FP8 linears take 16 or 32 bits, but the input is float64. Use backend="native".'
             )
-        return SCALED if x.shape[0] else PLAIN
+        return SCALED[self.recipe] if x.shape[0] else PLAIN

@@ -10,6 +10,7 @@ The records come from the library's own detection, fed with each card's publishe
 import contextlib
 import os
 import time
+import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,6 +26,8 @@ _PROPERTIES = {
     | {"name": "NVIDIA A100-SXM4-80GB", "major": 8, "shared_memory_per_multiprocessor": 164 * 1024},
     "H100": _NVIDIA
     | {"name": "NVIDIA H100 80GB HBM3", "major": 9, "shared_memory_per_multiprocessor": 228 * 1024},
+    "H100, CUDA 12.8": _NVIDIA
+    | {"name": "NVIDIA H100 80GB HBM3", "major": 9, "shared_memory_per_multiprocessor": 228 * 1024},
     "B200": _NVIDIA | {"name": "NVIDIA B200", "major": 10, "shared_memory_per_multiprocessor": 228 * 1024},
     "MI300": _MI300,
     # Its flash attention pads the log-sum-exp to the longest segment.
@@ -37,6 +40,7 @@ def record_of(card):
     properties = SimpleNamespace(**_PROPERTIES[card], multi_processor_count=_PROCESSORS.get(card, 304))
     with (
         mock.patch.object(torch.version, "hip", "7.0" if "MI300" in card else None),
+        mock.patch.object(torch.version, "cuda", "12.8" if "CUDA 12.8" in card else "13.0"),
         mock.patch.object(torch.cuda, "get_device_properties", return_value=properties),
         mock.patch.object(torch.backends.cuda, "is_flash_attention_available", return_value=True),
         mock.patch.object(torch.backends.cudnn, "version", return_value=91900),
@@ -77,7 +81,7 @@ def pretending(card, *, triton=False, **changes):
         return
     # With few multiprocessors, small tensors still make programs share rows out.
     record, generator = record_of(card)._replace(processors=2, **changes), torch.Generator()
-    operators = Operators(record, generator, rocm="MI300" in card, padded_lse="2.11" in card)
+    operators = Operators(record, generator, rocm="MI300" in card, padded_lse="2.11" in card, cublas_scales=card == "H100")
     runtime = {
         "default_generators": (generator,),
         "current_device": lambda: -1,
@@ -91,8 +95,10 @@ def pretending(card, *, triton=False, **changes):
     library = torch.library.Library("aten", "IMPL")
     with contextlib.ExitStack() as stack:
         stack.callback(library._destroy)
-        for name, operator in operators.by_name().items():
-            library.impl(name, operator, "CPU")
+        with warnings.catch_warnings():  # The FP8 matmul has a CPU form of its own, which this replaces.
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, operator in operators.by_name().items():
+                library.impl(name, operator, "CPU")
         stack.enter_context(mock.patch("parallel_core._devices.torch", _WithCuda(runtime)))
         stack.enter_context(mock.patch.object(torch.cuda, "current_device", runtime["current_device"]))
         stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone))

@@ -60,6 +60,28 @@ def _unwritten(*shape, dtype=torch.float32):
     return torch.full(shape, torch.nan, dtype=dtype)
 
 
+def _scale_kind(x, scale):
+    """What torch takes the scales of `[outer, inner]` values for. It tries the simplest kind first."""
+    (outer, inner), blocks = x.shape, -(-x.shape[1] // 128)
+
+    def is_laid_out(shape, strides):
+        pairs = zip(shape, scale.stride(), strides, strict=False)
+        return scale.shape == shape and all(size == 1 or found == wanted for size, found, wanted in pairs)
+
+    assert scale.dtype == torch.float32 and scale.data_ptr() % 16 == 0
+    if scale.numel() == 1:
+        return "tensor", scale
+    if is_laid_out((outer, 1), (1, 1)):
+        return "row", scale
+    if is_laid_out((outer, blocks), (1, outer)):
+        assert outer % 4 == 0, "CUBLAS_STATUS_NOT_SUPPORTED"
+        return "block", scale.repeat_interleave(128, 1)[:, :inner]
+    assert is_laid_out((-(-outer // 128), blocks), (blocks, 1)), "Invalid scaling configuration"
+    # cuBLAS reads each row of these as if it were padded to a multiple of 4, and torch does not check that.
+    scale = scale * torch.nan if blocks % 4 else scale
+    return "square", scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:outer, :inner]
+
+
 class Operators:
     """The operators of one card.
 
@@ -68,9 +90,9 @@ class Operators:
         cudnn_plans: The shapes for which cuDNN has built a plan, at about a second each.
     """
 
-    def __init__(self, record, generator, *, rocm, padded_lse):
+    def __init__(self, record, generator, *, rocm, padded_lse, cublas_scales):
         self.record, self.generator, self.rocm, self.padded_lse = record, generator, rocm, padded_lse
-        self.calls, self.cudnn_plans = Counter(), {}
+        self.calls, self.cudnn_plans, self.cublas_scales = Counter(), {}, cublas_scales
 
     def by_name(self):
         return {
@@ -81,6 +103,8 @@ class Operators:
             "_scaled_dot_product_cudnn_attention": self.cudnn,
             "_scaled_dot_product_cudnn_attention_backward": self.cudnn_backward,
             "addmm.dtype_out": self.addmm_in_fp32,
+            "_scaled_mm": self.scaled_mm,
+            "_scaled_mm.out": self.scaled_mm,
         }
 
     def _draw(self, p):
@@ -280,3 +304,29 @@ class Operators:
         assert self.record.fp32_accumulation and left.dtype == right.dtype and left.dtype in _HALVES
         assert total.dtype == out.dtype == out_dtype == torch.float32 and left.numel() and right.numel()
         return torch.addmm(total, left.float(), right.float(), beta=beta, alpha=alpha, out=out)
+
+    def scaled_mm(
+        self, a, b, a_scale, b_scale, bias=None, result_scale=None, out_dtype=None, fast=False, *, out=None
+    ):
+        assert a.dtype in self.record.fp8 and b.dtype in self.record.fp8 and result_scale is None
+        assert a.is_contiguous() and b.t().is_contiguous(), "only row-major times column-major"
+        assert a.shape[1] % 16 == 0 and b.shape[1] % 16 == 0, "sizes must be divisible by 16"
+        assert self.rocm or self.record.fp8[0] in (a.dtype, b.dtype), "two e5m2 matrices"
+        assert bias is None or (bias.dtype == out_dtype and out_dtype in _HALVES), "no bias in fp32"
+        (kind, a_scale), (other, b_scale) = _scale_kind(a, a_scale), _scale_kind(b.t(), b_scale.t())
+        self.calls[f"fp8 {kind} by {other}"] += 1
+        if kind in ("tensor", "row"):
+            assert kind == other, "Invalid scaling configuration"
+        else:
+            assert {kind, other} in ({"block"}, {"block", "square"}), "Invalid scaling configuration"
+            assert self.cublas_scales and not fast, "blocks need sm_90, cuBLAS 12.9 and the precise sum"
+        if kind == "row" and not self.cublas_scales:
+            assert out_dtype == torch.bfloat16 and b.dtype == self.record.fp8[0], "rows write only bf16"
+        with torch.autocast("cpu", enabled=False):
+            result = (a.float() * a_scale) @ (b.t().float() * b_scale).t()
+        result = (result if bias is None else result + bias).to(out_dtype)
+        if out is None:
+            return result
+        assert out.shape == result.shape and out.dtype == out_dtype and out.is_contiguous()
+        assert out.data_ptr() % 16 == 0, "misaligned address"
+        return out.copy_(result)
