@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core._autograd.grad_owners import GradOwner, owner_of
 from parallel_core._devices import host_list
-from parallel_core.backends.fp8 import SCALED, ScaledGemm
+from parallel_core.backends.fp8 import SCALED
 from parallel_core.backends.matmul import PLAIN, Gemm
 from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.group import Group
@@ -206,13 +206,13 @@ def enqueue_weight_grad(
 ) -> Tensor:
     """Queue the weight gradient of a compiled linear. With `gather`, `x` has only this rank's tokens."""
     key, name = ("", "") if gather is None else (gather._key, gather.name)
-    # An operator takes no objects. The plain and the FP8 GEMM are the only two that the compiler traces.
-    return _enqueue(token, weight, grad, x, isinstance(gemm, ScaledGemm), key, name)
+    # An operator takes no objects. The plain and the FP8 GEMMs are the only ones that the compiler traces.
+    return _enqueue(token, weight, grad, x, gemm.recipe, key, name)
 
 
 @torch.library.custom_op("parallel_core::enqueue_weight_grad", mutates_args=())
 def _enqueue(
-    token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, fp8: bool, key: str, name: str
+    token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, recipe: str, key: str, name: str
 ) -> Tensor:
     """The result is the token's gradient, which keeps the compiler from dropping the call."""
     queue = _queues[int(host_list(token)[0])]
@@ -226,7 +226,7 @@ def _enqueue(
         # Inductor reuses both buffers as soon as this returns.
         grad, x = grad.clone(), x.clone()
         if weight.numel():
-            target, gemm = queue._weights[weight.data_ptr()], SCALED if fp8 else PLAIN
+            target, gemm = queue._weights[weight.data_ptr()], SCALED.get(recipe, PLAIN)
 
             def weight_grad(into: Tensor | None, overwrite: bool = False) -> Tensor:
                 return gemm.weight_grad(grad, all_gather(x, group).wait(), into, overwrite=overwrite)
