@@ -18,8 +18,6 @@ from parallel_kernels.rows import new_row_statistic
 Scaling: TypeAlias = Literal["tensor", "row", "block", "square"]
 
 BLOCK = 128
-# Each program leaves a tensor's maximum in slots of its own, so that no launch has to clear them.
-SLOTS = 512
 # The widest row whose weight and column maxima fit in registers beside it.
 WIDEST_NORM = 8192
 _TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -119,8 +117,8 @@ def width_of(x: Tensor, function: str, grad: Tensor | None) -> int:
 
 
 def _new_maxima(x: Tensor, width: int, scaling: str) -> Tensor:
-    """The bits of fp32 magnitudes: a tensor's in `SLOTS` parts, or those of the rows and then of the columns."""
-    return x.new_empty(SLOTS if scaling == "tensor" else x.shape[0] + width, dtype=torch.int32)
+    """The bits of fp32 magnitudes: a tensor's, or those of the rows and then of the columns."""
+    return x.new_empty(1 if scaling == "tensor" else x.shape[0] + width, dtype=torch.int32)
 
 
 def _new_layout(x: Tensor, outer: int, inner: int, dtype: torch.dtype, scaling: str) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,9 @@ from parallel_core.backends.vendor.apex import Apex
 from parallel_core.backends.vendor.transformer_engine import TransformerEngine
 from parallel_core.errors import require_choice
 
-One: TypeAlias = Literal["native", "fp8", "fp8_rowwise", "fp8_blockwise", "transformer_engine", "apex"] | TransformerEngine
+One: TypeAlias = (
+    Literal["native", "fp8", "fp8_rowwise", "fp8_blockwise", "transformer_engine", "apex"] | TransformerEngine
+)
 Choice: TypeAlias = One | Sequence[One]
 _NAMED: dict[str, Callable[[], Backend]] = {
     "native": lambda: NATIVE,

@@ -48,6 +48,8 @@ class Quantized(NamedTuple):
 class ScaledGemm(Gemm):
     """The matmuls of one recipe. It has no state, so the compiler can trace it."""
 
+    recipe: Recipe
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
 
@@ -56,7 +58,9 @@ class ScaledGemm(Gemm):
     ) -> Quantized:
         dtype = formats(source.x.device, self.recipe)[1 if kind == "grad" else 0]
         scaling: fp8.Scaling = "square" if kind == "weight" and self.recipe == "block" else self.recipe
-        return Quantized(fp8.cast(source, maxima, dtype, scaling, rows, columns), source.x.shape[0], source.dtype)
+        return Quantized(
+            fp8.cast(source, maxima, dtype, scaling, rows, columns), source.x.shape[0], source.dtype
+        )
 
     def quantize(self, x: Tensor, kind: Operand, *, rows: bool = False, columns: bool = False) -> Any:
         source = fp8.Source(x, x.dtype)
@@ -78,7 +82,9 @@ class ScaledGemm(Gemm):
         *,
         overwrite: bool = False,
     ) -> Tensor:
-        left = (self.quantize(grad, "grad", columns=True) if quantized_grad is None else quantized_grad).cast[2:]
+        left = (self.quantize(grad, "grad", columns=True) if quantized_grad is None else quantized_grad).cast[
+            2:
+        ]
         right = self.quantize(x, "input", columns=True).cast[2:]
         if into is not None and overwrite and into.dtype != torch.float64 and into.is_contiguous():
             return scaled_matmul(left, right, into.dtype, into)
@@ -93,7 +99,6 @@ SCALED: dict[str, Gemm] = {recipe: ScaledGemm(recipe) for recipe in RECIPES.valu
 
 class Fp8(Backend):
     roles = ("linear",)
-    recipe: Recipe = "tensor"
 
     def __init__(self, recipe: Recipe = "tensor") -> None:
         self.recipe = recipe
@@ -106,7 +111,9 @@ class Fp8(Backend):
 
     def describe(self, role: Role, like: Tensor) -> str:
         name = next(name for name, recipe in RECIPES.items() if recipe == self.recipe)
-        types = dict.fromkeys(str(dtype).removeprefix("torch.float8_") for dtype in formats(like.device, self.recipe))
+        types = dict.fromkeys(
+            str(dtype).removeprefix("torch.float8_") for dtype in formats(like.device, self.recipe)
+        )
         return f"{name}: torch scaled matmul in {' and '.join(types)}, {kernels.backend_for(like)} cast"
 
     def gemm(self, x: Tensor) -> Gemm:

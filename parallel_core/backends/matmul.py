@@ -46,6 +46,8 @@ def first_order(backward: Callable[..., T]) -> Callable[..., T]:
 class Gemm:
     """The matmuls of one call of a linear. They take what `quantize` has made, so that two can share a cast."""
 
+    recipe = ""  # How native FP8 scales its factors.
+
     def quantize(self, x: Tensor, kind: Operand, *, rows: bool = False, columns: bool = False) -> Any:
         """A matrix, ready for products that sum along its `rows`, along its `columns`, or both."""
         return x

@@ -38,7 +38,8 @@ def scaled_matmul(
         a_scales = a_scales.view(-1, 1)
         written = dtype if dtype in record.fp8_row_outputs else torch.bfloat16
     elif a_scales.ndim:
-        a_scales, b_scales = a_scales.t(), b_scales if b_scales.shape[1] == b.shape[0] else b_scales.t()
+        squares = b_scales.numel() * BLOCK < b.numel()
+        a_scales, b_scales = a_scales.t(), b_scales.t() if squares else b_scales
     padded = rows is not None and rows != a.shape[0]
     inside = bias if written == dtype != torch.float32 else None  # cuBLAS adds no bias to an fp32 result.
     if a_scales.ndim and not record.gpu:

@@ -81,7 +81,9 @@ def pretending(card, *, triton=False, **changes):
         return
     # With few multiprocessors, small tensors still make programs share rows out.
     record, generator = record_of(card)._replace(processors=2, **changes), torch.Generator()
-    operators = Operators(record, generator, rocm="MI300" in card, padded_lse="2.11" in card, cublas_scales=card == "H100")
+    operators = Operators(
+        record, generator, rocm="MI300" in card, padded_lse="2.11" in card, cublas_scales=card == "H100"
+    )
     runtime = {
         "default_generators": (generator,),
         "current_device": lambda: -1,

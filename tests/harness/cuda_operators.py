@@ -314,6 +314,7 @@ class Operators:
         assert self.rocm or self.record.fp8[0] in (a.dtype, b.dtype), "two e5m2 matrices"
         assert bias is None or (bias.dtype == out_dtype and out_dtype in _HALVES), "no bias in fp32"
         (kind, a_scale), (other, b_scale) = _scale_kind(a, a_scale), _scale_kind(b.t(), b_scale.t())
+        kind = "row" if other == "row" and a_scale.shape == (len(a), 1) else kind  # One row has one scale.
         self.calls[f"fp8 {kind} by {other}"] += 1
         if kind in ("tensor", "row"):
             assert kind == other, "Invalid scaling configuration"

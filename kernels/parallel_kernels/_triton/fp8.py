@@ -1,6 +1,7 @@
 """The Triton kernels of `parallel_kernels.fp8`: at most one read for the maxima, and one for both layouts.
 
-Maxima are taken of the bits of magnitudes. As integers those keep their order, and a NaN is the largest.
+Maxima are taken of the bits of magnitudes. As integers those keep their order, and a NaN is the largest. A maximum
+is the same in any order, so atomics leave runs equal.
 """
 
 import torch
@@ -12,9 +13,8 @@ from parallel_kernels._triton.activations import _activate
 from parallel_kernels._triton.launch import Tiling, power_of_two, strided_rows, vector
 from parallel_kernels._triton.norms import _affine, _input
 from parallel_kernels._triton.tiles import locate, read, rows_of
-from parallel_kernels.fp8 import BLOCK, SLOTS, WIDEST_NORM, has_compact_scales, top_exponent, width_of
+from parallel_kernels.fp8 import BLOCK, WIDEST_NORM, has_compact_scales, top_exponent, width_of
 
-_SLOTS = tl.constexpr(SLOTS)
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -58,12 +58,6 @@ def _tiles(
     return first, second
 
 
-@triton.jit
-def _write_slots(MAXIMA: tl.tensor, largest: tl.tensor) -> None:
-    slot = tl.arange(0, _SLOTS)
-    tl.store(MAXIMA + slot, tl.max(largest), mask=slot % tl.num_programs(0) == tl.program_id(0))
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _cast_maxima(
     MAXIMA: tl.tensor,
@@ -93,7 +87,7 @@ def _cast_maxima(
             second_bits = _bits(_rounded(second, ROUNDED))
             second_largest = tl.maximum(second_largest, second_bits)
             bits = tl.maximum(bits, second_bits)
-        if SCALING == "row":  # A maximum is the same in any order, so atomics keep runs equal.
+        if SCALING == "row":
             tl.atomic_max(MAXIMA + row, tl.max(bits, 1)[:, None], mask=row < rows, sem="relaxed")
     if SCALING == "row":
         tl.atomic_max(MAXIMA + rows + col, tl.max(largest, 0)[None, :], mask=col < width, sem="relaxed")
@@ -101,7 +95,7 @@ def _cast_maxima(
             down = tl.max(second_largest, 0)[None, :]
             tl.atomic_max(MAXIMA + rows + width + col, down, mask=col < width, sem="relaxed")
     else:
-        _write_slots(MAXIMA, tl.maximum(largest, second_largest))
+        tl.atomic_max(MAXIMA, tl.max(tl.maximum(largest, second_largest)), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -153,7 +147,7 @@ def _norm_maxima(
     if SCALING == "row":
         tl.atomic_max(MAXIMA + rows + col, tl.max(largest, 0)[None, :], mask=col < width, sem="relaxed")
     elif SCALING == "tensor":
-        _write_slots(MAXIMA, largest)
+        tl.atomic_max(MAXIMA, tl.max(largest), sem="relaxed")
 
 
 @triton.jit
@@ -230,16 +224,20 @@ def _scaled_cast(
     if FUNCTION == "norm":
         if MEAN is not None:
             first -= _of_rows(MEAN, tile, rows, ROWS)
-        first = tl.where(inside, _affine(first * _of_rows(RSTD, tile, rows, ROWS), WEIGHT, BIAS, col, width), 0.0)
+        first = tl.where(
+            inside, _affine(first * _of_rows(RSTD, tile, rows, ROWS), WEIGHT, BIAS, col, width), 0.0
+        )
     first, second = _rounded(first, ROUNDED), _rounded(second, ROUNDED)
     PARTS: tl.constexpr = 1 if GRAD is None else 2
     for part in tl.static_range(PARTS):
-        if part == 1 and SCALING == "block":  # Registers can't hold two tiles so large. These loads hit the cache.
+        if (
+            part == 1 and SCALING == "block"
+        ):  # Registers can't hold two tiles so large. These loads hit the cache.
             _first, second = _tiles(X, x_stride, GRAD, grad_stride, row, col, inside, width, FUNCTION)
             second = _rounded(second, ROUNDED)
         x, at = first if part == 0 else second, col + part * width
         if SCALING == "tensor":
-            along = tl.max(tl.load(MAXIMA + tl.arange(0, _SLOTS)))
+            along = tl.load(MAXIMA)
             down = along
         elif SCALING == "row":
             along = _of_rows(MAXIMA, tile, rows, ROWS)
@@ -272,18 +270,18 @@ def _part_width(x: Tensor, function: str) -> int:
 
 
 def _looping_programs(tiling: Tiling) -> int:
-    return min(tiling.resident_groups(), SLOTS // tiling.col_tiles) * tiling.col_tiles
+    return tiling.resident_groups() * tiling.col_tiles
 
 
 def cast_maxima(
     maxima: Tensor, x: Tensor, rounded: torch.dtype, function: str, grad: Tensor | None, scaling: str
 ) -> None:
     width = _part_width(x, function)
-    cols = max(min(power_of_two(width), 256), power_of_two(-(-width // SLOTS)))
-    tiling = Tiling(x.device, x.shape[0], width, max(1, 4096 // cols), cols)
+    cols = min(power_of_two(width), 256)
+    tiling = Tiling(x.device, x.shape[0], width, 4096 // cols, cols)
     tiling.launch(
         _cast_maxima,
-        maxima.zero_() if scaling == "row" else maxima,
+        maxima.zero_(),
         *strided_rows(x),
         *strided_rows(grad),
         programs=_looping_programs(tiling),
@@ -311,7 +309,7 @@ def norm_maxima(
     tiling = Tiling.of_rows(x, max_cols=WIDEST_NORM, elements=4096)
     tiling.launch(
         _norm_maxima,
-        *(rstd, mean, summed, maxima.zero_() if maxima is not None and scaling == "row" else maxima),
+        *(rstd, mean, summed, None if maxima is None else maxima.zero_()),
         *(*strided_rows(x), *strided_rows(residual), vector(weight), vector(bias), eps),
         programs=_looping_programs(tiling),
         ROUNDED=_NAMES[rounded],

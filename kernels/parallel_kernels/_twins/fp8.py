@@ -66,7 +66,7 @@ def _write_layout(values: Tensor, scales: Tensor, x: Tensor, maxima: Tensor | No
     x = F.pad(x, (0, inner - x.shape[1], 0, outer - x.shape[0]))
     x = x[:, None] if maxima is not None else x.unflatten(1, (-1, BLOCK))
     if maxima is not None:
-        largest = maxima.amax().expand(1, 1) if scaling == "tensor" else maxima[:, None]
+        largest = maxima[:, None]
     elif scaling == "square":
         largest = _bits(x).unflatten(0, (-1, BLOCK)).amax((1, 3)).repeat_interleave(BLOCK, 0)
     else:
