@@ -15,8 +15,7 @@ from parallel_core.comm.pending import Pending
 from parallel_core.data_parallel.copies import Placement
 from parallel_core.data_parallel.markers import Marker
 from parallel_core.errors import ConfigError, InputError
-
-_ALIGNMENT = 16  # Elements. GPU matmuls and fused optimizers leave their fast paths on unaligned addresses.
+from parallel_kernels.optimizers import ALIGNMENT  # GPU matmuls leave their fast paths without it, too.
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -46,16 +45,16 @@ class Bucket:
         rooms, size = [], 0
         for each in placements:
             rooms.append(range(size, size + each.extent))
-            size = _round_up(rooms[-1].stop, _ALIGNMENT)
-        length = _round_up(size, _ALIGNMENT * self.group.size) // self.group.size
+            size = _round_up(rooms[-1].stop, ALIGNMENT)
+        length = _round_up(size, ALIGNMENT * self.group.size) // self.group.size
         self.values = torch.zeros(length * self.group.size, dtype=like.dtype, device=like.device)
         self.grads = torch.zeros_like(self.values, dtype=_wide(like.dtype))
         self.share = range(self.group.rank * length, (self.group.rank + 1) * length)
         self.owned = self.share if sharded else range(len(self.values))
-        self._owned_values = self.values[self.owned.start : self.owned.stop]
+        self.owned_values = self.values[self.owned.start : self.owned.stop]
         self.owned_grads = self.grads[self.owned.start : self.owned.stop]
-        self.masters = self._owned_values.to(self.grads.dtype)
-        self.has_masters = self.masters is not self._owned_values
+        self.masters = self.owned_values.to(self.grads.dtype)
+        self.has_masters = self.masters is not self.owned_values
         self.views = [BucketView(each, self, room) for each, room in zip(placements, rooms, strict=True)]
         self.late = any(view.partial_boxes or view.placement.tied for view in self.views)
         self.reduction: Pending[Tensor] | None = None
@@ -79,13 +78,13 @@ class Bucket:
     def refresh_masters(self) -> None:
         """Adopt weights that were changed from outside. Values are compared, as `.data` leaves no other trace."""
         if self.has_masters:
-            unchanged = self.masters.to(self.values.dtype) == self._owned_values
-            torch.where(unchanged, self.masters, self._owned_values, out=self.masters)
+            unchanged = self.masters.to(self.values.dtype) == self.owned_values
+            torch.where(unchanged, self.masters, self.owned_values, out=self.masters)
 
     def start_gather(self) -> None:
         """Send the stepped weights to the other ranks."""
         if self.sharded and self.group.size > 1:
-            self.gather = all_gather(self._owned_values, self.group, out=self.values)
+            self.gather = all_gather(self.owned_values, self.group, out=self.values)
 
 
 def make_buckets(placements: Sequence[Placement], *, limit: int, sharded: bool) -> list[Bucket]:
@@ -116,6 +115,7 @@ class BucketView:
     is a marker that reads as NaN and can be zeroed as a whole, but not edited.
 
     Attributes:
+        room: Its elements in the bucket, with the padding around them, which is zeros that nothing writes to.
         span: The elements of the flattened parameter that this rank steps.
         shard: What the inner optimizer steps: their master weights, with any padding around them.
         partial_boxes: The boxes whose sum over tp waits for the step.
@@ -126,6 +126,7 @@ class BucketView:
     def __init__(self, placement: Placement, bucket: Bucket, room: range) -> None:
         self.placement, self.bucket = placement, bucket
         self.name, self.parameter = placement.held.name, placement.held.tensor
+        self.room = range(room.start, _round_up(room.stop, ALIGNMENT))
         self.start = start = room.start + placement.lead
         shape, stop = self.parameter.shape, start + self.parameter.numel()
         self.values, self.grad = (flat[start:stop].view(shape) for flat in (bucket.values, bucket.grads))

@@ -65,9 +65,9 @@ def _sum_of_squares(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
     return torch.stack([square.double() for square in squares]).sum()
 
 
-def clip_factor(norm: Tensor | float, max_norm: float) -> Tensor | float:
-    """What `torch.nn.utils.clip_grad_norm_` multiplies by, if it is below 1."""
-    return max_norm / (norm + 1e-6)
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    """What `torch.nn.utils.clip_grad_norm_` multiplies by."""
+    return (max_norm / (norm + 1e-6)).clamp(max=1)
 
 
 class CountedShare:
@@ -164,5 +164,5 @@ def clip_grad_norm_(module: nn.Module, max_norm: float, *, mesh: Mesh | None) ->
     norm = grad_norm(module, mesh=mesh)
     grads = [local_part(parameter.grad) for parameter in module.parameters() if parameter.grad is not None]
     if grads and max_norm < math.inf:
-        _torch.foreach_mul_(grads, torch.as_tensor(clip_factor(norm, max_norm)).clamp(max=1))
+        _torch.foreach_mul_(grads, clip_factor(norm, max_norm))
     return norm

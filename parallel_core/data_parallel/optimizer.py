@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._autograd.grad_owners import owner_of
-from parallel_core._devices import HOST
 from parallel_core._weights.optimizer_state import ParameterState
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together, gather_values
-from parallel_core.data_parallel import validation
+from parallel_core.data_parallel import capture, validation
 from parallel_core.data_parallel.buckets import Bucket, BucketView, make_buckets, reattach
 from parallel_core.data_parallel.copies import LayoutSurvey
 from parallel_core.data_parallel.norms import CountedShare, clip_factor, mesh_or_single, norm_of_shares
+from parallel_core.data_parallel.outcomes import StepOutcomes
 from parallel_core.data_parallel.param_gather import (
     wait_before_compiled_modules,
     wait_on_first_use,
@@ -47,7 +47,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     Args:
         model: Any module or pipeline, already cast and on its device.
-        optimizer_class: An element-wise torch optimizer, such as `torch.optim.AdamW`.
+        optimizer_class: An element-wise torch optimizer. `torch.optim.AdamW`, `Adam` and `SGD` are stepped in one
+            pass over the memory, with no wait for the device.
         mesh: The model's layout, or `None` for one process.
         param_groups: Parameters or groups of them, as a torch optimizer takes. By default, all of the model's.
         max_grad_norm: Clip the global gradient norm to this.
@@ -57,12 +58,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         overlap_gather: Return from `step` with the parameters still in flight. Each is waited for when it is
             first used.
         bucket_bytes: How many bytes of gradients close a bucket.
-        **options: For `optimizer_class`, such as `lr` and `fused`.
-
-    Attributes:
-        grad_norm: The last step's global norm, unscaled and before clipping. `None` before the first.
-        max_grad_norm: As given. It may be changed between steps.
-        step_skipped: Whether the last step was skipped, on all ranks, because that norm was not finite.
+        **options: For `optimizer_class`, such as `lr`.
     """
 
     def __init__(
@@ -81,14 +77,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
     ) -> None:
         self._mesh = mesh = mesh_or_single(mesh, model)
         require_positive(bucket_bytes=bucket_bytes)
-        validation.check_options(max_grad_norm, shard_state=shard_state, overlap_gather=overlap_gather)
+        self._captured = False
+        self.max_grad_norm = max_grad_norm
+        validation.check_options(shard_state=shard_state, overlap_gather=overlap_gather)
         if loss_scale is None:
             half = any(parameter.dtype == torch.float16 for parameter in model.parameters())
             loss_scale = DynamicLossScale() if any(gather_values(half, mesh.pp)) else 1.0
         self._scaler = LossScaler(loss_scale)
-        self.max_grad_norm, self._overlap_gather = max_grad_norm, overlap_gather
-        self.grad_norm: float | None = None
-        self.step_skipped = False
+        self._outcomes = StepOutcomes(self._scaler, mesh.device)
+        self._overlap_gather = overlap_gather
 
         survey = LayoutSurvey(model, mesh)
         with fail_together(mesh.world):
@@ -104,7 +101,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             validation.check_experts(model, placements, mesh)
             validation.check_optimizer(optimizer_class, placements, shard_state=shard_state)
             buckets = make_buckets(placements, limit=bucket_bytes, sharded=shard_state)
-            make = partial(make_update, optimizer_class, options)
+            make = partial(make_update, optimizer_class, options, buckets)
             self._sharded = ShardedState(make, self.param_groups, buckets)
             validation.check_update(self._sharded.update, placements, shard_state=shard_state)
         survey.compare_data_ranks(trained)
@@ -134,8 +131,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._close.atexit = False
         for view in self._reducer.views:
             view.close_optimizer = self._close
-        for bucket in buckets:
-            bucket.refresh_masters()
+        self._refresh_masters()
 
     @property
     def optimizer_class(self) -> type[torch.optim.Optimizer]:
@@ -148,8 +144,35 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return self._scaler.scale
 
     @property
+    def max_grad_norm(self) -> float | None:
+        """As given. It may be changed between steps."""
+        return self._max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        if value is not None:
+            validation.require_max_norm("max_grad_norm", value)
+        if self._captured and value != self._max_grad_norm:
+            raise capture.refuse_change("max_grad_norm")
+        self._max_grad_norm: float | None = value
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's global norm, unscaled and before clipping; `None` before the first.
+
+        Reading it waits for the device, as reading `step_skipped` and `skipped_steps` does.
+        """
+        return self._outcomes.norm()
+
+    @property
+    def step_skipped(self) -> bool:
+        """Whether the last step was skipped, on all ranks, because that norm was not finite."""
+        return not math.isfinite(self._outcomes.norm() or 0)
+
+    @property
     def skipped_steps(self) -> int:
         """How many steps have been skipped so far."""
+        self._outcomes.settle()
         return self._scaler.skipped_steps
 
     def last_backward(self) -> AbstractContextManager[None]:
@@ -168,31 +191,55 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         self._adopt_outside_changes()
         validation.check_frozen(self._frozen)
+        if capturing := capture.capturing():
+            self._check_capture()
         self._reducer.complete()
-        # The step's one wait for the device.
-        self.grad_norm = norm_of_shares(self._counted, self._mesh).item() / self.loss_scale
-        self.step_skipped = not math.isfinite(self.grad_norm)
-        self._update(min(1.0, float(clip_factor(self.grad_norm, self.max_grad_norm or math.inf))))
+        norm = norm_of_shares(self._counted, self._mesh) / self.loss_scale
+        skip = ~norm.isfinite()
+        self._outcomes.record(norm, skip)
+        # The host needs the next dynamic scale before the next backward. With a constant one, only the device knows.
+        overflowed = self._scaler.dynamic and not math.isfinite(norm.item())
+        if not overflowed:
+            self._update(clip_factor(norm, self.max_grad_norm or math.inf) / self.loss_scale, skip)
         self._reducer.clear()
-        for bucket in self._buckets:
-            (wait_on_first_use if self._overlap_gather else wait_param_gather)(bucket)
-        self._scaler.update(finite=not self.step_skipped)
+        for bucket in self._buckets:  # A graph can't end with work in flight.
+            (wait_on_first_use if self._overlap_gather and not capturing else wait_param_gather)(bucket)
+        if capturing:
+            self._captured = True
+            self.param_groups[:] = [capture.CapturedGroup(group, self.defaults) for group in self.param_groups]
+        elif self._scaler.dynamic:
+            self._scaler.skipped() if overflowed else self._scaler.stepped()
+        else:
+            self._outcomes.poll()
         return loss
 
-    def _update(self, clip: float) -> None:
+    def _update(self, grad_scale: Tensor, skip: Tensor) -> None:
         """Run the update rule on this rank's shards, and start to gather the new weights."""
+        if not self._sharded.fused:
+            self._refresh_masters()
         used = [view.parameter for view in self._reducer.views if view.used]
-        self._sharded.update.step(
-            [self._sharded.shards[parameter] for parameter in used],
-            grad_scale=torch.tensor(clip / self.loss_scale, dtype=torch.float64, device=HOST),
-            skip=torch.tensor(self.step_skipped, device=HOST),
-        )
+        shards = [self._sharded.shards[parameter] for parameter in used]
+        self._sharded.update.step(shards, grad_scale=grad_scale, skip=skip)
         self._sharded.write_to(self)
-        if not self.step_skipped:
-            # The parameters change through the buckets, which autograd and caches of weights would not notice.
-            torch.autograd.graph.increment_version(used)
-            for bucket in self._buckets:
-                bucket.start_gather()
+        # The parameters change through the buckets, which autograd and caches of weights would not notice.
+        torch.autograd.graph.increment_version(used)
+        for bucket in self._buckets:
+            bucket.start_gather()
+
+    def _check_capture(self) -> None:
+        if self._scaler.dynamic:
+            raise ConfigError(
+                "A dynamic loss scale is read and changed on the host, so a CUDA graph can't capture the step. "
+                "Train in bf16, or pass a constant loss_scale."
+            )
+        if self._buckets and not self._sharded.fused:
+            raise ConfigError(
+                f"With these options, {self.optimizer_class.__name__} waits for the device to learn whether to "
+                "skip, so a CUDA graph can't capture the step. Use torch's AdamW, Adam or SGD, with no amsgrad "
+                "or dampening, or call step() outside the graph."
+            )
+        for bucket in self._buckets[:1]:
+            capture.check_settings(self.param_groups, bucket.values.device)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients, also those that `last_backward` has begun to reduce."""
@@ -226,11 +273,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, for the same rank of the same layout. `dist_checkpointing` saves for any layout."""
         self._adopt_outside_changes(saving=True)
+        self._refresh_masters()
         return {**self._sharded.state_dict(), "extra": self._extra_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what `state_dict` gave on this rank. The model's weights are loaded separately."""
-        self._adopt_outside_changes()
+        self._before_loading()
         self._sharded.load_state_dict(state_dict)
         self._load_extra_state(state_dict["extra"])
         self._sharded.write_to(self)
@@ -238,22 +286,25 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _parameter_states(self) -> dict[Tensor, ParameterState]:
         """For checkpoints: views of this rank's share of each parameter's state."""
         self._adopt_outside_changes(saving=True)
+        self._refresh_masters()
         return {
             parameter: self._sharded.parameter_state(view) for parameter, view in self._sharded.views.items()
         }
 
     def _allocate_state(self, parameters: Iterable[Tensor]) -> None:
         """For checkpoints: forget all moments, and make room for those of `parameters`."""
-        self._adopt_outside_changes()
+        self._before_loading()
         self._sharded.allocate(parameters)
         self._sharded.write_to(self)
 
     def _extra_state(self) -> dict[str, Any]:
         """For checkpoints: the loss scale and its counts."""
+        self._outcomes.settle()
         return self._scaler.state()
 
     def _load_extra_state(self, state: Mapping[str, Any]) -> None:
         """For checkpoints: restore what `_extra_state` gave."""
+        self._outcomes.settle()
         self._scaler.load(state)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -268,16 +319,24 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
 
     def _adopt_outside_changes(self, *, saving: bool = False) -> None:
-        """Take in whatever the caller has done to the weights, `param_groups` and `state`."""
+        """Take in whatever the caller has assigned to the parameters' `.data`, `param_groups` and `state`."""
         self._require_open()
         self.synchronize()
         displaced = [view for view in self._reducer.views if view.is_displaced()]
         # EMA code may assign averaged weights to `.data` just for a save. Adopting them would lose the real ones.
         if not saving:
             reattach(displaced)
+        self._sharded.read_from(self)
+
+    def _refresh_masters(self) -> None:
         for bucket in self._buckets:
             bucket.refresh_masters()
-        self._sharded.read_from(self)
+
+    def _before_loading(self) -> None:
+        if self._captured:
+            raise capture.refuse_change("state")
+        self._adopt_outside_changes()
+        self._refresh_masters()
 
 
 def _hand_back(reducer: Reducer) -> None:

@@ -54,21 +54,25 @@ class LossScaler:
         self.scale = float(setting.initial if isinstance(setting, DynamicLossScale) else setting)
         self.skipped_steps = self._good_steps = self._overflows = 0
 
-    def update(self, *, finite: bool) -> None:
+    @property
+    def dynamic(self) -> bool:
+        return self._rule is not None
+
+    def stepped(self) -> None:
+        self._good_steps += 1
+        if self._rule and self._good_steps >= self._rule.growth_interval:
+            self.scale, self._good_steps, self._overflows = min(2 * self.scale, _LARGEST), 0, 0
+
+    def skipped(self, steps: int = 1) -> None:
         rule = self._rule
-        if finite:
-            self._good_steps += 1
-            if rule and self._good_steps >= rule.growth_interval:
-                self.scale, self._good_steps, self._overflows = min(2 * self.scale, _LARGEST), 0, 0
-            return
-        self.skipped_steps += 1
-        self._good_steps, self._overflows = 0, self._overflows + 1
+        self.skipped_steps += steps
+        self._good_steps, self._overflows = 0, self._overflows + steps
         if rule is None or self.scale <= rule.minimum:
             warnings.warn(
-                f"The gradients hold an infinity or a NaN, so the step was skipped, and the loss scale "
+                f"The gradients held an infinity or a NaN, so the step was skipped, and the loss scale "
                 f"({self.scale:g}) can't be lowered. Check the loss and the learning rate.",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=4 if rule else 6,  # The caller of `step`, past torch's wrapper.
             )
         elif self._overflows >= rule.hysteresis:
             self.scale = max(self.scale / 2, rule.minimum)

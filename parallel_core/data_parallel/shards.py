@@ -11,6 +11,7 @@ from torch import Tensor
 
 from parallel_core._weights.optimizer_state import ParameterState
 from parallel_core.data_parallel.buckets import Bucket, BucketView
+from parallel_core.data_parallel.fused_update import FusedUpdate, has_fused_update
 from parallel_core.data_parallel.torch_update import TorchUpdate
 from parallel_core.data_parallel.update import Groups, Shard, Update, settings_of
 from parallel_core.errors import CheckpointError
@@ -45,10 +46,13 @@ class _Scalars(MutableMapping[str, Any]):
         return len(self._state) - len(self._moments)
 
 
-def make_update(optimizer_class: Any, options: dict[str, Any], groups: Groups) -> Update:
+def make_update(optimizer_class: Any, options: dict[str, Any], buckets: list[Bucket], groups: Groups) -> Update:
     if hasattr(optimizer_class, "whole_matrices"):
         return optimizer_class(groups, **options)
-    return TorchUpdate(partial(optimizer_class, **options), groups)
+    make = partial(optimizer_class, **options)
+    if has_fused_update(optimizer_class, buckets):
+        return FusedUpdate(make, groups, buckets)
+    return TorchUpdate(make, groups)
 
 
 def _shard(view: BucketView) -> Shard:
@@ -71,6 +75,11 @@ class ShardedState:
     @property
     def inner(self) -> torch.optim.Optimizer:
         return self.update.optimizer
+
+    @property
+    def fused(self) -> bool:
+        """Whether the next step is one pass that adopts edited weights by itself, and waits for nothing."""
+        return isinstance(self.update, FusedUpdate) and self.update.serves()
 
     def read_from(self, outer: torch.optim.Optimizer) -> None:
         """Take in what the caller changed, such as a learning rate, or a state that was deleted to reset it."""
@@ -128,6 +137,8 @@ class ShardedState:
                 "state_dict() holds one rank's share. To change the layout, use dist_checkpointing."
             )
         self.inner.load_state_dict({"state": state["state"], "param_groups": state["param_groups"]})
+        if isinstance(self.update, FusedUpdate):
+            self.update.adopt_state()
         for view in self.views.values():
             if view.bucket.has_masters:
                 view.shard.copy_(state["masters"][view.name])

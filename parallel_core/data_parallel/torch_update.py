@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 
 from parallel_core import _torch
-from parallel_core._devices import host_list
 from parallel_core.data_parallel.update import Groups, Shard, settings_of
 
 Make = Callable[[Groups], torch.optim.Optimizer]
@@ -47,9 +47,10 @@ class TorchUpdate:
             shard.master.copy_(master)
 
     def step(self, shards: Sequence[Shard], *, grad_scale: Tensor, skip: Tensor) -> None:
-        if host_list(skip):
+        factor = grad_scale.masked_fill(skip, math.nan).item()  # One wait for the device answers both.
+        if math.isnan(factor):
             return
-        if shards and (factor := host_list(grad_scale)) != 1:
+        if shards and factor != 1:
             _torch.foreach_mul_([shard.grad for shard in shards], factor)
         self._step(shards)
         for dtype in (torch.bfloat16, torch.float16):

@@ -19,9 +19,7 @@ from parallel_core.errors import ConfigError, LayoutError
 _UNSUPPORTED = {"LBFGS": "runs a line search of its own", "SparseAdam": "needs sparse gradients"}
 
 
-def check_options(max_grad_norm: float | None, *, shard_state: bool, overlap_gather: bool) -> None:
-    if max_grad_norm is not None:
-        require_max_norm("max_grad_norm", max_grad_norm)
+def check_options(*, shard_state: bool, overlap_gather: bool) -> None:
     if overlap_gather and not shard_state:
         raise ConfigError("With shard_state=False there is no gather to overlap. Leave overlap_gather out.")
 

@@ -27,6 +27,7 @@ import parallel_kernels._triton.drop
 import parallel_kernels._triton.fp8
 import parallel_kernels._triton.losses
 import parallel_kernels._triton.norms
+import parallel_kernels._triton.optimizers
 import parallel_kernels._triton.permutation
 import parallel_kernels._triton.probe
 import parallel_kernels._triton.rotary  # noqa: F401
