@@ -151,10 +151,14 @@ class LayoutSurvey:
                     mine[key].copy_(values)
 
 
+def data_group_of(held: ShardedTensorInfo, mesh: Mesh) -> Group:
+    return mesh.expert_dp if held.declared.expert else mesh.dp_cp
+
+
 def _place(held: ShardedTensorInfo, mesh: Mesh) -> Placement:
     record = held.declared
     axes = (mesh.ep, mesh.expert_tp, mesh.pp) if record.expert else (mesh.tp, mesh.pp)
-    data_group = mesh.expert_dp if record.expert else mesh.dp_cp
+    data_group = data_group_of(held, mesh)
     allowed = set(mesh.world.ranks) - set(data_group.ranks[: data_group.rank])
     allowed -= set(data_group.ranks[data_group.rank + 1 :])
     for group in record.split_over:

@@ -114,7 +114,9 @@ class FusedUpdate(TorchUpdate):
             bucket = flat.bucket
             weights = bucket.owned_values if bucket.has_masters else None
             state = (bucket.masters, weights, *map(flat.moments.get, names))
-            kernels.step_in_place(kernel, state, bucket.owned_grads, tables[bucket.grads.dtype], flat.segments)
+            kernels.step_in_place(
+                kernel, state, bucket.owned_grads, tables[bucket.grads.dtype], flat.segments
+            )
         return None
 
     def _bind(self, rows: Sequence[int]) -> None:
@@ -125,7 +127,7 @@ class FusedUpdate(TorchUpdate):
             for name in ("step", *_ADAM_MOMENTS) if self._adam else _SGD_MOMENTS if group["momentum"] else ():
                 state = self.optimizer.state[self._rows[row][1].shard]
                 value, (bound, address) = state.get(name), self._bound.get((row, name), (None, 0))
-                if value is None or value is not bound or value.data_ptr() != address:
+                if bound is None or value is not bound or bound.data_ptr() != address:
                     _require_warm()
                     # State may have been moved from one parameter to another, whose own is yet to be read.
                     strays.append((row, state, name, value.clone() if self._holds(value) else value))
@@ -137,7 +139,9 @@ class FusedUpdate(TorchUpdate):
 
     def _holds(self, value: object) -> bool:
         flats = (self._steps, *(moment for flat in self._flats for moment in flat.moments.values()))
-        return isinstance(value, Tensor) and any(value.untyped_storage() is x.untyped_storage() for x in flats)
+        return isinstance(value, Tensor) and any(
+            value.untyped_storage() is x.untyped_storage() for x in flats
+        )
 
     def _mask(self, rows: Sequence[int]) -> Tensor:
         chosen = set(rows)

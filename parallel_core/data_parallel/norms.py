@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,13 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.dtensors import holders, is_dtensor, is_first_replica, local_part, narrow
+from parallel_core._weights.logical import ShardedTensorInfo
+from parallel_core._weights.sharding import Box
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.mesh import Mesh, check_mesh
-from parallel_core.comm.values import fail_together
 from parallel_core.data_parallel.buckets import Bucket
-from parallel_core.data_parallel.copies import LayoutSurvey, Placement, flat_offset
+from parallel_core.data_parallel.copies import data_group_of, flat_offset
+from parallel_core.data_parallel.counted import map_counted
 from parallel_core.data_parallel.validation import require_max_norm
 from parallel_core.errors import ConfigError, LayoutError
 from parallel_kernels.hardware import capabilities
@@ -51,17 +54,23 @@ def _by_dot(piece: Tensor) -> bool:
     return not (capabilities(piece.device).gpu or piece.is_meta)
 
 
+def _alike(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """A foreach operator makes a launch for each tensor unless all are dense, and of one type and device."""
+    lists: dict[object, list[Tensor]] = {}
+    for x in tensors:
+        lists.setdefault((x.dtype, x.device, not x.is_sparse and x.is_contiguous()), []).append(x)
+    return list(lists.values())
+
+
 def _sum_of_squares(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
     squares = [torch.zeros((), device=device)]
     for piece in pieces:
         if _by_dot(piece):
             flat = piece.reshape(-1).to(torch.promote_types(piece.dtype, torch.float32))
             squares += [torch.dot(part, part).to(device) for part in flat.split(_DOT_LENGTH)]
-    for wide in (True, False):
-        some = [p for p in pieces if not _by_dot(p) and (p.dtype == torch.float64) == wide]
-        if some:
-            norms = _torch.foreach_norm(some, 2, dtype=torch.float64 if wide else torch.float32)
-            squares.append(torch.stack(norms).double().square().sum())
+    for some in _alike(piece for piece in pieces if not _by_dot(piece)):
+        norms = _torch.foreach_norm(some, 2, dtype=torch.promote_types(some[0].dtype, torch.float32))
+        squares.append(torch.stack(norms).double().square().sum())
     return torch.stack([square.double() for square in squares]).sum()
 
 
@@ -113,24 +122,24 @@ def norm_of_shares(shares: Sequence[CountedShare], mesh: Mesh) -> Tensor:
     return global_norm(pieces, mesh, copies=[copy for share in shares for copy in share.copies])
 
 
-def _counted_grads(each: Placement) -> list[Tensor]:
-    held, tensor = each.held, each.held.tensor
+def _counted_grads(mesh: Mesh, held: ShardedTensorInfo, counted: list[Box]) -> list[Tensor]:
+    tensor, data_group = held.tensor, data_group_of(held, mesh)
     if owner_of(tensor) is not None:
         raise ConfigError(
             f"A DistributedOptimizer keeps the gradient of {held.name}. Give it max_grad_norm=, and read its "
             "grad_norm after step()."
         )
-    first = each.data_group.rank == 0
+    first = data_group.rank == 0
     if is_dtensor(tensor):
-        if holders(tensor) != list(each.data_group.ranks):
+        if holders(tensor) != list(data_group.ranks):
             raise LayoutError(
                 f"{held.name} is a DTensor over ranks {holders(tensor)}, but the mesh's data ranks are "
-                f"{list(each.data_group.ranks)}. Call fully_shard on those ranks."
+                f"{list(data_group.ranks)}. Call fully_shard on those ranks."
             )
         first = is_first_replica(tensor)
     if tensor.grad is None or not first:
         return []
-    record = narrow(held.name, tensor, replace(held.declared, boxes=tuple(each.counted)))
+    record = narrow(held.name, tensor, replace(held.declared, boxes=tuple(counted)))
     return [box.view(local_part(tensor.grad).to_dense()) for box in record.boxes if all(box.size)]
 
 
@@ -148,10 +157,8 @@ def grad_norm(module: nn.Module, *, mesh: Mesh | None) -> Tensor:
         A float64 scalar, the same on every rank.
     """
     mesh = mesh_or_single(mesh, module)
-    placements = LayoutSurvey(module, mesh).placements
-    with fail_together(mesh.world):
-        pieces = [piece for each in placements for piece in _counted_grads(each)]
-    return global_norm(pieces, mesh)
+    grads = map_counted(module, mesh, partial(_counted_grads, mesh))
+    return global_norm([piece for pieces in grads for piece in pieces], mesh)
 
 
 def clip_grad_norm_(module: nn.Module, max_norm: float, *, mesh: Mesh | None) -> Tensor:
@@ -163,6 +170,8 @@ def clip_grad_norm_(module: nn.Module, max_norm: float, *, mesh: Mesh | None) ->
     require_max_norm("max_norm", max_norm)
     norm = grad_norm(module, mesh=mesh)
     grads = [local_part(parameter.grad) for parameter in module.parameters() if parameter.grad is not None]
-    if grads and max_norm < math.inf:
-        _torch.foreach_mul_(grads, clip_factor(norm, max_norm))
+    if max_norm < math.inf:
+        factor = clip_factor(norm, max_norm)
+        for some in _alike(grads):  # The factor must be of their type too.
+            _torch.foreach_mul_(some, factor.to(some[0].device, some[0].dtype))
     return norm

@@ -206,7 +206,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             (wait_on_first_use if self._overlap_gather and not capturing else wait_param_gather)(bucket)
         if capturing:
             self._captured = True
-            self.param_groups[:] = [capture.CapturedGroup(group, self.defaults) for group in self.param_groups]
+            self.param_groups[:] = [
+                capture.CapturedGroup(group, self.defaults) for group in self.param_groups
+            ]
         elif self._scaler.dynamic:
             self._scaler.skipped() if overflowed else self._scaler.stepped()
         else:

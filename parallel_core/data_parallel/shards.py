@@ -46,7 +46,9 @@ class _Scalars(MutableMapping[str, Any]):
         return len(self._state) - len(self._moments)
 
 
-def make_update(optimizer_class: Any, options: dict[str, Any], buckets: list[Bucket], groups: Groups) -> Update:
+def make_update(
+    optimizer_class: Any, options: dict[str, Any], buckets: list[Bucket], groups: Groups
+) -> Update:
     if hasattr(optimizer_class, "whole_matrices"):
         return optimizer_class(groups, **options)
     make = partial(optimizer_class, **options)

@@ -15,7 +15,6 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from parallel_core import _devices as devices
@@ -25,6 +24,7 @@ from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.manifest import ShardFile
 from parallel_core.dist_checkpointing.progress import Report
 from parallel_core.dist_checkpointing.saving import SaveJob, prepare_save
+from parallel_core.dist_checkpointing.staging import StagingMemory
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_kernels.hardware import capabilities
 
@@ -48,7 +48,7 @@ class AsyncSaver:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise ConfigError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
         self._world, self._timeout = check_mesh(mesh).world, timeout
-        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._memory = StagingMemory(0, pinned=False)
         self._running: _BackgroundSave | None = None
 
     def save(
@@ -93,14 +93,14 @@ class AsyncSaver:
     def _stage(self, pieces: dict[str, Tensor]) -> dict[str, Tensor]:
         sizes = [piece.nbytes + -piece.nbytes % _ALIGNMENT for piece in pieces.values()]
         gpus = {piece.device for piece in pieces.values() if capabilities(piece.device).gpu}
-        if sum(sizes) > len(self._memory):
-            self._memory = self._memory.new_empty(0)  # Free the old memory first.
+        if sum(sizes) > len(self._memory.bytes):
+            self._memory = StagingMemory(0, pinned=False)  # Free the old memory first.
             # Plain values change in length, and some slack keeps that from costing a new allocation.
             size = sum(sizes) + (1 << 16)
-            self._memory = devices.host_bytes(size, pinned=bool(gpus))
+            self._memory = StagingMemory(size, pinned=bool(gpus))
         staged, offset = {}, 0
         for (key, piece), size in zip(pieces.items(), sizes, strict=True):
-            place = self._memory[offset : offset + piece.nbytes].view(piece.dtype).view(piece.shape)
+            place = self._memory.bytes[offset : offset + piece.nbytes].view(piece.dtype).view(piece.shape)
             staged[key] = place.copy_(piece, non_blocking=True)
             offset += size
         for gpu in gpus:

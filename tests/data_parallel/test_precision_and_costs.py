@@ -142,7 +142,7 @@ def test_bf16_adam_holds_6_plus_12_over_dp_bytes_a_parameter(make_mesh):
 
 @pytest.mark.world(2, 3)
 @pytest.mark.parametrize("microbatches", [1, 4])
-def test_a_step_sends_each_gradient_and_parameter_once_with_one_host_sync(make_mesh, microbatches):
+def test_a_step_sends_each_gradient_and_parameter_once_with_no_host_sync(make_mesh, microbatches):
     mesh, model = make_mesh(), blocks(torch.bfloat16)
     optimizer = DistributedOptimizer(
         model, AdamW, mesh=mesh, max_grad_norm=1.0, bucket_bytes=40_000, fused=True
@@ -162,7 +162,7 @@ def test_a_step_sends_each_gradient_and_parameter_once_with_one_host_sync(make_m
     assert trace.count("reduce_scatter") == trace.count("all_gather") > started[0]
     once = sum(p.numel() for p in model.parameters()) * (4 + 2) * (mesh.dp.size - 1) / mesh.dp.size
     assert once <= trace.bytes_sent() <= 1.01 * once
-    assert len(syncs) == 1
+    assert not syncs
 
 
 @pytest.mark.world(2)

@@ -274,14 +274,12 @@ def test_a_step_on_the_loaders_batch_makes_no_blocking_copy_and_no_read(corpus):
 @pytest.mark.world(2)
 @pytest.mark.parametrize("sizes", [{}, {"tp": 2}, {"pp": 2}], ids=["dp", "tp", "pp"])
 @pytest.mark.parametrize("config", [GPT, replace(LLAMA, qk_norm=True)], ids=["gpt", "qwen"])
-def test_a_training_step_has_no_host_sync_but_the_read_of_the_gradient_norm(make_mesh, corpus, sizes, config):
+def test_a_training_step_has_no_host_sync(make_mesh, corpus, sizes, config):
     mesh = make_mesh(**sizes)
 
     def syncs_of(dtype, place):
         pipeline = models.build(replace(config, vocab_size=ORDINARY + 9), mesh=mesh, dtype=dtype).pipeline()
-        optimizer = DistributedOptimizer(
-            pipeline, torch.optim.AdamW, mesh=mesh, max_grad_norm=1.0, fused=True
-        )
+        optimizer = DistributedOptimizer(pipeline, torch.optim.AdamW, mesh=mesh, max_grad_norm=1.0)
         loader = data.Loader(data.CausalLM(corpus, length=32), group=mesh.dp, batch_size=4, steps=2)
         batches = iter(loader)
         for _ in range(2):  # The first step also compares and copies what later ones take for granted.
@@ -297,10 +295,10 @@ def test_a_training_step_has_no_host_sync_but_the_read_of_the_gradient_norm(make
         assert optimizer.state
         return syncs
 
-    assert syncs_of(torch.bfloat16, torch.as_tensor) == ["_local_scalar_dense"]
-    assert syncs_of(torch.bfloat16, on_device) == ["_local_scalar_dense"]
+    assert syncs_of(torch.bfloat16, torch.as_tensor) == []
+    assert syncs_of(torch.bfloat16, on_device) == []
     # In fp32 each document is a call, so the lengths are read. That is free only while they are on the host.
-    assert syncs_of(torch.float32, torch.as_tensor) == ["_local_scalar_dense"]
+    assert syncs_of(torch.float32, torch.as_tensor) == []
     assert "tolist" in syncs_of(torch.float32, on_device)
 
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import parallel_kernels as kernels
+from parallel_kernels import optimizers
 from parallel_kernels.hardware import assume
 from tests.harness.cards import record_of
 from tests.kernels.cases import CASES, as_tuple
@@ -124,3 +125,21 @@ def test_rare_options_and_widths_compile(width):
     """Triton turns an argument of 1 into a constant, which the interpreter does not."""
     case = CASES[0]._replace(shapes=lambda rows, width: [(rows, width)], kernel=_rare_options)
     assert len(compile_launches(case, "sm_90", width, torch.float16)) == 12
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_optimizers_pass_compiles_with_wide_loads_and_stores(target, tmp_path):
+    flat, segments = torch.empty(4096, device="meta"), optimizers.Segments.of([range(4096)], 0, "meta")
+    states = [(optimizers.adam_step, flat.bfloat16(), flat, flat), (optimizers.sgd_step, flat.half(), flat)]
+    if target == "sm_90":
+        states += [(optimizers.adam_step, None, flat, flat), (optimizers.sgd_step, None, None)]
+    with compiling(target) as compiled:
+        for kernel, *state in states:
+            optimizers.step_in_place(kernel, (flat, *state), flat, flat, segments)
+    assert len(compiled) == len(states)
+    for kernel in compiled if target == "sm_90" else ():
+        ptx = kernel.asm["ptx"]
+        assert (spilled_bytes(kernel, tmp_path), kernel.metadata.shared) == (0, 0)
+        assert set(re.findall(r"st\.global\.(\S+)", ptx)) <= {"v4.b32", "v2.b32"}
+        # The only narrow loads are of the coefficients, and of the table's 64-bit entries.
+        assert len(re.findall(r"ld\.global\.b(?:16|32)", ptx)) <= 10

@@ -24,6 +24,8 @@ def _find_tile(
         high = tl.where(before, high, middle)
     SEGMENT = TABLE + 4 * low
     at = tl.load(SEGMENT + 1) * ALIGNMENT + (tile - tl.load(SEGMENT)) * TILE + tl.arange(0, TILE)
+    # Left to itself, a thread takes 8 weights in a row but 4 masters, and trades them through shared memory.
+    at = tl.max_contiguous(at, 4)
     return at, at < tl.load(SEGMENT + 2) * ALIGNMENT, tl.load(SEGMENT + 3)
 
 
