@@ -14,6 +14,7 @@ from torch import Tensor
 
 import parallel_kernels as kernels
 from parallel_core import tensor_parallel as tp
+from parallel_kernels import optimizers
 
 Function = Callable[..., Any]
 _EPS, _DROPOUT, _SCALE, _HEAD = 1e-5, 0.1, 0.125, 128
@@ -149,6 +150,53 @@ def _permute_inputs(s: Shape) -> tuple[Tensor, ...]:
 
 def _combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     return (rows.index_select(0, slots.flatten()).unflatten(0, slots.shape) * weights[..., None]).sum(1)
+
+
+class AdamWPass:
+    """One bucket of eight parameters, stepped by our kernel or by torch's fused AdamW.
+
+    Attributes:
+        least_bytes: One read of the gradient, and a read and a write of the master, each moment and the weight.
+    """
+
+    def __init__(self, elements: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.grad, start = torch.randn(2, elements, device=device)
+        self._start = start.to(dtype).float()
+        self._masters, self._moments = self._start.clone(), torch.zeros(2, elements, device=device)
+        self._weights = None if dtype == torch.float32 else self._masters.to(dtype)
+        self.least_bytes = elements * (28 if self._weights is None else 32)
+        size, scale = elements // 8, torch.tensor(0.5, device=device)
+        self._segments = optimizers.Segments.of(
+            [range(i * size, (i + 1) * size) for i in range(8)], 0, device
+        )
+        settings = torch.tensor([[0.1, 0.1, 0, 0.9, 0.999, 1e-8, 1]] * 8, dtype=torch.float64, device=device)
+        steps = torch.ones(8, device=device)
+        self._coefficients = optimizers.adam_coefficients(settings, steps, scale, steps > 0).float()
+
+        parameters = self._masters.chunk(8)
+        for parameter, grad in zip(parameters, self.grad.clone().chunk(8), strict=True):
+            parameter.grad = grad
+        self._torch = torch.optim.AdamW(parameters, lr=0.1, weight_decay=0.1, fused=True)
+
+    def ours(self) -> None:
+        state = (self._masters, self._weights, *self._moments)
+        optimizers.step_in_place(optimizers.adam_step, state, self.grad, self._coefficients, self._segments)
+
+    def torch_alone(self) -> None:
+        self._torch.step()
+
+    def torch_whole(self) -> None:
+        self._torch.step()
+        if self._weights is not None:
+            self._weights.copy_(self._masters)
+
+    def first_step(self, step: Callable[[], None]) -> Tensor:
+        """How far a contender that has not stepped yet moves the masters."""
+        self._masters.copy_(self._start)
+        if self._weights is not None:
+            self._weights.copy_(self._start)
+        step()
+        return self._masters - self._start
 
 
 _MLP_WIDTHS, _QKV_WIDTHS, _KEYS = (14336, 3072), (6144, 3072), (2048, 8192)

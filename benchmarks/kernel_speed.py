@@ -1,4 +1,4 @@
-"""Each kernel, forward and backward, beside Liger, torch.compile and eager torch.
+"""Each kernel, forward and backward, beside Liger, torch.compile and eager torch; and the optimizer's pass.
 
 "Share of copy" is the least traffic that the operation needs, over its time, over the bandwidth of a plain
 copy. On a CPU this times the torch twins, and the targets, which are for GPUs, stay unmeasured.
@@ -19,7 +19,7 @@ from torch import Tensor
 
 import parallel_kernels as kernels
 from benchmarks.harness import Bench, Contender, peer
-from benchmarks.kernel_cases import CASES, Case, Function, Shape
+from benchmarks.kernel_cases import CASES, AdamWPass, Case, Function, Shape
 from benchmarks.workloads import Answers, compiled, require_liger, require_same, samples
 
 # In bf16, five times the 50 MB of an H100's L2 cache, and twice a CPU's usual 32 MB.
@@ -150,6 +150,29 @@ def time_case(bench: Bench, case: Case, shape: Shape, title: str, bandwidth: flo
     return [time_direction(True), time_direction(False)]
 
 
+def time_optimizer(bench: Bench, elements: int, title: str, bandwidth: float) -> Result:
+    """Each share is of the contender's own least traffic, since torch's step alone does less than ours."""
+    case = AdamWPass(elements, getattr(torch, bench.args.dtype), bench.device)
+    expected = {"masters": samples(case.first_step(case.torch_whole))}
+    require_same({"masters": samples(case.first_step(case.ours))}, expected, 1e-3)
+    alone = "torch's fused AdamW alone"
+    timing = bench.time(
+        title,
+        {
+            f"parallel-core ({kernels.backend_for(case.grad)})": case.ours,
+            "torch's fused AdamW and a cast": peer(lambda: case.torch_whole),
+            alone: Contender(case.torch_alone, role="reference", note="no clipping, and no 16-bit weights"),
+        },
+        repeats=20 if bench.device.type == "cuda" else 5,
+        warmup=1,
+        columns=lambda name, seconds: {
+            "share of copy": (28 * elements if name == alone else case.least_bytes) / bandwidth / seconds
+        },
+        device_only=True,
+    )
+    return Result(title, True, case.least_bytes / bandwidth / timing.median(), timing.ratio())
+
+
 def judge(bench: Bench, results: list[Result]) -> None:
     for direction, least in (("forward", 0.85), ("backward", 0.75)):
         some = [result for result in results if result.forward == (direction == "forward")]
@@ -178,7 +201,15 @@ def main() -> None:
     # Every kernel gets its first width before any gets a second, in case the time runs out.
     rounds = list(zip_longest(*([(case, width) for width in case.widths] for case in CASES)))
     shapes = list(filter(None, sum(rounds if on_gpu and not bench.quick else rounds[:1], ())))
-    results, failures = [], []
+    results, failures, optimizer = [], [], None
+    # An element takes 18 bytes here, so a quarter as many are still far more than the caches hold.
+    title = f"AdamW's pass: {elements // 4:,} parameters, {bench.args.dtype}"
+    if bench.wants(title):
+        try:
+            optimizer = time_optimizer(bench, elements // 4, title, bandwidth)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)
+            failures.append(error)
     for case, width in shapes:
         width = _QUICK_WIDTH if bench.quick else width
         rows = 1 << (elements // width - 1).bit_length()
@@ -193,6 +224,9 @@ def main() -> None:
             traceback.clear_frames(error.__traceback__)
             failures.append(error)
     bench.target("Shapes timed", len(results) // 2, at_least=len(shapes))
+    bench.target(
+        "The optimizer's share of copy", optimizer.share if optimizer and on_gpu else None, at_least=0.9
+    )
     judge(bench, results if on_gpu or bench.quick else [])
     bench.finish()
     if failures:

@@ -64,10 +64,13 @@ def adam_coefficients(settings: Tensor, steps: Tensor, grad_scale: Tensor, activ
     lr, weight_decay, maximize, beta1, beta2, eps, decoupled = settings.unbind(1)
     shrinking = weight_decay * decoupled
     scale, penalty = grad_scale * (1 - 2 * maximize), weight_decay - shrinking
+    correction = (
+        1 - beta2**steps
+    ).sqrt()  # It scales the rate and eps here, in place of each element's root.
     return _coefficients(
         active,
-        [scale, penalty, 1 - beta1, 1 - beta2, lr / (1 - beta1**steps)],
-        [beta2, (1 - beta2**steps).rsqrt(), eps, 1 - lr * shrinking],
+        [scale, penalty, 1 - beta1, 1 - beta2, lr * correction / (1 - beta1**steps)],
+        [beta2, eps * correction, 1 - lr * shrinking],
     )
 
 

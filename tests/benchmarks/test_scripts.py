@@ -49,7 +49,8 @@ def test_activation_memory(run):
 def test_kernel_speed(run):
     from benchmarks.kernel_cases import CASES
 
-    _copy, *cases = run("kernel_speed")()["cases"]
+    _copy, optimizer, *cases = run("kernel_speed")()["cases"]
+    assert_measured([optimizer], "ms", "share of copy", "over fastest peer")
     assert len(cases) == 2 * len(CASES)
     assert_measured(cases, "ms", "share of copy", "over fastest peer")
 

@@ -142,4 +142,4 @@ def test_the_optimizers_pass_compiles_with_wide_loads_and_stores(target, tmp_pat
         assert (spilled_bytes(kernel, tmp_path), kernel.metadata.shared) == (0, 0)
         assert set(re.findall(r"st\.global\.(\S+)", ptx)) <= {"v4.b32", "v2.b32"}
         # The only narrow loads are of the coefficients, and of the table's 64-bit entries.
-        assert len(re.findall(r"ld\.global\.b(?:16|32)", ptx)) <= 10
+        assert len(re.findall(r"ld\.global\.b(?:16|32)", ptx)) <= 9

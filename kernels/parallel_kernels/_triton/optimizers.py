@@ -62,19 +62,19 @@ def _adam_step(
     TILE: tl.constexpr,
 ) -> None:
     at, inside, row = _find_tile(TABLE, segments, ALIGNMENT, TILE)
-    ROW = COEFFICIENTS + 10 * row
+    ROW = COEFFICIENTS + 9 * row
     if tl.load(ROW) != 0:
         scale, penalty = tl.load(ROW + 1), tl.load(ROW + 2)
         mean_share, square_share, rate = tl.load(ROW + 3), tl.load(ROW + 4), tl.load(ROW + 5)
-        beta2, correction, eps, decay = tl.load(ROW + 6), tl.load(ROW + 7), tl.load(ROW + 8), tl.load(ROW + 9)
+        beta2, eps, decay = tl.load(ROW + 6), tl.load(ROW + 7), tl.load(ROW + 8)
         grad = tl.load(GRADS + at, mask=inside, other=0.0)
         mean = tl.load(MEANS + at, mask=inside, other=0.0)
         square = tl.load(SQUARES + at, mask=inside, other=0.0)
         master = _read_master(MASTERS, WEIGHTS, at, inside)
         grad = grad * scale + master * penalty
         mean += (grad - mean) * mean_share
-        square = square * beta2 + grad * square_share * grad
-        master = master * decay - tl.div_rn(mean, tl.sqrt_rn(square) * correction + eps) * rate
+        square = square * beta2 + grad * grad * square_share
+        master = master * decay - tl.div_rn(mean, tl.sqrt_rn(square) + eps) * rate
         tl.store(MEANS + at, mean, mask=inside)
         tl.store(SQUARES + at, square, mask=inside)
         _write_master(MASTERS, WEIGHTS, at, inside, master)

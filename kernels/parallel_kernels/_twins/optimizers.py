@@ -45,12 +45,12 @@ def adam_step(
     for scalars, grad, master, weight, mean, square in _blocks(
         coefficients, host_table, grads, masters, weights, means, squares
     ):
-        scale, penalty, mean_share, square_share, rate, beta2, correction, eps, decay = scalars
+        scale, penalty, mean_share, square_share, rate, beta2, eps, decay = scalars
         _adopt(master, weight)
         grad = _gradient(grad, master, scale, penalty)
         mean.lerp_(grad, mean_share)
-        square.mul_(beta2).addcmul_(grad * square_share, grad)
-        root = torch.sqrt(square, out=grad).mul_(correction).add_(eps)
+        square.mul_(beta2).addcmul_(grad.square_(), square_share)
+        root = torch.sqrt(square, out=grad).add_(eps)
         master.mul_(decay).addcmul_(torch.div(mean, root, out=root), rate, value=-1)
         store(weight, master)
 
