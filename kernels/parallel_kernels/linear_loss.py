@@ -1,15 +1,9 @@
-"""The output projection and its cross entropy, a chunk of rows at a time.
+"""The output projection and its cross entropy, under autograd and under `torch.compile`.
 
-There are two ways to the gradients, and they call `VocabShard.gather` alike:
-
-- *early*: a sum or a mean is linear in its gradient, so forward turns each chunk's logits into gradients
-  while it has them, and backward only scales those. That is three matmuls, as for a plain linear.
-- *late*: backward computes the logits again. That is four, and nothing weight-sized waits for backward.
+`loss_passes.py` has the arithmetic, and chooses what forward leaves for backward.
 """
 
-import math
 import weakref
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -17,29 +11,11 @@ from torch import Tensor
 
 from parallel_kernels.backend import exporting, forced_backend
 from parallel_kernels.checks import check_floats, check_operand
-from parallel_kernels.dispatch import Operator
 from parallel_kernels.errors import ConfigError, InputError
-from parallel_kernels.losses import (
-    CrossEntropy,
-    Objective,
-    VocabShard,
-    checked_objective,
-    logits_gradient,
-    logits_statistics,
-)
-from parallel_kernels.projection import Projection, scaled
-from parallel_kernels.rows import as_rows, wide_dtype
-
-_MAX_CHUNK_LOGITS = 2**28
-_TILE_ROWS = 128
-_CHUNKS = 4
-
-# Stands for `parallel_core.accumulate`. It calls its argument with a total to add the weight's gradient to, or with
-# `None` to get that gradient, and returns what autograd should receive.
-_Accumulate = Callable[[Callable[[Tensor | None], Any]], Tensor | None]
-
-# The early gradients that await their backward, by weight. An entry goes when its graph does.
-_waiting: weakref.WeakValueDictionary[tuple[int, int], Projection] = weakref.WeakValueDictionary()
+from parallel_kernels.loss_passes import Held, LossPasses, Settings, merge_chunks
+from parallel_kernels.losses import CrossEntropy, Objective, VocabShard, checked_objective
+from parallel_kernels.products import Accumulate
+from parallel_kernels.rows import wide_dtype
 
 
 def linear_cross_entropy(
@@ -54,11 +30,12 @@ def linear_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     shard: VocabShard | None = None,
     chunk_size: int | None = None,
-    _accumulate: _Accumulate | None = None,
+    _accumulate: Accumulate | None = None,
 ) -> Tensor:
-    """`cross_entropy(F.linear(hidden, weight, bias), target, ...)`, with one chunk of logits at a time.
+    """`cross_entropy(F.linear(hidden, weight, bias), target, ...)`, in memory that the weight's size bounds.
 
-    However many calls await their backward, at most one of them holds a gradient of the weight.
+    However many calls on one weight await their backward, together they hold at most twice the bytes of
+    its gradient in fp32, beside tensors of the size of `hidden`.
     With a shard, the gradient of `hidden` is this rank's part of a sum over the ranks.
 
     Args:
@@ -71,7 +48,8 @@ def linear_cross_entropy(
         z_loss: As in `cross_entropy`.
         reduction: As in `cross_entropy`.
         shard: As in `cross_entropy`. Its `gather` is called once for each chunk.
-        chunk_size: The rows in a chunk. By default a quarter of them in whole multiples of 128, and no
+        chunk_size: The most rows whose logits exist at a time. By default all of them, if they fit in that
+            bound and the weight is trained. Otherwise a quarter of them in whole multiples of 128, and no
             more than have 2**28 logits over the whole vocabulary.
     """
     check_floats(hidden, what="hidden")
@@ -88,18 +66,9 @@ def linear_cross_entropy(
         # A loop over chunks would fix the number of rows in the exported graph.
         logits = torch.nn.functional.linear(hidden, weight, bias)
         return CrossEntropy.apply(logits, target, objective, shard)
-    chunk_size = chunk_size or _default_chunk_size(math.prod(target.shape), objective.total)
-    # fp16 gradients underflow without the loss scale, which only backward knows. A compiled
-    # graph can't tell whether an earlier call is still waiting.
-    early = (
-        torch.is_grad_enabled()
-        and reduction != "none"
-        and dtype != torch.float16
-        and not torch.compiler.is_compiling()
-    )
-    return _LinearCrossEntropy.apply(
-        hidden, weight, bias, target, objective, shard, chunk_size, dtype, early, _accumulate
-    )
+    wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)]
+    settings = Settings(forced_backend(), dtype, chunk_size, wanted)
+    return _LinearCrossEntropy.apply(hidden, weight, bias, target, objective, settings, shard, _accumulate)
 
 
 def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
@@ -114,144 +83,8 @@ def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     return hidden.dtype
 
 
-def _default_chunk_size(rows: int, total: int) -> int:
-    tiles = min((rows - 1) // (_CHUNKS * _TILE_ROWS) + 1, _MAX_CHUNK_LOGITS // (total * _TILE_ROWS))
-    return max(1, tiles) * _TILE_ROWS
-
-
-def _chunks(rows: int, size: int) -> list[slice]:
-    """No rows still make one chunk, so that they take the normal path."""
-    return [slice(i * size, (i + 1) * size) for i in range(max(1, (rows + size - 1) // size))]
-
-
-def chunk_statistics(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    start: int,
-    ignore_index: int,
-    with_sum: bool,
-) -> Tensor:
-    """The `logits_statistics` of one chunk. Its logits never leave the operator."""
-    return hidden.new_empty(hidden.shape[0], 3, dtype=wide_dtype(weight))
-
-
-def _run_chunk_statistics(
-    backend: str, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
-) -> Tensor:
-    statistics = chunk_statistics(hidden, weight, bias, *rest)
-    logits = Projection(hidden, weight, bias, weight.dtype).logits(slice(None))
-    logits_statistics.fill(backend, (statistics,), logits, *rest)
-    return statistics
-
-
-def late_gradients(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    lse: Tensor,
-    scales: Tensor,
-    dtype: torch.dtype,
-    chunk_size: int,
-    for_hidden: bool,
-    for_weight: bool,
-    for_bias: bool,
-    start: int,
-    total: int,
-    smoothing: float,
-    z_loss: float,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of `hidden`, `weight` and `bias`, from logits that are computed again."""
-    return (
-        hidden.new_empty(hidden.shape) if for_hidden else None,
-        weight.new_empty(weight.shape, dtype=wide_dtype(weight)) if for_weight else None,
-        bias.new_empty(bias.shape) if for_bias and bias is not None else None,
-    )
-
-
-def _run_late_gradients(
-    backend: str,
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    lse: Tensor,
-    scales: Tensor,
-    dtype: torch.dtype,
-    chunk_size: int,
-    for_hidden: bool,
-    for_weight: bool,
-    for_bias: bool,
-    *options: float,
-) -> tuple[Tensor | None, ...]:
-    projection = Projection(hidden, weight, bias, dtype, wanted=(for_hidden, for_weight, for_bias))
-    for rows in _chunks(target.shape[0], chunk_size):
-        logits = projection.logits(rows)
-        logits_gradient.fill(backend, (logits,), logits, target[rows], lse[rows], scales[rows], *options)
-        projection.backward(rows, logits)
-    del logits
-    projection.release_inputs()
-    return projection.take_gradients()
-
-
-_chunk_statistics = Operator(chunk_statistics, _run_chunk_statistics)
-_late_gradients = Operator(late_gradients, _run_late_gradients)
-
-
-def _late_forward(
-    backend: str,
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    objective: Objective,
-    shard: VocabShard | None,
-    chunk_size: int,
-) -> list[tuple[Tensor, Tensor]]:
-    hidden, results = as_rows(hidden), []
-    for rows in _chunks(target.shape[0], chunk_size):
-        statistics = _chunk_statistics(
-            backend, hidden[rows], weight, bias, target[rows], *objective.statistics_options()
-        )
-        results.append(objective.row_losses(statistics, target[rows], shard))
-    return results
-
-
-def _early_forward(
-    backend: str,
-    projection: Projection,
-    target: Tensor,
-    objective: Objective,
-    shard: VocabShard | None,
-    chunk_size: int,
-) -> list[tuple[Tensor, Tensor]]:
-    scales = objective.row_scales(target.new_ones((), dtype=projection.sum_dtype), target)
-    options, results = objective.gradient_options(), []
-    for rows in _chunks(target.shape[0], chunk_size):
-        logits = projection.logits(rows)
-        statistics = logits_statistics(backend, logits, target[rows], *objective.statistics_options())
-        losses, lse = objective.row_losses(statistics, target[rows], shard)
-        logits_gradient.fill(backend, (logits,), logits, target[rows], lse, scales[rows], *options)
-        projection.backward(rows, logits)
-        results.append((losses, lse))
-    projection.release_inputs()
-    return results
-
-
-def _start_early(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, wanted: tuple[bool, ...]
-) -> Projection | None:
-    """A projection to collect the early gradients in, unless this weight has one waiting already."""
-    # The storage names a weight across fresh views of it, and across FSDP2's freeing of its memory.
-    name = (weight.untyped_storage()._cdata, int(weight.storage_offset()))
-    if not any(wanted) or (wanted[1] and name in _waiting):
-        return None
-    projection = Projection(hidden, weight, bias, dtype, wanted=wanted)
-    if wanted[1]:
-        _waiting[name] = projection
-    return projection
+def _is_traced(hidden: Tensor) -> bool:
+    return torch.compiler.is_compiling() or type(hidden) not in (Tensor, torch.nn.Parameter)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -263,44 +96,105 @@ class _LinearCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         target: Tensor,
         objective: Objective,
+        settings: Settings,
         shard: VocabShard | None,
-        chunk_size: int,
-        dtype: torch.dtype,
-        early: bool,
-        accumulate: _Accumulate | None,
+        accumulate: Accumulate | None,
     ) -> Tensor:
-        backend, flat = forced_backend(), target.reshape(-1)
-        projection = _start_early(hidden, weight, bias, dtype, ctx.needs_input_grad[:3]) if early else None
-        if projection is None:
-            results = _late_forward(
-                backend, hidden, weight.to(dtype), bias, flat, objective, shard, chunk_size
-            )
+        inputs = hidden, weight, bias, target.reshape(-1)
+        if _is_traced(hidden):
+            local = _forward(*inputs, shard is not None, *objective, *settings)
+            statistics, ctx.held = merge_chunks(local, shard, settings.chunk_size), None
         else:
-            with torch._C._DisableAutocast():
-                results = _early_forward(backend, projection, flat, objective, shard, chunk_size)
-        ctx.backend, ctx.objective, ctx.chunk_size, ctx.dtype = backend, objective, chunk_size, dtype
-        # Both ways save the same tensors: a checkpoint's second run may not go the way of its first.
-        ctx.early, ctx.accumulate = projection, accumulate
-        ctx.save_for_backward(hidden, weight, bias, target, torch.cat([lse for _, lse in results]))
-        return objective.reduce(torch.cat([losses for losses, _ in results]), target)
+            statistics, ctx.held = LossPasses(*inputs, objective, settings).forward(shard)
+            local = None
+        losses, lse = objective.row_losses(statistics, inputs[3])
+        ctx.objective, ctx.settings, ctx.accumulate = objective, settings, accumulate
+        # All ways save the same tensors: a checkpoint's second run may not go the way of its first.
+        ctx.save_for_backward(hidden, weight, bias, target, lse, local)
+        return objective.reduce(losses, target)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        hidden, weight, bias, target, lse = ctx.saved_tensors
-        if ctx.early is not None and not torch.is_grad_enabled():
-            # The early gradients are scaled in place and handed over, so a second backward goes the late way.
-            projection, ctx.early, scale = ctx.early, None, grad
-            grads = projection.take_gradients(scale=scale)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise ConfigError(
+                "linear_cross_entropy has no second derivative, and create_graph=True needs one. "
+                "Use torch.nn.functional where you take second derivatives."
+            )
+        hidden, weight, bias, target, lse, local = ctx.saved_tensors
+        inputs, grad = (hidden, weight, bias, target.reshape(-1)), grad.reshape(-1)
+        if local is not None:
+            found = _backward(*inputs, local, lse, grad, *ctx.objective, *ctx.settings)
+            wanted = ctx.settings.wanted
+            grads = [found[sum(wanted[:index])] if wanted[index] else None for index in range(3)]
         else:
-            scales, options = ctx.objective.row_scales(grad, target), ctx.objective.gradient_options()
-            tensors = (hidden, weight, bias, target.reshape(-1), lse, scales)
-            wanted, scale = ctx.needs_input_grad[:3], None
-            grads = _late_gradients(ctx.backend, *tensors, ctx.dtype, ctx.chunk_size, *wanted, *options)
+            # What is held is overwritten and handed over, so a second backward goes the late way.
+            held, ctx.held = ctx.held, None
+            grads = LossPasses(*inputs, ctx.objective, ctx.settings).backward(held, lse, grad, ctx.accumulate)
+        return *grads, None, None, None, None, None
 
-        def weight_grad(total: Tensor | None) -> Tensor | None:
-            if total is None:
-                return scaled(grads[1], scale, weight.dtype)
-            return total.add_(grads[1]) if scale is None else total.addcmul_(grads[1], scale)
 
-        grad_weight = weight_grad(None) if ctx.accumulate is None else ctx.accumulate(weight_grad)
-        return grads[0], grad_weight, grads[2], None, None, None, None, None, None, None
+# A graph is built once, but how much a call may hold depends on the calls that await their backward when it runs.
+# So what it holds stays outside the graph, for as long as the statistics that the graph saves. Nothing here is an
+# input's memory, which the compiler may reuse, and a backward that finds no entry goes the late way.
+_held_for: weakref.WeakKeyDictionary[torch.UntypedStorage, Held] = weakref.WeakKeyDictionary()
+# The compiler's CUDA graphs refuse an operator that keeps memory which they don't know of.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_INPUTS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor target"
+_OPTIONS = (
+    "SymInt start, SymInt total, SymInt ignore_index, float smoothing, float z_loss, str reduction, "
+    "str backend, ScalarType dtype, SymInt? chunk_size, bool[] wanted"
+)
+
+
+def _unpack(options: tuple[Any, ...]) -> tuple[Objective, Settings]:
+    count = len(Objective._fields)
+    return Objective(*options[:count]), Settings(*options[count:])
+
+
+@torch.library.custom_op(
+    "parallel_kernels::linear_loss_statistics",
+    mutates_args=(),
+    schema=f"({_INPUTS}, bool sharded, {_OPTIONS}) -> Tensor",
+    tags=_TAGS,
+)
+def _forward(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, sharded: bool, *options: Any
+) -> Tensor:
+    """This rank's statistics. Early gradients would need the other ranks', which an operator can't reach."""
+    passes = LossPasses(hidden, weight, bias, target, *_unpack(options))
+    statistics, held = passes.forward(None, allow_early=not sharded)
+    if held is not None:
+        _held_for[statistics.untyped_storage()] = held
+    return statistics
+
+
+@_forward.register_fake
+def _(hidden: Tensor, _weight: Tensor, _bias: Tensor | None, target: Tensor, *_: Any) -> Tensor:
+    return hidden.new_empty(target.shape[0], 3, dtype=wide_dtype(hidden))
+
+
+@torch.library.custom_op(
+    "parallel_kernels::linear_loss_gradients",
+    mutates_args=(),
+    schema=f"({_INPUTS}, Tensor statistics, Tensor lse, Tensor grad, {_OPTIONS}) -> Tensor[]",
+    tags=_TAGS,
+)
+def _backward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    statistics: Tensor,
+    lse: Tensor,
+    grad: Tensor,
+    *options: Any,
+) -> list[Tensor]:
+    """The gradients that are wanted."""
+    held = _held_for.pop(statistics.untyped_storage(), None)
+    grads = LossPasses(hidden, weight, bias, target, *_unpack(options)).backward(held, lse, grad, None)
+    return [x for x in grads if x is not None]
+
+
+@_backward.register_fake
+def _(*args: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x, wanted in zip(args[:3], args[-1], strict=True) if wanted]

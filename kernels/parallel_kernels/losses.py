@@ -72,21 +72,9 @@ class Objective(NamedTuple):
     z_loss: float
     reduction: str
 
-    def row_losses(
-        self, statistics: Tensor, target: Tensor, shard: VocabShard | None
-    ) -> tuple[Tensor, Tensor]:
-        """The loss and the log-sum-exp of each row, from this rank's statistics."""
-        if shard is None:
-            lse, picked, logit_sum = statistics.unbind(-1)
-        else:
-            gathered = shard.gather(statistics)
-            if gathered.shape[1:] != statistics.shape:
-                raise InputError(
-                    f"gather returned shape {list(gathered.shape)} for statistics of shape "
-                    f"{list(statistics.shape)}. It must stack those of all ranks on a new first dimension."
-                )
-            lse = gathered[..., 0].logsumexp(0)
-            picked, logit_sum = gathered[..., 1:].sum(0).unbind(-1)
+    def row_losses(self, statistics: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss and the log-sum-exp of each row, from the statistics of the whole vocabulary."""
+        lse, picked, logit_sum = statistics.unbind(-1)
         losses = lse - picked
         if self.smoothing:
             losses = losses + self.smoothing * (picked - logit_sum / self.total)
@@ -117,6 +105,19 @@ class Objective(NamedTuple):
 
     def _count(self, target: Tensor) -> Tensor:
         return (target != self.ignore_index).sum().clamp(min=1)
+
+
+def merge_shards(statistics: Tensor, shard: VocabShard | None) -> Tensor:
+    """The statistics of the whole vocabulary, from this rank's."""
+    if shard is None:
+        return statistics
+    gathered = shard.gather(statistics)
+    if gathered.shape[1:] != statistics.shape:
+        raise InputError(
+            f"gather returned shape {list(gathered.shape)} for statistics of shape "
+            f"{list(statistics.shape)}. It must stack those of all ranks on a new first dimension."
+        )
+    return torch.cat([gathered[..., :1].logsumexp(0), gathered[..., 1:].sum(0)], -1)
 
 
 def checked_objective(
@@ -179,7 +180,7 @@ class CrossEntropy(torch.autograd.Function):
         ctx.backend, ctx.objective = forced_backend(), objective
         flat = target.reshape(-1)
         statistics = logits_statistics(ctx.backend, logits, flat, *objective.statistics_options())
-        losses, lse = objective.row_losses(statistics, flat, shard)
+        losses, lse = objective.row_losses(merge_shards(statistics, shard), flat)
         ctx.save_for_backward(logits, target, lse)
         return objective.reduce(losses, target)
 

@@ -1,10 +1,21 @@
 """Adds a matrix product to a sum that may be wider than its factors."""
 
+from collections.abc import Callable
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
 from parallel_kernels._twins.blocks import row_blocks
 from parallel_kernels.hardware import capabilities
+
+
+class Accumulate(Protocol):
+    """Stands for `parallel_core.accumulate`, with a sink that defers nothing: it calls one of the two at once."""
+
+    def __call__(
+        self, compute: Callable[[Tensor | None], Tensor], *, write: Callable[[Tensor], object]
+    ) -> Tensor | None: ...
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, overwrite: bool = False) -> Tensor:

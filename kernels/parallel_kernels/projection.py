@@ -1,5 +1,7 @@
 """The matmuls of `linear_cross_entropy`: a linear layer's forward and backward, by chunks of rows."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -9,28 +11,26 @@ from parallel_kernels.products import add_product
 from parallel_kernels.rows import as_rows
 
 
+@dataclass
+class Gradients:
+    """The sums that chunks of logits send back. One that is `None` is not computed."""
+
+    hidden: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+
 class Projection:
-    """Computes chunks of logits into one buffer, and adds up the gradients that they send back.
+    """Computes chunks of logits into one buffer, and the gradients that they send back.
 
     Args:
         hidden: `[..., features]`.
         weight: `[classes, features]`.
         bias: `[classes]`.
-        dtype: The type of the matmuls. The sums over chunks are in at least fp32.
-        wanted: Whether `hidden`, `weight` and `bias` need a gradient.
+        dtype: The type of the matmuls.
     """
 
-    def __init__(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        *,
-        wanted: tuple[bool, ...] = (False, False, False),
-    ) -> None:
-        self.sum_dtype = torch.promote_types(dtype, torch.float32)
-        self._dtypes = (hidden.dtype, dtype if bias is None else bias.dtype)
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self._hidden, self._weight = as_rows(hidden), weight.to(dtype)
         self._bias = None if bias is None else bias.to(dtype)
         self._buffer: Tensor | None = None
@@ -39,9 +39,6 @@ class Projection:
         self._alignment, classes = capabilities(hidden.device).alignment, weight.shape[0]
         body = classes - classes % self._alignment
         self._parts = [slice(body, classes), slice(body)] if 0 < body < classes else [slice(classes)]
-        self._hidden_grad = hidden.new_empty(hidden.shape, dtype=dtype) if wanted[0] else None
-        self._weight_grad = weight.new_empty(weight.shape, dtype=self.sum_dtype) if wanted[1] else None
-        self._bias_grad = weight.new_zeros(weight.shape[0], dtype=self.sum_dtype) if wanted[2] else None
 
     def logits(self, rows: slice) -> Tensor:
         """The logits of some rows, valid until the next call. No chunk may be longer than the first."""
@@ -56,28 +53,18 @@ class Projection:
                 torch.addmm(self._bias[part], hidden, self._weight[part].T, out=out[:, part])
         return out
 
-    def backward(self, rows: slice, logits_grad: Tensor) -> None:
-        """Add what one chunk sends back. The chunks must come in order."""
+    def backward(self, rows: slice, logits_grad: Tensor, gradients: Gradients, *, overwrite: bool) -> None:
+        """Add what one chunk sends back. With `overwrite` it replaces what the weight's gradient held."""
         for index, part in enumerate(self._parts):
             grad = logits_grad[:, part]
-            if self._hidden_grad is not None:
-                as_rows(self._hidden_grad)[rows].addmm_(grad, self._weight[part], beta=min(index, 1))
-            if self._weight_grad is not None:
+            if gradients.hidden is not None:
+                as_rows(gradients.hidden)[rows].addmm_(grad, self._weight[part], beta=min(index, 1))
+            if gradients.weight is not None:
                 hidden = self._hidden[rows].to(self._weight.dtype)
-                add_product(self._weight_grad[part], grad.T, hidden, overwrite=rows.start == 0)
-        if self._bias_grad is not None:
+                add_product(gradients.weight[part], grad.T, hidden, overwrite=overwrite)
+        if gradients.bias is not None:
             for (block,) in row_blocks(logits_grad):
-                self._bias_grad += block.sum(0, dtype=self.sum_dtype)
-
-    def release_inputs(self) -> None:
-        """Let go of everything but the gradients."""
-        del self._hidden, self._weight, self._bias, self._buffer
-
-    def take_gradients(self, *, scale: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        """The three gradients, once. The weight's is unscaled and in `sum_dtype`, to be added to a wide total."""
-        hidden, weight, bias = self._hidden_grad, self._weight_grad, self._bias_grad
-        del self._hidden_grad, self._weight_grad, self._bias_grad
-        return scaled(hidden, scale, self._dtypes[0]), weight, scaled(bias, scale, self._dtypes[1])
+                gradients.bias += block.sum(0, dtype=gradients.bias.dtype)
 
 
 def scaled(grad: Tensor | None, scale: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -3,15 +3,18 @@
 import math
 import weakref
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import parallel_kernels as kernels
+from parallel_kernels.projection import Projection
 from tests.kernels.cases import reference_loss
 from tests.kernels.compare import assert_close, assert_matches, outputs_and_grads, randn
 
@@ -55,6 +58,7 @@ def test_ignored_targets_add_nothing(device, reduction, targets):
     for loss in (
         lambda x, w: kernels.cross_entropy(x @ w.T, target, **options),
         lambda x, w: kernels.linear_cross_entropy(x, w, target.int(), chunk_size=4, **options),
+        lambda x, w: kernels.linear_cross_entropy(x, w, target, **options),
     ):
         assert_matches(loss, lambda x, w: reference_loss(x @ w.T, target, **options), inputs)
 
@@ -105,16 +109,21 @@ def test_shards_give_the_whole_loss(device, sizes, form):
 
 
 @pytest.mark.parametrize(
-    ("reduction", "trained", "matmuls"),
+    ("rows", "dtype", "reduction", "trained", "matmuls"),
     [
-        ("mean", (True, True), 3),
-        ("none", (True, True), 4),
-        ("sum", (True, False), 2),
-        ("sum", (False, True), 2),
+        (16, torch.bfloat16, "none", (True, True), 3),
+        (16, torch.float16, "mean", (True, True), 3),
+        (17, torch.bfloat16, "mean", (True, True), 3),
+        (17, torch.bfloat16, "none", (True, True), 4),
+        (17, torch.float16, "mean", (True, True), 4),
+        (9, torch.float32, "none", (True, True), 4),
+        (6, torch.float32, "sum", (True, False), 2),
+        (6, torch.float32, "none", (True, False), 3),
+        (6, torch.float32, "sum", (False, True), 2),
     ],
 )
-def test_matmuls_and_no_host_sync(reduction, trained, matmuls):
-    hidden, weight, target = head()
+def test_matmuls_and_no_host_sync(rows, dtype, reduction, trained, matmuls):
+    hidden, weight, target = head(rows, dtype=dtype)
     hidden.requires_grad_(trained[0]), weight.requires_grad_(trained[1])
     with Watch() as watch:
         kernels.linear_cross_entropy(hidden, weight, target, reduction=reduction).sum().backward()
@@ -125,9 +134,19 @@ def test_matmuls_and_no_host_sync(reduction, trained, matmuls):
     assert watch.matmuls == 1
 
 
+def test_a_chunk_size_bounds_the_logits_that_would_be_kept():
+    hidden, weight, target = head(rows=8, features=64, classes=512)
+    with Watch() as watch:
+        loss = kernels.linear_cross_entropy(hidden, weight, target, reduction="none", chunk_size=2)
+    assert loss.requires_grad
+    assert watch.peak < 3 * 512 * 4
+
+
+# Rows, and what three calls hold in gradients of the weight: the logits of all or of two, or one gradient.
+@pytest.mark.parametrize(("rows", "held"), [(16, 1.5), (32, 2), (65, 1)])
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_microbatches_in_flight_share_one_weight_gradient(checkpointed):
-    hidden, weight, target = head(features=64, classes=512, dtype=torch.float64)
+def test_microbatches_in_flight_hold_at_most_two_weight_gradients(checkpointed, rows, held):
+    hidden, weight, target = head(rows, features=32, classes=4096, dtype=torch.float64)
 
     def loss(x):
         return kernels.linear_cross_entropy(x, weight, target)
@@ -137,15 +156,58 @@ def test_microbatches_in_flight_share_one_weight_gradient(checkpointed):
             checkpoint(loss, hidden * i, use_reentrant=False) if checkpointed else loss(hidden * i)
             for i in (1, 2, 3)
         ]
-    assert weight.nbytes <= sum(watch.live.values()) < 1.2 * weight.nbytes
+    assert held <= sum(watch.live.values()) / weight.nbytes < held + 0.1
     for each in losses:
         each.backward()
     expected = sum(F.cross_entropy(hidden * i @ weight.T, target) for i in (1, 2, 3))
     assert_close(weight.grad, torch.autograd.grad(expected, weight)[0])
-    loss(hidden)  # A graph that is dropped gives its turn back, as one that ran backward does.
+    for _ in range(3):
+        loss(hidden)  # A graph that is dropped gives its room back, as one that ran backward does.
     with Watch() as watch:
         loss(hidden).backward()
     assert watch.matmuls == 3
+
+
+@pytest.mark.parametrize(
+    ("compiler", "rows", "sharded", "matmuls"),
+    [
+        ("aot_eager", 4, False, [3, 3, 4]),
+        ("inductor", 9, False, [3, 4, 4]),
+        ("aot_eager", 4, True, [3, 3, 4]),
+        ("aot_eager", 9, True, [4, 4, 4]),
+    ],
+)
+def test_one_compiled_graph_takes_three_matmuls_while_there_is_room(compiler, rows, sharded, matmuls):
+    torch.compiler.reset()
+    hidden, weight, target = head(rows, dtype=torch.float64)
+    bias, counter = randn(11, device="cpu", dtype=torch.float64), CompileCounterWithBackend(compiler)
+    shard = kernels.VocabShard(0, 11, lambda statistics: statistics[None]) if sharded else None
+
+    @torch.compile(backend=counter, fullgraph=True)
+    def loss(x):
+        return kernels.linear_cross_entropy(x.sin(), weight, target, bias=bias, shard=shard) * 3
+
+    loss(hidden * 1)  # This graph is dropped.
+    losses, found = [loss(hidden * i) for i in (1, 2, 3)], []
+    for i, each in enumerate(losses, 1):
+        with mock.patch.object(Projection, "logits", autospec=True, side_effect=Projection.logits) as again:
+            grads = torch.autograd.grad(each / i, (hidden, weight, bias))
+        found.append(3 + again.call_count)
+        expected = 3 * F.cross_entropy(F.linear((hidden * i).sin(), weight, bias), target) / i
+        for pair in zip(grads, torch.autograd.grad(expected, (hidden, weight, bias)), strict=True):
+            assert_close(*pair)
+    assert (found, counter.frame_count) == (matmuls, 1)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_the_compilers_operators_pass_opcheck(chunk_size):
+    hidden, weight, target = (x.detach() for x in head(dtype=torch.float64))
+    options = (0, 11, -100, 0.1, 0.0, "sum", "", torch.float64, chunk_size, [True, True, False])
+    inputs, operators = (hidden, weight, None, target), torch.ops.parallel_kernels
+    torch.library.opcheck(operators.linear_loss_statistics, (*inputs, False, *options))
+    statistics = operators.linear_loss_statistics(*inputs, False, *options)
+    saved = statistics, statistics[:, 0].clone(), torch.ones(1, dtype=torch.float64)
+    torch.library.opcheck(operators.linear_loss_gradients, (*inputs, *saved, *options))
 
 
 def peak_bytes(loss):

@@ -52,8 +52,9 @@ def logits_gradient(
     shifts = lse[:, None].masked_fill(unused, math.inf)
     blocks = row_blocks(logits, logits_grad, shifts, prob_scales, scales, column, target_terms)
     for rows, out, shift, prob_scale, scale, target_column, target_term in blocks:
-        result = (widen(rows) - shift).exp_().mul_(prob_scale)
+        result = (rows - shift).exp_().mul_(prob_scale)
         if smoothing:
             result.sub_(scale, alpha=smoothing / total)
         result.scatter_add_(1, target_column, target_term)
         out.copy_(result)
+        del result  # Or the next block's would exist beside it.
