@@ -101,6 +101,11 @@ class Traffic(TorchDispatchMode):
 
     def launch(self, kernel: Any, *args: Any, **constants: Any) -> None:
         """Count a Triton kernel in place of running it."""
+        if (
+            kernel.__name__ == "_add_runs"
+        ):  # At most, it reads and writes one row of its table for each token.
+            table, _, _, grad, *_ = args
+            args = (table[: len(grad)], table[: len(grad)], *args[1:])
         self._add(f"triton {kernel.__name__}", _bytes(args, constants))
 
     def _add(self, name: str, moved: int) -> None:

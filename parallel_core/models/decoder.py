@@ -75,7 +75,7 @@ class Decoder(StagedModel):
             attention_mask: `[batch, seq]`, 1 at real tokens; or a dense mask, as for `Sequences`, of three or
                 four dimensions. Causality applies as well.
             targets: `[batch, seq]`: the token that each position should predict, or -100. Nothing shifts them.
-                With targets the whole logits are never made.
+                With targets the logits take no more memory than twice the output layer's gradient in fp32.
             position_ids: `[batch, seq]`. By default each row, or each packed document, counts from 0.
             cu_seqlens: For packed rows: 0, and where each document ends, counting through the rows in turn.
             prefix_lengths: For each row or document, how many tokens at its start all see each other.

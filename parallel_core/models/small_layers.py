@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._autograd.tables import lookup
 from parallel_core._devices import on_host
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.dropout import Dropout
@@ -18,7 +19,6 @@ from parallel_core.errors import InputError
 from parallel_core.models.tokens import Tokens
 from parallel_core.transformer.block import local_share
 from parallel_kernels.checks import check_ids
-from parallel_kernels.hardware import capabilities
 
 
 class Table(DeclaredModule):
@@ -34,10 +34,7 @@ class Table(DeclaredModule):
         if torch.compiler.is_exporting():
             # ONNX drops the callers' checks. Unclamped, an id past the table makes the runtime raise.
             return F.embedding(ids, weight)
-        # Thousands of tokens add to a row's gradient, and the CPU's kernel sums them in the table's type.
-        narrow = weight.element_size() < 4 and not (capabilities(weight.device).gpu or weight.is_meta)
-        table = weight.float() if narrow else weight
-        return F.embedding(ids.clamp(0, self.count - 1), table).to(weight.dtype)
+        return lookup(ids.clamp(0, self.count - 1), weight)
 
 
 class Dense(DeclaredModule):

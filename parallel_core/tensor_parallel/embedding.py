@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_core import _torch
-from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
+from parallel_core._autograd.tables import lookup
 from parallel_core._geometry.partition import split_ranges
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Normal
@@ -18,7 +15,6 @@ from parallel_core.comm.differentiable import sum_partials
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, require_positive
 from parallel_kernels.checks import check_ids
-from parallel_kernels.hardware import capabilities
 
 
 class VocabParallelEmbedding(DeclaredModule):
@@ -70,61 +66,16 @@ class VocabParallelEmbedding(DeclaredModule):
     def forward(self, ids: Tensor) -> Tensor:
         """Look up `ids`, which every rank of the group passes whole."""
         check_ids(ids, self.num_embeddings, what="The tensor of token ids")
-        if torch.compiler.is_exporting() and self.group.size == 1:
+        if self.group.size == 1:
             # ONNX drops the check above. Unclamped, an id past the table makes the runtime raise.
-            return F.embedding(ids, self.weight, self._padding_row)
+            return lookup(ids, self.weight, padding_row=self._padding_row)
         # A rank with no rows still looks one up, so that every rank builds the same backward graph.
         weight = self.weight if self.weight.shape[0] else F.pad(self.weight, (0, 0, 0, 1))
-        local = ids - self.local_range.start
-        # Other ranks' ids wrap around. Clamped, they would pile up on two rows, whose sums a GPU takes serially.
-        index, sink = local % weight.shape[0], WeightGradSink(weight, defer=False)
-        if sink._weight is None or _torch.in_functorch_transform():
-            rows = F.embedding(index, weight, self._padding_row)
-        else:
-            rows = _Lookup.apply(index, weight, self._padding_row, sink)
-        if self.group.size == 1:
-            return rows
-        foreign = (local < 0) | (local >= self.weight.shape[0])
-        return sum_partials(
-            rows.masked_fill(foreign[..., None], 0), self.group, scatter=self.sequence_parallel
-        )
+        rows = lookup(ids - self.local_range.start, weight, padding_row=self._padding_row, has_gaps=True)
+        return sum_partials(rows, self.group, scatter=self.sequence_parallel)
 
     def extra_repr(self) -> str:
         return (
             f"{self.num_embeddings}, {self.embedding_dim}, group={self.group}, "
             f"sequence_parallel={self.sequence_parallel}"
         )
-
-
-class _Lookup(torch.autograd.Function):
-    """`F.embedding`, whose backward adds the rows' gradients to an fp32 total and builds no table of its own."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, ids: Tensor, weight: Tensor, padding_row: int | None, sink: WeightGradSink
-    ) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.rows, ctx.padding_row, ctx.sink = (
-            weight.shape[0],
-            -1 if padding_row is None else padding_row,
-            sink,
-        )
-        return F.embedding(ids, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (ids,) = ctx.saved_tensors
-
-        def weight_grad(total: Tensor | None) -> Tensor:
-            if total is None or total.itemsize < 4:  # A 16-bit total would be rounded after every row.
-                table = torch.ops.aten.embedding_dense_backward(grad, ids, ctx.rows, ctx.padding_row, False)
-                return table if total is None else total.add_(table)
-            index, rows = ids.flatten(), grad.detach().reshape(-1, grad.shape[-1]).to(total.dtype)
-            if ctx.padding_row >= 0:
-                rows = rows.masked_fill((index == ctx.padding_row)[:, None], 0)
-            # Of these two operators, each sums in a fixed order on only one kind of device.
-            if capabilities(total.device).gpu:
-                return total.index_put_((index,), rows, accumulate=True)
-            return total.index_add_(0, index, rows)
-
-        return None, accumulate(ctx.sink, weight_grad), None, None

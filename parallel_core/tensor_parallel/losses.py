@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Literal
 
 from torch import Tensor
 
 import parallel_kernels as kernels
-from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
+from parallel_core._autograd.tables import accumulate_at_once
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.differentiable import gather_tokens, sum_grads
@@ -82,7 +81,7 @@ def linear_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     chunk_size: int | None = None,
 ) -> Tensor:
-    """An output layer and `cross_entropy` in one, a chunk of tokens at a time, so the logits are never whole.
+    """An output layer and `cross_entropy` in one, in memory that does not grow with tokens × classes.
 
     Args:
         hidden: `[T, ..., width]`, or `[T / n, ..., width]` under sequence parallelism.
@@ -96,14 +95,14 @@ def linear_cross_entropy(
         label_smoothing: As in `cross_entropy`.
         z_loss: As in `cross_entropy`.
         reduction: As in `cross_entropy`.
-        chunk_size: Tokens at a time, the same on every rank. By default it follows from the sizes.
+        chunk_size: The most tokens whose logits exist at a time, the same on every rank. By default it follows
+            from the sizes.
     """
     group = Group.of(group)
     shard = _shard(weight.shape[0], "the weight has rows for", vocab_size, group)
     hidden = (
         gather_tokens(hidden, group, partial_grad=True) if sequence_parallel else sum_grads(hidden, group)
     )
-    sink = WeightGradSink(weight, defer=False)  # The logits are gone by the time of a weight pass.
     return kernels.linear_cross_entropy(
         hidden,
         weight,
@@ -115,5 +114,5 @@ def linear_cross_entropy(
         reduction=reduction,
         chunk_size=chunk_size,
         shard=shard,
-        _accumulate=None if sink._weight is None else partial(accumulate, sink),
+        _accumulate=accumulate_at_once(weight),
     )

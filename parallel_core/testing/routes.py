@@ -11,6 +11,7 @@ from torch import Tensor
 
 import parallel_kernels as kernels
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd.tables import lookup
 from parallel_core._devices import HOST
 from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import Memory, Sequences, attention
@@ -122,6 +123,14 @@ def _kernel_cases(device: torch.device) -> dict[str, tuple[Callable[..., Any], l
         "softmax": (partial(kernels.masked_softmax, causal=True), [matrix]),
         "permute": (lambda x: kernels.permute(x, slots, 134), [matrix]),
         "combine": (lambda rows, weights: kernels.combine(rows, slots, weights), [(134, 1000), (67, 2)]),
+        "embedding, with a frequent token": (
+            partial(lookup, torch.cat([index, 0 * index, 0 * index + 3]), padding_row=1),
+            [matrix],
+        ),
+        "loss in chunks": (
+            lambda hidden, weight: kernels.linear_cross_entropy(hidden / 4, weight, index[:5], chunk_size=3),
+            [(5, 16), (1000, 16)],
+        ),
         "loss over 50,257 classes": (
             lambda hidden, weight: kernels.linear_cross_entropy(
                 hidden / 4, weight, 50_256 - 9000 * index[:5]

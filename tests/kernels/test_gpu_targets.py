@@ -14,7 +14,11 @@ import pytest
 import torch
 
 import parallel_kernels as kernels
+<<<<<<< HEAD
 from parallel_kernels import optimizers
+=======
+from parallel_kernels.embedding import embedding_gradient
+>>>>>>> 56213e0 (Add an embedding's rows and the head's gradient to the running total)
 from parallel_kernels.hardware import assume
 from tests.harness.cards import record_of
 from tests.kernels.cases import CASES, as_tuple
@@ -108,6 +112,23 @@ def test_a_vocabulary_of_50257_gets_wide_loads_and_stores():
         assert re.search(WIDE_LOAD, ptx[name]), name
         assert len(re.findall(r"ld\.global\.b16", ptx[name])) <= 2, name
     assert re.search(r"st\.global\.v4", ptx["_logits_gradient"])
+
+
+@pytest.mark.parametrize(
+    ("target", "width", "dtype"),
+    [("sm_90", 2048, torch.float32), ("sm_90", 768, torch.bfloat16), ("sm_90", 1, torch.float32)]
+    + [(target, 4096, torch.float32) for target in TARGETS if target != "sm_90"],
+)
+def test_the_embeddings_gradient_compiles(target, width, dtype, tmp_path):
+    grad = torch.empty(8192, width, dtype=torch.bfloat16, device="meta")
+    table = grad.new_empty(9, width, dtype=dtype)
+    with compiling(target) as compiled:
+        embedding_gradient.fill("triton", (table,), grad, grad[:, 0].long(), 9, -1, False)
+    assert len(compiled) == 2
+    for kernel in compiled if target == "sm_90" and width > 1 else ():
+        assert spilled_bytes(kernel, tmp_path) == 0, kernel.name
+        assert re.search(WIDE_LOAD, kernel.asm["ptx"]), kernel.name
+        assert not re.search(r"ld\.global\.b16|\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
 
 
 def _rare_options(x):

@@ -10,6 +10,7 @@ from torch import nn
 import parallel_core as pc
 from parallel_core import pipeline_parallel as pp
 from parallel_core import tensor_parallel as tp
+from parallel_core.attention import attention
 from parallel_core.data_parallel import DistributedOptimizer
 from tests.conftest import WORLD
 from tests.harness.cards import pretending
@@ -231,7 +232,7 @@ def test_second_derivatives_are_right_or_refused():
     assert_exact([ours[i].weight.grad for i in (0, 2)], [plain[i].weight.grad for i in (0, 2)])
     q = torch.randn(1, 4, 2, 8, requires_grad=True)
     with pytest.raises(pc.ConfigError, match="create_graph"):
-        torch.autograd.grad(pc.attention.attention(q, q, q).sum(), q, create_graph=True)
+        torch.autograd.grad(attention(q, q, q).sum(), q, create_graph=True)
 
 
 def test_an_embedding_under_an_optimizer_can_be_mapped():
