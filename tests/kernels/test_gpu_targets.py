@@ -14,11 +14,8 @@ import pytest
 import torch
 
 import parallel_kernels as kernels
-<<<<<<< HEAD
 from parallel_kernels import optimizers
-=======
 from parallel_kernels.embedding import embedding_gradient
->>>>>>> 56213e0 (Add an embedding's rows and the head's gradient to the running total)
 from parallel_kernels.hardware import assume
 from tests.harness.cards import record_of
 from tests.kernels.cases import CASES, as_tuple
