@@ -21,6 +21,7 @@ from parallel_core.comm import collectives
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.point_to_point import exchange, warm_up
+from parallel_core.data_parallel import DistributedOptimizer
 from parallel_kernels.hardware import DISABLE, capabilities
 from parallel_kernels.products import add_product
 
@@ -67,6 +68,8 @@ def selected_checks(mesh: Mesh) -> Iterator[Check]:
             yield Check(
                 "triton", name, _ROUNDING[dtype], advice, partial(_against_twin, function, shapes, draw)
             )
+        for kind, options in ((torch.optim.AdamW, {"eps": 1e-3}), (torch.optim.SGD, {"momentum": 0.9})):
+            yield Check("triton", kind.__name__, 1e-4, advice, partial(_optimizer, draw, kind, **options))
 
     for route in ("flash_attention", "cpu_attention"):
         for case, arguments in _attention_cases(
@@ -145,6 +148,32 @@ def _against_twin(function: Callable[..., Any], shapes: list[tuple[int, ...]], d
     with kernels.use_backend("torch"):
         expected = _with_gradients(function, [x.double() for x in inputs])
     return _with_gradients(function, inputs), expected
+
+
+def _optimizer(draw: _Draw, kind: Callable[..., torch.optim.Optimizer], **options: Any) -> _Results:
+    """Two clipped steps of two groups in one bucket, beside torch's own in float64."""
+    model = torch.nn.ParameterList([draw(67, 67), draw(5), draw(1000)])
+    twins = [parameter.detach().double() for parameter in model]
+
+    def groups(tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
+        return [{"params": tensors[::2], "weight_decay": 0.1}, {"params": tensors[1:2], "lr": 0.3}]
+
+    plain = kind(groups(twins), lr=0.1, **options)
+    ours = DistributedOptimizer(
+        model, kind, mesh=None, param_groups=groups(list(model)), max_grad_norm=9.0, lr=0.1, **options
+    )
+    for _ in range(2):
+        for parameter, twin in zip(model, twins, strict=True):
+            parameter.grad = draw(*twin.shape)
+            twin.grad = parameter.grad.double()
+        torch.nn.utils.clip_grad_norm_(twins, 9.0)
+        ours.step()
+        plain.step()
+    masters = [
+        ours.state_dict()["masters"].get(name, p).view(p.shape) for name, p in model.named_parameters()
+    ]
+    # Taking the masters out adopts any weight that they do not round to, so a wrong weight shows in them too.
+    return masters, twins
 
 
 def _attention_cases(device: torch.device, *, bands: bool) -> Iterator[tuple[str, dict[str, Any]]]:
