@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
@@ -51,7 +51,12 @@ class WeightGradSink:
             if not weight._backward_hooks and (queue is not None or owner_of(weight) is not None):
                 self._weight = weight
                 # A hook that runs after accumulation would run with the input's gradient too, and find nothing.
-                if defer and queue is not None and queue.defer and not weight._post_accumulate_grad_hooks:
+                if (
+                    defer
+                    and queue is not None
+                    and queue.defers(weight)
+                    and not weight._post_accumulate_grad_hooks
+                ):
                     self._queue = queue
         self.deferred = self._queue is not None
 
@@ -134,15 +139,21 @@ class WeightGradQueue:
     Args:
         module: Has the weights. With it, compiled layers can defer their gradients too.
         defer: If false, nothing is deferred. Layers still add to an existing `.grad` within their matmul.
+        at_once: The `id` of each weight that is not deferred in any case.
     """
 
-    def __init__(self, module: nn.Module | None = None, *, defer: bool = True) -> None:
+    def __init__(
+        self, module: nn.Module | None = None, *, defer: bool = True, at_once: Collection[int] = ()
+    ) -> None:
         self.tasks: deque[Callable[[], object]] = deque()
-        self.defer, self._module, self._token = defer, module, None
+        self._defer, self._at_once, self._module, self._token = defer, at_once, module, None
         if defer and module is not None:
             self._token = torch.full((1,), id(self), dtype=torch.float64, device="cpu", requires_grad=True)
             self._token_node = torch.autograd.graph.get_gradient_edge(self._token).node
             _queues[id(self)] = self
+
+    def defers(self, weight: Tensor) -> bool:
+        return self._defer and id(weight) not in self._at_once
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -188,9 +199,14 @@ class WeightGradQueue:
         self.tasks.append(later)
 
     @cached_property
-    def _weights(self) -> dict[int, Tensor]:
+    def _weights(self) -> dict[Hashable, Tensor]:
         """A compiled backward may see an alias of a weight, so they are found by address."""
-        return {p.data_ptr(): p for p in (self._module.parameters() if self._module else ()) if p.numel()}
+        return {_address(p): p for p in (self._module.parameters() if self._module else ())}
+
+
+def _address(weight: Tensor) -> Hashable:
+    """Empty tensors all have the null pointer."""
+    return weight.data_ptr() if weight.numel() else (weight.untyped_storage(), weight.storage_offset(), weight.shape)
 
 
 def compiled_token(weight: Tensor) -> Tensor | None:
@@ -216,24 +232,30 @@ def _enqueue(
 ) -> Tensor:
     """The result is the token's gradient, which keeps the compiler from dropping the call."""
     queue = _queues[int(host_list(token)[0])]
-    if weight.numel() and weight.data_ptr() not in queue._weights:
+    target = queue._weights.get(_address(weight))
+    if target is None and weight.numel():
         raise ConfigError(
             f"A compiled layer's weight, of shape {tuple(weight.shape)}, is no parameter of the stage that "
             "ran it. Make the layer a child of that stage, or use a schedule that does not split backward."
         )
-    if _torch.will_engine_execute_node(queue._token_node):
-        group = Group(_torch.resolve_process_group(key) if key else None, name=name)
-        # Inductor reuses both buffers as soon as this returns.
+    if not _torch.will_engine_execute_node(queue._token_node):
+        return torch.zeros_like(token)
+    group = Group(_torch.resolve_process_group(key) if key else None, name=name)
+    gemm = SCALED.get(recipe, PLAIN)
+    # All layers share one graph, so it is here that those which may not defer are told apart.
+    deferred = target is None or queue.defers(target)
+    if deferred:  # Inductor reuses both buffers as soon as this returns.
         grad, x = grad.clone(), x.clone()
-        if weight.numel():
-            target, gemm = queue._weights[weight.data_ptr()], SCALED.get(recipe, PLAIN)
 
-            def weight_grad(into: Tensor | None, overwrite: bool = False) -> Tensor:
-                return gemm.weight_grad(grad, all_gather(x, group).wait(), into, overwrite=overwrite)
+    def weight_grad(into: Tensor | None, overwrite: bool = False) -> Tensor:
+        return gemm.weight_grad(grad, all_gather(x, group).wait(), into, overwrite=overwrite)
 
-            queue.enqueue(target, weight_grad, write=partial(weight_grad, overwrite=True))
-        else:  # A rank with no features still gives the others its tokens.
-            queue.tasks.append(lambda: all_gather(x, group).wait())
+    if target is not None:
+        queue.enqueue(target, weight_grad, write=partial(weight_grad, overwrite=True))
+    else:  # A rank with no features still gives the others its tokens.
+        queue.tasks.append(lambda: all_gather(x, group).wait())
+    if not deferred:
+        queue.tasks.pop()()
     return torch.zeros_like(token)
 
 

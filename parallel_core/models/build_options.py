@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from numbers import Integral
 from typing import Any, Literal, get_args
 
 import torch
@@ -28,7 +30,7 @@ class BuildOptions:
     dtype: torch.dtype | None = None
     sequence_parallel: bool = True
     recompute: Recompute = "none"
-    recompute_layers: int | None = None
+    recompute_layers: int | Sequence[int] | None = None
     attention_scores: Literal["auto", "fused", "explicit"] = "auto"
     context_parallel: Method = "ring"
     backend: Any = "native"
@@ -47,10 +49,32 @@ class BuildOptions:
                     f"over that axis. Make the mesh with {axis}=1."
                 )
         count = self.recompute_layers
-        if count is not None and (self.recompute == "none" or not 0 <= count <= layers):
+        fits = isinstance(count, Sequence) or (isinstance(count, Integral) and 0 <= int(count) <= layers)
+        if count is not None and (self.recompute == "none" or not fits):
             raise ConfigError(
-                f"recompute_layers={count} needs a recompute mode, and a count from 0 to {layers}."
+                f"recompute_layers={count!r} needs a recompute mode, and a count from 0 to {layers} or a list "
+                "with one for each stage."
             )
+
+    def layers_not_recomputed(self, stage_layers: Sequence[int]) -> list[int]:
+        """The layers that a count for each stage leaves without recompute."""
+        counts = self.recompute_layers
+        if not isinstance(counts, Sequence):
+            return []
+        if len(counts) != len(stage_layers) or not all(
+            type(count) is int and 0 <= count <= most
+            for count, most in zip(counts, stage_layers, strict=True)
+        ):
+            raise ConfigError(
+                f"recompute_layers is {counts!r}. It needs a count for each stage, from 0 to that stage's number "
+                f"of layers. The stages have {list(stage_layers)}."
+            )
+        spans = pairwise(accumulate(stage_layers, initial=0))
+        return [
+            layer
+            for (start, stop), count in zip(spans, counts, strict=True)
+            for layer in range(start + count, stop)
+        ]
 
     @property
     def token_group(self) -> Group | None:
@@ -74,7 +98,9 @@ class BuildOptions:
         return {"init": Normal(std), **self.split, **self.placed}
 
     def mode(self, layer: int) -> Recompute:
-        return self.recompute if self.recompute_layers is None or layer < self.recompute_layers else "none"
+        """A count for each stage is applied later, by the model, which knows the cut."""
+        count = self.recompute_layers
+        return self.recompute if count is None or isinstance(count, Sequence) or layer < count else "none"
 
     def norm(self, kind: str, hidden: int, eps: float) -> Any:
         return make_norm(kind, hidden, eps, **self.split, **self.placed)

@@ -46,7 +46,8 @@ def build(
         **options: These change speed and memory, and not the result.
             `sequence_parallel=True` splits the tokens between layers over tp.
             `recompute="none"` is as for `transformer.Block`, and `recompute_layers=n` limits it to the first n
-            layers. `attention_scores="auto"` is `scores` of `transformer.Attention`.
+            layers; `recompute_layers=[4, 1]` does so for each stage of a pipeline.
+            `attention_scores="auto"` is `scores` of `transformer.Attention`.
             `context_parallel="ring"` or `"all_to_all"` is how attention reaches the other tokens at cp > 1.
             `overlap_gather=False` and `overlap_scatter=False` are those of `ColumnParallelLinear`, and
             `backend="native"` is as for `backends.use`; the output layer takes neither. FP8 does round the result.

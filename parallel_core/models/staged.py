@@ -156,6 +156,10 @@ class StagedModel(nn.Module):
                     self.add_module(name, nn.ModuleDict())
                 if path in self._held:
                     self.get_submodule(name).add_module(index, make())
+        for layer in self._options.layers_not_recomputed(self.stage_layers):
+            for part in self._modules_at(self._held.intersection(self._units[1 + layer])).values():
+                if isinstance(part, Block):
+                    part.recompute = "none"
 
     def _whole(self) -> Stage:
         if self.mesh.pp.size > 1:

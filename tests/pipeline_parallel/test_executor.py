@@ -187,6 +187,9 @@ class Owner:
     def buffer(self):
         return self.grad
 
+    def claim(self):
+        return None
+
     def hold(self):
         self.log.append(("hold", self.calls()))
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import parallel_core as pc
 from parallel_core import pipeline_parallel as pp
-from parallel_core.pipeline_parallel.schedules.named import BUILDERS, FIXED_CHUNKS, forward_only
+from parallel_core.pipeline_parallel.schedules.named import BUILDERS, FIXED_CHUNKS, SPLIT, forward_only
 from parallel_core.pipeline_parallel.schedules.program import Plan, Step
 from parallel_core.pipeline_parallel.schedules.verification import replay_programs
 
@@ -150,6 +150,49 @@ def test_the_vs_keep_to_their_memory_at_any_size(ranks, count):
 
     assert peak("zero_bubble_v") <= ranks
     assert peak("v_half") <= (ranks + 1) // 2 + 1
+
+
+def test_the_simulator_counts_what_waits():
+    schedule = pp.Schedule(["0F0 0F1 0B0 0B1", "1F0 1I0 1F1 1I1 1W0 1W1"])
+    assert pp.simulate(schedule, kept=0.25).peaks == (0.5, 2)
+    assert pp.simulate(schedule, kept=[1, 0.25], waiting=[9, 0.125]).peaks == (2, 0.375)
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "idle", "peak"),
+    [
+        ("zero_bubble", 1 / 16, 20, 2),
+        ("zero_bubble_v", 1 / 16, 13, 2),
+        ("v_half", 1 / 16, 13.5, 1.7),
+        ("zero_bubble", 2 / 3, 10, 5.7),
+        ("zero_bubble_v", 2 / 3, 4.5, 5.5),
+        ("v_half", 2 / 3, 9.5, 3.8),
+    ],
+)
+def test_the_published_figures_under_recompute(name, kept, idle, peak):
+    schedule = pp.build_schedule(name, ranks=8, microbatches=32, kept=kept)
+    run = pp.simulate(schedule, input_grad=2 if kept < 0.5 else 1, kept=kept)
+    assert (run.idle, round(run.peak_activations, 1)) == (idle, peak)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.sampled_from(SPLIT), st.integers(1, 5), st.integers(1, 12), st.randoms())
+def test_bounding_what_waits_never_raises_the_peak_and_cannot_deadlock(name, ranks, count, random):
+    plain = pp.build_schedule(name, ranks=ranks, microbatches=count)
+    held = {
+        key: [random.choice([0, 1 / 16, 2 / 3, 1]) for _ in plain.placement] for key in ("kept", "waiting")
+    }
+    bounded = pp.build_schedule(name, ranks=ranks, microbatches=count, **held)
+    pp.verify(bounded)
+    assert pp.simulate(bounded, **held).peak_activations <= pp.simulate(plain, **held).peak_activations
+
+
+def test_the_search_trades_waiting_gradients_for_time():
+    costs = {"input_grad": 2, "kept": 1 / 16}
+    found = [pp.search_schedule(ranks=4, microbatches=8, max_activations=cap, **costs) for cap in (1, 2)]
+    tight, roomy = (pp.simulate(schedule, **costs) for schedule in found)
+    assert tight.peak_activations <= 1 < roomy.peak_activations <= 2
+    assert roomy.idle < tight.idle < 12  # That of 1F1B.
 
 
 def test_transfers_and_costs_by_rank():

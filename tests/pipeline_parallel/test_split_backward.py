@@ -77,6 +77,26 @@ def test_compiled_sequence_parallel_linears_put_theirs_off(mesh):
 
 
 @pytest.mark.world(2)
+@pytest.mark.parametrize("inner", [9, 1], ids=["uneven", "a rank has no features"])
+def test_compiled_layers_of_which_only_some_defer_gather_in_one_order(mesh, inner):
+    options = {"group": mesh.tp, "activation": "silu", "sequence_parallel": True, "dtype": torch.float64}
+    module = nn.Sequential(*(transformer.MLP(6, inner, **options) for _ in range(2)))
+    weights, (x, upstream) = randomize(module), torch.randn(2, 4, 6, dtype=torch.float64)
+    queue = WeightGradQueue(module, at_once={id(weight) for weight in module[0].parameters()})
+    for layer in module:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    with queue.collecting():
+        module(x.chunk(2)[mesh.tp.rank].clone().requires_grad_()).backward(upstream.chunk(2)[mesh.tp.rank])
+    assert len(queue.tasks) == 2
+    queue.run()
+    for index in "01":
+        own = {name[2:]: weight for name, weight in weights.items() if name[0] == index}
+        x = reference.mlp(own, x, "silu")
+    x.backward(upstream)
+    assert_local_grads(module, weights)
+
+
+@pytest.mark.world(2)
 def test_compiled_stages_in_a_pipeline(make_mesh):
     stages, batch = chain(2), microbatches(2)[1:] * 3
     pipeline = pipeline_of(stages, make_mesh(pp=WORLD).pp, "zero_bubble")

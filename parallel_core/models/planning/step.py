@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from parallel_core._autograd.grad_owners import accumulated_grad
 from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, rank_grid
+from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel import DistributedOptimizer
 from parallel_core.errors import ConfigError, require_positive
 from parallel_core.models.building import Model, build
@@ -26,7 +27,7 @@ from parallel_core.models.planning.device import Meter, stored_bytes
 from parallel_core.models.planning.peers import Line, fake_mesh, unwatched
 from parallel_core.models.planning.report import DryRun
 from parallel_core.models.planning.shapes import ShapeCache
-from parallel_core.pipeline_parallel import Pipeline, build_schedule, simulate
+from parallel_core.pipeline_parallel import Pipeline
 
 Tensors = dict[str, Tensor]
 _one_at_a_time = threading.Lock()
@@ -137,22 +138,24 @@ class _Job:
         """Be one rank of the pipeline. All but the reported one compute one microbatch, and repeat its shapes."""
         model, reported = self.build(mesh=mesh), mesh.world.rank == self.rank
         pipeline, microbatches = model.pipeline(), self._microbatches(model.config)
-        costs = []
+        costs, at_once = [], pipeline._deferral(len(microbatches)).at_once
         for name, stage in pipeline.stages.items():
             previous = self.line.take(("output", int(name) - 1)) if int(name) else None
-            output, cost = _try_stage(stage, previous, microbatches[0], meter)
+            output, cost = _try_stage(stage, previous, microbatches[0], meter, at_once)
             self.line.put(("output", int(name)), _like(output))
             costs.append(cost)
             stage.register_forward_pre_hook(lambda *_: self.line.check())  # So that Ctrl-C ends it soon.
             if not reported:
                 stage.forward = partial(_like, _like(output))
-        self.line.put(("costs", mesh.pp.rank), [sum(kind) for kind in zip(*costs, strict=True)])
+        by_rank = gather_values([sum(kind) for kind in zip(*costs, strict=True)], mesh.pp)
+        by_pass: dict[str, Any] = dict(zip(_Costs._fields, zip(*by_rank, strict=True), strict=True))
+        bubble = pipeline.simulate(len(microbatches), **by_pass).bubble
 
         optimizer = self.optimize(pipeline, mesh=mesh)
         try:
             pipeline.step([])  # What only the first step sends goes now.
             if reported:
-                return self._measure(model, pipeline, optimizer, microbatches, meter)
+                return self._measure(model, pipeline, optimizer, microbatches, meter, bubble)
             pipeline.step(microbatches)
             return None
         finally:
@@ -182,6 +185,7 @@ class _Job:
         optimizer: DistributedOptimizer,
         microbatches: list[Tensors],
         meter: Meter,
+        bubble: float,
     ) -> DryRun:
         mesh = model.mesh
         gradient_bytes = stored_bytes(map(accumulated_grad, pipeline.parameters()))
@@ -211,26 +215,15 @@ class _Job:
             ),
             activation_bytes=activation_bytes,
             bytes_sent={axis: sent[axis] for axis in groups if axis in sent},
-            bubble=self._bubble(pipeline, len(microbatches)),
+            bubble=bubble,
         )
-
-    def _bubble(self, pipeline: Pipeline, microbatches: int) -> float:
-        schedule, ranks = pipeline.schedule, pipeline.group.size
-        if isinstance(schedule, str):
-            schedule = build_schedule(
-                schedule, ranks=ranks, microbatches=microbatches, chunks=len(pipeline.stages)
-            )
-        forward, input_grad, weight_grad = zip(
-            *(self.line.take(("costs", r)) for r in range(ranks)), strict=True
-        )
-        return simulate(schedule, forward=forward, input_grad=input_grad, weight_grad=weight_grad).bubble
 
 
 def _try_stage(
-    stage: nn.Module, previous: Tensors | None, microbatch: Tensors, meter: Meter
+    stage: nn.Module, previous: Tensors | None, microbatch: Tensors, meter: Meter, at_once: Collection[int]
 ) -> tuple[Tensors, _Costs]:
     """A stage's output for one microbatch, and what each of its passes costs."""
-    queue, start = WeightGradQueue(), meter.flops
+    queue, start = WeightGradQueue(at_once=at_once), meter.flops
     with queue.collecting():
         output = stage(previous, microbatch)
         forward = meter.flops

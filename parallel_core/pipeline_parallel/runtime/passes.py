@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ class Passes:
     Args:
         scale: The factor on each loss, or `None` for a run with no backward.
         headers: Whether shapes travel as headers.
+        at_once: As for `WeightGradQueue`.
     """
 
     def __init__(
@@ -48,9 +49,10 @@ class Passes:
         *,
         scale: float | Tensor | None,
         headers: bool,
+        at_once: Collection[int],
     ) -> None:
         self.stages, self.mailbox, self.microbatches = stages, mailbox, microbatches
-        self.scale, self.headers = scale, headers
+        self.scale, self.headers, self._at_once = scale, headers, at_once
         # FSDP2 reduces a gradient as soon as autograd has passed its layer, so none may come later.
         self._deferring = {stage for stage, module in stages.items() if not under_fsdp(module)}
         self._parameters = {stage: list(module.parameters()) for stage, module in stages.items()}
@@ -92,7 +94,8 @@ class Passes:
             arrived = mail.layouts[stage - 1, index], mail.tensors.pop((True, stage - 1, index))
             previous, input_grads = boundary.enter(*arrived)
         if training:
-            self._queues[stage, index] = WeightGradQueue(module, defer=(stage, index) in self._split)
+            split = (stage, index) in self._split
+            self._queues[stage, index] = WeightGradQueue(module, defer=split, at_once=self._at_once)
         with self._collecting(stage, index):
             output = module(previous, self.microbatches[index])
         if stage < self.last:

@@ -19,18 +19,21 @@ from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.point_to_point import warm_up
 from parallel_core.comm.side_groups import side_group
 from parallel_core.comm.values import agreeing
-from parallel_core.errors import ConfigError, InputError
+from parallel_core.errors import ConfigError, InputError, require_positive
 from parallel_core.pipeline_parallel.runtime import boundary, validation
 from parallel_core.pipeline_parallel.runtime.boundary import Layout, Value
 from parallel_core.pipeline_parallel.runtime.executor import execute
 from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox, Place
 from parallel_core.pipeline_parallel.runtime.passes import Passes
+from parallel_core.pipeline_parallel.runtime.recomputed import Deferral, plan_deferral
 from parallel_core.pipeline_parallel.runtime.recording import Recording
 from parallel_core.pipeline_parallel.runtime.ties import Ties
-from parallel_core.pipeline_parallel.schedules.actions import Action
-from parallel_core.pipeline_parallel.schedules.named import build_schedule, forward_only
+from parallel_core.pipeline_parallel.schedules.actions import Action, Cost
+from parallel_core.pipeline_parallel.schedules.memory import Footprint
+from parallel_core.pipeline_parallel.schedules.named import SPLIT, build_schedule, forward_only
 from parallel_core.pipeline_parallel.schedules.program import Plan, Program
 from parallel_core.pipeline_parallel.schedules.schedule import Schedule
+from parallel_core.pipeline_parallel.schedules.simulation import Simulation, simulate
 from parallel_core.pipeline_parallel.schedules.verification import verify
 
 _COUNT = "the number of microbatches"
@@ -63,7 +66,9 @@ class Pipeline(nn.Module):
     Args:
         stages: This rank's stages by id, as `stage_ids` lists them.
         group: The pipeline's ranks.
-        schedule: The name of a schedule, which is then built for each number of microbatches, or a `Schedule`.
+        schedule: The name of a schedule, which is then built for each number of microbatches, or a `Schedule`,
+            which runs as it is written. A name also bounds what weight gradients hold while they wait, for layers
+            whose attribute `recompute` is `"selective"` or `"full"`.
         shapes: Called as `shapes(stage id, microbatch)`, it returns meta tensors that have the shapes, types
             and `requires_grad` of that stage's output. No headers are then sent, and the sender checks them.
         batched: Post the sends and receives that fall due together as one batch, not one by one.
@@ -165,6 +170,28 @@ class Pipeline(nn.Module):
             self._recording = None
         recording._close()
 
+    def simulate(
+        self,
+        microbatches: int,
+        *,
+        forward: Cost = 1,
+        input_grad: Cost = 1,
+        weight_grad: Cost = 1,
+        transfer: float = 0,
+    ) -> Simulation:
+        """Collective. `simulate` for the step that this many microbatches would get, with the layers' recompute."""
+        require_positive(microbatches=microbatches)
+        kept, waiting = footprint = self._deferral(microbatches).footprint
+        return simulate(
+            _schedule(self.schedule, self._placement, microbatches, footprint),
+            forward=forward,
+            input_grad=input_grad,
+            weight_grad=weight_grad,
+            transfer=transfer,
+            kept=kept,
+            waiting=waiting,
+        )
+
     def extra_repr(self) -> str:
         return f"schedule={self.schedule!r}, group={self.group}"
 
@@ -198,10 +225,16 @@ class Pipeline(nn.Module):
         if not microbatches:
             return [], []
         source, headers = self.schedule if training else None, self._shapes is None
-        schedule, program = _prepare(source, self._placement, len(microbatches), rank, self._batched, headers)
-        stages = {int(stage): module for stage, module in self.stages.items()}
+        count, stages = len(microbatches), self._stages_by_id()
+        # Asked at every step, since a layer's recompute may be changed at any time.
+        footprint, at_once = (
+            self._deferral(count) if source in SPLIT else Deferral.plain(len(self._placement))
+        )
+        schedule, program = _prepare(source, self._placement, count, footprint, rank, self._batched, headers)
         mailbox = Mailbox(self.group, self._side, device, self._batched, declared)
-        passes = Passes(stages, schedule, mailbox, microbatches, scale=scale, headers=headers)
+        passes = Passes(
+            stages, schedule, mailbox, microbatches, scale=scale, headers=headers, at_once=at_once
+        )
         tied = [tensor for tensor, _ in copies.values() if training]
         final = _last_actions(stages, schedule.actions[rank], tied) if training else {}
         hold_grads(self.parameters() if training else ())
@@ -209,6 +242,14 @@ class Pipeline(nn.Module):
             layouts = execute(program, passes, final=final, share=share, recording=self._recording)
         release_grads(tied)
         return passes.results(), layouts
+
+    def _stages_by_id(self) -> dict[int, nn.Module]:
+        return {int(stage): module for stage, module in self.stages.items()}
+
+    def _deferral(self, microbatches: int) -> Deferral:
+        """Collective."""
+        named = isinstance(self.schedule, str)
+        return plan_deferral(self._stages_by_id(), self._placement, self._side, microbatches, limit=named)
 
     def _advice(self, fact: str, values: dict[int, Any]) -> str:
         if fact != _COUNT:
@@ -275,24 +316,31 @@ def _prepare(
     source: str | Schedule | None,
     placement: tuple[int, ...],
     count: int,
+    footprint: Footprint,
     rank: int,
     batched: bool,
     headers: bool,
 ) -> tuple[Schedule, Program]:
-    if source is None:
-        schedule = forward_only(placement, count)
-    elif isinstance(source, str):
-        schedule = build_schedule(
-            source, ranks=max(placement) + 1, microbatches=count, chunks=placement.count(0)
-        )
-    else:
-        schedule = source
-        if schedule.microbatches != count or schedule.actions[0][-1].kind == "F":
-            raise InputError(
-                f"step got {count} microbatches, and needs a schedule with that many and their backward passes, "
-                f"but has {schedule!r}. A schedule's name fits any number."
-            )
+    schedule = (
+        forward_only(placement, count) if source is None else _schedule(source, placement, count, footprint)
+    )
     return schedule, Plan(schedule).program(rank, batched=batched, headers=headers)
+
+
+def _schedule(
+    source: str | Schedule, placement: tuple[int, ...], count: int, footprint: Footprint
+) -> Schedule:
+    if isinstance(source, str):
+        ranks, chunks, (kept, waiting) = max(placement) + 1, placement.count(0), footprint
+        return build_schedule(
+            source, ranks=ranks, microbatches=count, chunks=chunks, kept=kept, waiting=waiting
+        )
+    if source.microbatches != count or source.actions[0][-1].kind == "F":
+        raise InputError(
+            f"step got {count} microbatches, and needs a schedule with that many and their backward passes, "
+            f"but has {source!r}. A schedule's name fits any number."
+        )
+    return source
 
 
 def _last_actions(

@@ -7,7 +7,8 @@ from functools import partial
 
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.errors import ConfigError, require_choice, require_positive
-from parallel_core.pipeline_parallel.schedules.actions import Action, stage_durations
+from parallel_core.pipeline_parallel.schedules.actions import Action, Cost, stage_durations
+from parallel_core.pipeline_parallel.schedules.memory import ROOM, Footprint, bound_waiting
 from parallel_core.pipeline_parallel.schedules.packing import pack, repeat_block, v_block
 from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 
@@ -77,6 +78,7 @@ BUILDERS: dict[str, Callable[[int, int, int], Rows]] = {
     "zero_bubble_v": partial(_v, half=False),
     "v_half": partial(_v, half=True),
 }
+SPLIT = ("zero_bubble", "zero_bubble_v", "v_half")  # Those that split backward.
 FIXED_CHUNKS = {"1f1b": 1, "zero_bubble_v": 2, "v_half": 2}
 
 
@@ -101,7 +103,9 @@ def placement_of(schedule: str | Schedule, ranks: int, chunks: int | None = None
     return tuple(range(ranks)) * (chunks or (2 if schedule == "interleaved" else 1))
 
 
-def build_schedule(name: str, *, ranks: int, microbatches: int, chunks: int | None = None) -> Schedule:
+def build_schedule(
+    name: str, *, ranks: int, microbatches: int, chunks: int | None = None, kept: Cost = 1, waiting: Cost = 1
+) -> Schedule:
     """Build a named schedule.
 
     Args:
@@ -110,11 +114,25 @@ def build_schedule(name: str, *, ranks: int, microbatches: int, chunks: int | No
         microbatches: Any number from 1, fewer than the ranks too.
         chunks: Stages on each rank. By default 2 for `interleaved` and the two Vs, else 1. `1f1b` and the Vs
             take no other number.
+        kept: As for `simulate`. Where it is below `waiting`, weight gradients are taken sooner, so that no rank
+            holds more than a quarter of what it would with no recompute, or else as little as the order allows.
+        waiting: As for `simulate`.
     """
     require_choice("name", name, tuple(BUILDERS))
     require_positive(microbatches=microbatches)
     stages = len(placement_of(name, ranks, chunks))
-    return Schedule(BUILDERS[name](ranks, microbatches, stages // ranks))
+    footprint, chunks = Footprint.of(stages, kept, waiting), stages // ranks
+    rows = BUILDERS[name](ranks, microbatches, chunks)
+    if not footprint.grows or name not in SPLIT:
+        return Schedule(rows)
+    cap = ROOM * min(ranks, microbatches) * chunks
+    if name != "v_half":
+        return Schedule(bound_waiting(rows, footprint, cap))
+    # V-Half has too few forwards in flight to spare its late weight gradients: moving them stalls every
+    # microbatch. Forwards that keep little are better not halved, and ZB-V places its stages alike.
+    most = max(map(footprint.peak, rows))
+    whole = bound_waiting(BUILDERS["zero_bubble_v"](ranks, microbatches, chunks), footprint, min(cap, most))
+    return Schedule(whole if max(map(footprint.peak, whole)) <= most else rows)
 
 
 def stage_ids(name: str, *, ranks: int, rank: int, chunks: int | None = None) -> list[int]:

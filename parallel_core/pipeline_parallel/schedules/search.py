@@ -8,13 +8,9 @@ from itertools import product
 from typing import Any
 
 from parallel_core.errors import ConfigError, require_positive
-from parallel_core.pipeline_parallel.schedules.actions import Cost, stage_durations
-from parallel_core.pipeline_parallel.schedules.named import (
-    BUILDERS,
-    FIXED_CHUNKS,
-    build_schedule,
-    v_placement,
-)
+from parallel_core.pipeline_parallel.schedules.actions import Cost, Order, stage_durations
+from parallel_core.pipeline_parallel.schedules.memory import Footprint, bound_waiting
+from parallel_core.pipeline_parallel.schedules.named import BUILDERS, FIXED_CHUNKS, v_placement
 from parallel_core.pipeline_parallel.schedules.packing import (
     Block,
     block_of,
@@ -39,6 +35,7 @@ def search_schedule(
     weight_grad: Cost = 1,
     transfer: float = 0,
     chunks: int | None = None,
+    kept: float = 1,
 ) -> Schedule:
     """Return the schedule with the least makespan among those tried; of equals, the one with least memory.
 
@@ -54,24 +51,34 @@ def search_schedule(
         weight_grad: As for `simulate`.
         transfer: As for `simulate`.
         chunks: Stages on each rank. By default it tries 1 and 2.
+        kept: As for `simulate`, but one number, above 0 and at most 1.
     """
     require_positive(ranks=ranks, microbatches=microbatches, chunks=1 if chunks is None else chunks)
     if not max_activations >= 1:
         raise ConfigError(f"max_activations is {max_activations}, but one microbatch alone needs 1.")
+    if not (isinstance(kept, int | float) and 0 < kept <= 1):
+        raise ConfigError(f"kept must be one number, above 0 and at most 1, but is {kept!r}.")
     costs: dict[str, Any] = {"forward": forward, "input_grad": input_grad, "weight_grad": weight_grad}
 
-    def candidates(chunks: int) -> Iterator[Schedule]:
-        for name in BUILDERS:
+    def orders(chunks: int) -> Iterator[Order]:
+        for name, builder in BUILDERS.items():
             if FIXED_CHUNKS.get(name, chunks) == chunks:
-                yield build_schedule(name, ranks=ranks, microbatches=microbatches, chunks=chunks)
-        cap = math.floor(min(max_activations, microbatches) * chunks)
+                yield builder(ranks, microbatches, chunks)
+        cap = math.floor(min(max_activations / kept, microbatches) * chunks)
         for placement, block in _blocks(ranks, chunks):
             order = repeat_block(block, placement, microbatches)
             if least_cap(order) <= cap:
-                yield Schedule(pack(order, placement, stage_durations(placement, **costs), cap, transfer))
+                yield pack(order, placement, stage_durations(placement, **costs), cap, transfer)
+
+    def candidates(chunks: int) -> Iterator[Schedule]:
+        footprint = Footprint.of(ranks * chunks, kept, 1)
+        for order in orders(chunks):
+            yield Schedule(
+                bound_waiting(order, footprint, max_activations * chunks) if footprint.grows else order
+            )
 
     def score(schedule: Schedule) -> tuple[bool, float, float]:
-        run = simulate(schedule, transfer=transfer, **costs)
+        run = simulate(schedule, transfer=transfer, kept=kept, **costs)
         return run.peak_activations > max_activations, run.makespan, run.peak_activations
 
     return min((s for count in ([chunks] if chunks else [1, 2]) for s in candidates(count)), key=score)

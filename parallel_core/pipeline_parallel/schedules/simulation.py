@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from parallel_core.errors import ConfigError
 from parallel_core.pipeline_parallel.schedules.actions import (
@@ -13,15 +12,9 @@ from parallel_core.pipeline_parallel.schedules.actions import (
     stage_durations,
     timeline,
 )
+from parallel_core.pipeline_parallel.schedules.memory import Footprint
 from parallel_core.pipeline_parallel.schedules.pictures import draw
 from parallel_core.pipeline_parallel.schedules.schedule import Schedule
-
-_ACTIVATIONS_ADDED = {
-    "F": 1,
-    "I": 0,
-    "B": -1,
-    "W": -1,
-}  # An activation lives until its weight gradient is taken.
 
 
 @dataclass(frozen=True)
@@ -31,7 +24,8 @@ class Simulation:
     Attributes:
         makespan: The time of the whole step.
         idle: The time that the busiest rank spends waiting.
-        peak_activations: The most that any rank keeps, in microbatches through all of its layers.
+        peak_activations: The most that any rank keeps, in microbatches through all of its layers with no
+            recompute. It counts what waiting weight gradients hold.
         peaks: The same for each rank.
         timeline: For each rank, an (action, start, end) for each of its actions.
     """
@@ -56,7 +50,14 @@ class Simulation:
 
 
 def simulate(
-    schedule: Schedule, *, forward: Cost = 1, input_grad: Cost = 1, weight_grad: Cost = 1, transfer: float = 0
+    schedule: Schedule,
+    *,
+    forward: Cost = 1,
+    input_grad: Cost = 1,
+    weight_grad: Cost = 1,
+    transfer: float = 0,
+    kept: Cost = 1,
+    waiting: Cost = 1,
 ) -> Simulation:
     """Start every action as early as its rank and its input allow.
 
@@ -67,6 +68,10 @@ def simulate(
         input_grad: The same for the gradient of the input.
         weight_grad: The same for the gradients of the weights. A whole backward takes the sum of the two.
         transfer: The time from one rank to another. It occupies neither.
+        kept: The share of its activation that a stage keeps from forward to backward: about 2/3 with selective
+            recompute, and 1/16 with full. One number, or one for each stage.
+        waiting: The share that it holds from the input's gradient to the weights': that of its layers which
+            defer, recomputed or not.
     """
     if not isinstance(schedule, Schedule):
         raise ConfigError(f"simulate needs a Schedule, as from build_schedule, but got {schedule!r}.")
@@ -74,8 +79,8 @@ def simulate(
     rows = timeline(schedule.actions, schedule.placement, durations, per_rank("transfer", transfer, 1)[0])
     makespan = max(row[-1].end for row in rows)
     busiest = max(sum(span.end - span.start for span in row) for row in rows)
+    footprint = Footprint.of(len(schedule.placement), kept, waiting)
     peaks = tuple(
-        max(accumulate(_ACTIVATIONS_ADDED[action.kind] for action in row)) / len(schedule.stage_ids(rank))
-        for rank, row in enumerate(schedule.actions)
+        footprint.peak(row) / len(schedule.stage_ids(rank)) for rank, row in enumerate(schedule.actions)
     )
     return Simulation(makespan, makespan - busiest, max(peaks), peaks, tuple(map(tuple, rows)))
