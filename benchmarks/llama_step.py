@@ -1,161 +1,219 @@
-"""One training step of a Llama on one device, beside `transformers` eager, compiled and with Liger.
+"""Whole training steps of a Llama on one device, beside `transformers`, Liger, torchtitan and megatron-core.
 
-A step is forward, backward and torch's fused AdamW. A GPU gets the architecture of Llama 3.2 1B, and a CPU a
-small one. All contenders start from the same random weights, and must agree on loss and gradient norm.
+A step is forward, backward, clipping and AdamW on fp32 master weights. A GPU gets Llama 3.2 1B and six layers of
+Llama 3 8B, and a CPU a small model. All contenders have the same weights, and must agree on loss and gradients.
 """
 
 from __future__ import annotations
 
-import copy
-import tempfile
+import argparse
+import gc
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from contextlib import ExitStack
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks.harness import Bench, Contender, peer
-from benchmarks.memory import peak_bytes
-from benchmarks.workloads import compiled, require_liger, require_same, token_ids, training_dtype
-from parallel_core import Mesh, models
-
-_FIELDS = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
+from benchmarks.harness import Bench, Contender, UnavailableError, peer
+from benchmarks.llama_workload import (
+    LLAMA_1B,
+    MAX_GRAD_NORM,
+    TINY,
+    Batch,
+    Documents,
+    Shape,
+    Trainer,
+    attend,
+    document_lengths,
+    our_llama,
+    transformers_llama,
 )
-# The fields above, then the batch and the length.
-_SIZES = {
-    "cuda": (2048, 8192, 16, 32, 8, 128256, 4, 2048),
-    "cpu": (512, 2048, 4, 8, 2, 32064, 2, 512),
-    "quick": (64, 128, 1, 4, 2, 256, 2, 16),
-}
+from benchmarks.worker import Worker, start_worker
+from benchmarks.workloads import Workload, compiled, require_liger, training_dtype
+from parallel_core.data_parallel import DistributedOptimizer
+
+_OURS = "parallel-core"
 # Dense bf16 TFLOP/s from the makers' data sheets, by a part of the device's name.
 _PEAK_TFLOPS = {"H100 80GB HBM3": 989.0, "H200": 989.0, "A100": 312.0}
-_TOLERANCE = 0.02
-Loss = Callable[[Tensor, Tensor], Tensor]
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_WORKERS = {  # The package that each needs, and the module that its process runs.
+    "torchtitan": ("torchtitan", "benchmarks.torchtitan_peer"),
+    "megatron-core": ("megatron", "benchmarks.megatron_peer"),
+}
 
 
-def _ours(original: Any, device: torch.device) -> tuple[nn.Module, Loss]:
-    with tempfile.TemporaryDirectory() as folder:
-        original.save_pretrained(folder)
-        model = models.from_pretrained(folder, mesh=Mesh.single(device), dtype=original.dtype).train()
-    return model, lambda ids, targets: model(ids, targets=targets).loss_sum / targets.numel()
+class Case(NamedTuple):
+    rows: int
+    length: int
+    packed: bool = False
+    microbatches: int = 1
+
+    def __str__(self) -> str:
+        kind = "packed" if self.packed else "whole"
+        return f"{self.rows} × {self.length:,} {kind}, {self.microbatches} microbatch{'es' * (self.microbatches > 1)}"
 
 
-def _eager(original: Any) -> tuple[nn.Module, Loss]:
-    model = copy.deepcopy(original)
-    return model, lambda ids, targets: model(ids, labels=targets, shift_labels=targets).loss
+def _variants(rows: int, length: int) -> list[Case]:
+    return [Case(rows, length), Case(rows, length, microbatches=4), Case(rows, length, packed=True)]
 
 
-def _compiled(original: Any, quick: bool) -> tuple[nn.Module, Loss]:
-    """Compiling a layer once for all of them takes a fraction of the time of compiling the model."""
-    model = copy.deepcopy(original)
-    for part in (*model.model.layers, model.model.norm):
-        part.forward = compiled(part.forward, quick=quick)
+_MODELS = {
+    "cuda": {
+        "Llama 3.2 1B": (LLAMA_1B, _variants(4, 2048)),
+        "6 layers of Llama 3 8B": (Shape(4096, 14_336, 6, 32, 8, 128_256, tied=False), _variants(1, 8192)[:2]),
+    },
+    "cpu": {"Llama of 32M": (Shape(512, 2048, 4, 8, 2, 32_064, tied=True), _variants(2, 512)[::2])},
+    "quick": {
+        "Tied": (TINY, [Case(2, 16, packed=True)]),
+        "Untied": (TINY._replace(tied=False), [Case(2, 16, microbatches=4)]),
+    },
+}
 
-    def head(hidden: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(model.lm_head(hidden).float().flatten(0, 1), targets.flatten())
 
-    fused_head = compiled(head, quick=quick)
-    return model, lambda ids, targets: fused_head(model.model(ids).last_hidden_state, targets)
+def _fused_attention(
+    _: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, *, documents: Documents | None, **unused: Any
+) -> tuple[Tensor, None]:
+    """For whole rows it makes the call of `"sdpa"`, which would give packed ones a dense mask."""
+    return attend(*(x.transpose(1, 2) for x in (q, k, v)), documents), None
 
 
-def _with_liger(original: Any, device: torch.device) -> tuple[nn.Module, Loss]:
-    """Liger replaces names in the module that all Llamas share, so they are put back after each use."""
-    require_liger(device)
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
-    from transformers.models.llama import modeling_llama
+class Contenders:
+    """The models of one shape. Each is built when it is first asked for, and serves all the cases."""
 
-    model, loss = _eager(original)
+    def __init__(self, bench: Bench, shape: Shape, cleanup: ExitStack) -> None:
+        self._bench, self._shape, self._cleanup = bench, shape, cleanup
+        self._weights = shape.weights(bench.device)
+        self._model = our_llama(shape, self._weights, bench.device)
+        self._transformers, self._worker = cache(self._build_transformers), cache(self._start_worker)
+
+    def ours(self, case: Case) -> Workload:
+        model, (ids, targets, _, documents) = self._model, self._batch(case)
+        bounds = documents and list(documents.bounds)
+        return Trainer(
+            model,
+            lambda: model(ids, targets=targets, cu_seqlens=bounds).loss_sum / targets.numel(),
+            model.layers["0"].attention_norm.weight,
+            case.microbatches,
+            partial(DistributedOptimizer, optimizer_class=torch.optim.AdamW, mesh=model.mesh, max_grad_norm=MAX_GRAD_NORM),
+        ).workload()
+
+    def peers(self) -> dict[str, Callable[[Case], Workload]]:
+        return {
+            "transformers, compiled": partial(self._with_transformers, liger=False, compiling=True),
+            "transformers, Liger": partial(self._with_transformers, liger=True, compiling=False),
+            "transformers, Liger, compiled": partial(self._with_transformers, liger=True, compiling=True),
+            **{name: partial(self._in_worker, name) for name in _WORKERS},
+        }
+
+    def _batch(self, case: Case) -> Batch:
+        return Batch.draw(case.rows, case.length, case.packed, self._shape.vocab, self._bench.device)
+
+    def _with_transformers(self, case: Case, *, liger: bool, compiling: bool) -> Workload:
+        model, loss = self._transformers(liger, compiling)
+        probe = model.model.layers[0].input_layernorm.weight
+        return Trainer(model, partial(loss, self._batch(case)), probe, case.microbatches).workload()
+
+    def _build_transformers(self, liger: bool, compiling: bool) -> tuple[Any, Callable[[Batch], Tensor]]:
+        import transformers
+        from transformers.models.llama import modeling_llama
+
+        transformers.AttentionInterface.register("fused", _fused_attention)
+        model = transformers_llama(self._shape, self._weights, "fused")
+
+        def plain_head(weight: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
+            return nn.functional.cross_entropy(nn.functional.linear(hidden, weight).float(), targets)
+
+        if liger:
+            require_liger(self._bench.device)
+            head, rope = _apply_liger(model, modeling_llama)
+        else:
+            head, rope = compiled(plain_head, quick=self._bench.quick), modeling_llama.apply_rotary_pos_emb
+        # Compiling a layer once for all of them takes a fraction of the time of compiling the model.
+        for part in (*model.model.layers, model.model.norm) if compiling else ():
+            part.forward = compiled(part.forward, quick=self._bench.quick)
+
+        @mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rope)
+        def loss(batch: Batch) -> Tensor:
+            # Liger's rotation takes one table for all rows or one for each, as the model does.
+            positions = None if batch.documents is None else batch.positions
+            out = model.model(batch.ids, position_ids=positions, use_cache=False, documents=batch.documents)
+            return head(model.lm_head.weight, out.last_hidden_state.flatten(0, 1), batch.targets.flatten())
+
+        return model, loss
+
+    def _in_worker(self, name: str, case: Case) -> Workload:
+        return self._worker(name).workload("llama_step", shape=self._shape, quick=self._bench.quick, **case._asdict())
+
+    def _start_worker(self, name: str) -> Worker:
+        package, module = _WORKERS[name]
+        if find_spec(package) is None:
+            raise UnavailableError(f"not installed: {package}")
+        return self._cleanup.enter_context(start_worker(self._bench, module))
+
+
+def _apply_liger(model: Any, modeling: Any) -> tuple[Callable[..., Tensor], Callable[..., Any]]:
+    """Its loss and its rotation. Liger replaces names in the module that all Llamas share, so they are put back."""
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, apply_liger_kernel_to_llama
+
     names = ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP")
-    with mock.patch.multiple(modeling_llama, **{name: getattr(modeling_llama, name) for name in names}):
+    with mock.patch.multiple(modeling, **{name: getattr(modeling, name) for name in names}):
         apply_liger_kernel_to_llama(model=model)
-        rope = modeling_llama.apply_rotary_pos_emb
-    return model, mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rope)(loss)
+        return LigerFusedLinearCrossEntropyLoss(), modeling.apply_rotary_pos_emb
 
 
-class Trainer:
-    """A model with its optimizer and one batch."""
+def time_case(bench: Bench, title: str, shape: Shape, case: Case, built: Contenders) -> None:
+    ours, dtype = built.ours(case), training_dtype(bench.device)
+    expected, memory = ours.answers(), {_OURS: ours.peak_bytes()}
 
-    def __init__(self, model: nn.Module, loss: Loss, batch: list[Tensor]) -> None:
-        self._model, self._loss = model, partial(loss, *batch)
-        self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-        first = self._loss()
-        first.backward()
-        norm = torch.stack([parameter.grad.float().norm() for parameter in model.parameters()]).norm()
-        self.first = {"loss": [first.item()], "gradient norm": [norm.item()]}
-        self._optimizer.zero_grad()
+    def rival(name: str, build: Callable[[Case], Workload]) -> Contender:
+        if not any(part.strip().lower() in name.lower() for part in bench.args.peers.split(";")):
+            raise UnavailableError("left out by --peers")
+        workload = build(case)
+        contender = workload.checked(expected, _TOLERANCES[dtype])
+        memory[name] = workload.peak_bytes()
+        return contender
 
-    def step(self) -> None:
-        self._loss().backward()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-
-    def peak_bytes(self, device: torch.device) -> int:
-        """Weights, optimizer state and a step's own peak: what it would need with the device to itself."""
-        state = [value for entry in self._optimizer.state.values() for value in entry.values()]
-        held = sum(tensor.nbytes for tensor in (*self._model.parameters(), *state))
-        return held + peak_bytes(Contender(self.step), device)
-
-
-def main() -> None:
-    import transformers
-
-    bench = Bench("llama_step", __doc__)
-    device = bench.device
-    *sizes, batch_size, length = _SIZES["quick" if bench.quick else device.type]
-    config = transformers.LlamaConfig(
-        **dict(zip(_FIELDS, sizes, strict=True)), tie_word_embeddings=True, use_cache=False
-    )
-    transformers.logging.disable_progress_bar()
-    with device:
-        original = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=training_dtype(device), attn_implementation="sdpa"
-        )
-    batch = [some.to(device) for some in token_ids(batch_size, length, config.vocab_size)]
-    trainers = {"parallel-core": Trainer(*_ours(original, device), batch)}
-    contenders = {"parallel-core": Contender(trainers["parallel-core"].step)}
-
-    def rival(name: str, build: Callable[[], tuple[nn.Module, Loss]]) -> Contender:
-        trainer = trainers[name] = Trainer(*build(), batch)
-        require_same(trainer.first, trainers["parallel-core"].first, _TOLERANCE)
-        return Contender(trainer.step)
-
-    builders = {
-        "transformers": partial(_eager, original),
-        "transformers, Liger": partial(_with_liger, original, device),
-        "transformers, compiled": partial(_compiled, original, bench.quick),
-    }
-    contenders |= {
-        name: peer(partial(rival, name, build)) for name, build in builders.items() if bench.wants(name)
-    }
-
-    parameters, tokens = original.num_parameters(), batch_size * length
-    # Three passes of two operations for each weight, and for the causal half of attention's two products.
-    flops = 6 * tokens * (parameters + config.num_hidden_layers * length * config.hidden_size)
-    device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    known = next((value for part, value in _PEAK_TFLOPS.items() if part in device_name), None)
-    peak = bench.args.peak_tflops or known
+    peers = {name: peer(partial(rival, name, build)) for name, build in built.peers().items()}
+    tokens = case.microbatches * case.rows * case.length
+    flops = case.microbatches * shape.flops(document_lengths(case.rows, case.length, case.packed))
+    card = torch.cuda.get_device_name(bench.device) if bench.device.type == "cuda" else ""
+    peak = bench.args.peak_tflops or next((value for part, value in _PEAK_TFLOPS.items() if part in card), None)
 
     def columns(name: str, seconds: float) -> dict[str, float | None]:
         tflops = flops / seconds / 1e12
-        memory = trainers[name].peak_bytes(device) / 1e6
-        return {
-            "tokens/s": tokens / seconds,
-            "TFLOP/s": tflops,
-            "MFU": peak and tflops / peak,
-            "peak MB": memory,
-        }
+        mfu = peak and tflops / peak
+        return {"tokens/s": tokens / seconds, "TFLOP/s": tflops, "MFU": mfu, "peak MB": memory[name] / 1e6}
 
-    title = f"Llama of {parameters / 1e6:,.1f}M parameters, {batch_size} × {length:,} tokens, "
-    title += str(original.dtype).removeprefix("torch.")
-    bench.time(title, contenders, repeats=10 if device.type == "cuda" else 5, columns=columns)
+    # Every turn begins with untimed steps of its own.
+    timing = bench.time(title, {_OURS: ours.contender, **peers}, repeats=5, warmup=0, columns=columns)
+    if card:
+        ratio, theirs = timing.ratio(), memory.get(timing.fastest_peer)
+        if case.microbatches == 1:
+            bench.target(f"{title}: tokens/s over the fastest peer's", ratio and 1 / ratio, at_least=1.15)
+            bench.target(f"{title}: memory over that peer's", theirs and memory[_OURS] / theirs, at_most=1.0)
+        mfu = columns(_OURS, timing.median())["MFU"]
+        bench.target(f"{title}: MFU", mfu, at_least=0.5 if case.microbatches == 1 else 0.55)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--peers", default="", help='run the peers whose name has one of these texts: "Liger;titan"')
+    bench = Bench("llama_step", __doc__, parser)
+    dtype = str(training_dtype(bench.device)).removeprefix("torch.")
+    for name, (shape, cases) in _MODELS["quick" if bench.quick else bench.device.type].items():
+        with ExitStack() as cleanup:
+            built = None
+            for case in cases:
+                if bench.wants(title := f"{name}, {case}, {dtype}"):
+                    built = built or Contenders(bench, shape, cleanup)
+                    time_case(bench, title, shape, case, built)
+        del built
+        torch.compiler.reset()  # The next model's graphs would count towards the limit on recompiling.
+        gc.collect()
     bench.finish()
 
 

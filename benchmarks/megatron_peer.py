@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.workloads import Workload, forward_backward, seeded, token_ids, weight
+from benchmarks.llama_workload import NORM_EPS, ROPE_BASE, Batch, Documents, Shape, Trainer, attend
+from benchmarks.workloads import Workload, forward_backward, seeded, token_ids, training_dtype, weight
 
 warnings.simplefilter("ignore")  # It warns of every optional package that it lacks.
 
@@ -163,3 +165,71 @@ def llama_layer_bytes(
     with saved_bytes(layer) as saved:
         _held = layer(x, _later_tokens(tokens, device), rotary_pos_emb=angles)
     return sum(saved.values())
+
+
+class _FusedAttention(torch.nn.Module):
+    """In place of the local spec's attention, which keeps every score and can't take packed rows."""
+
+    documents: Documents | None = None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
+        return attend(*(x.transpose(0, 1) for x in (q, k, v)), self.documents).transpose(0, 1).flatten(2)
+
+
+@cache
+def _llama(shape: Shape, length: int, device: torch.device, fusions: bool) -> Any:
+    dtype = training_dtype(device)
+    config = _config(
+        shape.hidden,
+        shape.ffn_hidden,
+        shape.heads,
+        shape.layers,
+        num_query_groups=shape.kv_heads,
+        normalization="RMSNorm",
+        layernorm_epsilon=NORM_EPS,
+        activation_func=F.silu,
+        gated_linear_unit=True,
+        add_bias_linear=False,
+        bias_activation_fusion=fusions,
+        bias_dropout_fusion=fusions,
+        cross_entropy_loss_fusion=fusions,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+    )
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+    options = {"position_embedding_type": "rope", "rotary_base": ROPE_BASE}
+    model = GPTModel(config, spec, shape.vocab, length, share_embeddings_and_output_weights=shape.tied, **options)
+    drawn = {name.removeprefix("model.").removesuffix(".weight"): x for name, x in shape.weights(device).items()}
+    values = {model.embedding.word_embeddings: drawn["embed_tokens"], model.decoder.final_layernorm: drawn["norm"]}
+    if not shape.tied:
+        values[model.output_layer] = drawn["lm_head"]
+    for index, layer in enumerate(model.decoder.layers):
+        own = {name.split(".")[-1]: x for name, x in drawn.items() if name.startswith(f"layers.{index}.")}
+        # Its rows go by key/value head, each after the queries that share it.
+        groups = [own[f"{part}_proj"].unflatten(0, (shape.kv_heads, -1)) for part in "qkv"]
+        values |= {
+            layer.input_layernorm: own["input_layernorm"],
+            layer.self_attention.linear_qkv: torch.cat(groups, 1).flatten(0, 1),
+            layer.self_attention.linear_proj: own["o_proj"],
+            layer.pre_mlp_layernorm: own["post_attention_layernorm"],
+            layer.mlp.linear_fc1: torch.cat([own["gate_proj"], own["up_proj"]]),
+            layer.mlp.linear_fc2: own["down_proj"],
+        }
+        layer.self_attention.core_attention = _FusedAttention()
+    for module, value in values.items():
+        module.weight.data = value
+    return model
+
+
+def llama_step(
+    device: torch.device, *, shape: list[Any], quick: bool, rows: int, length: int, packed: bool, microbatches: int
+) -> Workload:
+    """Positions run on through a packed row. Rotations depend only on distances, so the result is the same."""
+    model = _llama(Shape(*shape), length, device, not quick)
+    ids, targets, positions, documents = Batch.draw(rows, length, packed, model.vocab_size, device)
+
+    def loss() -> Tensor:
+        _FusedAttention.documents = documents
+        return model(ids, positions, None, labels=targets).mean()
+
+    return Trainer(model, loss, model.decoder.layers[0].input_layernorm.weight, microbatches).workload()

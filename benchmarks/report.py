@@ -16,7 +16,7 @@ import parallel_core as pc
 
 Row = dict[str, Any]
 RESULTS = Path(__file__).parent / "results"
-_PACKAGES = ("triton", "transformers", "megatron-core", "liger-kernel")
+_PACKAGES = ("triton", "transformers", "megatron-core", "liger-kernel", "torchtitan")
 
 
 class Report:

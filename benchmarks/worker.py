@@ -43,9 +43,8 @@ class Worker:
     def workload(self, function: str, **arguments: Any) -> Workload:
         """Stands for the `Workload` that a function builds in the worker."""
         ask = partial(self._use, self.call(function, **arguments))
-        return Workload(
-            Contender(lambda: Seconds(ask("run")), partial(ask, "setup")), partial(ask, "answers")
-        )
+        contender = Contender(lambda: Seconds(ask("run")), partial(ask, "setup"))
+        return Workload(contender, partial(ask, "answers"), partial(ask, "peak_bytes"))
 
     def _use(self, index: int, action: str) -> Any:
         return self._ask({"workload": index, "action": action})
@@ -115,12 +114,12 @@ def _serve(
             built.append(result)
             return len(built) - 1
         workload = built[request["workload"]]
-        if request["action"] == "answers":
-            return workload.answers()
+        if request["action"] in ("answers", "peak_bytes"):
+            return getattr(workload, request["action"])()
         start = time.perf_counter()
-        getattr(workload.contender, request["action"])()
+        result = getattr(workload.contender, request["action"])()
         synchronize(device)
-        return time.perf_counter() - start
+        return float(result) if isinstance(result, Seconds) else time.perf_counter() - start
 
     for line in sys.stdin:
         try:

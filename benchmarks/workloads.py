@@ -19,10 +19,11 @@ Answers = Mapping[str, Sequence[float]]
 
 @dataclass(frozen=True)
 class Workload:
-    """A contender, and a call that runs it once and returns samples of its results by name."""
+    """A contender, a call that runs it once and returns samples of its results, and one that finds its memory."""
 
     contender: Contender
     answers: Callable[[], Answers]
+    peak_bytes: Callable[[], int] | None = None
 
     def checked(self, expected: Answers, tolerance: float) -> Contender:
         """The contender, if its answers are the expected ones."""
