@@ -66,8 +66,14 @@ def stages(gpus: int, scratch: str) -> list[Stage]:
         Stage("check_device", ("-c", "from parallel_core import testing; testing.check_device()"), 2),
         Stage("example finetune", _ranks(1, *finetune), 1),
         Stage("tests of models and attention", (*_TESTS, "--ignore=tests/kernels"), 2.5),
-        Stage("llama_step", ("-m", "benchmarks.llama_step"), 2.5, benchmark=True),
+        Stage(
+            "llama_step 1B", ("-m", "benchmarks.llama_step", "--only=1B", "--repeats=3"), 3.5, benchmark=True
+        ),
         Stage("sweep over NCCL", _ranks(4, *_PYTEST, "tests/together/test_sweep.py"), 2, environment=sweep),
+        Stage(
+            "llama_step 8B", ("-m", "benchmarks.llama_step", "--only=8B", "--repeats=3"), 2, benchmark=True
+        ),
+        Stage("generation", ("-m", "benchmarks.generation", "--only=eager"), 0.8, benchmark=True),
         Stage("tests on 2 ranks", _ranks(2, *_TESTS), 1.5),
         Stage("tests of kernels", (*_TESTS, "tests/kernels"), 2),
         *(

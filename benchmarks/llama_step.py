@@ -64,7 +64,10 @@ def _variants(rows: int, length: int) -> list[Case]:
 _MODELS = {
     "cuda": {
         "Llama 3.2 1B": (LLAMA_1B, _variants(4, 2048)),
-        "6 layers of Llama 3 8B": (Shape(4096, 14_336, 6, 32, 8, 128_256, tied=False), _variants(1, 8192)[:2]),
+        "6 layers of Llama 3 8B": (
+            Shape(4096, 14_336, 6, 32, 8, 128_256, tied=False),
+            _variants(1, 8192)[:2],
+        ),
     },
     "cpu": {"Llama of 32M": (Shape(512, 2048, 4, 8, 2, 32_064, tied=True), _variants(2, 512)[::2])},
     "quick": {
@@ -98,7 +101,12 @@ class Contenders:
             lambda: model(ids, targets=targets, cu_seqlens=bounds).loss_sum / targets.numel(),
             model.layers["0"].attention_norm.weight,
             case.microbatches,
-            partial(DistributedOptimizer, optimizer_class=torch.optim.AdamW, mesh=model.mesh, max_grad_norm=MAX_GRAD_NORM),
+            partial(
+                DistributedOptimizer,
+                optimizer_class=torch.optim.AdamW,
+                mesh=model.mesh,
+                max_grad_norm=MAX_GRAD_NORM,
+            ),
         ).workload()
 
     def peers(self) -> dict[str, Callable[[Case], Workload]]:
@@ -138,7 +146,6 @@ class Contenders:
 
         @mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rope)
         def loss(batch: Batch) -> Tensor:
-            # Liger's rotation takes one table for all rows or one for each, as the model does.
             positions = None if batch.documents is None else batch.positions
             out = model.model(batch.ids, position_ids=positions, use_cache=False, documents=batch.documents)
             return head(model.lm_head.weight, out.last_hidden_state.flatten(0, 1), batch.targets.flatten())
@@ -146,7 +153,9 @@ class Contenders:
         return model, loss
 
     def _in_worker(self, name: str, case: Case) -> Workload:
-        return self._worker(name).workload("llama_step", shape=self._shape, quick=self._bench.quick, **case._asdict())
+        return self._worker(name).workload(
+            "llama_step", shape=self._shape, quick=self._bench.quick, **case._asdict()
+        )
 
     def _start_worker(self, name: str) -> Worker:
         package, module = _WORKERS[name]
@@ -181,7 +190,9 @@ def time_case(bench: Bench, title: str, shape: Shape, case: Case, built: Contend
     tokens = case.microbatches * case.rows * case.length
     flops = case.microbatches * shape.flops(document_lengths(case.rows, case.length, case.packed))
     card = torch.cuda.get_device_name(bench.device) if bench.device.type == "cuda" else ""
-    peak = bench.args.peak_tflops or next((value for part, value in _PEAK_TFLOPS.items() if part in card), None)
+    peak = bench.args.peak_tflops or next(
+        (value for part, value in _PEAK_TFLOPS.items() if part in card), None
+    )
 
     def columns(name: str, seconds: float) -> dict[str, float | None]:
         tflops = flops / seconds / 1e12
@@ -201,7 +212,9 @@ def time_case(bench: Bench, title: str, shape: Shape, case: Case, built: Contend
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--peers", default="", help='run the peers whose name has one of these texts: "Liger;titan"')
+    parser.add_argument(
+        "--peers", default="", help='run the peers whose name has one of these texts: "Liger;titan"'
+    )
     bench = Bench("llama_step", __doc__, parser)
     dtype = str(training_dtype(bench.device)).removeprefix("torch.")
     for name, (shape, cases) in _MODELS["quick" if bench.quick else bench.device.type].items():

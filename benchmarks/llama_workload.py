@@ -18,11 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
+import parallel_core as pc
 from benchmarks.harness import Contender, Seconds, synchronize
 from benchmarks.memory import peak_bytes
 from benchmarks.workloads import Answers, Workload, samples, token_ids, training_dtype
 from parallel_core import models
-import parallel_core as pc
 
 NORM_EPS, ROPE_BASE, MAX_GRAD_NORM = 1e-5, 500_000.0, 1.0
 # The rate changes no work. At this one the weights stay put, so contenders still agree in a later case.
@@ -122,7 +122,9 @@ def transformers_llama(shape: Shape, weights: dict[str, Tensor], attention: str 
     config = transformers.AutoConfig.for_model(**shape.config())
     table = weights["model.embed_tokens.weight"]
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=table.dtype, attn_implementation=attention)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=table.dtype, attn_implementation=attention
+        )
     model.load_state_dict({"lm_head.weight": table} | weights, assign=True)
     if shape.tied:
         model.lm_head.weight = model.model.embed_tokens.weight
@@ -175,11 +177,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tens
     if documents is None:
         by_head = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True).transpose(1, 2)
-    flat, (bounds, offsets, longest) = [x.flatten(0, 1) for x in (q, k, v)], documents
-    if q.device.type == "cpu":
-        parts = [attend(*(x[None, start:stop] for x in flat), None) for start, stop in pairwise(bounds)]
-        return torch.cat(parts, 1).reshape(q.shape)
-    return varlen_attn(*flat, offsets, offsets, longest, longest, window_size=(-1, 0), **_GROUPED_HEADS).view(q.shape)
+    flat = [x.flatten(0, 1) for x in (q, k, v)]
+    if q.device.type != "cpu":
+        return attend_varlen(*flat, documents).view(q.shape)
+    spans = pairwise(documents.bounds)
+    return torch.cat(
+        [attend(*(x[None, start:stop] for x in flat), None) for start, stop in spans], 1
+    ).reshape(q.shape)
+
+
+def attend_varlen(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
+    _, offsets, longest = documents
+    options = {"scale": q.shape[-1] ** -0.5, "window_size": (-1, 0), **_GROUPED_HEADS}
+    return varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
 
 
 class MasterAdamW:
@@ -192,9 +202,10 @@ class MasterAdamW:
 
     @torch.no_grad()
     def step(self) -> None:
+        norms = torch._foreach_norm([weight.grad for weight in self._weights], dtype=torch.float32)
+        norm = torch.stack(norms).norm()
         for weight, master in zip(self._weights, self._masters, strict=True):
             master.grad, weight.grad = weight.grad.float(), None
-        norm = nn.utils.get_total_norm([master.grad for master in self._masters])
         self._adamw.grad_scale = (norm / MAX_GRAD_NORM).clamp(min=1)  # The fused step divides by it.
         self._adamw.step()
         if self._weights[0].dtype != torch.float32:
@@ -236,7 +247,11 @@ class Trainer:
             loss = self.loss()
             loss.backward()
             norm = nn.utils.get_total_norm([weight.grad.float().norm() for weight in self.model.parameters()])
-            return {"loss": [loss.item()], "gradient norm": [norm.item()], "a gradient": samples(self.probe.grad)}
+            return {
+                "loss": [loss.item()],
+                "gradient norm": [norm.item()],
+                "a gradient": samples(self.probe.grad),
+            }
         finally:
             self._release()
 

@@ -198,9 +198,16 @@ def _llama(shape: Shape, length: int, device: torch.device, fusions: bool) -> An
     )
     spec = get_gpt_layer_local_spec(normalization="RMSNorm")
     options = {"position_embedding_type": "rope", "rotary_base": ROPE_BASE}
-    model = GPTModel(config, spec, shape.vocab, length, share_embeddings_and_output_weights=shape.tied, **options)
-    drawn = {name.removeprefix("model.").removesuffix(".weight"): x for name, x in shape.weights(device).items()}
-    values = {model.embedding.word_embeddings: drawn["embed_tokens"], model.decoder.final_layernorm: drawn["norm"]}
+    model = GPTModel(
+        config, spec, shape.vocab, length, share_embeddings_and_output_weights=shape.tied, **options
+    )
+    drawn = {
+        name.removeprefix("model.").removesuffix(".weight"): x for name, x in shape.weights(device).items()
+    }
+    values = {
+        model.embedding.word_embeddings: drawn["embed_tokens"],
+        model.decoder.final_layernorm: drawn["norm"],
+    }
     if not shape.tied:
         values[model.output_layer] = drawn["lm_head"]
     for index, layer in enumerate(model.decoder.layers):
@@ -222,7 +229,14 @@ def _llama(shape: Shape, length: int, device: torch.device, fusions: bool) -> An
 
 
 def llama_step(
-    device: torch.device, *, shape: list[Any], quick: bool, rows: int, length: int, packed: bool, microbatches: int
+    device: torch.device,
+    *,
+    shape: list[Any],
+    quick: bool,
+    rows: int,
+    length: int,
+    packed: bool,
+    microbatches: int,
 ) -> Workload:
     """Positions run on through a packed row. Rotations depend only on distances, so the result is the same."""
     model = _llama(Shape(*shape), length, device, not quick)

@@ -31,9 +31,13 @@ from torchtitan.models.llama3.state_dict_adapter import Llama3StateDictAdapter  
 from torchtitan.tools import utils  # noqa: E402
 
 
-def _varlen_on_cpu(self: Any, q: Tensor, k: Tensor, v: Tensor, *, attention_metadata: Any, **_: Any) -> Tensor:
+def _varlen_on_cpu(
+    self: Any, q: Tensor, k: Tensor, v: Tensor, *, attention_metadata: Any, **_: Any
+) -> Tensor:
     offsets = attention_metadata.cu_seq_q
-    return attend(q[None], k[None], v[None], Documents(offsets.tolist(), offsets, attention_metadata.max_q))[0]
+    return attend(q[None], k[None], v[None], Documents(offsets.tolist(), offsets, attention_metadata.max_q))[
+        0
+    ]
 
 
 if not torch.cuda.is_available():
@@ -78,7 +82,14 @@ def _model(shape: Shape, length: int, device: torch.device, quick: bool) -> Any:
 
 
 def llama_step(
-    device: torch.device, *, shape: list[Any], quick: bool, rows: int, length: int, packed: bool, microbatches: int
+    device: torch.device,
+    *,
+    shape: list[Any],
+    quick: bool,
+    rows: int,
+    length: int,
+    packed: bool,
+    microbatches: int,
 ) -> Workload:
     """It takes all rows as one packed row."""
     model = _model(Shape(*shape), rows * length, device, quick)

@@ -206,7 +206,11 @@ class WeightGradQueue:
 
 def _address(weight: Tensor) -> Hashable:
     """Empty tensors all have the null pointer."""
-    return weight.data_ptr() if weight.numel() else (weight.untyped_storage(), weight.storage_offset(), weight.shape)
+    return (
+        weight.data_ptr()
+        if weight.numel()
+        else (weight.untyped_storage(), weight.storage_offset(), weight.shape)
+    )
 
 
 def compiled_token(weight: Tensor) -> Tensor | None:

@@ -1,16 +1,16 @@
-"""Each script at its smallest size. Only megatron-core and Liger may be without a figure."""
+"""Each script at its smallest size. Only megatron-core, torchtitan and Liger may be without a figure."""
 
 import importlib
 
 import pytest
 
-OPTIONAL = ("megatron", "Liger")
+OPTIONAL = ("megatron", "torchtitan", "Liger")
 
 
 @pytest.fixture
 def run(command_line):
-    def run_script(name):
-        results = command_line("--quick")
+    def run_script(name, *options):
+        results = command_line("--quick", *options)
         importlib.import_module(f"benchmarks.{name}").main()
         return results
 
@@ -56,7 +56,9 @@ def test_kernel_speed(run):
 
 
 def test_generation(run):
-    assert_measured(run("generation")()["cases"], "ms")
+    *tokens, whole = run("generation")()["cases"]
+    assert_measured(tokens, "ms", "tokens/s", "peak MB")
+    assert_measured([whole], "ms")
 
 
 def test_data(run):
@@ -69,7 +71,11 @@ def test_linear_loss(run):
 
 
 def test_llama_step(run):
-    assert_measured(run("llama_step")()["cases"], "tokens/s", "TFLOP/s", "peak MB")
+    cases = run("llama_step", "--peak-tflops=1")()["cases"]
+    assert len(cases) == 2
+    assert_measured(cases, "tokens/s", "MFU", "peak MB")
+    for row in (row for case in cases for row in case["rows"]):  # A peer that can run here does.
+        assert row.get("ms") or row["note"].startswith(("not installed", "needs a GPU")), row
 
 
 @pytest.mark.world(2)
