@@ -7,9 +7,9 @@ from torch import Tensor
 
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.checks import check_choice, check_floats, check_operand
-from parallel_kernels.dispatch import Kernel, distinct
+from parallel_kernels.dispatch import Kernel, apply, distinct
 from parallel_kernels.errors import InputError
-from parallel_kernels.rows import new_parameter_grad
+from parallel_kernels.rows import new_like, new_parameter_grad
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
@@ -31,7 +31,7 @@ def bias_gelu(x: Tensor, bias: Tensor | None, *, approximate: Literal["none", "t
     """`gelu(x + bias)` in the dtype of `x`. The backward kernel also sums the gradient of the bias."""
     check_floats(x, what="x")
     check_operand(bias, x.shape[-1:], x, what="bias")
-    return _BiasActivation.apply(x, bias, _gelu_name(approximate))
+    return apply(_BiasActivation, x, bias, _gelu_name(approximate))
 
 
 def _gelu_name(approximate: str) -> str:
@@ -41,31 +41,33 @@ def _gelu_name(approximate: str) -> str:
 
 def _gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     check_floats(gate, what="gate")
-    check_operand(up, gate.shape, gate, what="up", dtypes=(gate.dtype,))
-    if up is None and gate.shape[-1] % 2:
+    if up is not None:
+        check_operand(up, gate.shape, gate, what="up", dtypes=(gate.dtype,))
+    elif gate.shape[-1] % 2:
         raise InputError(
             f"The fused gate/up tensor has the odd width {gate.shape[-1]}. "
             "It must hold the gate and then the up projection, equally wide; or pass up= as well."
         )
-    return _Gated.apply(gate, distinct(up, gate), activation)
+    return apply(_Gated, gate, distinct(up, gate), activation)
 
 
 @Kernel
 def gated_forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     """The product."""
-    return gate.new_empty(gate.shape)
+    return new_like(gate)
 
 
 @Kernel
 def gated_backward(gate: Tensor, up: Tensor, grad: Tensor, activation: str) -> Tensor:
     """The gradients of `gate` and `up`, side by side."""
-    return gate.new_empty(*gate.shape[:-1], 2 * gate.shape[-1])
+    *leading, width = gate.shape
+    return gate.new_empty((*leading, 2 * width))
 
 
 @Kernel
 def bias_activation_forward(x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """The activation."""
-    return x.new_empty(x.shape)
+    return new_like(x)
 
 
 @Kernel
@@ -73,12 +75,13 @@ def bias_activation_backward(
     x: Tensor, bias: Tensor | None, grad: Tensor, activation: str, bias_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of the input and the bias."""
-    return x.new_empty(x.shape), new_parameter_grad(x, bias_dtype)
+    return new_like(x), new_parameter_grad(x, bias_dtype)
 
 
 def _halves(fused: Tensor) -> tuple[Tensor, Tensor]:
     width = fused.shape[-1] // 2
-    return fused[..., :width], fused[..., width:]
+    gate, up = fused.split_with_sizes((width, width), -1)
+    return gate, up
 
 
 class _Gated(torch.autograd.Function):

@@ -111,7 +111,7 @@ def _works(device: torch.device) -> bool:
 
 def exporting() -> bool:
     """Whether an exporter is tracing, which needs standard operators and no loop over a size."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
 
 
 def _interpreting() -> bool:

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from parallel_kernels.backend import exporting, resolve
 from parallel_kernels.errors import ConfigError
@@ -42,6 +43,30 @@ def distinct(x: Tensor | None, *others: Tensor) -> Tensor | None:
         if x is other:
             return other.view_as(other)
     return x
+
+
+class _Unrecorded:
+    """The `ctx` of a Function's forward when no backward will follow."""
+
+    needs_input_grad = (False,) * 32
+
+    def save_for_backward(self, *_: object) -> None:
+        pass
+
+    mark_non_differentiable = set_materialize_grads = save_for_backward
+
+
+def apply(function: Any, *args: Any) -> Any:
+    """`function.apply(*args)`, less the Python that only compilers and functional transforms need."""
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
+        return function.apply(*args)
+    if torch.is_grad_enabled():
+        return super(torch.autograd.Function, function).apply(*args)
+    return function.forward(_Unrecorded(), *args)
 
 
 def _schema(allocate: Callable[..., Any]) -> str:
@@ -78,11 +103,10 @@ class Operator:
             )
         if type(args[0]) not in _PLAIN_TENSORS and not exporting():
             return self.registered(backend, *args)
-        return self._run_without_autocast(backend, *args)
+        run = self._run_without_autocast if torch._C._is_any_autocast_enabled() else self._run
+        return run(backend, *args)
 
     def _run_without_autocast(self, backend: str, *args: Any) -> Any:
-        if not torch._C._is_any_autocast_enabled():
-            return self._run(backend, *args)
         with torch._C._DisableAutocast():
             return self._run(backend, *args)
 

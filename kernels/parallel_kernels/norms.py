@@ -7,9 +7,9 @@ from torch import Tensor
 
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.checks import check_floats, check_operand
-from parallel_kernels.dispatch import Kernel, distinct
+from parallel_kernels.dispatch import Kernel, apply, distinct
 from parallel_kernels.errors import ConfigError
-from parallel_kernels.rows import new_parameter_grad, new_row_statistic
+from parallel_kernels.rows import new_like, new_parameter_grad, new_row_statistic
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -38,14 +38,15 @@ def _normalize(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool
 ) -> Any:
     check_floats(x, what="x")
-    check_operand(residual, x.shape, x, what="residual")
-    check_operand(weight, x.shape[-1:], x, what="weight")
-    check_operand(bias, x.shape[-1:], x, what="bias")
+    shape = x.shape
+    check_operand(residual, shape, x, what="residual")
+    check_operand(weight, (shape[-1],), x, what="weight")
+    check_operand(bias, (shape[-1],), x, what="bias")
     if not eps >= 0:
         raise ConfigError(f"eps is {eps}. Use a number that is not negative, such as 1e-5.")
     if residual is not None and residual.dtype == torch.float64:
         x = x.double()
-    return _Norm.apply(x, distinct(residual, x), weight, bias, float(eps), center)
+    return apply(_Norm, x, distinct(residual, x), weight, bias, float(eps), center)
 
 
 @Kernel
@@ -53,8 +54,8 @@ def norm_forward(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
     """The normed rows, the sum with the residual, the means and the reciprocal deviations."""
-    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    normed = x.new_empty(x.shape, dtype=dtype)
+    mixed = residual is not None and residual.dtype != x.dtype
+    normed = new_like(x, torch.promote_types(x.dtype, residual.dtype) if mixed else None)  # type: ignore[union-attr]
     summed = None if residual is None else torch.empty_like(normed)
     return normed, summed, new_row_statistic(x) if center else None, new_row_statistic(x)
 
@@ -71,7 +72,7 @@ def norm_backward(
     bias_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The gradients of the input, the weight and the bias."""
-    return x.new_empty(x.shape), new_parameter_grad(x, weight_dtype), new_parameter_grad(x, bias_dtype)
+    return new_like(x), new_parameter_grad(x, weight_dtype), new_parameter_grad(x, bias_dtype)
 
 
 class _Norm(torch.autograd.Function):

@@ -16,9 +16,14 @@ def wide_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
+def new_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Contiguous room for a tensor of the shape of `x`."""
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
 def new_row_statistic(x: Tensor) -> Tensor:
     """Room for one number for each row of `x`."""
-    return x.new_empty(math.prod(x.shape[:-1]), dtype=wide_dtype(x))
+    return x.new_empty((math.prod(x.shape[:-1]),), dtype=wide_dtype(x))
 
 
 def new_parameter_grad(x: Tensor, dtype: torch.dtype | None) -> Tensor | None:

@@ -85,5 +85,8 @@ class ColumnSums:
         rows, cols = 128, 32
         for out, partial in zip(self._outputs, self.partials, strict=True):
             if out is not None and partial is not None:
-                programs, warps = -(-out.numel() // cols), warps_for(out.device, rows * cols)
-                launch(_sum_partials, programs, out, partial, *partial.shape, rows, cols, num_warps=warps)
+                groups, width = partial.shape
+                warps = warps_for(self._tiling.device, rows * cols)
+                launch(
+                    _sum_partials, -(-width // cols), out, partial, groups, width, rows, cols, num_warps=warps
+                )
