@@ -62,6 +62,7 @@ def bytes_moved(work: Callable[[], Any], width: int) -> tuple[Any, int]:
 def ratios(case: Case, width: int, rows: int = ROWS_PER_PROCESSOR) -> tuple[float, float]:
     """Bytes moved over the least possible, forward and backward."""
     inputs = case.inputs(rows, width, torch.bfloat16)
+    width = len(inputs[1]) if case.name == "qkv_rope" else width  # Its shared vectors are as wide as a head.
     with assume(Capabilities(processors=1)):
         outputs, forward = bytes_moved(lambda: as_tuple(case.kernel(*inputs)), width)
         output_grads = [torch.randn_like(out) for out in outputs]
@@ -69,7 +70,10 @@ def ratios(case: Case, width: int, rows: int = ROWS_PER_PROCESSOR) -> tuple[floa
     read, written = (sum(x.nbytes for x in tensors) for tensors in (inputs, outputs))
     saved = sum((outputs[0] if i == "out" else inputs[i]).nbytes for i in case.saves)
     # RoPE must also read 64 fp32 cosines and sines for each token, in both passes.
-    read += rows * 2 * 64 * 4 if case.name == "rope" else 0
+    read += rows * 2 * 64 * 4 if case.name.endswith("rope") else 0
+    saved -= (
+        outputs[2].nbytes if case.name == "qkv_rope" else 0
+    )  # It keeps the values, but reads only their gradient.
     # A residual shares its gradient: with the input in a norm, and with the result in dropout.
     shared_grad = inputs[1].nbytes if case.name.startswith(("add_", "dropout")) else 0
     return forward / (read + written), backward / (saved + written + read - shared_grad)

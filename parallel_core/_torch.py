@@ -18,6 +18,7 @@ from torch.utils import _python_dispatch, _pytree
 
 T = TypeVar("T", bound=tuple[Any, ...])
 
+any_autocast = torch._C._is_any_autocast_enabled
 assert_async = torch._assert_async
 functional_collectives = torch.ops._c10d_functional
 scaled_mm = torch._scaled_mm
@@ -113,3 +114,21 @@ def new_gloo_group(parent: dist.ProcessGroup, name: Any) -> dist.ProcessGroup:
     )
     c10d._world.pg_group_ranks[made] = {rank: index for index, rank in enumerate(ranks)}
     return made
+
+
+def runs_plainly(module: torch.nn.Module) -> bool:
+    """Whether calling a module runs its class's `forward` and nothing else: no hook, no patch, no compiled form."""
+    every = torch.nn.modules.module
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        every._global_forward_hooks,
+        every._global_forward_pre_hooks,
+        every._global_backward_hooks,
+        every._global_backward_pre_hooks,
+    )
+    return (
+        not any(map(len, hooks)) and "forward" not in module.__dict__ and module._compiled_call_impl is None
+    )

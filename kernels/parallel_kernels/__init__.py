@@ -9,7 +9,7 @@ from parallel_kernels.linear_loss import linear_cross_entropy
 from parallel_kernels.losses import VocabShard, cross_entropy
 from parallel_kernels.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from parallel_kernels.permutation import combine, permute
-from parallel_kernels.rotary import rope
+from parallel_kernels.rotary import qkv_rope, rope
 from parallel_kernels.softmax import masked_softmax
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "linear_cross_entropy",
     "masked_softmax",
     "permute",
+    "qkv_rope",
     "rms_norm",
     "rope",
     "swiglu",

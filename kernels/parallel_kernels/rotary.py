@@ -1,5 +1,6 @@
 """Rotary position embedding (Su et al., 2021) on the three parts of a fused QKV tensor."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.checks import check_floats, check_operand
-from parallel_kernels.dispatch import Kernel, distinct
-from parallel_kernels.errors import InputError
+from parallel_kernels.dispatch import Kernel, apply, distinct
+from parallel_kernels.errors import ConfigError, InputError
+from parallel_kernels.rows import wide_dtype
 
 
 def rope(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -26,33 +28,109 @@ def rope(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> tuple[Ten
     """
     check_floats(q, what="q", dims=2)
     check_floats(k, what="k", dims=2)
-    check_floats(cos, what="cos")
-    leading, head_dim, pairs = q.shape[:-2], q.shape[-1], cos.shape[-1]
+    leading, head_dim = q.shape[:-2], q.shape[-1]
     check_operand(k, (*leading, k.shape[-2], head_dim), q, what="k", dtypes=(q.dtype,))
     check_operand(v, k.shape, q, what="v", dtypes=(q.dtype,))
-    check_operand(cos, (*leading, pairs), q, what="cos", broadcast=True)
-    check_operand(sin, cos.shape, q, what="sin")
-    if 2 * pairs > head_dim:
+    _check_tables(cos, sin, q, leading, head_dim)
+    return apply(_Rope, q, distinct(k, q), distinct(v, q, k), cos, distinct(sin, cos))
+
+
+def qkv_rope(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    heads: int,
+    kv_heads: int,
+    norm_weights: tuple[Tensor, Tensor] | None = None,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`rope` on the output of a fused linear, with an optional RMSNorm of each query and key in the same pass.
+
+    Args:
+        qkv: `[..., (heads + 2 * kv_heads) * D]`: the queries, the keys and the values.
+        cos: As for `rope`. With norms it must have an angle for every pair of a head's features.
+        sin: The shape of `cos`.
+        heads: The number of query heads.
+        kv_heads: The number of key heads, and of value heads.
+        norm_weights: `[D]` each, for the queries and for the keys. With them, backward keeps `qkv`.
+        eps: The norms' epsilon.
+    """
+    check_floats(qkv, what="qkv")
+    *leading, width = qkv.shape
+    if heads < 1 or kv_heads < 1 or width % (heads + 2 * kv_heads):
+        raise InputError(f"qkv has {width} features, which are not {heads} + 2 * {kv_heads} equal heads.")
+    head_dim = width // (heads + 2 * kv_heads)
+    _check_tables(cos, sin, qkv, leading, head_dim)
+    q_weight, k_weight = norm_weights or (None, None)
+    if q_weight is not None:
+        check_operand(q_weight, (head_dim,), qkv, what="The queries' norm weight")
+        check_operand(k_weight, (head_dim,), qkv, what="The keys' norm weight")
+        if 2 * cos.shape[-1] != head_dim or not eps >= 0:
+            raise ConfigError(
+                f"The fused norms need {head_dim} / 2 angles and eps >= 0, but have {cos.shape[-1]} and {eps}. "
+                "For a partial rotation, call rms_norm and then rope."
+            )
+        k_weight = distinct(k_weight, q_weight)
+    shape, counts = (*leading, heads + 2 * kv_heads, head_dim), (heads, kv_heads, kv_heads)
+    return apply(_QkvRope, qkv, cos, distinct(sin, cos), q_weight, k_weight, float(eps), shape, counts)
+
+
+def _check_tables(cos: Tensor, sin: Tensor, x: Tensor, leading: Sequence[int], head_dim: int) -> None:
+    check_floats(cos, what="cos")
+    shape = cos.shape
+    check_operand(cos, (*leading, shape[-1]), x, what="cos", broadcast=True)
+    check_operand(sin, shape, x, what="sin")
+    if 2 * shape[-1] > head_dim:
         raise InputError(
-            f"cos has {pairs} angles, but a head of {head_dim} features has room for {head_dim // 2}. "
+            f"cos has {shape[-1]} angles, but a head of {head_dim} features has room for {head_dim // 2}. "
             "Pass one angle for each pair of features, without repeating the table."
         )
     if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         raise InputError("cos or sin requires a gradient, and rope gives them none. Detach them.")
-    return _Rope.apply(q, distinct(k, q), distinct(v, q, k), cos, distinct(sin, cos))
 
 
 @Kernel
 def rotate(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, inverse: bool) -> Tensor:
     """The rotated `q` and `k` and the unchanged `v`, side by side."""
-    return q.new_empty(*q.shape[:-2], q.shape[-2] + 2 * k.shape[-2], q.shape[-1])
+    return _side_by_side(q, k)
+
+
+@Kernel
+def norm_and_rotate(
+    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float
+) -> Tensor:
+    """As `rotate`, after the norms."""
+    return _side_by_side(q, k)
+
+
+@Kernel
+def norm_and_rotate_backward(
+    q_grad: Tensor,
+    k_grad: Tensor,
+    v_grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `q`, `k` and `v` side by side, and those of the two weights end to end."""
+    return _side_by_side(q, k), q.new_empty((2 * q.shape[-1],), dtype=wide_dtype(q))
+
+
+def _side_by_side(q: Tensor, k: Tensor) -> Tensor:
+    *leading, heads, head_dim = q.shape
+    return q.new_empty((*leading, heads + 2 * k.shape[-2], head_dim))
 
 
 def _rotated_views(
     backend: str, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, inverse: bool
 ) -> tuple[Tensor, ...]:
     fused = rotate(backend, q, k, v, cos, sin, inverse)
-    return tuple(fused.split([q.shape[-2], k.shape[-2], v.shape[-2]], dim=-2))
+    return tuple(fused.split_with_sizes((q.shape[-2], k.shape[-2], v.shape[-2]), -2))
 
 
 class _Rope(torch.autograd.Function):
@@ -66,3 +144,39 @@ class _Rope(torch.autograd.Function):
     def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor) -> Any:
         cos, sin = ctx.saved_tensors
         return *_rotated_views(ctx.backend, q_grad, k_grad, v_grad, cos, sin, True), None, None
+
+
+class _QkvRope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        q_weight: Tensor | None,
+        k_weight: Tensor | None,
+        eps: float,
+        shape: tuple[int, ...],
+        counts: tuple[int, ...],
+    ) -> tuple[Tensor, ...]:
+        backend, (q, k, v) = forced_backend(), qkv.reshape(shape).split_with_sizes(counts, -2)
+        ctx.settings = backend, eps, shape, counts
+        if q_weight is None:
+            ctx.save_for_backward(cos, sin)
+            fused = rotate(backend, q, k, v, cos, sin, False)
+        else:
+            ctx.save_for_backward(cos, sin, q_weight, k_weight, qkv)
+            fused = norm_and_rotate(backend, q, k, v, cos, sin, q_weight, k_weight, eps)
+        return tuple(fused.split_with_sizes(counts, -2))
+
+    @staticmethod
+    def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor) -> Any:
+        (backend, eps, shape, counts), saved = ctx.settings, ctx.saved_tensors
+        weight_grads: Any = (None, None)
+        if len(saved) == 2:
+            grad = rotate(backend, q_grad, k_grad, v_grad, *saved, True)
+        else:
+            q, k, _ = saved[4].reshape(shape).split_with_sizes(counts, -2)
+            grad, both = norm_and_rotate_backward(backend, q_grad, k_grad, v_grad, q, k, *saved[:4], eps)
+            weight_grads = both.split_with_sizes((shape[-1], shape[-1]))
+        return grad.flatten(-2), None, None, weight_grads[0], weight_grads[1], None, None, None

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core import _torch
@@ -23,6 +24,7 @@ from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatte
 from parallel_core.comm.group import Group
 from parallel_core.comm.pending import Pending, done
 from parallel_core.errors import ConfigError, InputError
+from parallel_kernels.dispatch import apply
 
 
 class Overlap(NamedTuple):
@@ -44,10 +46,15 @@ class Settings(NamedTuple):
     backend: Backend = NATIVE
 
 
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which takes the host ten times as long when it has nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def _save(ctx: Any, x: Tensor, weight: Tensor, token: Tensor | None, settings: Settings) -> Gemm:
     """Each operand is kept only for the other's gradient, so a frozen linear keeps no input."""
-    keep_weight = ctx.needs_input_grad[0] or token is not None
-    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if keep_weight else None, token)
+    needs = ctx.needs_input_grad
+    ctx.save_for_backward(x if needs[1] else None, weight if needs[0] or token is not None else None, token)
     ctx.settings, ctx.gemm, ctx.sink = settings, settings.backend.gemm(x), WeightGradSink(weight)
     return ctx.gemm
 
@@ -78,8 +85,8 @@ class ColumnLinear(torch.autograd.Function):
         group, sequence_parallel, overlap, _ = settings
         gemm = _save(ctx, x, weight, token, settings)
         whole = all_gather(x, group) if sequence_parallel and not overlap.gather else done(x)
-        matrix = gemm.quantize(weight.to(x.dtype), "weight", rows=True)
-        bias = None if bias is None else bias.to(x.dtype)
+        matrix = gemm.quantize(_cast(weight, x.dtype), "weight", rows=True)
+        bias = None if bias is None else _cast(bias, x.dtype)
         if not overlap.gather:
             return gemm.output(gemm.quantize(whole.wait(), "input", rows=True), matrix, bias)
         out = x.new_empty(group.size * x.shape[0], weight.shape[0])
@@ -107,7 +114,7 @@ class ColumnLinear(torch.autograd.Function):
         left, right = _quantize_grad(ctx, grad, for_input and not overlap.scatter, for_weight)
         grad_x = grad_weight = grad_token = None
         if for_input:
-            matrix = gemm.quantize(weight.to(grad.dtype), "weight", columns=True)
+            matrix = gemm.quantize(_cast(weight, grad.dtype), "weight", columns=True)
             if overlap.scatter:
 
                 def product(place: slice, _: bool) -> Tensor:
@@ -147,11 +154,11 @@ class RowLinear(torch.autograd.Function):
     ) -> Tensor:
         group, sequence_parallel, overlap, _ = settings
         gemm = _save(ctx, x, weight, token, settings)
-        matrix = gemm.quantize(weight.to(x.dtype), "weight", rows=True)
+        matrix = gemm.quantize(_cast(weight, x.dtype), "weight", rows=True)
 
         def product(rows: Tensor, biased: bool) -> Tensor:
             # One rank adds the bias inside its matmul, which costs no pass over the output.
-            added = bias.to(x.dtype) if bias is not None and biased else None
+            added = _cast(bias, x.dtype) if bias is not None and biased else None
             return gemm.output(gemm.quantize(rows, "input", rows=True), matrix, added)
 
         if overlap.scatter:
@@ -168,7 +175,7 @@ class RowLinear(torch.autograd.Function):
         for_input = ctx.needs_input_grad[0]
         in_ring = overlap.gather and for_input
         whole = all_gather(grad, group) if sequence_parallel and not in_ring else done(grad)
-        matrix = gemm.quantize(weight.to(grad.dtype), "weight", columns=True) if for_input else None
+        matrix = gemm.quantize(_cast(weight, grad.dtype), "weight", columns=True) if for_input else None
         grad_x = grad_weight = grad_token = right = None
         if in_ring:
             local, grad = grad, grad.new_empty(group.size * grad.shape[0], grad.shape[1])
@@ -196,26 +203,35 @@ def apply_linear(
 ) -> Tensor:
     """Call `ColumnLinear` or `RowLinear` on an input with any leading dimensions."""
     group, sequence_parallel, _, backend = settings
-    compiling, dtype, leading = torch.compiler.is_compiling(), compute_dtype(x), list(x.shape[:-1])
+    compiling, dtype = torch.compiler.is_compiling(), compute_dtype(x)
     if compiling and not backend.traceable:
         return _apply_eagerly(kind, x, weight, bias, settings)
     if sequence_parallel and x.ndim < 2:
         raise InputError(
             f"Sequence parallelism needs tokens on dimension 0, but the shape is {tuple(x.shape)}."
         )
-    if not x.is_floating_point() or dtype != compute_dtype(weight):
+    if not dtype.is_floating_point or dtype != compute_dtype(weight):
         raise InputError(
             f"The input is {x.dtype} and the weight is {weight.dtype}. Cast one, or use autocast."
         )
+    if group.size == 1 and backend is NATIVE and not compiling and not torch.is_grad_enabled():
+        return F.linear(x, weight, bias if bias is None else _cast(bias, dtype))
     # A compiled graph has the whole collectives, which the compiler schedules by itself.
-    if compiling or not sequence_parallel or group.size == 1:
+    if settings.overlap != WHOLE and (compiling or not sequence_parallel or group.size == 1):
         settings = Settings(group, sequence_parallel, WHOLE, backend)
-    rows = x.to(dtype) if x.ndim == 2 else x.to(dtype).reshape(math.prod(leading), x.shape[-1])
+    function, token = (
+        ColumnLinear if kind == "column" else RowLinear,
+        compiled_token(weight) if compiling else None,
+    )
+    if sequence_parallel and kind == "row":
+        rows_per_rank(x.shape[0], group)
+    if x.ndim == 2:
+        return apply(function, _cast(x, dtype), weight, bias, token, settings)
+    *leading, width = x.shape
+    out = apply(function, _cast(x, dtype).reshape(math.prod(leading), width), weight, bias, token, settings)
     if sequence_parallel:
-        leading[0] = leading[0] * group.size if kind == "column" else rows_per_rank(leading[0], group)
-    function = ColumnLinear if kind == "column" else RowLinear
-    out = function.apply(rows, weight, bias, compiled_token(weight), settings)
-    return out if x.ndim == 2 else out.view(*leading, weight.shape[0])
+        leading[0] = leading[0] * group.size if kind == "column" else leading[0] // group.size
+    return out.view(*leading, weight.shape[0])
 
 
 _apply_eagerly = _torch.disable_dynamo(apply_linear)

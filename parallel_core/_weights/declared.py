@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -68,7 +70,9 @@ class DeclaredModule(nn.Module):
 
     def _with_grad_reduction(self, name: str) -> Tensor:
         """A parameter as forward must use it, or `None` if it is switched off."""
-        parameter: Tensor = getattr(self, name)
+        # A parametrization or a pruning mask puts an attribute in the parameter's place.
+        own: dict[str, Any] = self._parameters
+        parameter: Tensor = own[name] if name in own else getattr(self, name)
         return parameter if parameter is None else self._records[name].complete_grad(parameter)
 
     def _check_width(self, x: Tensor, width: int, advice: str = "") -> None:

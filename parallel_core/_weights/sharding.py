@@ -16,6 +16,7 @@ from parallel_core._weights.randomness import Init
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import LayoutError
+from parallel_kernels.dispatch import apply
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,10 @@ class Sharding:
 
     def complete_grad(self, parameter: Tensor) -> Tensor:
         """The parameter, for use in a forward pass whose backward will add up its partial gradients."""
-        return complete_grads([(self, parameter)])[0]
+        for box in self.boxes:
+            if box.partial_over is not None and box.partial_over.size > 1:
+                return complete_grads([(self, parameter)])[0]
+        return parameter
 
 
 def box_along(shape: Sequence[int], dim: int, held: range, **options: Any) -> Box:
@@ -171,7 +175,7 @@ def complete_grads(pairs: Sequence[tuple[Sharding, Tensor]]) -> list[Tensor]:
     completed = [parameter for _, parameter in pairs]
     chosen = [i for i, (record, tensor) in enumerate(pairs) if tensor.requires_grad and record._partial_boxes]
     if chosen:
-        views = _CompleteGrads.apply([pairs[i][0] for i in chosen], *[completed[i] for i in chosen])
+        views = apply(_CompleteGrads, [pairs[i][0] for i in chosen], *[completed[i] for i in chosen])
         for i, view in zip(chosen, views, strict=True):
             completed[i] = view
     return completed

@@ -42,6 +42,15 @@ class Rows(NamedTuple):
         shape, offset = (self.batch, self.length, *x.shape[1:]), x.storage_offset() + self.start * step
         return x.as_strided(shape, (self.stride * step, step, *inner), offset)
 
+    def heads_first(self, x: Tensor) -> Tensor:
+        """`of(x).transpose(1, 2)`, in one call."""
+        (_, heads, *width), (step, head_step, *inner) = x.shape, x.stride()
+        shape, strides = (
+            (self.batch, heads, self.length, *width),
+            (self.stride * step, head_step, step, *inner),
+        )
+        return x.as_strided(shape, strides, x.storage_offset() + self.start * step if self.start else None)
+
     def are_all(self, tokens: int) -> bool:
         return self.batch * self.length == tokens
 
@@ -104,6 +113,7 @@ class Block:
         key_mask: Boolean `[keys]`, False at keys that no query sees.
         allowed: A caller's boolean mask, which broadcasts to `[sequences, heads, queries, keys]`.
         generating: The call is one of generation, so its shape will not come again and no backward follows.
+        decoding: It is known that each sequence has one query, that these follow each other, and that all have keys.
         name: Tells the block from the others of a call, on this rank and on others, for dropout.
     """
 
@@ -115,6 +125,7 @@ class Block:
     key_mask: Tensor | None = None
     allowed: Tensor | None = None
     generating: bool = False
+    decoding: bool = False
     name: str = ""
     _derived: dict[Any, Any] = field(default_factory=dict)
 

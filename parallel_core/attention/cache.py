@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from parallel_core._devices import HOST, host_list, to_device
 from parallel_core.errors import ConfigError
 
 T = TypeVar("T")
@@ -25,8 +28,18 @@ class Cache:
         new: How many this pass brings.
     """
 
-    def __init__(self, rows: int, capacity: int, valid: Tensor | None, new: int) -> None:
+    def __init__(
+        self, rows: int, capacity: int, valid: Tensor | None, new: int, device: torch.device = HOST
+    ) -> None:
         self.rows, self.capacity, self.length, self.new = rows, capacity, 0, new
+        # A decoding step finds `length` and each row's padding on the device, so that a CUDA graph can repeat it.
+        self._position = torch.zeros(1, dtype=torch.int64, device=device)
+        self._padding = (
+            self._position.new_zeros(rows) if valid is None else to_device((~valid).sum(1), device)
+        )
+        # From this length on, each row's keys are one range, which ends at the newest.
+        self._one_range_from = 1 if valid is None else _past_padding(valid)
+        self._host_reads = 0  # How often attention has had to take the lengths from the host instead.
         self._valid = valid  # `[rows, capacity]` on the host, False at padding.
         self._entries: dict[nn.Module, Any] = {}
         self._extended: set[nn.Module] = set()
@@ -50,10 +63,13 @@ class Cache:
         buffers = self.entry(
             layer, lambda: [x.new_zeros(self.rows, self.capacity, *x.shape[1:]) for x in tensors]
         )
+        count = self.rows * self.new
         for buffer, x in zip(buffers, tensors, strict=True):
-            buffer.narrow(1, self.length, self.new).copy_(
-                x[: self.rows * self.new].unflatten(0, (self.rows, -1))
-            )
+            new = (x if x.shape[0] == count else x[:count]).view(self.rows, self.new, *x.shape[1:])
+            if self.new == 1:
+                buffer.index_copy_(1, self._position, new)
+            else:
+                buffer.narrow(1, self.length, self.new).copy_(new)
         return buffers
 
     @contextmanager
@@ -67,5 +83,11 @@ class Cache:
             )
 
     def _advance(self, new: int) -> None:
+        self._position.add_(self.new)
         self.length, self.new = self.length + self.new, new
         self._extended.clear()
+
+
+def _past_padding(valid: Tensor) -> float:
+    on_the_left = host_list((valid[:, 1:] >= valid[:, :-1]).all())
+    return max([1, *host_list((~valid).sum(1))]) if on_the_left else math.inf

@@ -92,12 +92,14 @@ class Saved(NamedTuple):
 class Output(NamedTuple):
     """Attention of some queries over some keys: `[batch, length, heads, width]`, and its log-sum-exp.
 
-    A query that saw no key has zeros and -inf.
+    A query that saw no key has zeros and -inf; `finite` says that there is none. A piece that has every token may
+    be `[tokens, heads, width]`, as may `Gradients`.
     """
 
     queries: Rows
     out: Tensor
     lse: Tensor
+    finite: bool = False
 
 
 class Gradients(NamedTuple):

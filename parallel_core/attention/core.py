@@ -21,6 +21,7 @@ from parallel_core.backends.matmul import compute_dtype
 from parallel_core.backends.native import NATIVE, Backend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
+from parallel_kernels.dispatch import apply
 from parallel_kernels.hardware import capabilities
 from parallel_kernels.rows import wide_dtype
 
@@ -76,33 +77,52 @@ def attention(
         raise InputError(f"sequences is a {type(sequences).__name__}. For a mask, pass Sequences(mask=mask).")
     sequences, cross = sequences or Sequences(), memory is not None
     causal = not cross if causal is None else causal
-    mods = checked_options(
-        window=window, softcap=softcap, scale=scale, scores=scores, cross=cross, causal=causal
-    )
-    q, k, v = _checked(q, k, v, sinks)
-    tokens, total_heads = tuple(q.shape[:-2]), total_heads or q.shape[-2]
-    if memory is not None and (sequences._is_split or memory.sequences._is_split):
-        raise InputError("Cross attention can't take sequences that are split across ranks. Use cp=1.")
-    allowed, bias = dense_parts(sequences, memory, q, Group.of(group), first_head, total_heads)
-    call = Call(
-        q.shape[-1] ** -0.5 if scale is None else scale,
-        mods,
-        *_dropout_and_route(dropout, dropout_keys, scores, sequences, q, first_head),
-        bias,
-        bias is not None and bias.requires_grad and torch.is_grad_enabled(),
-        None if sinks is None else sinks.to(wide_dtype(q)),
-    )
-    if sequences._is_split:
-        heads = Group.of(group), first_head, total_heads
-        return sequences._attend(q, k, v, call, causal, window, heads, _backend)  # type: ignore[attr-defined]
+    if _torch.any_autocast():
+        q, k, v = (x.to(compute_dtype(x)) for x in (q, k, v))
 
-    mask = describe(sequences, memory, tokens, tuple(k.shape[:-2]), causal, window, allowed)
-    theirs, cached = (
-        sequences if memory is None else memory.sequences,
-        sequences.cache is not None and not cross,
-    )
-    q, (k, v) = sequences._flatten(q), [x.flatten(0, 1) if cached else theirs._flatten(x) for x in (k, v)]
-    return sequences._unflatten(route(q, k, v, sequences, theirs, mask, call, _backend)(), tokens)
+    def plan() -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        mods = checked_options(
+            window=window, softcap=softcap, scale=scale, scores=scores, cross=cross, causal=causal
+        )
+        _check_operands(q, k, v, sinks)
+        heads = Group.of(group), first_head, total_heads or q.shape[-2]
+        if memory is not None and (sequences._is_split or memory.sequences._is_split):
+            raise InputError("Cross attention can't take sequences that are split across ranks. Use cp=1.")
+        allowed, bias = dense_parts(sequences, memory, q, *heads)
+        call = Call(
+            q.shape[-1] ** -0.5 if scale is None else scale,
+            mods,
+            *_dropout_and_route(dropout, dropout_keys, scores, sequences, q, first_head),
+            bias,
+            bias is not None and bias.requires_grad and torch.is_grad_enabled(),
+            None if sinks is None else sinks.to(wide_dtype(q)),
+        )
+        if sequences._is_split:
+            return lambda q, k, v: sequences._attend(q, k, v, call, causal, window, heads, _backend)  # type: ignore[attr-defined]
+        mask = describe(sequences, memory, tuple(q.shape[:-2]), tuple(k.shape[:-2]), causal, window, allowed)
+        theirs = sequences if memory is None else memory.sequences
+        return route(*_end_to_end(q, k, v, sequences, theirs, cross), sequences, theirs, mask, call, _backend)
+
+    # Layers whose calls differ only in the values of q, k and v share one plan.
+    plain = sinks is None and sequences.mask is None and sequences.position_bias is None
+    plain = plain and (dropout is None or (isinstance(dropout, Dropout) and not dropout._active))
+    if plain and not cross and not sequences._is_split and not torch.compiler.is_compiling():
+        operands = (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device)
+        attend = sequences._remember((*operands, causal, scale, window, softcap, scores, _backend), plan)
+    else:
+        attend = plan()
+    if sequences._is_split:
+        return attend(q, k, v)
+    out = attend(*_end_to_end(q, k, v, sequences, sequences if memory is None else memory.sequences, cross))
+    return sequences._unflatten(out, q.shape[:-2])
+
+
+def _end_to_end(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, theirs: Sequences, cross: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    if sequences.cache is not None and not cross:
+        return sequences._flatten(q), k.flatten(0, 1), v.flatten(0, 1)
+    return sequences._flatten(q), theirs._flatten(k), theirs._flatten(v)
 
 
 def route(
@@ -114,29 +134,30 @@ def route(
     mask: Mask,
     call: Call,
     backend: Backend,
-) -> Callable[[], Tensor]:
-    """What computes a call whose keys are all on this rank, as `[tokens, heads, width]`."""
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """What computes a call whose keys are all on this rank, for operands like these: `[tokens, heads, width]`."""
     if _torch.exporting() and exported.serves(mask, call):
-        return partial(exported.attend, q, k, v, mask, call)
+        return partial(exported.attend, mask=mask, call=call)
     if torch.compiler.is_compiling():
         if backend.has_attention:
-            return partial(_eagerly, q, k, v, sequences, theirs, mask, call, backend)
-        return partial(compiled.attend, q, k, v, mask, call)
+            return lambda *operands: _eagerly(*operands, sequences, theirs, mask, call, backend)
+        return partial(compiled.attend, mask=mask, call=call)
     # Layers that ask the same share their blocks, and so the offsets and biases that kernels derive from them.
     shapes = (mask.queries[1:], mask.keys[1:], q.shape, v.shape, q.dtype, q.device)
     key = (None if theirs is sequences else theirs, mask[5:], shapes, call.fusable)
     theirs._check_unchanged()
+    cache = None if mask.cross else sequences.cache
     local = sequences._remember(
-        key, lambda: function.Local.of(mask, q, k, v, call), reads=(mask.allowed, call.bias)
+        key, lambda: function.Local.of(mask, q, k, v, call, cache), reads=(mask.allowed, call.bias)
     )
     if backend.has_attention and vendor.serves(q, k, v, local.blocks, call):
-        return partial(vendor.attend, backend, q, k, v, local.blocks[0], call)
-    return partial(function.Attend.apply, q, k, v, call.bias, call.sinks, local, call)
+        return lambda q, k, v: vendor.attend(backend, q, k, v, local.blocks[0], call)
+    return lambda q, k, v: apply(function.Attend, q, k, v, call.bias, call.sinks, local, call)
 
 
 @_torch.disable_dynamo
 def _eagerly(*arguments: Any) -> Tensor:
-    return route(*arguments)()
+    return route(*arguments)(*arguments[:3])
 
 
 def describe(
@@ -199,8 +220,7 @@ def checked_options(
     return ScoreMods(float(softcap or 0))
 
 
-def _checked(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The operands, in the type that autocast would give them."""
+def _check_operands(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
     fits = min(q.ndim, k.ndim) >= 3 and k.shape[:-1] == v.shape[:-1] and q.shape[-1] == k.shape[-1]
     if not fits or not all(q.shape[-2:] + v.shape[-2:]) or q.shape[-2] % k.shape[-2]:
         raise InputError(
@@ -214,10 +234,8 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Ten
             f"sinks is {sinks!r:.80}. It needs a tensor with a logit for each of this rank's "
             f"{q.shape[-2]} heads, on {q.device}."
         )
-    q, k, v = (x.to(compute_dtype(x)) for x in (q, k, v))
     if not q.is_floating_point() or not q.dtype == k.dtype == v.dtype:
         raise InputError(f"q, k and v need one floating type, but are {q.dtype}, {k.dtype} and {v.dtype}.")
-    return q, k, v
 
 
 def _dropout_and_route(

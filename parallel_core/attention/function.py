@@ -14,8 +14,9 @@ from torch import Tensor
 
 from parallel_core.attention import kernels
 from parallel_core.attention.blocks import Block
+from parallel_core.attention.cache import Cache
 from parallel_core.attention.call import Call, Saved
-from parallel_core.attention.mask import Mask, to_blocks
+from parallel_core.attention.mask import Mask, decoding_block, to_blocks
 from parallel_core.attention.sums import Gradient, Softmax, add_gradients
 from parallel_core.backends.matmul import first_order, no_autocast
 from parallel_core.errors import InputError
@@ -40,8 +41,19 @@ class Local(NamedTuple):
     blocks: list[Block]
 
     @staticmethod
-    def of(mask: Mask, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Local:
-        blocks = to_blocks(mask, q, k, narrow=kernels.takes_any_lengths(q, v, call))
+    def of(mask: Mask, q: Tensor, k: Tensor, v: Tensor, call: Call, cache: Cache | None = None) -> Local:
+        narrow = kernels.takes_any_lengths(q, v, call)
+        if (
+            cache is not None
+            and cache.length >= cache._one_range_from
+            and cache.new == 1
+            and narrow
+            and mask.allowed is None
+        ):
+            return Local([decoding_block(cache, mask.window)])
+        if cache is not None:
+            cache._host_reads += 1
+        blocks = to_blocks(mask, q, k, narrow=narrow)
         if call.bias is not None and not mask.dense:
             _check_corners(call.bias, blocks)
         return Local(blocks)
@@ -70,8 +82,9 @@ def backward(saved: Saved, schedule: Schedule, call: Call) -> list[Tensor | None
     """The gradients of q, k, v, the bias and the sinks."""
     bias, wide = call.bias if call.bias_grad else None, wide_dtype(saved.q)
     bias_grad, sinks_grad = None if bias is None else bias.new_zeros(bias.shape, dtype=wide), None
+    saved = saved if saved.grad.is_contiguous() else saved._replace(grad=saved.grad.contiguous())
     with no_autocast(saved.q.device):
-        grads = schedule.backward(saved._replace(grad=saved.grad.contiguous()), call, bias_grad)
+        grads = schedule.backward(saved, call, bias_grad)
         if call.sinks is not None:
             means = (saved.grad.to(wide) * saved.out).sum(-1)
             sinks_grad = -((call.sinks - saved.lse).exp_() * means).sum(0)
@@ -103,7 +116,8 @@ class Attend(torch.autograd.Function):
             out, lse = softmax.result(sinks)
         if ctx is None:
             return out, lse
-        ctx.schedule, ctx.call = schedule, call._replace(bias=None, sinks=None)
+        plain = bias is None and sinks is None
+        ctx.schedule, ctx.call = schedule, call if plain else call._replace(bias=None, sinks=None)
         ctx.save_for_backward(q, k, v, out, lse, bias, sinks)
         return out
 
@@ -112,5 +126,5 @@ class Attend(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Unpacking may recompute the layer, with its collectives, so it comes before a schedule posts any.
         *tensors, bias, sinks = ctx.saved_tensors
-        call = ctx.call._replace(bias=bias, sinks=sinks)
+        call = ctx.call if bias is None and sinks is None else ctx.call._replace(bias=bias, sinks=sinks)
         return *backward(Saved(grad, *tensors), ctx.schedule, call), None, None

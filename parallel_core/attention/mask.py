@@ -14,6 +14,7 @@ from torch import Tensor
 from parallel_core import _torch
 from parallel_core._devices import HOST, host_list, on_host, to_device
 from parallel_core.attention.blocks import FULL, Band, Block
+from parallel_core.attention.cache import Cache
 from parallel_core.errors import InputError
 
 
@@ -184,6 +185,17 @@ def to_blocks(mask: Mask, q: Tensor, k: Tensor, *, narrow: bool) -> list[Block]:
     only.gapless = same and not narrowed and mask.queries.rows * mask.queries.length == len(q) == len(k)
     only.generating = mask.generating
     return [only]
+
+
+def decoding_block(cache: Cache, window: int | None) -> Block:
+    """One new token in each row. Its keys are found on the device, so every step is the same calls."""
+    rows = torch.arange(cache.rows, device=cache._position.device)
+    origins, stops = rows * cache.capacity, cache._position + 1
+    starts = cache._padding if window is None else cache._padding.maximum(stops - window)
+    ranges = torch.stack(
+        [rows, rows + 1, torch.zeros_like(rows), origins + starts, origins + stops, starts], 1
+    )
+    return Block(ranges, FULL, False, (1, cache.capacity), generating=True, decoding=True)
 
 
 def _all(flags: Tensor) -> bool:

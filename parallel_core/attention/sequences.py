@@ -142,11 +142,12 @@ class Sequences:
         return changed
 
     def _check_unchanged(self) -> None:
-        if any(_version(x) != version for x, version in self._given):
-            raise InputError(
-                "A tensor of a Sequences was changed in place, so what the layers derived from it is out of date. "
-                "Make a Sequences for each batch."
-            )
+        for x, version in self._given:
+            if _version(x) != version:
+                raise InputError(
+                    "A tensor of a Sequences was changed in place, so what the layers derived from it is out of "
+                    "date. Make a Sequences for each batch."
+                )
 
     def _remember(self, key: Any, compute: Callable[[], T], *, reads: Sequence[Tensor | None] = ()) -> T:
         """Compute something once for all the layers, so that they also share its memory.
@@ -157,10 +158,14 @@ class Sequences:
             return compute()
         self._check_unchanged()
         key = (key, torch.is_grad_enabled())
-        stamp = [(id(x), x is None or _version(x)) for x in reads]
-        if key not in self._derived or self._derived[key][0] != stamp:
-            self._derived[key] = stamp, compute(), reads  # Holding the tensors keeps their ids their own.
-        return self._derived[key][1]
+        stamp = [(id(x), _version(x)) for x in reads if x is not None]
+        if (found := self._derived.get(key)) is None or found[0] != stamp:
+            found = self._derived[key] = (
+                stamp,
+                compute(),
+                reads,
+            )  # Holding the tensors keeps their ids their own.
+        return found[1]
 
     def _packing(self, tokens: Sequence[int]) -> Packing:
         """The sequences among tokens of this shape: that of the whole hidden states, less the features."""

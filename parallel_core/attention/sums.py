@@ -17,6 +17,7 @@ class Softmax:
     def __init__(self, q: Tensor, value_width: int) -> None:
         self._q, self._shape = q, (*q.shape[:2], value_width)
         self._sums: tuple[Tensor, Tensor] | None = None
+        self._finite = False  # Every query has seen a key.
 
     @property
     def started(self) -> bool:
@@ -24,9 +25,10 @@ class Softmax:
 
     def add(self, piece: Output, *, overlaps: bool) -> None:
         """`overlaps` says that its queries may have met keys before."""
-        rows, part, part_lse = piece
-        if self._sums is None and rows.are_all(len(self._q)):
-            self._sums = part.flatten(0, 1), part_lse.flatten(0, 1)
+        rows, part, part_lse, finite = piece
+        if self._sums is None and rows.are_all(self._shape[0]):
+            self._sums = (part, part_lse) if part.ndim == 3 else (part.flatten(0, 1), part_lse.flatten(0, 1))
+            self._finite = finite
             return
         out, lse = self._sums or self._empty(part.dtype)
         self._sums = out.to(lse.dtype) if overlaps else out, lse
@@ -45,10 +47,13 @@ class Softmax:
         if sinks is not None:
             total = torch.logaddexp(lse, sinks)
             out, lse = out.mul_((lse - total).exp_().nan_to_num_(0)[..., None]), total
-        # For a query with no key, any finite value makes backward's weights 0 and not NaN.
-        lse.nan_to_num_(torch.nan, torch.inf, 0)
+        if (
+            not self._finite
+        ):  # For a query with no key, any finite value makes backward's weights 0 and not NaN.
+            lse.nan_to_num_(torch.nan, torch.inf, 0)
+        out = out if out.dtype == self._q.dtype else out.to(self._q.dtype)
         # `out` may be a view of a kernel's result, and autograd lets nobody write to a Function's views.
-        return out.to(self._q.dtype).contiguous().detach(), lse
+        return out.contiguous().detach(), lse
 
     def _empty(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         lse = self._q.new_full(self._shape[:2], -torch.inf, dtype=wide_dtype(self._q))
@@ -63,16 +68,18 @@ class Gradient:
         self.value: Tensor | None = None
 
     def add(self, rows: Rows, part: Tensor, *, overlaps: bool) -> None:
-        if self.value is None and rows.are_all(len(self._operand)):
-            self.value = part.flatten(0, 1)
+        if self.value is None and rows.are_all(self._operand.shape[0]):
+            self.value = part if part.ndim == 3 else part.flatten(0, 1)
             return
         value = part.new_zeros(self._operand.shape) if self.value is None else self.value
         self.value = value.to(wide_dtype(value)) if overlaps else value
         (rows.of(self.value).add_ if overlaps else rows.of(self.value).copy_)(part)
 
     def result(self) -> Tensor:
-        like = self._operand
-        return like.new_zeros(like.shape) if self.value is None else self.value.to(like.dtype)
+        like, value = self._operand, self.value
+        if value is None:
+            return like.new_zeros(like.shape)
+        return value if value.dtype == like.dtype else value.to(like.dtype)
 
 
 def add_gradients(

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core import _torch
 from parallel_core.errors import ConfigError
 from parallel_kernels.products import add_product
 
@@ -19,6 +20,8 @@ Operand: TypeAlias = Literal["input", "weight", "grad"]
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `F.linear` would multiply `x`: autocast's where that applies, else its own."""
+    if not _torch.any_autocast():
+        return x.dtype
     device = x.device.type
     if device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
@@ -27,7 +30,11 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """A context with autocast off. The meta device has none to turn off."""
-    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+    return (
+        nullcontext()
+        if not _torch.any_autocast() or device.type == "meta"
+        else torch.autocast(device.type, enabled=False)
+    )
 
 
 def first_order(backward: Callable[..., T]) -> Callable[..., T]:
@@ -58,7 +65,7 @@ class Gemm:
         return torch.mm(x, weight.t(), out=out) if bias is None else torch.addmm(bias, x, weight.t(), out=out)
 
     def input_grad(self, grad: Any, weight: Any, out: Tensor | None = None) -> Tensor:
-        return grad @ weight if out is None else torch.mm(grad, weight, out=out)
+        return torch.mm(grad, weight) if out is None else torch.mm(grad, weight, out=out)
 
     def weight_grad(
         self,

@@ -35,9 +35,14 @@ class Pending(Generic[T]):
         return self._result
 
 
+class _Done(Pending[T]):
+    def __init__(self, result: T) -> None:
+        self._finish, self._result = None, result
+
+
 def done(result: T) -> Pending[T]:
     """The handle of an operation that needed no communication."""
-    return Pending(lambda: result)
+    return _Done(result)
 
 
 def payload(tensor: Tensor) -> str:

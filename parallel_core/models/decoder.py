@@ -21,7 +21,7 @@ from parallel_core.models.staged import Stage, StagedModel
 from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.moe import MoEOutput
 from parallel_core.transformer import Attention, Block, split_heads
-from parallel_core.transformer.block import local_share
+from parallel_core.transformer.block import can_leave_sum, local_share, norm_and_sum
 
 
 class Decoder(StagedModel):
@@ -96,8 +96,10 @@ class Decoder(StagedModel):
         )
         statistics = dict(stage.inputs)
         hidden = self._embed(tokens) if stage.first else statistics.pop("hidden")
-        for index in stage.layers:
-            out = self.layers[str(index)](hidden, tokens.sequences)
+        layers = [self.layers[str(index)] for index in stage.layers]
+        for layer, reader in zip(layers, [*layers[1:], self.norm if stage.last else None], strict=False):
+            options = {"_leave_sum": True} if can_leave_sum(layer, reader) else {}
+            out = layer(hidden, tokens.sequences, **options)
             hidden, statistics = (
                 (out.output, _with_layer(statistics, out))
                 if isinstance(out, MoEOutput)
@@ -106,9 +108,8 @@ class Decoder(StagedModel):
         if not stage.last:
             return {"hidden": hidden, **statistics}  # type: ignore[return-value]
         head = self.embedding if self.head is None else self.head
-        output = predict(
-            self.norm(hidden), head, tokens, vocab_size=self.config.vocab_size, **self._options.split
-        )
+        hidden, _ = norm_and_sum(self.norm, hidden)
+        output = predict(hidden, head, tokens, vocab_size=self.config.vocab_size, **self._options.split)
         return _torch.replaced(output, **statistics)
 
     def _prepare(self, **arguments: Any) -> Tokens:

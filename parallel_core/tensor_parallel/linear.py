@@ -266,4 +266,5 @@ class RowParallelLinear(_Linear):
         """Apply the layer."""
         advice = " It takes this rank's share of them, as a ColumnParallelLinear with the same unit gives."
         self._check_width(x, self._width, advice if self.group.size > 1 else "")
-        return apply_linear("row", x, self.weight, self.bias, self._settings())
+        weight, bias = self._with_grad_reduction("weight"), self._with_grad_reduction("bias")
+        return apply_linear("row", x, weight, bias, self._settings())

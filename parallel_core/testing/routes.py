@@ -219,7 +219,8 @@ def _attention(
 
 def _decoding(draw: _Draw) -> _Results:
     real = torch.arange(600, device=HOST) >= torch.tensor([[0], [300], [532]], device=HOST)
-    cache, (q, k, v) = Cache(3, 600, real, 532), (draw(3, 4, 64), draw(3, 600, 2, 64), draw(3, 600, 2, 64))
+    q, k, v = draw(3, 4, 64), draw(3, 600, 2, 64), draw(3, 600, 2, 64)
+    cache = Cache(3, 600, real, 532, q.device)
     cache._advance(1)
     sequences = Sequences("thd", shape=(3, 1), _cache=cache)
     with torch.no_grad():

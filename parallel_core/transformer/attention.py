@@ -15,10 +15,11 @@ from parallel_core._weights.randomness import Constant, Init
 from parallel_core._weights.sharding import Sharding, box_along
 from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.core import checked_options
-from parallel_core.backends.native import HasBackend
+from parallel_core.backends.native import NATIVE, HasBackend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, InputError, require_positive
 from parallel_core.transformer.heads import scaled, split_heads
+from parallel_core.transformer.mlp import is_untouched
 from parallel_core.transformer.rotary import Rotary
 
 
@@ -213,13 +214,35 @@ class Attention(nn.Module, HasBackend):
         )
 
     def _project(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = self._split_heads(self.qkv(x), self._head_counts)
-        q, k = _normed(self.q_norm, q), _normed(self.k_norm, k)
-        if self.rotary is not None:
-            q, k, v = self.rotary.rotate(q, k, v, sequences, training=self.training)
+        qkv, rotary, (heads, kv_heads, _) = self.qkv(x), self.rotary, self._head_counts
+        if (
+            type(rotary) is Rotary
+            and self.value_dim == self.head_dim
+            and (norms := self._norms()) is not None
+        ):
+            q, k, v = rotary.rotate_qkv(
+                qkv, sequences, heads=heads, kv_heads=kv_heads, training=self.training, **norms
+            )
+        else:
+            q, k, v = self._split_heads(qkv, self._head_counts)
+            q, k = _normed(self.q_norm, q), _normed(self.k_norm, k)
+            if rotary is not None:
+                q, k, v = rotary.rotate(q, k, v, sequences, training=self.training)
         if sequences.cache is not None:
             k, v = sequences.cache.extend(self, k, v)
         return q, k, v
+
+    def _norms(self) -> dict[str, Any] | None:
+        """The heads' norms as the rotary kernel takes them, or `None` if they must run as modules."""
+        q_norm: Any = self.q_norm
+        k_norm: Any = self.k_norm
+        if q_norm is None and k_norm is None:
+            return {}
+        for norm in (q_norm, k_norm):
+            if not is_untouched(norm, tp.SequenceParallelRMSNorm) or norm._backend is not NATIVE:
+                return None
+        weights = q_norm._with_grad_reduction("weight"), k_norm._with_grad_reduction("weight")
+        return {"norm_weights": weights, "eps": q_norm.eps} if q_norm.eps == k_norm.eps else None
 
     def _project_across(
         self, x: Tensor, sequences: Sequences, memory: Memory

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from parallel_core.transformer.mlp import MLP, is_untouched
 
 Recompute: TypeAlias = Literal["none", "selective", "full"]
 _NORMS = {"layer": tp.SequenceParallelLayerNorm, "rms": tp.SequenceParallelRMSNorm}
+_NORM_TYPES = tuple(_NORMS.values())
 
 
 def make_norm(
@@ -35,12 +36,9 @@ def make_norm(
 
 def linear_dtype(norm: nn.Module, normed: Tensor) -> torch.dtype:
     """The type in which a linear reads a norm's output. A 16-bit model may keep its residual stream in fp32."""
-    dtype, weight = compute_dtype(normed), getattr(norm, "weight", None)
-    return (
-        weight.dtype
-        if dtype == torch.float32 and weight is not None and weight.element_size() == 2
-        else dtype
-    )
+    dtype = compute_dtype(normed)
+    weight = getattr(norm, "weight", None) if dtype == torch.float32 else None
+    return weight.dtype if weight is not None and weight.dtype.itemsize == 2 else dtype
 
 
 def whole_tokens(x: Tensor, dropout: Dropout) -> tuple[int, ...]:
@@ -52,6 +50,31 @@ def local_share(keys: Any, dropout: Dropout) -> Any:
     """This rank's share of a tensor that has a value for every token, if there is one."""
     whole = keys is None or not dropout.sequence_parallel
     return keys if whole else keys.tensor_split(dropout.group.size)[dropout.group.rank]
+
+
+class Unsummed(NamedTuple):
+    """Hidden states whose last residual add is left to the norm that reads them, which does both in one pass."""
+
+    branch: Tensor
+    residual: Tensor
+
+
+def can_leave_sum(block: nn.Module, reader: nn.Module | None) -> bool:
+    """Whether `block` may hand an `Unsummed` to the next block or norm: nobody else sees what passes between."""
+    if reader is None or torch.compiler.is_compiling() or not is_untouched(block, Block):
+        return False
+    if isinstance(reader, Block):  # Full recompute would keep both terms in place of their sum.
+        return is_untouched(reader, Block) and not reader.post_norm and reader._recompute != "full"
+    return True
+
+
+def norm_and_sum(norm: nn.Module, x: Tensor | Unsummed, selective: bool = False) -> tuple[Tensor, Tensor]:
+    """The normed hidden states, and the hidden states."""
+    if isinstance(x, Unsummed):
+        if x.branch.dtype == x.residual.dtype and is_untouched(norm, _NORM_TYPES):
+            return norm.add_and_norm(*x)  # type: ignore[operator]
+        x = x.residual + x.branch
+    return recompute.cheap(selective, norm, x), x
 
 
 class Block(nn.Module):
@@ -134,31 +157,33 @@ class Block(nn.Module):
         *,
         memory: Memory | None = None,
         _keys: tuple[Tensor | None] | None = None,
+        _leave_sum: bool = False,
     ) -> Tensor | MoEOutput:
         """Apply the layer. `sequences` and `memory` are as for `Attention`."""
-        sequences = sequences or Sequences()
+        sequences, mode = sequences or Sequences(), self._recompute
         self._check_call(sequences._is_split, memory)
-        (keys,) = _keys or (self._dropout_keys(x, sequences),)
-        if self._recompute == "full" and _keys is None:
+        (keys,) = _keys or (self._dropout_keys(x.residual if isinstance(x, Unsummed) else x, sequences),)
+        if mode == "full" and _keys is None:
             return recompute.checkpoint_layers(self, self._recomputed, x, sequences, memory, keys)
         if self.post_norm:
             return self._post_norm(x, sequences, memory, keys)
 
-        selective, cache = self._recompute == "selective", sequences.cache
-        normed = self._cast(self.attention_norm, recompute.cheap(selective, self.attention_norm, x))
-        with self._reading(self.attention_norm, normed, x), _using(cache, self.attention):
-            out, dropout = self.attention(normed, sequences, dropout_keys=keys), self.attention_dropout
+        selective, norm, mixer = mode == "selective", self.attention_norm, self.attention
+        normed, x = norm_and_sum(norm, x, selective)
+        with self._reading(norm, normed := self._cast(norm, normed), x), _using(sequences.cache, mixer):
+            out, dropout = mixer(normed, sequences, dropout_keys=keys), self.attention_dropout
         if self.cross_attention is not None:
-            normed, x = _add_and_norm(self.cross_attention_norm, dropout, out, x, keys, selective)
-            normed, dropout = self._cast(self.cross_attention_norm, normed), self.cross_attention_dropout
-            with self._reading(self.cross_attention_norm, normed, x):
+            norm = self.cross_attention_norm
+            normed, x = norm_and_sum(norm, _joined(dropout, out, x, keys), selective)
+            with self._reading(norm, normed := self._cast(norm, normed), x):
                 out = self.cross_attention(normed, sequences, memory=memory, dropout_keys=keys)
-        normed, x = _add_and_norm(self.mlp_norm, dropout, out, x, keys, selective)
-        normed = self._cast(self.mlp_norm, normed)
-        with self._reading(self.mlp_norm, normed, x):
+            dropout = self.cross_attention_dropout
+        norm = self.mlp_norm
+        normed, x = norm_and_sum(norm, _joined(dropout, out, x, keys), selective)
+        with self._reading(norm, normed := self._cast(norm, normed), x):
             out, statistics = self._feed_forward(normed, sequences, keys)
-        x = self.mlp_dropout(out, local_share(keys, self.mlp_dropout), residual=x)
-        return MoEOutput(x, *statistics) if statistics else x
+        hidden: Any = _joined(self.mlp_dropout, out, x, keys, now=not _leave_sum)
+        return MoEOutput(hidden, *statistics) if statistics else hidden
 
     def _post_norm(
         self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None
@@ -166,15 +191,15 @@ class Block(nn.Module):
         selective, norm = self._recompute == "selective", self.attention_norm
         with _using(sequences.cache, self.attention):
             out = self.attention(x, sequences, dropout_keys=keys)
-        x, summed = _add_and_norm(norm, self.attention_dropout, out, x, keys, selective)
+        x, summed = norm_and_sum(norm, _joined(self.attention_dropout, out, x, keys), selective)
         if self.cross_attention is not None:
             with self._reading(norm, normed := self._cast(norm, x), summed):
                 out = self.cross_attention(normed, sequences, memory=memory, dropout_keys=keys)
             norm = self.cross_attention_norm
-            x, summed = _add_and_norm(norm, self.cross_attention_dropout, out, x, keys, selective)
+            x, summed = norm_and_sum(norm, _joined(self.cross_attention_dropout, out, x, keys), selective)
         with self._reading(norm, normed := self._cast(norm, x), summed):
             out, statistics = self._feed_forward(normed, sequences, keys)
-        x, _ = _add_and_norm(self.mlp_norm, self.mlp_dropout, out, x, keys, False)
+        x, _ = norm_and_sum(self.mlp_norm, _joined(self.mlp_dropout, out, x, keys))
         return MoEOutput(x, *statistics) if statistics else x
 
     def flops(self, length: float, memory_length: float | None = None) -> float:
@@ -198,9 +223,7 @@ class Block(nn.Module):
 
     def _dropout_keys(self, x: Tensor, sequences: Sequences) -> Tensor | None:
         """One key for each token of all ranks, drawn once for all the dropout sites and outside any recompute."""
-        if not self.training or not any(
-            isinstance(part, Dropout) and part._active for part in self.modules()
-        ):
+        if not self.training or not _drops(self):
             return None
         return sequences._keys_for(self.attention_dropout, whole_tokens(x, self.attention_dropout), x.device)
 
@@ -218,16 +241,18 @@ class Block(nn.Module):
 
     def _reading(self, norm: nn.Module, normed: Tensor, source: Tensor) -> AbstractContextManager[Any]:
         """The context of a branch that reads `norm(source)`, which selective recompute does not keep."""
-        return recompute.discard_output(
-            self._recompute == "selective", normed, partial(_normed, norm, normed.dtype), source
-        )
+        if self._recompute != "selective":
+            return nullcontext()
+        return recompute.discard_output(True, normed, partial(_normed, norm, normed.dtype), source)
 
     def _feed_forward(
         self, x: Tensor, sequences: Sequences, keys: Tensor | None
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """The MLP's output, and from experts the other fields of `MoEOutput`."""
         mlp = self.mlp  # It may have been wrapped or replaced since construction.
-        inner = next((part for part in mlp.modules() if isinstance(part, MLP | MoE)), None)
+        inner = (
+            mlp if type(mlp) is MLP else next((m for m in mlp.modules() if isinstance(m, MLP | MoE)), None)
+        )
         arguments: dict[str, Any] = {}
         if isinstance(inner, MLP) and inner.dropout is not None:
             arguments = {"dropout_keys": keys}
@@ -245,19 +270,27 @@ class Block(nn.Module):
         return f"recompute={self._recompute!r}"
 
 
+def _drops(module: nn.Module) -> bool:
+    """Whether any dropout site inside is active. `modules()` would take longer, since it builds names."""
+    for part in module._modules.values():
+        if part is not None and (
+            part._active if isinstance(part, Dropout) else part._modules and _drops(part)
+        ):
+            return True
+    return False
+
+
 def _using(cache: Cache | None, mixer: nn.Module) -> AbstractContextManager[Any]:
     return nullcontext() if cache is None else cache._required_by(mixer)
 
 
-def _add_and_norm(
-    norm: Any, dropout: Dropout, branch: Tensor, residual: Tensor, keys: Tensor | None, selective: bool
-) -> tuple[Tensor, Tensor]:
-    """The normed sum and the sum, from one kernel where that is possible."""
-    fusable = not dropout._active and branch.dtype == residual.dtype and not torch.compiler.is_compiling()
-    if fusable and is_untouched(norm, tuple(_NORMS.values())):
-        return norm.add_and_norm(branch, residual)
-    summed = dropout(branch, local_share(keys, dropout), residual=residual)
-    return recompute.cheap(selective, norm, summed), summed
+def _joined(
+    dropout: Dropout, branch: Tensor, residual: Tensor, keys: Tensor | None, *, now: bool = False
+) -> Tensor | Unsummed:
+    """`residual + dropout(branch)`. Dropout's kernel does the add, and the compiler fuses it by itself."""
+    if now or dropout._active or torch.compiler.is_compiling():
+        return dropout(branch, local_share(keys, dropout), residual=residual)
+    return Unsummed(branch, residual)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
+from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
 from parallel_core._weights.dropout import Dropout
@@ -20,14 +21,7 @@ from parallel_core.errors import require_choice, require_positive
 
 def is_untouched(module: nn.Module, kinds: type | tuple[type, ...]) -> bool:
     """Whether a fused path may go around the module's call: nobody has replaced, wrapped or hooked it."""
-    exact = type(module) in (kinds if isinstance(kinds, tuple) else (kinds,))
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return exact and all(len(some) == 0 for some in hooks)
+    return type(module) in (kinds if isinstance(kinds, tuple) else (kinds,)) and _torch.runs_plainly(module)
 
 
 class MLP(nn.Module):

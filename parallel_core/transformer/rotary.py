@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -71,16 +71,30 @@ class Rotary:
         self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, *, training: bool
     ) -> tuple[Tensor, ...]:
         """Turn `[..., heads, head_dim]` queries and keys. `v` passes through, to lie beside them if it can."""
-        tokens, width = tuple(q.shape[:-2]), q.shape[-1]
-        cos, sin, gain = sequences._remember(
-            (self, training, width, tokens, q.dtype, q.device),
-            lambda: self._angles(sequences, tokens, width, q, training=training),
-        )
+        cos, sin, gain = self._shared_angles(sequences, tuple(q.shape[:-2]), q.shape[-1], q, training)
         if v.shape == k.shape:
             q, k, v = kernels.rope(q, k, v, cos, sin)
         else:
             q, k, _ = kernels.rope(q, k, k.detach(), cos, sin)
-        return q if gain is None else (q * gain[..., None, None]).to(q.dtype), k, v
+        return _amplified(q, gain), k, v
+
+    def rotate_qkv(
+        self, qkv: Tensor, sequences: Sequences, *, heads: int, kv_heads: int, training: bool, **norms: Any
+    ) -> tuple[Tensor, ...]:
+        """`rotate` on a fused linear's output. `norms` are `norm_weights` and `eps` of `kernels.qkv_rope`."""
+        *tokens, width = qkv.shape
+        head_dim = width // (heads + 2 * kv_heads)
+        cos, sin, gain = self._shared_angles(sequences, tuple(tokens), head_dim, qkv, training)
+        q, k, v = kernels.qkv_rope(qkv, cos, sin, heads=heads, kv_heads=kv_heads, **norms)
+        return _amplified(q, gain), k, v
+
+    def _shared_angles(
+        self, sequences: Sequences, tokens: tuple[int, ...], head_dim: int, like: Tensor, training: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        return sequences._remember(
+            (self, training, head_dim, tokens, like.dtype, like.device),
+            lambda: self._angles(sequences, tokens, head_dim, like, training=training),
+        )
 
     def _angles(
         self, sequences: Sequences, tokens: tuple[int, ...], head_dim: int, like: Tensor, *, training: bool
@@ -116,6 +130,10 @@ class Rotary:
         magnitude = self.magnitude or (1 + 0.1 * math.log(max(self.factor, 1)) * (self.scaling == "yarn"))
         dtype = torch.promote_types(dtype, torch.float32)
         return (angles.cos() * magnitude).to(dtype), (angles.sin() * magnitude).to(dtype)
+
+
+def _amplified(q: Tensor, gain: Tensor | None) -> Tensor:
+    return q if gain is None else (q * gain[..., None, None]).to(q.dtype)
 
 
 def _frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> Tensor:

@@ -112,7 +112,7 @@ def generating(case, place, dtype, device):
     q, k, v = (x.to(device).unflatten(0, (3, 21)) for x in operands[:3])
     real, sinks = None if case.real is None else case.real.view(3, 21), operands[4]
     prefixes = None if case.prefix_lengths is None else case.prefix_lengths.clamp_(max=15)
-    cache, outputs = Cache(3, 25, None if real is None else F.pad(real, (0, 4), value=True), 0), []
+    cache, outputs = Cache(3, 25, None if real is None else F.pad(real, (0, 4), value=True), 0, q.device), []
     for new in (15, 1, 1, 4):
         cache._advance(new)
         sequences = Sequences(

@@ -67,6 +67,17 @@ def reference_rope(q, k, v, cos, sin):
     return turn(q), turn(k), v
 
 
+def reference_qkv_rope(qkv, cos, sin, *, heads, kv_heads, norm_weights=None, eps=1e-6):
+    parts = qkv.unflatten(-1, (heads + 2 * kv_heads, qkv.shape[-1] // (heads + 2 * kv_heads)))
+    q, k, v = parts.split([heads, kv_heads, kv_heads], -2)
+    if norm_weights is not None:
+        q, k = (
+            x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * w
+            for x, w in zip((q, k), norm_weights, strict=True)
+        )
+    return reference_rope(q, k, v, cos, sin)
+
+
 def reference_softmax(scores, mask=None, *, scale=1.0, causal=False, bias=None):
     visible = torch.ones_like(scores, dtype=torch.bool)
     if causal:
@@ -128,6 +139,20 @@ def _tables(q):
     return (angles.cos() * 64).round() / 64, (angles.sin() * 64).round() / 64
 
 
+def _qkv_shapes(rows, width):
+    (_, heads, dim), (_, kv_heads, _), _ = _head_shapes(rows, width + width % 2)
+    return [(rows, (heads + 2 * kv_heads) * dim), (dim,), (dim,)]
+
+
+def _with_norms(function, qkv, q_weight, k_weight):
+    dim = len(q_weight)
+    total = qkv.shape[-1] // dim if dim else 3
+    kv_heads = max(1, total // 6)
+    tables = _tables(qkv[:, :dim])
+    options = {"norm_weights": (q_weight, k_weight), "eps": EPS}
+    return function(qkv, *tables, heads=total - 2 * kv_heads, kv_heads=kv_heads, **options)
+
+
 def _key_mask(x):
     return torch.arange(x.shape[-1], device=x.device) % 5 != 3
 
@@ -187,6 +212,7 @@ CASES = [
         lambda x, bias: F.gelu(x + bias, approximate="tanh"),
         (0, 1),
     ),
+    Case("qkv_rope", _qkv_shapes, *_pair(kernels.qkv_rope, reference_qkv_rope, _with_norms), (0, 1, 2)),
     Case(
         "rope",
         _head_shapes,

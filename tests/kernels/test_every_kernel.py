@@ -162,7 +162,7 @@ def test_backward_keeps_only_what_it_needs(case, device):
         outputs = as_tuple(case.kernel(*inputs))
     needed = sum((outputs[0] if i == "out" else inputs[i]).nbytes for i in case.saves)
     # Row statistics, keys and targets; for rope, 64 cosines and sines.
-    per_row = 512 if case.name == "rope" else 12
+    per_row = 512 if case.name.endswith("rope") else 12
     assert needed <= sum(saved) <= needed + rows * per_row
     grads = torch.autograd.grad(outputs, inputs, output_grads(outputs))
     assert_all_equal([*outputs, *grads], outputs_and_grads(case.kernel, inputs))

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import parallel_core as pc
+from benchmarks.step_traffic import counting
 from parallel_core import tensor_parallel as tp
 from parallel_core.transformer import Attention, Rotary, Sequences
 from parallel_core.transformer.heads import split_heads
@@ -112,21 +113,13 @@ def test_packed_documents_are_attended_one_by_one(mesh, causal, scores):
     assert torch.equal(layer(x, packed)[3:], out[3:])
 
 
-def test_the_gradient_of_fused_qkv_is_not_copied():
-    layer = Attention(16, 4, kv_heads=2, rotary=Rotary(), group=None)
-    out = layer(torch.randn(2, 5, 16))
-    nodes, split = [out.grad_fn], None
-    while split is None:
-        node = nodes.pop()
-        split = node if "_Split" in node.name() else None
-        nodes += [child for child, _ in node.next_functions if child]
-    storages = []
-    split.register_hook(
-        lambda whole, pieces: storages.extend(g.untyped_storage() for g in (whole[0], *pieces))
-    )
-    out.sum().backward()
-    assert len(storages) == 4
-    assert all(storage is storages[0] for storage in storages)
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_the_gradient_of_fused_qkv_is_written_once(qk_norm):
+    layer = Attention(16, 4, kv_heads=2, rotary=Rotary(), qk_norm=qk_norm, group=None, device="meta")
+    with counting() as traffic:
+        layer(torch.randn(2, 5, 16, device="meta")).sum().backward()
+    assert sum(count for name, count in traffic.launches.items() if "rotate" in name) == 2
+    assert not [name for name in traffic.launches if name.endswith(("cat", "norm_forward"))]
 
 
 def test_heads_that_can_not_be_shared_name_the_sizes_that_work():

@@ -1,11 +1,15 @@
-"""The Triton kernel of `parallel_kernels.rotary`: one program for each token, which reads its angles once."""
+"""The Triton kernels of `parallel_kernels.rotary`. A program takes whole tokens, and reads their angles once."""
 
+import functools
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from parallel_kernels._triton.launch import launch, power_of_two, strided_grid, warps_for
-from parallel_kernels._triton.tiles import read, rows_of
+from parallel_kernels._triton.launch import Tiling, launch, power_of_two, strided_grid, vector, warps_for
+from parallel_kernels._triton.tiles import ColumnSums, read, rows_of
 
 _TILE_ELEMENTS = 2048
 
@@ -30,12 +34,22 @@ def _copy_heads(
 
 
 @triton.jit
+def _rstd(
+    first: tl.tensor, second: tl.tensor, eps: tl.tensor, real: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """That of each head, from its two halves. With an `eps` of 0, a row past the last head would give infinity."""
+    return tl.where(real, tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / DIM + eps), 0.0)
+
+
+@triton.jit
 def _rotate_heads(
     OUT: tl.tensor,
     X: tl.tensor,
     head_stride: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    WEIGHT: tl.tensor,
+    eps: tl.tensor,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
     DIM: tl.constexpr,
@@ -48,6 +62,11 @@ def _rotate_heads(
         inside = (head < HEADS) & (col < PAIRS)
         first = read(X + head * head_stride + col, inside)
         second = read(X + head * head_stride + PAIRS + col, inside)
+        if WEIGHT is not None:
+            rstd = _rstd(first, second, eps, head < HEADS, DIM)
+            # Read as a whole tile, the weight has the layout of the heads, and takes wide loads too.
+            first *= rstd * read(WEIGHT + 0 * head + col, inside)
+            second *= rstd * read(WEIGHT + 0 * head + PAIRS + col, inside)
         tl.store(OUT + head * DIM + col, first * cos - second * sin, mask=inside)
         tl.store(OUT + head * DIM + PAIRS + col, second * cos + first * sin, mask=inside)
     if DIM > 2 * PAIRS:
@@ -67,6 +86,9 @@ def _rotate(
     cos_strides: tl.tuple,
     SIN: tl.tensor,
     sin_strides: tl.tuple,
+    Q_WEIGHT: tl.tensor,
+    K_WEIGHT: tl.tensor,
+    eps: tl.tensor,
     sign: tl.tensor,
     inner_tokens: tl.tensor,
     Q_HEADS: tl.constexpr,
@@ -79,24 +101,216 @@ def _rotate(
     token = tl.program_id(0)
     outer, inner = (token // inner_tokens).to(tl.int64), (token % inner_tokens).to(tl.int64)
     pair = tl.arange(0, COLS // 2)[None, :]
-    cos = read(COS + outer * cos_strides[0] + inner * cos_strides[1] + pair, pair < PAIRS)
-    sin = read(SIN + outer * sin_strides[0] + inner * sin_strides[1] + pair, pair < PAIRS) * sign
-    q = Q + outer * q_strides[0] + inner * q_strides[1]
-    k = K + outer * k_strides[0] + inner * k_strides[1]
-    v = V + outer * v_strides[0] + inner * v_strides[1]
+    cos = read(_at(COS, cos_strides, outer, inner) + pair, pair < PAIRS)
+    sin = read(_at(SIN, sin_strides, outer, inner) + pair, pair < PAIRS) * sign
+    q, k, v = (
+        _at(Q, q_strides, outer, inner),
+        _at(K, k_strides, outer, inner),
+        _at(V, v_strides, outer, inner),
+    )
     out = FUSED + token.to(tl.int64) * ((Q_HEADS + 2 * KV_HEADS) * DIM)
-    _rotate_heads(out, q, q_strides[2], cos, sin, Q_HEADS, PAIRS, DIM, ROWS, COLS)
-    _rotate_heads(out + Q_HEADS * DIM, k, k_strides[2], cos, sin, KV_HEADS, PAIRS, DIM, ROWS, COLS)
+    _rotate_heads(out, q, q_strides[2], cos, sin, Q_WEIGHT, eps, Q_HEADS, PAIRS, DIM, ROWS, COLS)
+    _rotate_heads(
+        out + Q_HEADS * DIM, k, k_strides[2], cos, sin, K_WEIGHT, eps, KV_HEADS, PAIRS, DIM, ROWS, COLS
+    )
     _copy_heads(out + (Q_HEADS + KV_HEADS) * DIM, v, v_strides[2], KV_HEADS, 0, DIM, ROWS, COLS)
 
 
+@triton.jit
+def _heads_backward(
+    OUT: tl.tensor,
+    GRAD: tl.tensor,
+    grad_stride: tl.tensor,
+    X: tl.tensor,
+    x_stride: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    WEIGHT: tl.tensor,
+    eps: tl.tensor,
+    first_sums: tl.tensor,
+    second_sums: tl.tensor,
+    HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Write one token's gradient. Returns the running sums for the two halves of the weight's."""
+    col = tl.arange(0, COLS // 2)[None, :]
+    for tile in range((HEADS + ROWS - 1) // ROWS):
+        head = rows_of(tile, ROWS)
+        inside = (head < HEADS) & (col < PAIRS)
+        first = read(X + head * x_stride + col, inside)
+        second = read(X + head * x_stride + PAIRS + col, inside)
+        rstd = _rstd(first, second, eps, head < HEADS, 2 * PAIRS)
+        first, second = first * rstd, second * rstd
+        upper = read(GRAD + head * grad_stride + col, inside)
+        lower = read(GRAD + head * grad_stride + PAIRS + col, inside)
+        first_grad, second_grad = upper * cos + lower * sin, lower * cos - upper * sin
+        first_sums += first_grad * first
+        second_sums += second_grad * second
+        first_grad *= read(WEIGHT + 0 * head + col, inside)
+        second_grad *= read(WEIGHT + 0 * head + PAIRS + col, inside)
+        along = tl.sum(first_grad * first + second_grad * second, 1)[:, None] / (2 * PAIRS)
+        tl.store(OUT + head * (2 * PAIRS) + col, (first_grad - first * along) * rstd, mask=inside)
+        tl.store(OUT + head * (2 * PAIRS) + PAIRS + col, (second_grad - second * along) * rstd, mask=inside)
+    return first_sums, second_sums
+
+
+@triton.jit
+def _at(X: tl.tensor, strides: tl.tuple, outer: tl.tensor, inner: tl.tensor) -> tl.tensor:
+    return X + outer * strides[0] + inner * strides[1]
+
+
+@triton.jit(do_not_specialize=["tokens", "inner_tokens"])
+def _norm_and_rotate_backward(
+    FUSED_GRAD: tl.tensor,
+    PARTIAL: tl.tensor,
+    Q_GRAD: tl.tensor,
+    q_grad_strides: tl.tuple,
+    K_GRAD: tl.tensor,
+    k_grad_strides: tl.tuple,
+    V_GRAD: tl.tensor,
+    v_grad_strides: tl.tuple,
+    Q: tl.tensor,
+    q_strides: tl.tuple,
+    K: tl.tensor,
+    k_strides: tl.tuple,
+    COS: tl.tensor,
+    cos_strides: tl.tuple,
+    SIN: tl.tensor,
+    sin_strides: tl.tuple,
+    Q_WEIGHT: tl.tensor,
+    K_WEIGHT: tl.tensor,
+    eps: tl.tensor,
+    tokens: tl.tensor,
+    inner_tokens: tl.tensor,
+    Q_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    pair = tl.arange(0, COLS // 2)[None, :]
+    q_first = tl.zeros((ROWS, COLS // 2), tl.float32)
+    q_second, k_first, k_second = q_first, q_first, q_first
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        outer, inner = tl.cast(token // inner_tokens, tl.int64), tl.cast(token % inner_tokens, tl.int64)
+        cos = read(_at(COS, cos_strides, outer, inner) + pair, pair < PAIRS)
+        sin = read(_at(SIN, sin_strides, outer, inner) + pair, pair < PAIRS)
+        out = FUSED_GRAD + tl.cast(token, tl.int64) * ((Q_HEADS + 2 * KV_HEADS) * DIM)
+        grad, x = _at(Q_GRAD, q_grad_strides, outer, inner), _at(Q, q_strides, outer, inner)
+        q_first, q_second = _heads_backward(
+            out,
+            grad,
+            q_grad_strides[2],
+            x,
+            q_strides[2],
+            cos,
+            sin,
+            Q_WEIGHT,
+            eps,
+            q_first,
+            q_second,
+            Q_HEADS,
+            PAIRS,
+            ROWS,
+            COLS,
+        )
+        out += Q_HEADS * DIM
+        grad, x = _at(K_GRAD, k_grad_strides, outer, inner), _at(K, k_strides, outer, inner)
+        k_first, k_second = _heads_backward(
+            out,
+            grad,
+            k_grad_strides[2],
+            x,
+            k_strides[2],
+            cos,
+            sin,
+            K_WEIGHT,
+            eps,
+            k_first,
+            k_second,
+            KV_HEADS,
+            PAIRS,
+            ROWS,
+            COLS,
+        )
+        grad = _at(V_GRAD, v_grad_strides, outer, inner)
+        _copy_heads(out + KV_HEADS * DIM, grad, v_grad_strides[2], KV_HEADS, 0, DIM, ROWS, COLS)
+    partial = PARTIAL + tl.program_id(0).to(tl.int64) * (2 * DIM) + pair
+    tl.store(partial, tl.sum(q_first, 0)[None, :], mask=pair < PAIRS)
+    tl.store(partial + PAIRS, tl.sum(q_second, 0)[None, :], mask=pair < PAIRS)
+    tl.store(partial + DIM, tl.sum(k_first, 0)[None, :], mask=pair < PAIRS)
+    tl.store(partial + DIM + PAIRS, tl.sum(k_second, 0)[None, :], mask=pair < PAIRS)
+
+
 def rotate(fused: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, inverse: bool) -> None:
-    *leading, q_heads, dim = q.shape
-    pairs, cols = cos.shape[-1], max(2, power_of_two(dim))
-    rows = max(1, min(power_of_two(q_heads), _TILE_ELEMENTS // cols))
-    inputs = [part for x in (q, k, v) for part in strided_grid(x, x.shape)]
-    inputs += [part for x in (cos, sin) for part in strided_grid(x.unsqueeze(-2), (*leading, 1, pairs))]
-    tokens, inner_tokens = q.numel() // (q_heads * dim), leading[-1] if leading else 1
-    sizes = (inner_tokens, q_heads, k.shape[-2], pairs, dim, rows, cols)
-    sign = -1.0 if inverse else 1.0
-    launch(_rotate, tokens, fused, *inputs, sign, *sizes, num_warps=warps_for(q.device, rows * cols))
+    _forward(fused, q, k, v, cos, sin, None, None, 0.0, -1.0 if inverse else 1.0)
+
+
+def norm_and_rotate(
+    fused: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    eps: float,
+) -> None:
+    _forward(fused, q, k, v, cos, sin, vector(q_weight), vector(k_weight), eps, 1.0)
+
+
+def _forward(fused: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *options: Any) -> None:
+    tokens, sizes, elements = _sizes(q.shape, k.shape[-2], cos.shape[-1])
+    inputs = _pointers(q, k, v) + _tables(cos, sin, q)
+    launch(_rotate, tokens, fused, *inputs, *options, *sizes, num_warps=warps_for(q.device, elements))
+
+
+def norm_and_rotate_backward(
+    fused_grad: Tensor,
+    weight_grads: Tensor,
+    q_grad: Tensor,
+    k_grad: Tensor,
+    v_grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    eps: float,
+) -> None:
+    tokens, sizes, elements = _sizes(q.shape, k.shape[-2], cos.shape[-1])
+    # A row of this tiling is a token, and its columns are the two weights'. The tile's width sets only the warps.
+    tiling = Tiling(q.device, tokens, len(weight_grads), 1, max(elements, len(weight_grads)))
+    sums = ColumnSums(tiling, weight_grads)
+    inputs = _pointers(q_grad, k_grad, v_grad, q, k) + _tables(cos, sin, q)
+    arguments = (fused_grad, *sums.partials, *inputs, vector(q_weight), vector(k_weight), eps, tokens, *sizes)
+    launch(_norm_and_rotate_backward, sums.programs, *arguments, num_warps=tiling.warps)
+    sums.finish()
+
+
+@functools.lru_cache(1024)
+def _sizes(shape: torch.Size, kv_heads: int, pairs: int) -> tuple[int, tuple[int, ...], int]:
+    """The number of tokens, the kernels' last arguments, and the elements of a tile."""
+    *leading, heads, dim = shape
+    cols = max(2, power_of_two(dim))
+    rows = max(1, min(power_of_two(heads), _TILE_ELEMENTS // cols))
+    sizes = (leading[-1] if leading else 1, heads, kv_heads, pairs, dim, rows, cols)
+    return shape[:-2].numel(), sizes, rows * cols
+
+
+def _pointers(*tensors: Tensor) -> list[Any]:
+    return [part for x in tensors for part in strided_grid(x, x.shape)]
+
+
+def _tables(cos: Tensor, sin: Tensor, q: Tensor) -> list[Any]:
+    """The pointers of the two tables, with their strides between tokens."""
+    if q.ndim > 4:
+        shape = (*q.shape[:-2], cos.shape[-1])
+        cos, sin = cos.expand(shape).flatten(0, -3), sin.expand(shape).flatten(0, -3)
+    (cosines, cos_strides), (sines, sin_strides) = strided_grid(cos, cos.shape), strided_grid(sin, sin.shape)
+    return [cosines, cos_strides[1:], sines, sin_strides[1:]]

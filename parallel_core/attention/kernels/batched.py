@@ -11,7 +11,7 @@ from torch import Tensor
 
 from parallel_core.attention.blocks import CAUSAL, FULL, Block, Run
 from parallel_core.attention.call import Call, Gradients, Output, Saved
-from parallel_core.attention.kernels.operands import is_aligned, random_stream, round_up, widened
+from parallel_core.attention.kernels.operands import is_aligned, narrowed, random_stream, round_up, widened
 
 _BIAS_ALIGNMENT = 16
 
@@ -60,32 +60,35 @@ class Batched:
         for run in block.runs:
             mask = _run_mask(block, run, call, q)
             queries, keys, values = (
-                x.transpose(1, 2) for x in (run.queries.of(q), *map(run.keys.of, (k, v)))
+                run.queries.heads_first(q),
+                run.keys.heads_first(k),
+                run.keys.heads_first(v),
             )
             shared_bias = mask.bias is None or mask.bias.shape[1] == 1
             if run.queries.length == 1 and not mask.causal and shared_bias and call.dropout is None:
                 # The queries of one key/value head become its rows, so that a cache is read once.
-                stacked = queries.reshape(len(queries), kv_heads, -1, queries.shape[3])
-                out, lse = self.attend(stacked, keys, values, mask, call)
-                out, lse = out.flatten(1, 2)[:, None], lse.flatten(1, 2)[:, None]
+                batch, heads, _, width = queries.shape
+                out, lse = self.attend(queries.reshape(batch, kv_heads, -1, width), keys, values, mask, call)
+                out, lse = out.reshape(batch, 1, heads, -1), lse.reshape(batch, 1, heads)
             else:
                 with random_stream(q.device, block, call, run.first):
-                    out, lse = (x.transpose(1, 2) for x in self.attend(queries, keys, values, mask, call))
+                    out, lse = self.attend(queries, keys, values, mask, call)
+                out, lse = out.transpose(1, 2), lse.transpose(1, 2)
             if mask.fully_masked is not None:
                 out.masked_fill_(mask.fully_masked[..., None], 0)
                 lse.masked_fill_(mask.fully_masked, -torch.inf)
-            yield Output(run.queries, out[..., :value_width], lse)
+            yield Output(run.queries, narrowed(out, value_width), lse, finite=mask.fully_masked is None)
 
     def backward(self, saved: Saved, block: Block, call: Call) -> Iterator[Gradients]:
         q, k, grad, v, out = self._padded((saved.q, saved.k), (saved.grad, saved.v, saved.out))
+        key_width, value_width = saved.q.shape[2], saved.v.shape[2]
         for run in block.runs:
-            queries, keys = run.queries.of, run.keys.of
-            views = (queries(grad), queries(q), keys(k), keys(v), queries(out), queries(saved.lse))
+            queries, keys = run.queries.heads_first, run.keys.heads_first
+            views = Saved(queries(grad), queries(q), keys(k), keys(v), queries(out), queries(saved.lse))
             with random_stream(q.device, block, call, run.first):
-                heads_first = Saved(*(x.transpose(1, 2) for x in views))
-                dq, dk, dv, *dbias = self.differentiate(heads_first, _run_mask(block, run, call, q), call)
-            parts = zip((dq, dk, dv), (saved.q, saved.k, saved.v), strict=True)
-            yield Gradients(run, *(x.transpose(1, 2)[..., : like.shape[2]] for x, like in parts), *dbias)
+                dq, dk, dv, *dbias = self.differentiate(views, _run_mask(block, run, call, q), call)
+            parts = (dq, key_width), (dk, key_width), (dv, value_width)
+            yield Gradients(run, *[narrowed(x.transpose(1, 2), width) for x, width in parts], *dbias)
 
     def _padded(self, like_keys: Sequence[Tensor], like_values: Sequence[Tensor]) -> list[Tensor]:
         widths = self.widths(like_keys[0].shape[2], like_values[0].shape[2])

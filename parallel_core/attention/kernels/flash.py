@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,14 @@ from torch import Tensor
 from parallel_core._devices import host_list, to_device
 from parallel_core.attention.blocks import CAUSAL, FULL, Block, Rows, Run
 from parallel_core.attention.call import Call, Gradients, Output, Saved
-from parallel_core.attention.kernels.operands import ALIGNMENT, enabled, random_stream, round_up, widened
+from parallel_core.attention.kernels.operands import (
+    ALIGNMENT,
+    enabled,
+    narrowed,
+    random_stream,
+    round_up,
+    widened,
+)
 from parallel_kernels.hardware import Capabilities, capabilities
 
 aten = torch.ops.aten
@@ -25,13 +32,13 @@ class _Segments(NamedTuple):
     """A block as the operator takes it: segments of queries and of keys that follow each other.
 
     Attributes:
-        offsets: int32 `[2, segments + 1]`, for the queries and for the keys.
+        offsets: int32 `[segments + 1]`, for the queries and for the keys.
         longest: Bounds for the lengths of the segments that have work.
         unused: True at the queries, and at the keys, whose results the operator may leave unwritten; or `None`.
         key_counts: How many keys of each segment count, where a decoding step reads a cache.
     """
 
-    offsets: Tensor
+    offsets: Sequence[Tensor]
     longest: tuple[int, int]
     unused: tuple[Tensor | None, Tensor | None] = (None, None)
     key_counts: Tensor | None = None
@@ -48,7 +55,7 @@ class Flash:
         return fits and call.bias is None and enabled(torch.backends.cuda.flash_sdp_enabled, call)
 
     def supports(self, q: Tensor, v: Tensor, block: Block, call: Call) -> bool:
-        if not self.takes(q, v, call) or block.allowed is not None or len(block.ranges) > _MOST_SEQUENCES:
+        if not self.takes(q, v, call) or block.allowed is not None or block.ranges.shape[0] > _MOST_SEQUENCES:
             return False
         record = capabilities(q.device)
         band = record.flash_bands or block.band == FULL or (block.band == CAUSAL and block.square)
@@ -62,7 +69,7 @@ class Flash:
             out, lse, *_ = aten._flash_attention_forward.default(
                 *operands, *sizes, False, seqused_k=segments.key_counts, **options
             )
-        out, lse = out[..., : v.shape[2]], _by_token(lse, segments.offsets[0], len(q))
+        out, lse = narrowed(out, v.shape[2]), _by_token(lse, segments.offsets[0], q.shape[0])
         empty = None if segments.unused[0] is None else segments.unused[0][:, None]
         if block.key_mask is not None or (block.band != FULL and not block.square):
             # It gives +inf to a query whose band holds no key.
@@ -71,7 +78,7 @@ class Flash:
         if empty is not None:
             out.masked_fill_(empty[..., None], 0)
             lse.masked_fill_(empty, -torch.inf)
-        yield Output(_all_of(q), out[None], lse[None])
+        yield Output(_all_of(q), out, lse, finite=empty is None)
 
     def backward(self, saved: Saved, block: Block, call: Call) -> Iterator[Gradients]:
         grad, q, k, v, out, lse = saved
@@ -85,15 +92,15 @@ class Flash:
         tensors = (widened(grad, width), *_operands(q, k, v, block, call), widened(out, width), lse)
         sizes = (*segments.offsets, *segments.longest, call.p, block.band.right == 0)
         grads = aten._flash_attention_backward.default(*tensors, *sizes, *state, **_options(block, call))
-        grads = [x[..., : like.shape[2]] for x, like in zip(grads, (q, k, v), strict=True)]
+        grads = [narrowed(x, like.shape[2]) for x, like in zip(grads, (q, k, v), strict=True)]
         for x, unused in zip(grads, (*segments.unused, segments.unused[1]), strict=True):
             if unused is not None:
                 x.masked_fill_(unused[:, None, None], 0)
-        yield Gradients(Run(0, _all_of(q), _all_of(k), 0, 0, 0), *(x[None] for x in grads))
+        yield Gradients(Run(0, _all_of(q), _all_of(k), 0, 0, 0), *grads)
 
 
 def _all_of(x: Tensor) -> Rows:
-    return Rows(0, 1, len(x), len(x))
+    return Rows(0, 1, x.shape[0], x.shape[0])
 
 
 def _width(q: Tensor, v: Tensor, block: Block) -> int:
@@ -102,7 +109,8 @@ def _width(q: Tensor, v: Tensor, block: Block) -> int:
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, block: Block, call: Call) -> list[Tensor]:
     """The operator takes no mask. So a key mask becomes one more feature, which sinks the scores of masked keys."""
-    operands = [widened(x, _width(q, v, block)) for x in (q, k, v)]
+    width = _width(q, v, block)
+    operands = [widened(x, width) for x in (q, k, v)]
     if block.key_mask is not None:
         size = (-_MASKED_SCORE / call.scale) ** 0.5
         operands[0][..., -1].fill_(size)
@@ -125,11 +133,13 @@ def _segments(block: Block, q: Tensor, k: Tensor, call: Call) -> _Segments:
 def _derive(block: Block, q: Tensor, k: Tensor, decoding: bool) -> _Segments:
     starts, stops = block.ranges[:, ::3].t(), block.ranges[:, 1::3].t()
     lengths = stops - starts
-    decoding = decoding and block.on_host and block.key_mask is None and len(block.ranges) == len(q)
-    if decoding and host_list(((lengths[0] == 1) & (lengths[1] > 0)).all()):
+    decoding = decoding and block.key_mask is None and len(block.ranges) == len(q)
+    if decoding and (
+        block.decoding or (block.on_host and host_list(((lengths[0] == 1) & (lengths[1] > 0)).all()))
+    ):
         offsets = torch.cat([starts, stops[:, -1:]], 1)
         table = to_device(torch.cat([offsets, F.pad(lengths[1:], (0, 1))]).int(), q.device)
-        return _Segments(table[:2], (1, block.longest[1]), key_counts=table[2, :-1])
+        return _Segments((table[0], table[1]), (1, block.longest[1]), key_counts=table[2, :-1])
     # A longest query of 1 would be taken to mean one in every segment. A window is dropped if it is at least the
     # longest key, and an open side of one is set to that, so queries must count there too.
     longest = (
@@ -137,16 +147,20 @@ def _derive(block: Block, q: Tensor, k: Tensor, decoding: bool) -> _Segments:
         max(block.longest[1], 2 if block.band == FULL else block.longest[0], 2),
     )
     offsets = F.pad(stops, (1, 0))
+    if block.gapless and block.on_host and len(q) == len(block.ranges) * block.longest[0]:
+        # Equal rows need no copy from the host, which a CUDA graph could not repeat.
+        bounds = torch.arange(0, len(q) + 1, block.longest[0], dtype=torch.int32, device=q.device)
+        return _Segments((bounds, bounds), longest)
     if block.gapless:
-        return _Segments(to_device(offsets.int().contiguous(), q.device), longest)
+        return _Segments(to_device(offsets.int().contiguous(), q.device).unbind(), longest)
     # Before each sequence come the queries that are skipped, with no keys, and the skipped keys, with no queries.
     skipped_queries = torch.stack([starts[0], offsets[1, :-1]])
     offsets = F.pad(torch.stack([skipped_queries, starts, stops], 2).flatten(1), (1, 0))
     working = [0, 0]  # How many queries, and keys, the host knows to be in segments with work.
     if block.on_host:
         working = host_list((lengths * (lengths > 0).all(0)).sum(1))
-        bounds = dict.fromkeys(map(tuple, host_list(offsets.t())))
-        offsets = offsets.new_tensor([*bounds, (0, 0)] if len(bounds) == 1 else [*bounds]).t()
+        pairs = dict.fromkeys(map(tuple, host_list(offsets.t())))
+        offsets = offsets.new_tensor([*pairs, (0, 0)] if len(pairs) == 1 else [*pairs]).t()
     offsets = to_device(offsets.int().contiguous(), q.device)
 
     def unused(side: int, tokens: int) -> Tensor | None:
@@ -155,7 +169,7 @@ def _derive(block: Block, q: Tensor, k: Tensor, decoding: bool) -> _Segments:
         idle = F.pad((offsets.diff() == 0).any(0), (0, 1), value=True)
         return idle[_segment_of(offsets[side], tokens)]
 
-    return _Segments(offsets, longest, (unused(0, len(q)), unused(1, len(k))))
+    return _Segments(offsets.unbind(), longest, (unused(0, len(q)), unused(1, len(k))))
 
 
 def _segment_of(offsets: Tensor, tokens: int) -> Tensor:
@@ -174,7 +188,7 @@ def _by_token(lse: Tensor, offsets: Tensor, tokens: int) -> Tensor:
 
 
 def _by_segment(lse: Tensor, segments: _Segments) -> Tensor:
-    index = segments.offsets[0, :-1, None] + torch.arange(segments.longest[0], device=lse.device)
+    index = segments.offsets[0][:-1, None] + torch.arange(segments.longest[0], device=lse.device)
     return lse[index.clamp_(max=len(lse) - 1)].transpose(1, 2).contiguous()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -23,7 +24,7 @@ def round_up(size: int, multiple: int = ALIGNMENT) -> int:
 
 def is_aligned(x: Tensor, multiple: int = ALIGNMENT) -> bool:
     *outer, last = x.stride()
-    return last == 1 and not any(size % multiple for size in (*outer, x.storage_offset()))
+    return last == 1 and math.gcd(x.storage_offset(), *outer) % multiple == 0
 
 
 def widened(x: Tensor, width: int, multiple: int = ALIGNMENT) -> Tensor:
@@ -31,6 +32,11 @@ def widened(x: Tensor, width: int, multiple: int = ALIGNMENT) -> Tensor:
     if x.shape[-1] != width:
         x = F.pad(x, (0, width - x.shape[-1]))
     return x if is_aligned(x, multiple) else x.clone(memory_format=torch.contiguous_format)
+
+
+def narrowed(x: Tensor, width: int) -> Tensor:
+    """The inverse of `widened`."""
+    return x if x.shape[-1] == width else x[..., :width]
 
 
 def enabled(switch: Callable[[], bool], call: Call) -> bool:

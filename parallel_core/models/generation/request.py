@@ -106,7 +106,13 @@ class Request:
     def first_call(self, new: int, score: bool) -> dict[str, Any]:
         if new > 1:
             real = None if self.mask is None else F.pad(self.mask, (0, new - 1), value=True)
-            self.cache = Cache(len(self.prompt), self.prompt.shape[1] + new - 1, real, self.prompt.shape[1])
+            self.cache = Cache(
+                len(self.prompt),
+                self.prompt.shape[1] + new - 1,
+                real,
+                self.prompt.shape[1],
+                self.prompt.device,
+            )
         self.positions = self.lengths[:, None] - 1
         decoding = Decoding(self.cache, self.lengths, self.last if new else None)
         ids = self.prompt.gather(1, self.order)
