@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from parallel_core import _torch
+from parallel_core.errors import ConfigError
 from parallel_kernels.hardware import capabilities
 
 HOST = torch.device("cpu")
+_capture_streams: dict[torch.device, Any] = {}
 
 
 def default_device() -> torch.device:
@@ -38,6 +40,7 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
     if x.device == device or device.type == "cpu":
         return x.to(device)
     if x.is_cpu and capabilities(device).gpu and not torch.compiler.is_compiling():
+        refuse_capture("A tensor on the host", "Move the whole batch to the device, and refill it in place.")
         x = x.contiguous().pin_memory()  # From other memory, the driver may wait for the stream first.
     return x.to(device, non_blocking=True)
 
@@ -61,6 +64,50 @@ def seeded(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
     finally:
         for generator, state in states:
             generator.set_state(state)
+
+
+def capturing() -> bool:
+    """Whether a CUDA graph is recording the current stream."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(what: str, advice: str) -> None:
+    if capturing():
+        raise ConfigError(f"{what} would be the same in every replay of this CUDA graph. {advice}")
+
+
+class Graph:
+    """A CUDA graph. Unlike `torch.cuda.graph`, it neither waits for the device nor empties the allocator's cache."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._graph = device, torch.cuda.CUDAGraph()
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Run on the stream of the capture, so that cuBLAS makes that stream's workspace outside any graph."""
+        if self._device not in _capture_streams:
+            _capture_streams[self._device] = torch.cuda.Stream(self._device)
+        current, side = torch.cuda.current_stream(self._device), _capture_streams[self._device]
+        side.wait_stream(current)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:
+            current.wait_stream(side)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self.warming_up():
+            self._graph.capture_begin(
+                capture_error_mode="thread_local"
+            )  # A loader's thread may be pinning memory.
+            try:
+                yield
+            finally:
+                self._graph.capture_end()
+
+    def replay(self) -> None:
+        self._graph.replay()
 
 
 def _index(device: torch.device) -> int:

@@ -21,6 +21,7 @@ OPTIONAL_ROUTES = (
     "cpu_attention",
     "fp32_accumulation",
     "grouped_matmul",
+    "cuda_graphs",
 )
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -58,6 +59,7 @@ class Capabilities(NamedTuple):
         efficient_attention: The types that torch's memory-efficient attention takes.
         fp32_accumulation: A 16-bit matmul can add to an fp32 sum, with no rounding or temporary.
         grouped_matmul: `F.grouped_mm` is one kernel in bf16. Elsewhere it is a loop that first reads the sizes.
+        cuda_graphs: `generate` may replay its decoding step as a CUDA graph.
         fp8: The FP8 types of forward factors and of gradients; empty if there is no FP8 matmul.
         fp8_row_outputs: The types that an FP8 matmul with a scale for each row can write; empty if there is none.
         fp8_block_scales: An FP8 matmul takes a scale for each block of 128.
@@ -79,6 +81,7 @@ class Capabilities(NamedTuple):
     efficient_attention: tuple[torch.dtype, ...] = ()
     fp32_accumulation: bool = False
     grouped_matmul: bool = False
+    cuda_graphs: bool = False
     fp8: tuple[torch.dtype, ...] = _FP8
     fp8_row_outputs: tuple[torch.dtype, ...] = _FLOATS
     fp8_block_scales: bool = True
@@ -154,6 +157,7 @@ def _nvidia(properties: Any) -> Capabilities:
         efficient_attention=(torch.float32, torch.float16, *[torch.bfloat16] * ampere),
         fp32_accumulation=ampere,
         grouped_matmul=hopper,
+        cuda_graphs=True,
         fp8=_FP8 if version >= (8, 9) else (),
         fp8_row_outputs=_FLOATS if cublas_scales else (torch.bfloat16,) * (version >= (8, 9)),
         fp8_block_scales=cublas_scales,

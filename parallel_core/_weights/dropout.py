@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import parallel_kernels as kernels
 from parallel_core import _torch
-from parallel_core._devices import host_list
+from parallel_core._devices import host_list, refuse_capture
 from parallel_core._torch import disable_current_modes
 from parallel_core._weights.logical import logical_modules
 from parallel_core._weights.randomness import derive_key, draw_seed, fold
@@ -35,6 +35,7 @@ def _count_call(state: Tensor) -> Tensor:
     `torch.utils.checkpoint` restores torch's generator, so a draw from it identifies the pass. The draw
     itself can't serve as the number, because ranks may be seeded differently.
     """
+    refuse_capture("A dropout mask that follows a count of calls", "Pass sample_ids, on the device.")
     with disable_current_modes():
         ticket, table = draw_seed() + 1, _torch.uncounted_numpy(state)
     count = int(table[0])

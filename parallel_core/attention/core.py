@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from parallel_core import _torch
+from parallel_core._devices import refuse_capture
 from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import compiled, exported, function, vendor
 from parallel_core.attention.call import Call, ScoreMods, WeightDropout
@@ -250,6 +251,10 @@ def _dropout_and_route(
         return scores == "explicit", None
     tokens, record = tuple(q.shape[:-2]), capabilities(q.device)
     if scores != "explicit" and (record.flash_attention or record.efficient_attention):
+        if not torch.compiler.is_compiling():
+            refuse_capture(
+                "The seed of fused attention dropout", "Train without attention dropout, or with no graph."
+            )
         return False, WeightDropout(site.p, site.key, first_head, None, *sequences._stream_for(site))
     keys = sequences._keys_for(site, tokens, q.device) if keys is None else keys
     if tuple(keys.shape) != tokens:

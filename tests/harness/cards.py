@@ -18,6 +18,7 @@ import torch
 
 from parallel_kernels import hardware
 from tests.harness.cuda_operators import Operators
+from tests.harness.graphs import Graph
 
 _NVIDIA = {"warp_size": 32, "minor": 0}
 _MI300 = {"name": "AMD Instinct MI300X", "gcnArchName": "gfx942:sramecc+:xnack-", "warp_size": 64}
@@ -80,6 +81,7 @@ def pretending(card, *, triton=False, **changes):
         yield None
         return
     # With few multiprocessors, small tensors still make programs share rows out.
+    changes = {"cuda_graphs": False, **changes} if triton else changes  # The stand-in sees no Triton launch.
     record, generator = record_of(card)._replace(processors=2, **changes), torch.Generator()
     operators = Operators(
         record, generator, rocm="MI300" in card, padded_lse="2.11" in card, cublas_scales=card == "H100"
@@ -89,8 +91,13 @@ def pretending(card, *, triton=False, **changes):
         "current_device": lambda: -1,
         "device": lambda device: contextlib.nullcontext(),
         "current_stream": lambda device: SimpleNamespace(
-            synchronize=lambda: operators.calls.update(["synchronize"])
+            synchronize=lambda: operators.calls.update(["synchronize"]), wait_stream=lambda other: None
         ),
+        "Stream": lambda device: SimpleNamespace(wait_stream=lambda other: None),
+        "stream": lambda stream: contextlib.nullcontext(),
+        "CUDAGraph": Graph,
+        "is_current_stream_capturing": lambda: Graph.recording,
+        "is_initialized": lambda: Graph.recording,
         "Event": _Event,
         "max_memory_allocated": lambda device: 2**30,
     }

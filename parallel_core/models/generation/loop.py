@@ -19,6 +19,7 @@ from parallel_core.comm.group import Group
 from parallel_core.comm.values import agreeing, gather_values
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.models.decoder import Decoder
+from parallel_core.models.generation.replay import ReplayedDecoder, can_replay
 from parallel_core.models.generation.request import Request
 from parallel_core.models.generation.sampling import Sampler
 from parallel_core.models.output import ModelOutput
@@ -121,7 +122,7 @@ def generate(
         return found
 
     with _evaluating(core):
-        run = _runner(core, finish)
+        run = _runner(core, finish, max_new_tokens)
         end_ids, running = torch.tensor(ends, dtype=torch.int64, device=device), request.real.new_ones(rows)
         found = run(request.first_call(max_new_tokens, log_probs)) if max_new_tokens or log_probs else {}
         if log_probs:
@@ -164,10 +165,11 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _runner(
-    model: Decoder | T5, finish: Callable[..., dict[str, Tensor]]
+    model: Decoder | T5, finish: Callable[..., dict[str, Tensor]], tokens: int
 ) -> Callable[[Any], dict[str, Tensor]]:
     if model.mesh.pp.size == 1:
-        return lambda arguments: finish(model(**arguments))
+        call = ReplayedDecoder(model) if isinstance(model, Decoder) and can_replay(model, tokens) else model
+        return lambda arguments: finish(call(**arguments))
     pipeline = model.pipeline(finish)
     # A new pipeline would send the tied embedding across in every call. Steps and loads keep its copies equal.
     pipeline._ties.equalized = model._equalized

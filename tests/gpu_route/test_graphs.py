@@ -1,0 +1,208 @@
+"""A block, a training step and a decoding step as CUDA graphs: counted, replayed by a stand-in, and on a GPU."""
+
+import contextlib
+import copy
+import dataclasses
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import parallel_core as pc
+from parallel_core import comm, models
+from parallel_core.attention import Sequences
+from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.models.generation.request import Request
+from tests.harness.cards import on_device, pretending
+from tests.harness.graphs import Graph
+
+CONFIG = models.DecoderConfig(
+    vocab_size=64, hidden=32, layers=2, heads=4, kv_heads=2, ffn_hidden=32, qk_norm=True, init_std=0.3
+)
+WINDOW = dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"window": 4})])
+IDS = torch.randint(64, (4, 2, 12), generator=torch.Generator().manual_seed(0))
+BOUNDS = torch.tensor([[0, 5, 12, 24], [0, 12, 13, 24], [0, 1, 12, 24], [0, 12, 20, 24]])
+MASK = torch.tensor([[1] * 12, [0] * 5 + [1] * 7])
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "gpu":
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            yield torch.device("cuda", 0)
+        stream.synchronize()
+    else:
+        with pretending("H100"):
+            yield torch.device("cpu")
+
+
+def build(place, config=CONFIG, **options):
+    return models.build(config, mesh=pc.Mesh.single(place), dtype=torch.bfloat16, **options)
+
+
+@contextlib.contextmanager
+def captured(device):
+    graph = torch.cuda.CUDAGraph() if device.type == "cuda" else Graph()
+    with comm.count_host_syncs() as syncs:
+        graph.capture_begin()
+        try:
+            yield graph
+        finally:
+            graph.capture_end()
+    assert not syncs
+
+
+def placed(x, device):
+    return x.to(device, copy=True) if device.type == "cuda" else on_device(x.clone())
+
+
+def assert_same(found, expected, device):
+    """Flash attention's backward adds in an order of its own on a GPU."""
+    for x, y in zip(found, expected, strict=True):
+        torch.testing.assert_close(
+            x, y, rtol=0, atol=0.02 * y.abs().max().item() if device.type == "cuda" else 0
+        )
+
+
+@pytest.mark.parametrize("recompute", ["none", "selective"])
+def test_a_captured_block_follows_new_tokens_and_new_documents(device, recompute):
+    block, bounds = build(device, recompute=recompute).layers["0"], placed(BOUNDS[0], device)
+    x = torch.zeros(24, 32, dtype=torch.bfloat16, device=device, requires_grad=True)
+
+    def run():
+        out = block(x, Sequences("thd", shape=(2, 12), cu_seqlens=bounds))
+        return out.detach(), *torch.autograd.grad(out.square().sum(), [x, *block.parameters()])
+
+    run()
+    with captured(device) as graph:
+        found = run()
+    for new in BOUNDS[1:]:
+        x.data.normal_()
+        bounds.copy_(new)
+        graph.replay()
+        assert_same(found, run(), device)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_captured_training_step_equals_ordinary_ones(device, packed):
+    ids, bounds = IDS[0].to(device, copy=True), placed(BOUNDS[0], device)
+    samples = torch.arange(2, device=device)
+
+    def trainer():
+        model = build(device, dataclasses.replace(CONFIG, hidden_dropout=0.1, tie_embeddings=True))
+        options = {"lr": torch.tensor(0.01, device=device), "eps": 1e-2, "max_grad_norm": 1.0}
+        optimizer = DistributedOptimizer(model, torch.optim.AdamW, mesh=model.mesh, **options)
+
+        def step():
+            model(
+                ids, targets=ids, cu_seqlens=bounds if packed else None, sample_ids=samples
+            ).loss_sum.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()
+        return model, step
+
+    (ours, step), (plain, plain_step) = trainer(), trainer()
+    before = copy.deepcopy(plain.state_dict())
+    with captured(device) as graph:
+        step()
+    for index in range(1, 4):
+        ids.copy_(IDS[index])
+        bounds.copy_(BOUNDS[index])
+        samples += 2
+        graph.replay()
+        plain_step()
+    assert_same(ours.parameters(), plain.parameters(), device)
+    assert not torch.equal(before["embedding.weight"], plain.embedding.weight)
+
+
+class Calls(TorchDispatchMode):
+    """The operators that meta tensors get, with all that a graph would freeze of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.from_host = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result, given = func(*args, **(kwargs or {})), tree_leaves((args, kwargs))
+        tensors = [x for x in given + tree_leaves(result) if isinstance(x, torch.Tensor)]
+        if any(x.is_meta for x in tensors):
+            self.from_host += [func for x in tensors if x.is_cpu and x.ndim]
+            forms = [
+                (x.shape, x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else x for x in given
+            ]
+            self.calls.append((func, forms))
+        return result
+
+
+@pytest.mark.parametrize("length", [12, 512], ids=["flash", "cuDNN"])
+def test_a_training_pass_takes_nothing_from_the_host(length):
+    with pretending("H100"):
+        model, ids = (
+            build(torch.device("meta"), device="meta"),
+            torch.zeros(2, length, dtype=torch.int64, device="meta"),
+        )
+        with Calls() as seen:
+            model(ids, targets=ids).loss_sum.backward()
+    assert len(seen.calls) > 100 and not seen.from_host
+
+
+@pytest.mark.parametrize(
+    ("config", "on_host", "message"),
+    [
+        (CONFIG, True, "A tensor on the host"),
+        (dataclasses.replace(CONFIG, hidden_dropout=0.1), False, "Pass sample_ids"),
+        (dataclasses.replace(CONFIG, attention_dropout=0.1), False, "attention dropout"),
+    ],
+)
+def test_what_a_graph_would_freeze_is_refused(config, on_host, message):
+    with pretending("H100"):
+        device = torch.device("meta" if on_host else "cpu")
+        model = build(device, config, device=device)
+        samples = torch.arange(2) if config.attention_dropout else None
+        with pytest.raises(pc.ConfigError, match=message), captured(device):
+            model(IDS[0], targets=IDS[0], sample_ids=samples)
+
+
+def generated(model):
+    return models.generate(model, IDS[0], MASK, max_new_tokens=9, do_sample=True, seed=3, log_probs=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "passes"),
+    [
+        (CONFIG, 3),
+        (WINDOW, 3),
+        (dataclasses.replace(CONFIG, rotary=None, qk_norm=False), 3),
+        (dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"softcap": 5.0})]), 9),
+    ],
+    ids=["plain", "window", "learned positions", "soft cap"],
+)
+def test_decoding_is_replayed_where_it_can_be_and_gives_the_same_tokens(device, config, passes, monkeypatch):
+    model, calls, forward = build(device, config), [], models.Decoder.forward
+    monkeypatch.setattr(
+        models.Decoder, "forward", lambda *args, **more: calls.append(1) or forward(*args, **more)
+    )
+    found = generated(model)
+    assert len(calls) == passes
+    model.layers["1"].mlp.register_forward_hook(lambda *_: None)  # A hook has to run for every token.
+    expected = generated(model)
+    assert len(calls) == passes + 9
+    torch.testing.assert_close(tuple(found), tuple(expected), rtol=0, atol=0)
+
+
+def test_every_decoding_step_is_the_same_calls_on_the_device():
+    with pretending("H100"), torch.no_grad():
+        model = build(torch.device("meta"), WINDOW, device="meta").eval()
+        request, steps = Request(model, IDS[0], MASK, None, None), []
+        model(**request.first_call(4, False))
+        for _ in range(3):
+            arguments = request.next_call(torch.zeros(2, dtype=torch.int64, device="meta"))
+            with Calls() as seen, comm.count_host_syncs() as syncs:
+                model(**arguments)
+            assert not seen.from_host and not syncs
+            steps.append(seen.calls)
+    assert steps[0] == steps[1] == steps[2] != []
