@@ -89,7 +89,8 @@ def accumulate(sink: WeightGradSink, compute: Compute, *, reads: Sequence[Tensor
 def _compute(compute: Compute, total: Tensor | None) -> Tensor | None:
     """The gradient, or `None` if it has been added to `total`."""
     grad = compute(total)
-    if total is not None and grad is not total:
+    # A tensor subclass wraps the result of an in-place operator anew.
+    if total is not None and grad is not total and not (isinstance(grad, Tensor) and grad.is_set_to(total)):
         raise InputError(
             "compute(total) must add the gradient to total in place and return total itself, but it returned "
             "something else, so the gradient would be lost. Write `return total.add_(grad)`."
