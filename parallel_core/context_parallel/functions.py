@@ -29,7 +29,7 @@ def ring_attention(
 
     With n ranks, forward sends `k` and `v` n - 1 times. Backward does so again, and sends as many gradients.
     It keeps only this rank's `q`, `k`, `v` and output, and a number for each query. Partial results add up in
-    at least fp32. Filler, and a query that may attend to nothing, give zeros.
+    at least fp32. Alignment padding, and a query that may attend to nothing, give zeros.
 
     Args:
         q: `[split.tokens, heads, head_dim]`, with rotary positions already applied.

@@ -25,7 +25,7 @@ class Span(NamedTuple):
         whole: Their tokens, among those of all ranks.
         local: Their rows, which are the same on every rank.
         length: Of each sequence.
-        width: The rows of each: its early chunk, its late chunk, and at most one row of filler.
+        width: The rows of each: its early chunk, its late chunk, and at most one row of alignment padding.
         chunks: For each rank, the positions of its two chunks.
     """
 
@@ -41,18 +41,18 @@ class Split:
 
     Each sequence is cut into 2n chunks, and rank r holds chunks r and 2n - 1 - r. An early chunk sees few keys
     and a late one many, so causal work is balanced. Every rank has `ceil(length / n)` rows for a sequence; a
-    row that gets no token is filler, which attention leaves out.
+    row that gets no token is alignment padding, which attention leaves out.
 
     Args:
         lengths: The length of each row of the batch, or of each packed document.
         group: The ranks that share the sequences.
-        multiple: Add filler until a rank's rows divide by this, as sequence parallelism needs.
+        multiple: Add alignment padding until a rank's rows divide by this, as sequence parallelism needs.
 
     Attributes:
         group: As given, as a `Group`.
         lengths: As given, as a tuple.
         total: The number of tokens in all the sequences.
-        tokens: The number of rows on each rank, filler included.
+        tokens: The number of rows on each rank, alignment padding included.
     """
 
     def __init__(self, lengths: Sequence[int], *, group: GroupLike, multiple: int = 1) -> None:
@@ -74,14 +74,14 @@ class Split:
         self._indices: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
 
     def shard(self, x: Tensor, *, fill: float = 0) -> Tensor:
-        """This rank's rows of `[total, ...]`, as `[tokens, ...]` with `fill` in the filler.
+        """This rank's rows of `[total, ...]`, as `[tokens, ...]` with `fill` in the alignment padding.
 
         Nothing is sent. The gradient of `x` covers this rank's tokens and adds up over the group, as those of
         the weights do.
         """
         _check_rows(x, self.total, "all the sequences have")
-        _, sources, filler = self._index(x.device)
-        return x.index_select(0, sources).masked_fill_(filler.view(-1, *[1] * (x.ndim - 1)), fill)
+        _, sources, padding = self._index(x.device)
+        return x.index_select(0, sources).masked_fill_(padding.view(-1, *[1] * (x.ndim - 1)), fill)
 
     def gather(self, x: Tensor) -> Tensor:
         """Collective. The inverse of `shard`: `[tokens, ...]` gives `[total, ...]`, on every rank.
@@ -125,9 +125,9 @@ class ShardedBatch(NamedTuple):
     """One rank's part of a batch. The tensors are `[split.tokens]`.
 
     Attributes:
-        input_ids: 0 in the filler.
+        input_ids: 0 in the alignment padding.
         positions: Where each token stands in its row or document, for rotary or learned positions.
-        targets: `ignore_index` in the filler, or `None` if none were given.
+        targets: `ignore_index` in the alignment padding, or `None` if none were given.
         split: What attention needs, and the means to shard or gather anything else.
     """
 
@@ -156,7 +156,7 @@ def shard_batch(
         position_ids: `[batch, seq]`. By default each row, or each packed document, counts from 0.
         cu_seqlens: For packed rows: 0, and where each document ends, counting through the rows in turn.
         multiple: As for `Split`.
-        ignore_index: The target of the filler.
+        ignore_index: The target of the alignment padding.
     """
     for name, given in {"input_ids": input_ids, "targets": targets, "position_ids": position_ids}.items():
         if given is not None and (given.ndim != 2 or given.shape != input_ids.shape):

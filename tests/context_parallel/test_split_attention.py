@@ -55,17 +55,17 @@ def compare(
     expected = reference(*whole, lengths, **options)
     expected.backward(upstream.double())
 
-    # Filler holds NaN, which would spread to anything that read it.
+    # Alignment padding holds NaN, which would spread to anything that read it.
     mine = [split.shard(x.detach().to(device, dtype), fill=torch.nan).requires_grad_() for x in whole]
     out = form(*mine, split, **options)
     out.backward(split.shard(upstream.to(device), fill=torch.nan))
-    filler = split.shard(torch.zeros(split.total, dtype=torch.bool, device=device), fill=True)
+    unused = split.shard(torch.zeros(split.total, dtype=torch.bool, device=device), fill=True)
     assert out.dtype == dtype
     for actual, wanted in zip(
         [out, *(x.grad for x in mine)], [expected, *(x.grad for x in whole)], strict=True
     ):
         check(split.gather(actual.detach()).cpu(), wanted)
-        assert not actual[filler].any()
+        assert not actual[unused].any()
 
 
 def masks(lengths):

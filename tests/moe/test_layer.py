@@ -195,7 +195,7 @@ def test_a_token_with_more_choices_than_ranks_goes_once_to_each(make_mesh, count
     expected = out, *torch.autograd.grad(out.sum(), [x, alone.router.weight])
     for pair in zip(actual, expected, strict=True):
         assert_relative(*pair, 16 * torch.finfo(dtype).eps)
-    row, payload = HIDDEN * dtype.itemsize, 64  # Five weights and five ids of 4 bytes, and filler.
+    row, payload = HIDDEN * dtype.itemsize, 64  # Five weights and five ids of 4 bytes, and padding.
     sent = [event.bytes_sent for event in trace.events if event.kind == "all_to_all"]
     assert sent == [count * (row + payload), count * row, count * row, count * (row + payload)]
 
