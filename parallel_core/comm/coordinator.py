@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from parallel_core import _torch
 from parallel_core._devices import host_list
 from parallel_core.comm.collectives import all_gather, all_to_all, broadcast
 from parallel_core.comm.group import Group
-from parallel_core.comm.values import fail_together
 
 
 def _pack(text: str) -> bytes:
@@ -42,51 +41,13 @@ def to_root(text: str, group: Group) -> Iterator[str]:
     return map(_unpack, () if group.rank else arrived.split(sizes))
 
 
-def _from_root(texts: Sequence[str], group: Group) -> str:
+def from_root(texts: Sequence[str], group: Group) -> str:
     """This rank's text, of those that rank 0 passes. The other ranks pass none."""
     packed = [_pack(text) for text in texts]
     send = [len(data) for data in packed] or [0] * group.size
     size = host_list(broadcast(torch.tensor(send, device="cpu"), group).wait())[group.rank]
     data = _tensor(b"".join(packed))
     return _unpack(all_to_all(data, group, send=send, receive=_only_first(size, group)).wait())
-
-
-class _OtherRankError(Exception):
-    """A rank has no question to send, and an error of its own to raise."""
-
-
-def ask_root(
-    question: Callable[[], str], answer: Callable[[Iterator[str]], Sequence[str]], group: Group
-) -> str:
-    """This rank's answer, of those that rank 0 gives to all the questions. If either function raises, all ranks do.
-
-    Training waits for every round of messages, so a failure takes none of its own: it travels as an empty text.
-    """
-    failure, text, answers = None, "", [""] * group.size
-    try:
-        text = f"?{question()}"
-    except Exception as error:
-        failure = error
-    messages = to_root(text, group)
-
-    def questions() -> Iterator[str]:
-        for message in messages:
-            if not message:
-                raise _OtherRankError
-            yield message[1:]
-
-    try:
-        if group.rank == 0:
-            answers = [f"={each}" for each in answer(questions())]
-    except _OtherRankError:
-        pass
-    except Exception as error:
-        failure = error
-    if not (reply := _from_root(() if group.rank else answers, group)):
-        with fail_together(group):
-            if failure is not None:
-                raise failure
-    return reply[1:]
 
 
 def announce(text: str, group: Group) -> str:

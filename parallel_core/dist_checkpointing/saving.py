@@ -7,7 +7,6 @@ import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from parallel_core._geometry.regions import Region
 from parallel_core._storage import as_path
-from parallel_core.comm.coordinator import ask_root, to_root
+from parallel_core.comm.coordinator import from_root, to_root
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
@@ -29,56 +28,41 @@ from parallel_core.dist_checkpointing.shard_writer import piece_key, write_shard
 from parallel_core.errors import require_positive
 
 
-class SavePlan:
-    """Constructing one is collective: the ranks agree on who stores what.
+def divide_work(
+    contents: Contents, world: Group, begin: Callable[[], str] = str
+) -> tuple[list[tuple[str, Region]], Index, str]:
+    """Collective. Agree on who stores what. Once the state is known to be sound, rank 0 calls `begin`.
 
-    Args:
-        get_contents: Gives this rank's contents. If it raises, all ranks do.
-        world: The ranks.
-        begin: Called on rank 0, once the state is known to be sound.
-
-    Attributes:
-        contents: What `get_contents` gave.
-        pieces: What this rank is to store.
-        index: On rank 0, where the pieces of all ranks go.
-        begun: What `begin` gave.
+    Returns:
+        The pieces that this rank is to store; on rank 0, where those of all ranks go; and what `begin` gave.
     """
+    claim = contents.claim()
+    reports = to_root(f"{contents.notes()}\n{json.dumps(contents.own_digests)}\n{claim.text}", world)
+    share, index, answers = [], Index({}, {}, []), list[str]()
+    with fail_together(world):
+        if world.rank == 0:
+            index, answers = plan(_claims(reports, contents, world.size))
+            info = contents.info(DOCUMENT)
+            index.tensors[DOCUMENT], index.tiling_of[DOCUMENT] = info, len(index.tilings)
+            index.tilings.append((Piece(0, Region.whole(info.shape)),))
+            share.append((DOCUMENT, Region.whole(info.shape)))
+            begun = begin()
+            answers = [f"{begun}\n{answer}" for answer in answers]
+    begun, _, answer = from_root(answers, world).partition("\n")
+    return [*share, *claim.share(answer)], index, begun
 
-    def __init__(
-        self, get_contents: Callable[[], Contents], world: Group, begin: Callable[[], str] = str
-    ) -> None:
-        self._get_contents, self._ranks, self._begin = get_contents, world.size, begin
-        self._share: list[tuple[str, Region]] = []
-        self.index = Index({}, {}, [])
-        self.begun, _, answer = ask_root(self._question, self._answers, world).partition("\n")
-        self._share += self._claim.share(answer)
-        self.pieces = [(name, region, self.contents.view(name, region)) for name, region in self._share]
 
-    def _question(self) -> str:
-        self.contents = self._get_contents()
-        self._claim = self.contents.claim()
-        return f"{self.contents.notes()}\n{json.dumps(self.contents.own_digests)}\n{self._claim.text}"
-
-    def _answers(self, questions: Iterator[str]) -> list[str]:
-        self.index, answers = plan(self._claims(questions))
-        index, info = self.index, self.contents.info(DOCUMENT)
-        index.tensors[DOCUMENT], index.tiling_of[DOCUMENT] = info, len(index.tilings)
-        index.tilings.append((Piece(0, Region.whole(info.shape)),))
-        self._share.append((DOCUMENT, Region.whole(info.shape)))
-        begun = self._begin()
-        return [f"{begun}\n{answer}" for answer in answers]
-
-    def _claims(self, questions: Iterator[str]) -> Iterator[str]:
-        """Each rank's claim. After the last, what else they said becomes the stored description of the state."""
-        notes: dict[str, int] = {}
-        alike = set[tuple[str, str]]()
-        for rank, question in enumerate(questions):
-            shared, own, claim = question.split("\n", 2)
-            notes.setdefault(shared, rank)
-            digests = set(json.loads(own).items())
-            alike = alike & digests if rank else digests
-            yield claim
-        self.contents.add_text(DOCUMENT, _document(notes, alike, self._ranks))
+def _claims(reports: Iterator[str], contents: Contents, ranks: int) -> Iterator[str]:
+    """Each rank's claim. After the last, what else they said joins `contents`, as the description of the state."""
+    notes: dict[str, int] = {}
+    alike = set[tuple[str, str]]()
+    for rank, report in enumerate(reports):
+        shared, own, claim = report.split("\n", 2)
+        notes.setdefault(shared, rank)
+        digests = set(json.loads(own).items())
+        alike = alike & digests if rank else digests
+        yield claim
+    contents.add_text(DOCUMENT, _document(notes, alike, ranks))
 
 
 def _document(notes: dict[str, int], alike: set[tuple[str, str]], ranks: int) -> str:
@@ -86,19 +70,25 @@ def _document(notes: dict[str, int], alike: set[tuple[str, str]], ranks: int) ->
     return json.dumps({"ranks": ranks, "alike": paths, "entries": merge_notes(notes)})
 
 
-@dataclass
 class SaveJob:
-    """One rank's part of a save that all the ranks have agreed on. Its methods do not communicate."""
+    """One rank's part of a save. `prepare_save` makes it, and its methods do not communicate."""
 
-    folder: Path
     identity: str
-    rank: int
     pieces: dict[str, Tensor]
     index: Index
-    keep: int | None
-    report: Report | None
-    parents: list[Path]
-    saved_at: int
+
+    def __init__(self, folder: Path, rank: int, keep: int | None, report: Report | None) -> None:
+        if keep is not None:
+            require_positive(keep=keep)
+        self.folder, self.rank, self.keep, self.report = folder, rank, keep, report
+
+    def begin(self) -> str:
+        """On rank 0: make the folder ready, and return an identity for this save."""
+        identity = secrets.token_hex(8)
+        self.parents = folders.begin(self.folder, identity)
+        # Not at the commit: a background save may be overtaken by a later one.
+        self.saved_at = folders.next_time(self.folder)
+        return identity
 
     def write(self) -> ShardFile:
         total = sum(piece.nbytes for piece in self.pieces.values())
@@ -134,39 +124,13 @@ def prepare_save(
     stage: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
 ) -> SaveJob:
     """Collective. Check the state, divide the work, check that all the ranks see the folder, and `stage` the pieces."""
-    parents: list[Path] = []
-    saved_at = 0
-
-    def get_contents() -> Contents:
-        as_path(path)
-        if keep is not None:
-            require_positive(keep=keep)
-        return describe(state, world.rank, trainable_only=trainable_only)
-
-    def begin() -> str:
-        nonlocal saved_at
-        folder, identity = as_path(path), secrets.token_hex(8)
-        parents.extend(folders.begin(folder, identity))
-        # Not at the commit: a background save may be overtaken by a later one.
-        saved_at = folders.next_time(folder)
-        return identity
-
-    save_plan = SavePlan(get_contents, world, begin)
-    keyed = {piece_key(name, region): view for name, region, view in save_plan.pieces}
-    job = SaveJob(
-        as_path(path),
-        save_plan.begun,
-        world.rank,
-        keyed,
-        save_plan.index,
-        keep,
-        progress,
-        parents,
-        saved_at,
-    )
+    with fail_together(world):
+        job = SaveJob(as_path(path), world.rank, keep, progress)
+        contents = describe(state, world.rank, trainable_only=trainable_only)
+    share, job.index, job.identity = divide_work(contents, world, job.begin)
     with job.guarded(), fail_together(world):
         folders.require_shared(job.folder, job.identity)
-        job.pieces = stage(job.pieces)
+        job.pieces = stage({piece_key(*piece): contents.view(*piece) for piece in share})
     return job
 
 

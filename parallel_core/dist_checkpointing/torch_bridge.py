@@ -19,7 +19,7 @@ from parallel_core.dist_checkpointing.entries import describe
 from parallel_core.dist_checkpointing.loading import Loaded, Rename, renamer, restore
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.modules import LoadOptions
-from parallel_core.dist_checkpointing.saving import SavePlan
+from parallel_core.dist_checkpointing.saving import divide_work
 from parallel_core.dist_checkpointing.shard_reader import Request
 from parallel_core.errors import CheckpointError
 
@@ -76,11 +76,12 @@ def to_torch(
     added to it. torch then stores whole logical tensors, which its own tools read. The arguments are `save`'s.
     """
     world = check_mesh(mesh).world
-    save_plan = SavePlan(lambda: describe(state, world.rank, trainable_only=trainable_only), world)
-    contents, index = save_plan.contents, save_plan.index
+    with fail_together(world):
+        contents = describe(state, world.rank, trainable_only=trainable_only)
+    share, index, _ = divide_work(contents, world)
     views: dict[str, dict[Region, Tensor]] = defaultdict(dict)
-    for name, region, view in save_plan.pieces:
-        views[name][region] = view
+    for name, region in share:
+        views[name][region] = contents.view(name, region)
     empty = {n: torch.empty(s, dtype=d, device="cpu") for n, (d, s) in index.tensors.items() if 0 in s}
     return empty | {name: _Boxes(contents.info(name).shape, held) for name, held in views.items()}
 
