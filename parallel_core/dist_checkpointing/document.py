@@ -79,22 +79,24 @@ class LoadPlan:
             for entry in self.entries.values():
                 _check_entry(entry)
 
-    def fits(self, name: str, shape: Shape) -> bool:
-        """Whether a stored tensor has this shape. If not, that is a problem."""
+    def fits(self, name: str, shape: Shape, dtype: torch.dtype | None = None) -> bool:
+        """Whether a stored tensor has this shape. If not, or if it has another type than `dtype`, that is a problem."""
         stored = self.source.tensors.get(name)
         if stored is None:
             self.problems.append(f"{name} is described, but not stored")
         elif stored.shape != tuple(shape):
             self.problems.append(f"{name} has shape {list(stored.shape)}, not {list(shape)}")
+        elif dtype not in (None, stored.dtype):
+            self.problems.append(f"{name} is {stored.dtype}, not {dtype} (pass convert_dtype=True)")
         return stored is not None and stored.shape == tuple(shape)
 
     def request(self, name: str, region: Region, target: Callable[[], Tensor]) -> None:
         if region.numel:
             self.requests.append(Request(name, region, target))
 
-    def into(self, name: str, tensor: Tensor) -> Tensor:
+    def into(self, name: str, tensor: Tensor, *, convert_dtype: bool = True) -> Tensor:
         """Fill a plain tensor or a `DTensor` in place."""
-        if self.fits(name, tensor.shape):
+        if self.fits(name, tensor.shape, None if convert_dtype else tensor.dtype):
             held = shard_of(name, tensor)[0] if is_dtensor(tensor) else list(map(range, tensor.shape))
             region = Region(tuple(part.start for part in held), tuple(map(len, held)))
             self.request(name, region, lambda: local_part(tensor))

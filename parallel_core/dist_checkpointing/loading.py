@@ -186,9 +186,7 @@ def _value(plan: LoadPlan, key: str, node: Any, given: Any, options: LoadOptions
         if id(tensor) in filled:  # One placeholder in several places can't hold all their values.
             return plan.whole(name, tensor.device)
         filled.add(id(tensor))
-        if (stored := plan.source.tensors[name].dtype) != tensor.dtype and not options.convert_dtype:
-            plan.problems.append(f"{name} is {stored}, not {tensor.dtype} (pass convert_dtype=True)")
-        return plan.into(name, tensor)
+        return plan.into(name, tensor, convert_dtype=options.convert_dtype)
 
     value = plan.decode(node, given, fill)
     for path, tensor in tensors_in(given, key):

@@ -122,7 +122,7 @@ def restore_module(
                 found[f"{key}/{box.name}"] = name  # A frozen one too: it may have state from before.
             if name and name not in frozen:
                 plan.used.add(name)
-                _check(plan, name, box, entry.tensor.dtype, options)
+                plan.fits(name, box.shape, None if options.convert_dtype else entry.tensor.dtype)
                 continue
             filled = False
             if not name:
@@ -162,13 +162,6 @@ def _int64(name: str, value: Any) -> int:
 
 def _view(entry: ShardedTensorInfo, box: Box) -> Tensor:
     return box.view(entry.local)
-
-
-def _check(plan: LoadPlan, name: str, box: Box, dtype: torch.dtype, options: LoadOptions) -> None:
-    if plan.fits(name, box.shape) and not options.convert_dtype and plan.source.tensors[name].dtype != dtype:
-        plan.problems.append(
-            f"{name} is {plan.source.tensors[name].dtype}, not {dtype} (pass convert_dtype=True)"
-        )
 
 
 def _match(
