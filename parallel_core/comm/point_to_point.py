@@ -16,10 +16,11 @@ from torch import Tensor
 
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
-from parallel_core.comm.pending import Pending, as_bytes, done, launch, payload
+from parallel_core.comm.pending import Pending, T, as_bytes, done, launch, payload
 from parallel_core.comm.tracing import Transfer
 from parallel_core.errors import CommError
 
+Transfers = Sequence[tuple[Tensor, int]]  # Each tensor with its peer.
 _warm: WeakSet[Any] = WeakSet()
 
 
@@ -32,34 +33,24 @@ def warm_up(group: Group, device: torch.device) -> None:
 
 def send(x: Tensor, peer: int, group: Group) -> Pending[None]:
     """Send `x`. This may not finish until the peer receives it."""
-    return _transfer("send", [(x, peer)], [], group)
+    return _transfer("send", [(x, peer)], [], group, None)
 
 
 def recv(out: Tensor, peer: int, group: Group) -> Pending[Tensor]:
     """Receive into `out`."""
-    pending = _transfer("recv", [], [(out, peer)], group)
-
-    def finish() -> Tensor:
-        pending.wait()
-        return out
-
-    return Pending(finish)
+    return _transfer("recv", [], [(out, peer)], group, out)
 
 
-def exchange(
-    sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]], group: Group
-) -> Pending[None]:
+def exchange(sends: Transfers, receives: Transfers, group: Group) -> Pending[None]:
     """Run (tensor, peer) sends and receives as one batch, which has one handle and ends as a whole."""
     if not sends and not receives:
         return done(None)
     if group.process_group not in _warm:
         raise CommError(f"A batch of transfers on {group.name} needs warm_up() on all its ranks first.")
-    return _transfer("exchange", sends, receives, group)
+    return _transfer("exchange", sends, receives, group, None)
 
 
-def _transfer(
-    kind: str, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]], group: Group
-) -> Pending[None]:
+def _transfer(kind: str, sends: Transfers, receives: Transfers, group: Group, result: T) -> Pending[T]:
     for _, peer in (*sends, *receives):
         if peer == group.rank or not 0 <= peer < group.size:
             raise CommError(f"A peer must be another rank of {group}, but is {peer}.")
@@ -80,4 +71,4 @@ def _transfer(
     inputs = [tensor.contiguous() for tensor, _ in sends]
     outputs = [tensor for tensor, _ in receives]
     sent = sum(tensor.nbytes for tensor in inputs)
-    return launch(kind, group, inputs, outputs, post, lambda: None, bytes_sent=sent, transfers=transfers)
+    return launch(kind, group, inputs, outputs, post, lambda: result, bytes_sent=sent, transfers=transfers)

@@ -109,6 +109,6 @@ class _Finish(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor, rider_grad: Tensor | None, _: Tensor) -> tuple[Tensor, None]:
-        ctx.transfer.start(grad, rider_grad, back=True)
+    def backward(ctx: Any, grad: Tensor, payload_grad: Tensor | None, _: Tensor) -> tuple[Tensor, None]:
+        ctx.transfer.start(grad, payload_grad, back=True)
         return grad.new_empty(0), None

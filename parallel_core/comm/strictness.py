@@ -6,7 +6,6 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 
 import torch.distributed as dist
 
@@ -48,8 +47,7 @@ class Checker:
             raise mismatch(event, self.rank, mine, int(other), theirs)
 
     def publish(self, failure: str | None) -> None:
-        events = [[getattr(event, field.name) for field in fields(Event)] for event in self.events]
-        self.store.set(f"trace/{self.rank}", json.dumps([failure, events]))
+        self.store.set(f"trace/{self.rank}", json.dumps([failure, list(map(vars, self.events))]))
 
     def judge(self, world: int) -> None:
         """The first rank to get here replays the traces for all, since ranks under test often share cores."""
@@ -69,19 +67,9 @@ class Checker:
             failure, rows = json.loads(self.store.get(f"trace/{rank}"))
             if failure:
                 raise CommError(f"Rank {rank} {failure}")
-            programs[rank] = [
-                Event(
-                    kind,
-                    handle,
-                    axis,
-                    tuple(ranks),
-                    channel,
-                    payload,
-                    sent,
-                    tuple(map(Transfer._make, moves)),
-                )
-                for kind, handle, axis, ranks, channel, payload, sent, moves in rows
-            ]
+            for row in rows:  # JSON has made lists of the tuples.
+                row.update(ranks=tuple(row["ranks"]), transfers=tuple(map(Transfer._make, row["transfers"])))
+            programs[rank] = [Event(**row) for row in rows]
         replay(programs)
 
 
