@@ -144,15 +144,12 @@ def sum_partial_boxes(parts: Sequence[tuple[Box, Tensor]]) -> None:
     Each box is laid into its whole logical tensor, with zeros around it. That way ranks meet just those that
     hold the same box, and no smaller group is needed.
     """
-    while parts:
-        group = Group.of(parts[0][0].partial_over)
-        _sum_over([(box, grad) for box, grad in parts if _same(box.partial_over, group)], group)
-        parts = [(box, grad) for box, grad in parts if not _same(box.partial_over, group)]
-
-
-def _same(one: Group | None, other: Group) -> bool:
-    """`==`, in a form that torch.compile can trace."""
-    return one is not None and one._key == other._key
+    # By key, since torch.compile can't trace a comparison of groups.
+    by_group: dict[str, list[tuple[Box, Tensor]]] = {}
+    for box, grad in parts:
+        by_group.setdefault(Group.of(box.partial_over)._key, []).append((box, grad))
+    for members in by_group.values():
+        _sum_over(members, Group.of(members[0][0].partial_over))
 
 
 def _sum_over(parts: Sequence[tuple[Box, Tensor]], group: Group) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._devices import HOST
 from parallel_core._weights.dtensors import is_dtensor, local_part
 from parallel_core._weights.gathering import Gatherer, Part, parts_of, require_values
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, spread_groups
@@ -17,8 +18,6 @@ from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import CheckpointError
-
-_CPU = torch.device("cpu")
 
 
 def full_state_dict(module: nn.Module) -> dict[str, Tensor]:
@@ -103,8 +102,8 @@ def _gather_module(
 
 
 def _gather_all(parts: list[Part], groups: Sequence[Group]) -> dict[str, Tensor]:
-    gatherer, whole = Gatherer(parts, groups, _CPU), {}
+    gatherer, whole = Gatherer(parts, groups, HOST), {}
     for name, shape in gatherer.shapes.items():
-        whole[name] = torch.empty(shape, dtype=gatherer.dtypes[name], device=_CPU)
+        whole[name] = torch.empty(shape, dtype=gatherer.dtypes[name], device=HOST)
         gatherer.gather(name, whole[name])
     return whole

@@ -13,8 +13,9 @@ from parallel_core._weights.dropout import seed_dropout
 from parallel_core._weights.initialization import initialize
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.randomness import Normal, derive_key, uniform
-from parallel_core._weights.state import full_grads, full_state_dict, load_full_state_dict
-from parallel_core.comm.collectives import all_reduce, broadcast
+from parallel_core._weights.state import full_grads, full_state_dict, load_full_state_dict, local_grad
+from parallel_core.comm.collectives import broadcast
+from parallel_core.comm.differentiable import sum_partials
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import gather_values
@@ -90,7 +91,7 @@ def assert_matches_single_process(
 
     faults = list(_gradient_faults(model, full_grads(reference), mesh, share))
     for name, whole in expected_inputs.items():
-        wanted, got = _grad(whole), _sum(_grad(inputs[name]), mesh.cp)
+        wanted, got = _grad(whole), sum_partials(_grad(inputs[name]), mesh.cp)
         if fault := difference(got, _mine(wanted, mesh.dp), share * largest(wanted)):
             faults.append(f"the gradient of input{name} {fault}")
     _raise_together(faults, mesh)
@@ -107,7 +108,7 @@ def _compare_pipelines(model: Any, reference: Any, batch: list[Any], mesh: Mesh,
     for name in sorted(actual.keys() & expected.keys()):
         wanted = expected[name]
         allowed = share * largest(wanted) if wanted.is_floating_point() else 0
-        if fault := difference(_sum(actual[name], mesh.dp_cp), wanted, allowed):
+        if fault := difference(sum_partials(actual[name], mesh.dp_cp), wanted, allowed):
             faults.append(f"the pipeline's {name} {fault}")
     _raise_together([*faults, *_gradient_faults(model, full_grads(reference), mesh, share)], mesh)
 
@@ -174,10 +175,6 @@ def _backward(outputs: dict[str, Tensor], upstream: dict[str, Tensor]) -> None:
     torch.autograd.backward([outputs[name] for name in names], [upstream[name] for name in names])
 
 
-def _sum(tensor: Tensor, group: Group) -> Tensor:
-    return all_reduce(tensor.detach().clone(memory_format=torch.contiguous_format), group).wait()
-
-
 def _output_faults(
     actual: dict[str, Tensor], expected: dict[str, Tensor], mesh: Mesh, share: float
 ) -> Iterator[str]:
@@ -185,7 +182,7 @@ def _output_faults(
         yield f"the outputs are {list(actual)}, and {list(expected)} in one process"
         return
     for name, wanted in expected.items():
-        got = actual[name] if wanted.ndim else _sum(actual[name], mesh.dp_cp)
+        got = actual[name] if wanted.ndim else sum_partials(actual[name], mesh.dp_cp)
         allowed = share * largest(wanted) if wanted.is_floating_point() else 0
         if fault := difference(got, _mine(wanted, mesh.dp), allowed):
             yield f"output{name} {fault}"
@@ -199,7 +196,7 @@ def _gradient_faults(
     for entry in held_tensors(model):
         if not isinstance(entry.tensor, nn.Parameter):
             continue
-        grad = _sum(_grad(entry.tensor), mesh.expert_dp if entry.sharding.expert else mesh.dp_cp)
+        grad = local_grad(entry, mesh)
         for box in entry.sharding.boxes:
             if entry.tensor.requires_grad != (box.name in expected):
                 yield f"{box.name} is frozen in only one of the two models"
