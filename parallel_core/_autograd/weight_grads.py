@@ -105,7 +105,8 @@ def _deliver(weight: Tensor, compute: Compute, write: Write | None) -> Tensor | 
         return None
     total = _addable_grad(weight) if owner is None else owner.buffer()
     grad = compute(total)
-    if total is not None and grad is not total:
+    # A tensor subclass wraps the result of an in-place operator anew.
+    if total is not None and grad is not total and not (isinstance(grad, Tensor) and grad.is_set_to(total)):
         raise InputError(
             "compute(total) must add the gradient to total in place and return total itself, but it returned "
             "something else, so the gradient would be lost. Write `return total.add_(grad)`."
