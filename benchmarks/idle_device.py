@@ -22,17 +22,16 @@ from parallel_core import data_parallel, models
 _FEW, _MANY, _CALLS = 1, 9, 15
 
 
+def idle_binary(source: Any, run: Callable[..., object] = lambda *_: None) -> Any:
+    """What Triton's compiler would return, with `run` in the place of the driver's launch."""
+    binary = object.__new__(triton.compiler.CompiledKernel)
+    vars(binary).update(src=source, name="idle", module=0, function=0, packed_metadata=(), _run=run)
+    return binary
+
+
 def idle_triton() -> None:
     """Send CPU tensors through Triton's real launcher, to kernels that return at once."""
-
-    def compile_nothing(source: Any, **_: Any) -> Any:
-        kernel = object.__new__(triton.compiler.CompiledKernel)
-        vars(kernel).update(
-            src=source, name="idle", module=0, function=0, packed_metadata=(), _run=lambda *_: None
-        )
-        return kernel
-
-    triton.compiler.compile = compile_nothing
+    triton.compiler.compile = lambda source, **_: idle_binary(source)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,

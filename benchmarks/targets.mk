@@ -32,6 +32,10 @@ BENCHMARKS += bench-llama-step
 bench-llama-step: $(PEERS)
 	$(ALONE) benchmarks.llama_step $(ARGS)
 
+BENCHMARKS += bench-host-time
+bench-host-time: $(READY)
+	$(ALONE) benchmarks.host_time $(ARGS)
+
 BENCHMARKS += bench-moe
 bench-moe: $(PEERS)
 	$(ALONE) benchmarks.moe $(ARGS)

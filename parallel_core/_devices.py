@@ -45,10 +45,6 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
     return x.to(device, non_blocking=True)
 
 
-def host_bytes(size: int, *, pinned: bool) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=HOST, pin_memory=pinned)
-
-
 @contextmanager
 def seeded(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
     """A context in which torch's generators for these devices start from `seed`. It leaves them as they were."""

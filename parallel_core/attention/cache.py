@@ -65,7 +65,7 @@ class Cache:
         )
         count = self.rows * self.new
         for buffer, x in zip(buffers, tensors, strict=True):
-            new = (x if x.shape[0] == count else x[:count]).view(self.rows, self.new, *x.shape[1:])
+            new = (x if x.shape[0] == count else x[:count]).view((self.rows, self.new, *x.shape[1:]))
             if self.new == 1:
                 buffer.index_copy_(1, self._position, new)
             else:

@@ -13,11 +13,6 @@ from parallel_core.data_parallel.update import Groups, settings_of
 from parallel_core.errors import ConfigError
 
 
-def capturing() -> bool:
-    """Whether a CUDA graph is recording the current stream."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def check_settings(groups: Groups, device: torch.device) -> None:
     """A graph holds a number for good, and reads a tensor anew only if it is on the device."""
     for group in groups:

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from parallel_core import _torch
-from parallel_core._devices import HOST, host_list, to_device
+from parallel_core._devices import HOST, capturing, host_list, to_device
 from parallel_core.data_parallel.buckets import Bucket, BucketView
-from parallel_core.data_parallel.capture import capturing
 from parallel_core.data_parallel.torch_update import Make, TorchUpdate
 from parallel_core.data_parallel.update import Groups, Shard
 from parallel_core.errors import ConfigError

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parallel_core import _devices as devices
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.optimizer_state import ParameterState
 from parallel_core.comm.mesh import Mesh
@@ -191,7 +192,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         self._adopt_outside_changes()
         validation.check_frozen(self._frozen)
-        if capturing := capture.capturing():
+        if capturing := devices.capturing():
             self._check_capture()
         self._reducer.complete()
         norm = norm_of_shares(self._counted, self._mesh) / self.loss_scale

@@ -23,7 +23,7 @@ class StagingMemory:
     def __init__(self, size: int, *, pinned: bool) -> None:
         # CUDA pins whole pages, and refuses one that is pinned already as part of a neighbour.
         size += -size % mmap.PAGESIZE
-        block = devices.host_bytes(size + mmap.PAGESIZE, pinned=False)
+        block = torch.empty(size + mmap.PAGESIZE, dtype=torch.uint8, device=devices.HOST)
         self.bytes = block[-block.data_ptr() % mmap.PAGESIZE :][:size]
         if pinned and size and torch.cuda.is_initialized():
             if error := int(torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), size, _PORTABLE)):

@@ -12,7 +12,7 @@ from torch import Tensor
 import parallel_kernels as kernels
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd.tables import lookup
-from parallel_core._devices import HOST
+from parallel_core._devices import HOST, Graph
 from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.cache import Cache
@@ -22,6 +22,7 @@ from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.point_to_point import exchange, warm_up
 from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.transformer import MLP, Attention, Block, Rotary
 from parallel_kernels.hardware import DISABLE, capabilities
 from parallel_kernels.products import add_product
 
@@ -94,6 +95,8 @@ def selected_checks(mesh: Mesh) -> Iterator[Check]:
     yield from optional(
         "fp32_accumulation", "a weight's gradient", partial(_accumulation, draw), torch.float32
     )
+    if record.flash_attention:
+        yield from optional("cuda_graphs", "replayed decoding steps", partial(_replayed, draw))
     yield from optional("grouped_matmul", "uneven and empty experts", partial(_grouped, draw))
     if record.gpu and record.fp8:
         yield Check(
@@ -227,6 +230,33 @@ def _decoding(draw: _Draw) -> _Results:
         return [attention(q, k, v, sequences)], [
             attention(q.double(), k.double(), v.double(), sequences, scores="explicit")
         ]
+
+
+@torch.no_grad()
+def _replayed(draw: _Draw) -> _Results:
+    like, results = draw(1), []
+    placed: dict[str, Any] = {"group": None, "device": like.device, "dtype": like.dtype}
+    block = Block(Attention(128, 2, kv_heads=1, rotary=Rotary(), **placed), MLP(128, 64, **placed))
+    prompt, tokens = draw(3 * 5, 128), draw(4, 3, 128)
+    for replaying in (True, False):
+        cache, graph, x, outputs = (
+            Cache(3, 9, None, 5, like.device),
+            Graph(like.device),
+            tokens[0].clone(),
+            [],
+        )
+        block(prompt, Sequences("thd", shape=(3, 5), _cache=cache))
+        for step, token in enumerate(tokens):
+            cache._advance(1)
+            x.copy_(token)
+            if step < 2 or not replaying:
+                with graph.recording() if step and replaying else graph.warming_up():
+                    out = block(x, Sequences("thd", shape=(3, 1), _cache=cache))
+            if step and replaying:
+                graph.replay()
+            outputs.append(out.clone())
+        results.append(outputs)
+    return results[0], results[1]
 
 
 def _dropout(draw: _Draw) -> _Results:

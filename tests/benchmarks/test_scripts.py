@@ -92,3 +92,7 @@ def test_moe(run):
     cases = run("moe")()["cases"]
     assert len(cases) == 4
     assert_measured(cases, "ms", "over fastest peer")
+
+
+def test_host_time(run):
+    assert_measured(run("host_time")()["cases"], "ms")

@@ -182,7 +182,7 @@ def test_routes_are_chosen_from_the_record_alone():
         if re.search(r'\.is_cuda|torch\.cuda\.|"cuda"|version\.hip', file.read_text())
     }
     # The record itself, the calls of the runtime, and the start and end of a job.
-    runtime = {"_devices.py", "launch.py", "capture.py", "staging.py"}
+    runtime = {"_devices.py", "launch.py", "staging.py"}
     assert asking == {"hardware.py", *runtime, "mesh.py", "startup.py"}
 
 

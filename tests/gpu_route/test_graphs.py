@@ -147,7 +147,8 @@ def test_a_training_pass_takes_nothing_from_the_host(length):
         )
         with Calls() as seen:
             model(ids, targets=ids).loss_sum.backward()
-    assert len(seen.calls) > 100 and not seen.from_host
+    assert len(seen.calls) > 100
+    assert not seen.from_host
 
 
 @pytest.mark.parametrize(
@@ -203,6 +204,6 @@ def test_every_decoding_step_is_the_same_calls_on_the_device():
             arguments = request.next_call(torch.zeros(2, dtype=torch.int64, device="meta"))
             with Calls() as seen, comm.count_host_syncs() as syncs:
                 model(**arguments)
-            assert not seen.from_host and not syncs
+            assert seen.from_host == syncs == []
             steps.append(seen.calls)
     assert steps[0] == steps[1] == steps[2] != []

@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, AdamW
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import parallel_core as pc
@@ -22,6 +21,7 @@ from parallel_core.models.planning.peers import Line, fake_mesh
 from tests.data_parallel.training import ADAM, assert_same_weights, mlp, pair, rows, train
 from tests.harness import cards
 from tests.harness.cards import pretending
+from tests.harness.graphs import Graph
 
 pytest.importorskip("triton")
 
@@ -138,35 +138,18 @@ def test_a_dynamic_scale_costs_one_host_sync():
     assert len(syncs) == 3
 
 
-class Graph(TorchDispatchMode):
-    """A CUDA graph for CPU tensors: it repeats the operators that it saw, on the same memory, with no Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if not func.is_view and func.namespace == "aten":
-            self.calls.append((func, args, kwargs or {}, result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        for func, args, kwargs, result in self.calls:
-            for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old is not new:
-                    old.data.copy_(new)
-
-
 @pytest.fixture
 def capture(monkeypatch):
     @contextlib.contextmanager
     def capturing():
-        with monkeypatch.context() as patch, comm.count_host_syncs() as syncs, Graph() as graph:
+        with monkeypatch.context() as patch, comm.count_host_syncs() as syncs:
             patch.setattr(torch.cuda, "is_initialized", lambda: True)
             patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-            yield graph
+            (graph := Graph()).capture_begin()
+            try:
+                yield graph
+            finally:
+                graph.capture_end()
         assert not syncs
 
     return capturing
@@ -221,6 +204,7 @@ def test_a_recorded_step_follows_new_data_and_a_scheduler(capture, kind, setting
     def record(step):
         with capture() as graph:
             step()
+        graph.replay()
         return graph
 
     assert_same_weights(*replay_beside_torch(kind, settings, torch.float64, torch.device("cpu"), record))
@@ -289,7 +273,8 @@ def test_clipping_multiplies_each_type_at_once_by_a_factor_of_that_type():
     for parameter in model:
         parameter.grad = torch.ones_like(parameter)
     with pretending("H100"), Graph() as graph:
-        assert clip_grad_norm_(model, 1.0, mesh=None) == 4
+        norm = clip_grad_norm_(model, 1.0, mesh=None)
+    assert norm == 4
     for name, count in (("_foreach_norm", 2), ("_foreach_mul_", 3)):
         calls = [tree_leaves(args) for func, args, *_ in graph.calls if func.overloadpacket.__name__ == name]
         types = [[x.dtype for x in args if isinstance(x, torch.Tensor)] for args in calls]
@@ -331,7 +316,9 @@ def test_a_growing_background_save_unpins_its_old_memory_first(tmp_path, monkeyp
 
     runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=pinned.pop)
     cuda = SimpleNamespace(is_initialized=lambda: True, cudart=lambda: runtime)
-    monkeypatch.setattr("parallel_core.dist_checkpointing.staging.torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(
+        "parallel_core.dist_checkpointing.staging.torch", SimpleNamespace(**vars(torch) | {"cuda": cuda})
+    )
     with pretending("H100"), ckpt.AsyncSaver(mesh=None) as saver:
         for index, size in enumerate([2**18, 2**18, 2**18 + 2**16]):
             saver.save(tmp_path / str(index), {"x": torch.arange(float(size))})

@@ -127,8 +127,5 @@ class _WithCuda:
     def __init__(self, runtime):
         self.cuda = SimpleNamespace(**vars(torch.cuda) | runtime)
 
-    def empty(self, *size, pin_memory=False, **options):
-        return torch.empty(*size, **options)
-
     def __getattr__(self, name):
         return getattr(torch, name)

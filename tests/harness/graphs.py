@@ -35,7 +35,7 @@ class Graph(TorchDispatchMode):
             if each.alias_info is not None and each.alias_info.is_write:
                 self._undo += [(x, x.clone()) for x in tree_leaves(given[each.name])]
         result = func(*args, **kwargs)
-        if not func.is_view and func.namespace == "aten":
+        if not func.is_view and func.namespace != "profiler":
             self.calls.append((func, args, kwargs, result))
             if not func._schema.is_mutable and func is not torch.ops.aten._unsafe_view.default:
                 fresh = [

@@ -18,7 +18,7 @@ _DEVICE_ELEMENTS = 2**26
 
 def row_blocks(x: Tensor, *others: Tensor | None) -> Iterator[tuple[Any, ...]]:
     """The same rows of every tensor, as matrices. `x` sets their number, and `None` stays `None`."""
-    matrices = (None if other is None else as_rows(other) for other in others)
+    matrices = [other if other is None or other.ndim == 2 else as_rows(other) for other in others]
     return leading_blocks(as_rows(x), *matrices, inner=1)
 
 
@@ -47,7 +47,7 @@ def _narrowed(x: Tensor | None, dim: int, start: int, length: int) -> Tensor | N
 
 def widen(x: Tensor) -> Tensor:
     """`x` in at least fp32. It may be `x` itself, so it must not be changed."""
-    return x.to(wide_dtype(x))
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
 def column_sums_for(out: Tensor | None, x: Tensor) -> Tensor | None:

@@ -19,10 +19,10 @@ def norm_forward(
     center: bool,
 ) -> None:
     width = x.shape[-1]
-    weight = None if weight is None else weight.to(rstd.dtype)
-    bias = None if bias is None else bias.to(rstd.dtype)
-    means = None if mean is None else mean[:, None]
-    blocks = row_blocks(x, residual, normed, summed, means, rstd[:, None])
+    if center:
+        weight, bias = (None if each is None else each.to(rstd.dtype) for each in (weight, bias))
+    means = None if mean is None else mean.unsqueeze(1)
+    blocks = row_blocks(x, residual, normed, summed, means, rstd.unsqueeze(1))
     for rows, residual_rows, out, summed_rows, mean_rows, rstd_rows in blocks:
         if residual_rows is not None:
             rows = torch.add(rows, residual_rows, out=summed_rows)
@@ -32,10 +32,8 @@ def norm_forward(
             for target, result in zip((out, mean_rows, rstd_rows), results, strict=True):
                 target.copy_(result)
             continue
-        scale = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_().div_(width).add_(eps).rsqrt_()
-        rstd_rows.copy_(scale)
-        result = rows * scale
-        out.copy_(result if weight is None else result.mul_(weight))
+        torch.rsqrt(torch.mean(rows * rows, 1, keepdim=True).add_(eps), out=rstd_rows)
+        torch.mul(*((rows, rstd_rows) if weight is None else (rows * rstd_rows, weight)), out=out)
 
 
 def norm_backward(

@@ -69,7 +69,9 @@ def norm_and_rotate_backward(
 
 
 def _tables(cos: Tensor, sin: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    return cos.to(wide_dtype(x)).unsqueeze(-2), sin.to(wide_dtype(x)).unsqueeze(-2)
+    dtype = wide_dtype(x)
+    cos, sin = (table if table.dtype == dtype else table.to(dtype) for table in (cos, sin))
+    return cos.unsqueeze(-2), sin.unsqueeze(-2)
 
 
 def _parts(fused: Tensor, q: Tensor, k: Tensor) -> Sequence[Tensor]:

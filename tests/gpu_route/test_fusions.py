@@ -1,0 +1,97 @@
+"""What a layer launches on an H100, and that no fusion goes around a user's hook or patch."""
+
+import dataclasses
+from collections import Counter
+
+import pytest
+import torch
+
+import parallel_core as pc
+import parallel_kernels as kernels
+from benchmarks.step_traffic import counting
+from parallel_core import models
+from tests.harness.compare import assert_exact
+from tests.kernels.cases import reference_qkv_rope
+from tests.kernels.interpreter import interpreted
+
+CONFIG = models.DecoderConfig(
+    vocab_size=64, hidden=64, layers=3, heads=4, kv_heads=2, ffn_hidden=64, qk_norm=True, init_std=0.3
+)
+IDS = torch.randint(64, (2, 8), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_a_layer_launches_no_add_copy_or_norm_of_its_own(qk_norm):
+    def launches(layers):
+        config = dataclasses.replace(CONFIG, layers=layers, qk_norm=qk_norm)
+        model = models.build(config, dtype=torch.bfloat16, device="meta")
+        with counting() as traffic:
+            model(IDS, targets=IDS).loss_sum.backward()
+        return Counter({name.split()[-1]: count for name, count in traffic.launches.items()})
+
+    launches(1)  # The first backward of a process probes flash attention.
+    expected = {"_norm_forward": 2, "_norm_backward": 2, "_activation_forward": 1, "_gated_backward": 1}
+    if qk_norm:
+        expected |= {"_rotate": 1, "_norm_and_rotate_backward": 1, "_sum_partials": 3, "_to_copy": 2}
+    else:
+        expected |= {"_rotate": 2, "_sum_partials": 2}
+    assert launches(3) - launches(2) == Counter(expected)
+
+
+def doubling(module, how):
+    forward = module.forward
+    if how == "hook":
+        return module.register_forward_hook(lambda _module, _inputs, out: 2 * out)
+    if how == "global hook":
+        hook = lambda part, _inputs, out: 2 * out if part is module else None  # noqa: E731
+        return torch.nn.modules.module.register_module_forward_hook(hook)
+    module.forward = lambda *args, **options: 2 * forward(*args, **options)
+    return None
+
+
+@pytest.mark.parametrize("how", ["hook", "global hook", "patch"])
+@pytest.mark.parametrize("path", ["layers.1", "layers.1.attention_norm", "layers.1.attention.q_norm", "norm"])
+def test_a_module_that_the_user_changed_is_called_with_plain_tensors(path, how):
+    class Twice(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, *args):
+            return 2 * self.inner(*args)
+
+    changed, wrapped = (models.build(CONFIG, dtype=torch.float64) for _ in range(2))
+    before = wrapped(IDS).logits
+    wrapped.set_submodule(path, Twice(wrapped.get_submodule(path)))
+    handle = doubling(changed.get_submodule(path), how)
+    try:
+        found = changed(IDS).logits
+    finally:
+        handle and handle.remove()
+    assert_exact(found, wrapped(IDS).logits)
+    assert not torch.allclose(found, before)
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3), (2, 1, 3)])
+@pytest.mark.parametrize("normed", [False, True])
+def test_qkv_rope_takes_any_leading_dimensions_and_shared_tables(leading, normed):
+    qkv, weights = torch.randn(*leading, 5 * 6, requires_grad=True), torch.randn(2, 6, requires_grad=True)
+    angles = torch.randn(*leading[-1:], 3)
+
+    def results(function):
+        options = {"heads": 3, "kv_heads": 1, "norm_weights": tuple(weights) if normed else None, "eps": 0.0}
+        out = torch.cat(function(qkv, angles.cos(), angles.sin(), **options), -2)
+        return out, torch.autograd.grad(out.sin().sum(), [qkv, weights][: 1 + normed])
+
+    expected = results(reference_qkv_rope)
+    torch.testing.assert_close(results(kernels.qkv_rope), expected)
+    with interpreted():
+        torch.testing.assert_close(results(kernels.qkv_rope), expected)
+
+
+def test_qkv_rope_refuses_what_it_can_not_fuse():
+    qkv, table, weights = torch.ones(2, 24), torch.ones(2, 2), (torch.ones(8), torch.ones(8))
+    with pytest.raises(pc.InputError, match="equal heads"):
+        kernels.qkv_rope(qkv, table, table, heads=3, kv_heads=1)
+    with pytest.raises(pc.ConfigError, match="partial rotation"):
+        kernels.qkv_rope(qkv, table, table, heads=1, kv_heads=1, norm_weights=weights)
