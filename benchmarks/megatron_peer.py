@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,7 +24,8 @@ from megatron.core import parallel_state, tensor_parallel  # noqa: E402
 from megatron.core.models.common.embeddings import RotaryEmbedding  # noqa: E402
 from megatron.core.models.gpt import GPTModel  # noqa: E402
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec  # noqa: E402
-from megatron.core.transformer import TransformerConfig, build_module  # noqa: E402
+from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
+from megatron.core.transformer import TransformerConfig, spec_utils  # noqa: E402
 
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
 parallel_state.initialize_model_parallel(WORLD)
@@ -35,6 +36,15 @@ else:
     torch.cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
     Tensor.cuda = lambda self, *_, **__: self
     type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_, **__: contextlib.nullcontext()
+    # The cache of 0.21 is keyed by a CUDA device.
+    RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_: (self.get_emb(length, offset), 1.0)
+
+
+def build_module(spec: Any, *, config: TransformerConfig) -> Any:
+    """In 0.21 the spec of an MLP is a function."""
+    if isinstance(spec, partial):
+        return spec(config=config, pg_collection=ProcessGroupCollection.use_mpu_process_groups(), is_mtp_layer=False)
+    return spec_utils.build_module(spec, config=config)
 
 
 def _config(hidden: int, ffn_hidden: int, heads: int, layers: int = 1, **options: Any) -> TransformerConfig:
@@ -225,7 +235,7 @@ def _llama(shape: Shape, length: int, device: torch.device, fusions: bool) -> An
         layer.self_attention.core_attention = _FusedAttention()
     for module, value in values.items():
         module.weight.data = value
-    return model
+    return model.to(device)
 
 
 def llama_step(
