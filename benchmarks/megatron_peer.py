@@ -43,7 +43,9 @@ else:
 def build_module(spec: Any, *, config: TransformerConfig) -> Any:
     """In 0.21 the spec of an MLP is a function."""
     if isinstance(spec, partial):
-        return spec(config=config, pg_collection=ProcessGroupCollection.use_mpu_process_groups(), is_mtp_layer=False)
+        return spec(
+            config=config, pg_collection=ProcessGroupCollection.use_mpu_process_groups(), is_mtp_layer=False
+        )
     return spec_utils.build_module(spec, config=config)
 
 

@@ -36,6 +36,11 @@ RUNS = {
         "cp": (DENSE, {"cp": 2}, {}),
         "dp-bf16": (GROUPED, {}, {"dtype": torch.bfloat16}),
         "pp-tied-v": (replace(DENSE, tie_embeddings=True), {"pp": 2}, {"schedule": "zero_bubble_v"}),
+        "pp-recompute-split": (
+            replace(DENSE, layers=6),
+            {"pp": 2},
+            {"recompute": "full", "schedule": "zero_bubble"},
+        ),
         "pp-recompute": (DENSE, {"pp": 2}, {"recompute": "full"}),
         "ep": (MOE, {"ep": 2}, {}),
         "bert": (BERT, {"pp": 2}, {}),
