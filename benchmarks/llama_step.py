@@ -39,7 +39,8 @@ from parallel_core.data_parallel import DistributedOptimizer
 _OURS = "parallel-core"
 # Dense bf16 TFLOP/s from the makers' data sheets, by a part of the device's name.
 _PEAK_TFLOPS = {"H100 80GB HBM3": 989.0, "H200": 989.0, "A100": 312.0}
-_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+# Through 16 layers, bf16's rounding moves the compared gradient by about 0.07 of its norm, and a wrong mask by 1.5.
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 _WORKERS = {  # The package that each needs, and the module that its process runs.
     "torchtitan": ("torchtitan", "benchmarks.torchtitan_peer"),
     "megatron-core": ("megatron", "benchmarks.megatron_peer"),
