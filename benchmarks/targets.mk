@@ -58,7 +58,7 @@ bench-overlap: $(READY)
 	$(TOGETHER) benchmarks.overlap $(ARGS)
 
 BENCHMARKS += bench-fp8
-bench-fp8: $(READY)
+bench-fp8: $(PEERS)
 	$(ALONE) benchmarks.fp8 $(ARGS)
 
 BENCHMARKS += bench-data

@@ -77,6 +77,11 @@ def restore_gpu_generator(state: Tensor | None) -> None:
         torch.cuda.set_rng_state(state)
 
 
+def capturing() -> bool:
+    """Whether the current stream is being captured into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
     """A context in which `device` is this thread's current GPU, if it is one."""
     return torch.cuda.device(device) if capabilities(device).gpu else nullcontext()

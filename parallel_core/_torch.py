@@ -70,6 +70,11 @@ def compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def may_compile() -> bool:
+    """Whether this code is being compiled, or runs after a graph break, so that what it calls may be."""
+    return torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
 def exporting() -> bool:
     """Whether an exporter is tracing. In torch 2.11, `is_exporting()` is also true under `torch.compile`."""
     return torch.compiler._is_exporting_flag or torch.jit.is_tracing()

@@ -118,7 +118,7 @@ def width_of(x: Tensor, function: str, grad: Tensor | None) -> int:
 
 def _new_maxima(x: Tensor, width: int, scaling: str) -> Tensor:
     """The bits of fp32 magnitudes: a tensor's, or those of the rows and then of the columns."""
-    return x.new_empty(1 if scaling == "tensor" else x.shape[0] + width, dtype=torch.int32)
+    return x.new_empty(1 if scaling == "tensor" else math.prod(x.shape[:-1]) + width, dtype=torch.int32)
 
 
 def _new_layout(x: Tensor, outer: int, inner: int, dtype: torch.dtype, scaling: str) -> tuple[Tensor, Tensor]:
@@ -147,7 +147,7 @@ def norm_maxima(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor]:
     """A norm's forward, with the maxima of the normed rows in their place. `residual` has the type of `x`."""
     return (
-        None if scaling == "block" else _new_maxima(x, x.shape[1], scaling),
+        None if scaling == "block" else _new_maxima(x, x.shape[-1], scaling),
         None if residual is None else x.new_empty(x.shape),
         new_row_statistic(x) if center else None,
         new_row_statistic(x),

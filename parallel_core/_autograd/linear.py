@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -11,14 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core import _torch
+from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._autograd.weight_grads import (
     WeightGradSink,
     accumulate,
     compiled_token,
     enqueue_weight_grad,
 )
+from parallel_core.backends.fp8 import Fp8Call
 from parallel_core.backends.matmul import PLAIN, Gemm, compute_dtype
 from parallel_core.backends.native import NATIVE, Backend
+from parallel_core.backends.weight_casts import parameter_of
 from parallel_core.comm import ring
 from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatter, rows_per_rank
 from parallel_core.comm.group import Group
@@ -51,12 +55,22 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def _save(ctx: Any, x: Tensor, weight: Tensor, token: Tensor | None, settings: Settings) -> Gemm:
-    """Each operand is kept only for the other's gradient, so a frozen linear keeps no input."""
-    needs = ctx.needs_input_grad
-    ctx.save_for_backward(x if needs[1] else None, weight if needs[0] or token is not None else None, token)
-    ctx.settings, ctx.gemm, ctx.sink = settings, settings.backend.gemm(x), WeightGradSink(weight)
-    return ctx.gemm
+def _save(
+    ctx: Any, x: Tensor, weight: Tensor, token: Tensor | None, settings: Settings, whole: bool
+) -> tuple[Gemm, Tensor]:
+    """The matmuls, and the input to give them. `whole` says that it is neither gathered nor cut into chunks.
+
+    Each operand is kept only for the other's gradient, so a frozen linear keeps no input.
+    """
+    needs, gemm = ctx.needs_input_grad, settings.backend.gemm(x)
+    ctx.settings, ctx.gemm, ctx.sink = settings, gemm, WeightGradSink(weight)
+    casts: Sequence[Tensor | None] = ()
+    if type(gemm) is Fp8Call:
+        resident = owner_of(parameter_of(weight)) is not None
+        x, casts = gemm.begin(x, for_input=needs[0], for_weight=needs[1], whole=whole, resident=resident)
+    kept = x if needs[1] and not casts else None
+    ctx.save_for_backward(kept, weight if needs[0] or token is not None else None, token, *casts)
+    return gemm, x
 
 
 def _quantize_grad(ctx: Any, grad: Tensor, for_input: bool, for_weight: bool) -> tuple[Any, Any]:
@@ -83,9 +97,9 @@ class ColumnLinear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, token: Tensor | None, settings: Settings
     ) -> Tensor:
         group, sequence_parallel, overlap, _ = settings
-        gemm = _save(ctx, x, weight, token, settings)
+        gemm, x = _save(ctx, x, weight, token, settings, not sequence_parallel or group.size == 1)
         whole = all_gather(x, group) if sequence_parallel and not overlap.gather else done(x)
-        matrix = gemm.quantize(_cast(weight, x.dtype), "weight", rows=True)
+        matrix = gemm.quantize_weight(weight, x.dtype)
         bias = None if bias is None else _cast(bias, x.dtype)
         if not overlap.gather:
             return gemm.output(gemm.quantize(whole.wait(), "input", rows=True), matrix, bias)
@@ -98,8 +112,9 @@ class ColumnLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             return _differentiable_backward(ctx, grad)
-        x, weight, token = ctx.saved_tensors
+        x, weight, token, *casts = ctx.saved_tensors
         (group, sequence_parallel, overlap, _), gemm = ctx.settings, ctx.gemm
+        x = gemm.restore(casts) if casts else x
         for_input, for_weight = ctx.needs_input_grad[0], x is not None and token is None
         at_once = for_weight and not ctx.sink.deferred
         # A whole input gradient hides a whole all-gather, and leaves the next matmul to hide its reduce-scatter.
@@ -114,7 +129,7 @@ class ColumnLinear(torch.autograd.Function):
         left, right = _quantize_grad(ctx, grad, for_input and not overlap.scatter, for_weight)
         grad_x = grad_weight = grad_token = None
         if for_input:
-            matrix = gemm.quantize(_cast(weight, grad.dtype), "weight", columns=True)
+            matrix = gemm.quantize_weight(weight, grad.dtype, columns=True)
             if overlap.scatter:
 
                 def product(place: slice, _: bool) -> Tensor:
@@ -153,8 +168,8 @@ class RowLinear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, token: Tensor | None, settings: Settings
     ) -> Tensor:
         group, sequence_parallel, overlap, _ = settings
-        gemm = _save(ctx, x, weight, token, settings)
-        matrix = gemm.quantize(_cast(weight, x.dtype), "weight", rows=True)
+        gemm, x = _save(ctx, x, weight, token, settings, not overlap.scatter)
+        matrix = gemm.quantize_weight(weight, x.dtype)
 
         def product(rows: Tensor, biased: bool) -> Tensor:
             # One rank adds the bias inside its matmul, which costs no pass over the output.
@@ -170,12 +185,13 @@ class RowLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             return _differentiable_backward(ctx, grad)
-        x, weight, token = ctx.saved_tensors
+        x, weight, token, *casts = ctx.saved_tensors
         (group, sequence_parallel, overlap, _), gemm = ctx.settings, ctx.gemm
+        x = gemm.restore(casts) if casts else x
         for_input = ctx.needs_input_grad[0]
         in_ring = overlap.gather and for_input
         whole = all_gather(grad, group) if sequence_parallel and not in_ring else done(grad)
-        matrix = gemm.quantize(_cast(weight, grad.dtype), "weight", columns=True) if for_input else None
+        matrix = gemm.quantize_weight(weight, grad.dtype, columns=True) if for_input else None
         grad_x = grad_weight = grad_token = right = None
         if in_ring:
             local, grad = grad, grad.new_empty(group.size * grad.shape[0], grad.shape[1])

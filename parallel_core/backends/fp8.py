@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, Literal, TypeAlias
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core import _torch
 from parallel_core.backends.matmul import PLAIN, Gemm, Operand
 from parallel_core.backends.native import NATIVE, Backend, Role
+from parallel_core.backends.placeholders import Precast, Quantized, placeholder, precast_of
 from parallel_core.backends.scaled_matmul import scaled_matmul
+from parallel_core.backends.weight_casts import parameter_of, reused_cast
 from parallel_core.errors import ConfigError
 from parallel_kernels import fp8
 from parallel_kernels.hardware import capabilities
@@ -37,14 +42,6 @@ def formats(device: torch.device, recipe: Recipe = "tensor") -> tuple[torch.dtyp
     return record.fp8 if recipe == "tensor" else (record.fp8[0], record.fp8[0])
 
 
-class Quantized(NamedTuple):
-    """A matrix in FP8, with the number of rows and the type that it had."""
-
-    cast: fp8.Cast
-    rows: int
-    dtype: torch.dtype
-
-
 class ScaledGemm(Gemm):
     """The matmuls of one recipe. It has no state, so the compiler can trace it."""
 
@@ -65,6 +62,10 @@ class ScaledGemm(Gemm):
     def quantize(self, x: Tensor, kind: Operand, *, rows: bool = False, columns: bool = False) -> Any:
         source = fp8.Source(x, x.dtype)
         return self.cast(source, fp8.find_maxima(source, self.recipe), kind, rows, columns)
+
+    def quantize_weight(self, weight: Tensor, dtype: torch.dtype, *, columns: bool = False) -> Any:
+        source = fp8.Source(weight, dtype)
+        return self.cast(source, fp8.find_maxima(source, self.recipe), "weight", not columns, columns)
 
     def output(self, x: Any, weight: Any, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
         fast = self.recipe != "block"  # A block's sum leaves the tensor cores to be scaled.
@@ -94,11 +95,92 @@ class ScaledGemm(Gemm):
         return result if into is None else (into.copy_ if overwrite else into.add_)(result)
 
 
-SCALED: dict[str, Gemm] = {recipe: ScaledGemm(recipe) for recipe in RECIPES.values()}
+SCALED: dict[str, ScaledGemm] = {recipe: ScaledGemm(recipe) for recipe in RECIPES.values()}
+
+# The transposed casts that wait for a backward, by the parameter's `id`.
+_waiting: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+class Fp8Call(ScaledGemm):
+    """One eager call of a linear. Backward gets from forward the casts that it can, and else their maxima."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._maxima: dict[Operand, tuple[int, Tensor | None] | None] = {}
+        self._weight: Quantized | None = None
+
+    def begin(
+        self, x: Tensor, *, for_input: bool, for_weight: bool, whole: bool, resident: bool
+    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+        """The input for forward to go on with, and any tensors to save in its place, for `restore`.
+
+        Args:
+            x: The input, or a placeholder.
+            for_input: Whether it needs a gradient.
+            for_weight: Whether the weight does.
+            whole: Whether `x` is multiplied as it is, neither gathered nor cut into chunks.
+            resident: Whether the weight stays in memory, so that a cast beside it defeats no sharding.
+        """
+        self._for_input, self._resident, precast = for_input, resident, precast_of(x)
+        # Hooks may be there to rebuild the input, which a cast would only add to.
+        if precast is None and for_weight and whole and _torch.saved_tensors_hooks() is None:
+            precast = Precast(super().quantize(x, "input", rows=True, columns=True))
+            x = placeholder(x.shape, x.device, precast)
+        if precast is None or not for_weight:
+            return x, ()
+        (cast, *_), source, maxima = precast
+        self._input = x.shape, x.dtype, None if source is None else source.function
+        if cast.columns is not None or source is None:
+            return x, cast[2:]
+        return x, (source.x, source.mean, source.rstd, source.weight, source.bias, maxima)
+
+    def restore(self, saved: Sequence[Any]) -> Tensor:
+        """A placeholder for the input, for `weight_grad`."""
+        shape, dtype, function = self._input
+        if len(saved) == 2:
+            quantized = Quantized(fp8.Cast(None, None, *saved), shape[0], dtype)
+        else:
+            x, *norm, maxima = saved
+            quantized = self.cast(
+                fp8.Source(x, dtype, function or "", None, *norm), maxima, "input", False, True
+            )
+        return placeholder(shape, saved[0].device, Precast(quantized))
+
+    def quantize(self, x: Tensor, kind: Operand, *, rows: bool = False, columns: bool = False) -> Any:
+        precast = precast_of(x)
+        return (
+            self._cast(fp8.Source(x, x.dtype), kind, rows, columns) if precast is None else precast.quantized
+        )
+
+    def quantize_weight(self, weight: Tensor, dtype: torch.dtype, *, columns: bool = False) -> Any:
+        source = fp8.Source(weight, dtype)
+        if columns:
+            kept, self._weight = self._weight, None
+            return self._cast(source, "weight", False, True) if kept is None else kept
+        make = partial(self._cast, source, "weight", True)
+        quantized = reused_cast(weight, (self.recipe, dtype), self._for_input, make)
+        if quantized is None:
+            # Only one call keeps a transpose, or each microbatch in flight would add a byte for each weight.
+            key = id(parameter_of(weight))
+            quantized = make(self._for_input and self._resident and key not in _waiting)
+            if quantized.cast.columns is not None:
+                _waiting[key] = quantized.cast.columns
+        if self._for_input and quantized.cast.columns is not None:
+            self._weight = Quantized(fp8.Cast(None, None, *quantized.cast[2:]), *quantized[1:])
+        return quantized
+
+    def _cast(self, source: fp8.Source, kind: Operand, rows: bool, columns: bool) -> Quantized:
+        known = None if rows else self._maxima.get(kind)
+        count = source.x.shape[0]
+        maxima = known[1] if known is not None and known[0] == count else fp8.find_maxima(source, self.recipe)
+        if rows:  # A second matrix of one kind is a ring's chunk or another backward's, and they can't be told apart.
+            self._maxima[kind] = None if kind in self._maxima else (count, maxima)
+        return self.cast(source, maxima, kind, rows, columns)
 
 
 class Fp8(Backend):
     roles = ("linear",)
+    casts_to_fp8 = True
 
     def __init__(self, recipe: Recipe = "tensor") -> None:
         self.recipe = recipe
@@ -121,4 +203,6 @@ class Fp8(Backend):
             raise ConfigError(
                 'FP8 linears take 16 or 32 bits, but the input is float64. Use backend="native".'
             )
-        return SCALED[self.recipe] if x.shape[0] else PLAIN
+        if not x.shape[0]:
+            return PLAIN
+        return SCALED[self.recipe] if _torch.may_compile() else Fp8Call(self.recipe)

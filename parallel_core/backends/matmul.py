@@ -59,6 +59,10 @@ class Gemm:
         """A matrix, ready for products that sum along its `rows`, along its `columns`, or both."""
         return x
 
+    def quantize_weight(self, weight: Tensor, dtype: torch.dtype, *, columns: bool = False) -> Any:
+        """The weight as `dtype` would hold it, ready for the output or, with `columns`, for the input's gradient."""
+        return weight if weight.dtype == dtype else weight.to(dtype)
+
     def output(self, x: Any, weight: Any, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
         if out is None:
             return F.linear(x, weight, bias)

@@ -21,6 +21,7 @@ class Backend:
         roles: The kinds of layer that it serves.
         traceable: Whether `torch.compile` can follow its linears.
         adds_residual: Whether the norms that add a residual in the same pass are its own.
+        casts_to_fp8: Whether its linears take casts that were made earlier, of weights and of inputs.
         recomputes: Whether a recomputed region must go through its `checkpoint`.
         has_history: Whether it has `magnitudes` for a checkpoint to keep.
         has_attention: Whether the attention core should offer it the calls that `attention` can describe.
@@ -29,6 +30,7 @@ class Backend:
     roles: ClassVar[tuple[Role, ...]] = ("linear", "norm", "attention")
     traceable: ClassVar[bool] = True
     adds_residual: ClassVar[bool] = True
+    casts_to_fp8: ClassVar[bool] = False
     recomputes = False
     has_history = False
     has_attention = False

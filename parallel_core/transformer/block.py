@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import torch
 from torch import Tensor, nn
 
+from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
 from parallel_core._weights.dropout import Dropout
@@ -19,11 +20,14 @@ from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError, LayoutError, require_choice
 from parallel_core.moe import Experts, MoE, MoEOutput
 from parallel_core.transformer.attention import Attention
+from parallel_core.transformer.fused_casts import norm_for, takes_casts
 from parallel_core.transformer.mlp import MLP, is_untouched
 
 Recompute: TypeAlias = Literal["none", "selective", "full"]
 _NORMS = {"layer": tp.SequenceParallelLayerNorm, "rms": tp.SequenceParallelRMSNorm}
 _NORM_TYPES = tuple(_NORMS.values())
+# These modules give their input to one linear, and read it nowhere else.
+_FIRST_LINEARS: dict[type, str] = {Attention: "qkv", MLP: "up"}
 
 
 def make_norm(
@@ -68,8 +72,18 @@ def can_leave_sum(block: nn.Module, reader: nn.Module | None) -> bool:
     return True
 
 
-def norm_and_sum(norm: nn.Module, x: Tensor | Unsummed, selective: bool = False) -> tuple[Tensor, Tensor]:
-    """The normed hidden states, and the hidden states."""
+def norm_and_sum(
+    norm: nn.Module, x: Tensor | Unsummed, selective: bool = False, reader: nn.Module | None = None
+) -> tuple[Tensor, Tensor]:
+    """The normed hidden states, and the hidden states. If `reader` alone gets the first, it may be a placeholder."""
+    name = _FIRST_LINEARS.get(type(reader))
+    if name and reader is not None and takes_casts(linear := reader._modules.get(name)):
+        first, residual = x if isinstance(x, Unsummed) else (x, None)
+        dtype = linear_dtype(norm, first)
+        if _torch.runs_plainly(reader) and (
+            fused := norm_for(linear, norm, first, residual, dtype, selective)
+        ):
+            return fused
     if isinstance(x, Unsummed):
         if x.branch.dtype == x.residual.dtype and is_untouched(norm, _NORM_TYPES):
             return norm.add_and_norm(*x)  # type: ignore[operator]
@@ -169,7 +183,7 @@ class Block(nn.Module):
             return self._post_norm(x, sequences, memory, keys)
 
         selective, norm, mixer = mode == "selective", self.attention_norm, self.attention
-        normed, x = norm_and_sum(norm, x, selective)
+        normed, x = norm_and_sum(norm, x, selective, mixer)
         with self._reading(norm, normed := self._cast(norm, normed), x), _using(sequences.cache, mixer):
             out, dropout = mixer(normed, sequences, dropout_keys=keys), self.attention_dropout
         if self.cross_attention is not None:
@@ -179,7 +193,7 @@ class Block(nn.Module):
                 out = self.cross_attention(normed, sequences, memory=memory, dropout_keys=keys)
             dropout = self.cross_attention_dropout
         norm = self.mlp_norm
-        normed, x = norm_and_sum(norm, _joined(dropout, out, x, keys), selective)
+        normed, x = norm_and_sum(norm, _joined(dropout, out, x, keys), selective, self._modules["mlp"])
         with self._reading(norm, normed := self._cast(norm, normed), x):
             out, statistics = self._feed_forward(normed, sequences, keys)
         hidden: Any = _joined(self.mlp_dropout, out, x, keys, now=not _leave_sum)

@@ -17,6 +17,7 @@ from parallel_core.backends.activation import Activation, activate, inner_unit
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import require_choice, require_positive
+from parallel_core.transformer.fused_casts import activation_for, takes_casts
 
 
 def is_untouched(module: nn.Module, kinds: type | tuple[type, ...]) -> bool:
@@ -95,6 +96,12 @@ class MLP(nn.Module):
 
         shrunk = self._headroom > 1 and compute_dtype(inputs[0]) == torch.float16
 
+        down = self.down
+        if self.gated and dropout is None and not shrunk and takes_casts(down):
+            cast = activation_for(down, self.up, inputs[0], self.activation, self.selective)
+            if cast is not None:
+                return down(cast)
+
         def between(up: Tensor, bias: Tensor | None = None) -> Tensor:
             inner = activate(self.activation, self.gated, up, bias)
             inner = inner / self._headroom if shrunk else inner
@@ -102,7 +109,7 @@ class MLP(nn.Module):
 
         inner = recompute.cheap(self.selective, between, *inputs)
         with recompute.discard_output(self.selective, inner, between, *inputs):
-            out = self.down(inner)
+            out = down(inner)
         return out.float() * self._headroom if shrunk else out
 
     def flops(self, length: float) -> float:

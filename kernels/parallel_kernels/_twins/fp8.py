@@ -6,6 +6,7 @@ from torch import Tensor
 
 from parallel_kernels._twins import activations, norms
 from parallel_kernels.fp8 import BLOCK, Source, has_compact_scales, top_exponent, width_of
+from parallel_kernels.rows import as_rows
 
 
 def _matrix(source: Source) -> Tensor:
@@ -57,7 +58,7 @@ def norm_maxima(
 ) -> None:
     norms.norm_forward(x.new_empty(x.shape), summed, mean, rstd, x, residual, None, None, eps, center)
     if maxima is not None:
-        x = x if summed is None else summed
+        x = as_rows(x if summed is None else summed)
         _write_maxima(maxima, Source(x, rounded, "norm", None, mean, rstd, weight, bias), scaling)
 
 
