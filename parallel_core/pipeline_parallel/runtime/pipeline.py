@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from parallel_core import _devices as devices
 from parallel_core._autograd.grad_owners import hold_grads, release_grads
 from parallel_core._weights.logical import held_tensors
+from parallel_core.backends.weight_casts import reuse_if_safe
 from parallel_core.comm.collectives import broadcast as broadcast_tensor
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.point_to_point import warm_up
@@ -238,7 +239,7 @@ class Pipeline(nn.Module):
         tied = [tensor for tensor, _ in copies.values() if training]
         final = _last_actions(stages, schedule.actions[rank], tied) if training else {}
         hold_grads(self.parameters() if training else ())
-        with self._ties.summing() if training else nullcontext():
+        with self._ties.summing() if training else nullcontext(), reuse_if_safe(self):
             layouts = execute(program, passes, final=final, share=share, recording=self._recording)
         release_grads(tied)
         return passes.results(), layouts
