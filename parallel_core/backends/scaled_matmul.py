@@ -1,4 +1,4 @@
-"""The product of two FP8 matrices, within the rules that `torch._scaled_mm` has for each kind of scale."""
+"""The product of two FP8 matrices, within the rules that torch's scaled matmul has for each kind of scale."""
 
 from __future__ import annotations
 

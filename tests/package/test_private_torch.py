@@ -66,6 +66,18 @@ def test_the_innermost_saved_tensor_hooks_are_found():
         assert tuple(_torch.saved_tensors_hooks()) == (abs, round)
 
 
+def test_code_that_runs_between_compiled_graphs_knows_it():
+    seen = []
+
+    @torch.compiler.disable(recursive=False)
+    def between():
+        seen.append(_torch.may_compile())
+
+    torch.compile(lambda: between(), backend="eager")()
+    between()
+    assert seen == [True, False]
+
+
 def test_a_view_shares_a_storage():
     x = torch.ones(2)
     assert not _torch.storage_is_shared(x)
