@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core import backends
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd.tables import lookup
 from parallel_core._devices import HOST
@@ -22,6 +23,8 @@ from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.point_to_point import exchange, warm_up
 from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.transformer import MLP
+from parallel_core.transformer.block import Unsummed, norm_and_sum
 from parallel_kernels.hardware import DISABLE, capabilities
 from parallel_kernels.products import add_product
 
@@ -95,10 +98,15 @@ def selected_checks(mesh: Mesh) -> Iterator[Check]:
         "fp32_accumulation", "a weight's gradient", partial(_accumulation, draw), torch.float32
     )
     yield from optional("grouped_matmul", "uneven and empty experts", partial(_grouped, draw))
-    if record.gpu and record.fp8:
-        yield Check(
-            "fp8", "a linear", 0.2, 'It runs only on request: use backend="native".', partial(_fp8, draw)
-        )
+    recipes = {
+        "fp8": record.fp8,
+        "fp8_rowwise": record.fp8_row_outputs,
+        "fp8_blockwise": record.fp8_block_scales,
+    }
+    for backend in (name for name, served in recipes.items() if record.gpu and served):
+        advice = "It runs only on request: use another backend=."
+        yield Check(backend, "a linear", 0.2, advice, partial(_fp8, draw, backend))
+        yield Check(backend, "fused casts", 0.05, advice, partial(_fused_casts, draw, backend))
 
 
 def _with_gradients(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -270,16 +278,39 @@ def _grouped(draw: _Draw) -> _Results:
     return products(x, weight, grad), products(x.double(), weight.double(), grad.double())
 
 
-def _fp8(draw: _Draw) -> _Results:
-    x, weight = draw(67, 64), draw(48, 64)
+def _fp8(draw: _Draw, backend: str) -> _Results:
+    """Sizes differ among rows and among blocks, so that a scale in the wrong place shows."""
+
+    def uneven(rows: int) -> Tensor:
+        x = draw(rows, 512)
+        row, column = (torch.arange(size, device=x.device) for size in x.shape)
+        return x * 2 ** ((row[:, None] % 2 + row[:, None] // 128 + column // 128) % 3)
 
     def linear(backend: Any, x: Tensor, weight: Tensor) -> Tensor:
-        layer = tp.ColumnParallelLinear(64, 48, bias=False, group=None, backend=backend, device="meta")
+        layer = tp.ColumnParallelLinear(512, 256, bias=False, group=None, backend=backend, device="meta")
         return torch.func.functional_call(layer, {"weight": weight}, x)
 
-    return _with_gradients(partial(linear, "fp8"), [x, weight]), _with_gradients(
-        partial(linear, "native"), [x, weight]
+    inputs = [uneven(131), uneven(256)]
+    return _with_gradients(partial(linear, backend), inputs), _with_gradients(
+        partial(linear, "native"), inputs
     )
+
+
+def _fused_casts(draw: _Draw, backend: Any) -> _Results:
+    inputs = [draw(37, 128), draw(37, 128)]
+    placed: dict[str, Any] = {"group": None, "device": inputs[0].device, "dtype": inputs[0].dtype}
+    norm = tp.SequenceParallelRMSNorm(128, **placed)
+    mlp = MLP(128, 128, activation="silu", gated=True, bias=False, **placed)
+    backends.use(mlp, backend)
+
+    def results() -> list[Tensor]:
+        out = mlp(norm_and_sum(norm, Unsummed(*inputs), reader=mlp)[0])
+        return [out, *torch.autograd.grad(out, [norm.weight, *mlp.parameters()], inputs[0])]
+
+    fused = results()
+    for linear in (mlp.up, mlp.down):  # A hook keeps a linear's casts apart.
+        linear.register_forward_pre_hook(lambda *_: None)
+    return fused, results()
 
 
 def _collectives(group: Group, device: torch.device) -> _Results:

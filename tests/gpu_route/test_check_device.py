@@ -10,10 +10,13 @@ from tests.harness import cuda_operators
 from tests.harness.cards import pretending
 
 SHARED = {"flash_attention", "efficient_attention"}
+FP8 = {"fp8", "fp8_rowwise"}
 ROUTES = {
-    "H100": SHARED | {"triton", "cudnn_attention", "fp32_accumulation", "grouped_matmul", "fp8"},
+    "H100": SHARED
+    | {"triton", "cudnn_attention", "fp32_accumulation", "grouped_matmul", "fp8_blockwise"}
+    | FP8,
     "A100": SHARED | {"fp32_accumulation"},
-    "MI300": SHARED | {"fp8"},
+    "MI300": SHARED | FP8,
     "cpu": {"cpu_attention"},
 }
 
