@@ -62,11 +62,6 @@ def seeded(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
             generator.set_state(state)
 
 
-def capturing() -> bool:
-    """Whether a CUDA graph is recording the current stream."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def refuse_capture(what: str, advice: str) -> None:
     if capturing():
         raise ConfigError(f"{what} would be the same in every replay of this CUDA graph. {advice}")

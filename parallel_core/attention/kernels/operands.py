@@ -23,8 +23,8 @@ def round_up(size: int, multiple: int = ALIGNMENT) -> int:
 
 
 def is_aligned(x: Tensor, multiple: int = ALIGNMENT) -> bool:
-    *outer, last = x.stride()
-    return last == 1 and math.gcd(x.storage_offset(), *outer) % multiple == 0
+    strides = x.stride()
+    return strides[-1] == 1 and math.gcd(x.storage_offset(), *strides[:-1]) % multiple == 0
 
 
 def widened(x: Tensor, width: int, multiple: int = ALIGNMENT) -> Tensor:
