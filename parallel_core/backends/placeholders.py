@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from parallel_core import _torch
 from parallel_kernels import fp8
 
 
@@ -28,6 +29,12 @@ class Precast(NamedTuple):
     maxima: Tensor | None = None
 
 
+@_torch.disable_dynamo
+def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """An eager forward's backward may be called from compiled code, whose graphs would lose what a tensor carries."""
+    return function(*args)
+
+
 @functools.cache
 def _nan(device: torch.device, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):  # Views of an inference tensor do not know their base.
@@ -36,6 +43,8 @@ def _nan(device: torch.device, dtype: torch.dtype) -> Tensor:
 
 def placeholder(shape: Sequence[int], device: torch.device, precast: Precast) -> Tensor:
     """It takes no memory and no launch. Its elements are NaN, so that any other reader's mistake is plain."""
+    if _torch.may_compile():
+        return _eagerly(placeholder, shape, device, precast)
     base = _nan(device, precast.quantized.dtype).detach()
     base._precast = precast  # type: ignore[attr-defined]
     return base.expand(shape)
@@ -43,4 +52,6 @@ def placeholder(shape: Sequence[int], device: torch.device, precast: Precast) ->
 
 def precast_of(x: Tensor) -> Precast | None:
     """What `x` stands for, if it is a placeholder or a reshaped one."""
+    if _torch.may_compile():
+        return _eagerly(precast_of, x)
     return getattr(x._base, "_precast", None)

@@ -28,6 +28,7 @@ _NORMS = {"layer": tp.SequenceParallelLayerNorm, "rms": tp.SequenceParallelRMSNo
 _NORM_TYPES = tuple(_NORMS.values())
 # These modules give their input to one linear, and read it nowhere else.
 _FIRST_LINEARS: dict[type, str] = {Attention: "qkv", MLP: "up"}
+_UNPATCHED = (Attention.forward, MLP.forward)
 
 
 def make_norm(
@@ -80,9 +81,8 @@ def norm_and_sum(
     if name and reader is not None and takes_casts(linear := reader._modules.get(name)):
         first, residual = x if isinstance(x, Unsummed) else (x, None)
         dtype = linear_dtype(norm, first)
-        if _torch.runs_plainly(reader) and (
-            fused := norm_for(linear, norm, first, residual, dtype, selective)
-        ):
+        unseen = _torch.runs_plainly(reader) and type(reader).forward in _UNPATCHED
+        if unseen and (fused := norm_for(linear, norm, first, residual, dtype, selective)):
             return fused
     if isinstance(x, Unsummed):
         if x.branch.dtype == x.residual.dtype and is_untouched(norm, _NORM_TYPES):

@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import parallel_core as pc
 from parallel_core import _torch, backends, models, transformer
+from parallel_core import tensor_parallel as tp
 from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core.backends import fp8
 from tests.backends.small import LLAMA, backward, distance
@@ -147,6 +148,16 @@ def test_whoever_looks_between_two_modules_sees_real_values(sources, path, how):
     assert all(x.isfinite().all() for x in seen)
 
 
+@pytest.mark.parametrize("kind", [transformer.Attention, transformer.MLP, tp.RowParallelLinear])
+def test_a_patched_class_gets_real_values(sources, kind, monkeypatch):
+    block, forward = make_block("fp8"), kind.forward
+    expected = results(block)
+    monkeypatch.setattr(
+        kind, "forward", lambda self, x, *args, **options: forward(self, 1 * x, *args, **options)
+    )
+    assert_same(results(block), expected)
+
+
 def test_a_wrapped_linear_gets_real_values(sources):
     block = make_block("fp8")
     expected = results(block)["x"]
@@ -211,6 +222,13 @@ def test_a_forward_that_the_compiler_gives_up_on_hands_no_placeholder_to_one_tha
             torch._dynamo.eval_frame.reset_code(function.__code__)
     assert len(graphs) > 1
     assert distance(found, expected) < 1e-2
+
+
+def test_an_eager_forwards_backward_may_be_called_from_compiled_code():
+    mlp = make_block("fp8_blockwise").mlp
+    expected = results(mlp)
+    step = torch.compile(lambda: results(mlp, torch.compiler.disable(mlp.forward)), backend="eager")
+    assert_same(step(), expected)
 
 
 def held_bytes(block):
