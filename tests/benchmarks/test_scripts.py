@@ -70,6 +70,10 @@ def test_linear_loss(run):
     assert_measured(run("linear_loss")()["cases"], "ms", "peak MB")
 
 
+def test_step_traffic(run):
+    assert_measured(run("step_traffic")()["cases"], "MB")
+
+
 def test_llama_step(run):
     cases = run("llama_step", "--peak-tflops=1")()["cases"]
     assert len(cases) == 2
