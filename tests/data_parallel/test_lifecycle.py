@@ -106,7 +106,7 @@ def test_our_linears_add_straight_into_the_bucket():
     seen, x = [], rows(0, dtype=torch.bfloat16)
     for _ in range(2):
         out = layer(x)
-        out.grad_fn.next_functions[0][0].register_hook(lambda grads, _: seen.append(grads[1]))
+        out.grad_fn.register_hook(lambda grads, _: seen.append(grads[1]))
         out.sum().backward()
     assert seen == [None, None]
     assert_exact(pc.full_grads(layer)["weight"], 2 * x.sum(0).float().expand(4, 5))

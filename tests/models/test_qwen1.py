@@ -82,7 +82,7 @@ def test_it_converts_to_qwen2_without_its_long_context_rules_and_its_own_code(tm
 def test_the_long_context_rules_follow_their_formulas(length):
     q, k = torch.randn(2, 1, length, 3, 10, dtype=torch.float64)
     rotary = Rotary(500.0, original_length=8, dynamic_ntk=True, log_n=True)
-    turned_q, turned_k, _ = rotary._turn(q, k, k, Sequences(), training=False)
+    turned_q, turned_k, _ = rotary.rotate(q, k, k, Sequences(), training=False)
     theta = 500 * max(1, 2 ** math.ceil(math.log2(length / 8) + 1) - 1) ** (10 / 8)
     gain = torch.tensor(
         [math.log(i) / math.log(8) if i > 8 else 1 for i in range(1, length + 1)], dtype=torch.float64
