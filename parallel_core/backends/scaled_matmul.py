@@ -43,7 +43,7 @@ def scaled_matmul(
     padded = rows is not None and rows != a.shape[0]
     inside = bias if written == dtype != torch.float32 else None  # cuBLAS adds no bias to an fp32 result.
     if a_scales.ndim and not record.gpu:
-        result = _emulated(a, a_scales, b, b_scales.t(), inside).to(written)
+        result = _emulated(a, a_scales, b, b_scales.t(), inside)
     else:
         more = {"out": out} if out is not None and written == dtype and not padded else {}
         result = _torch.scaled_mm(
@@ -52,11 +52,14 @@ def scaled_matmul(
     compiling = torch.compiler.is_compiling()
     if padded and rows is not None:  # Autograd lets nobody write to a Function's result if it is a view.
         result = result[:rows].clone() if compiling else result.resize_(rows, b.shape[0])
-    if result is not out:
-        result = result.to(dtype) if out is None else out.copy_(result)
+    # torch 2.11 compiles a Function to gradients of zero if its result was last written in place, or came from
+    # a `to` that had nothing to do.
+    if out is not None and result is not out:
+        result = out.copy_(result)
+    elif result.dtype != dtype:
+        result = result.to(dtype)
     if bias is None or inside is not None:
         return result
-    # torch 2.11 compiles a Function whose result was last written in place to gradients of zero.
     return result + bias if out is None and compiling else result.add_(bias)
 
 
