@@ -49,8 +49,8 @@ def attention(
 ) -> Tensor:
     """Attend within each sequence, with the fastest kernel that honours every option.
 
-    It keeps `q`, `k`, `v`, the output and a number for each query, and never the scores. Filler, and a query that
-    may attend to nothing, give zeros. With `SplitSequences` it is collective over their group.
+    It keeps `q`, `k`, `v`, the output and a number for each query, and never the scores. Alignment padding, and a
+    query that may attend to nothing, give zeros. With `SplitSequences` it is collective over their group.
 
     Args:
         q: `[..., heads, width]`, with its tokens laid out as `sequences` says, and rotary positions applied.

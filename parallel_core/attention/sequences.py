@@ -45,7 +45,7 @@ class Sequences:
             device. The host is best, since every kernel can then read it. By default all tokens are one sequence.
         shape: For `thd`: the (batch, seq) that the tokens were flattened from. Each row is then a sequence
             (which `cu_seqlens` may cut further), per-token arguments may keep that shape, and any tokens past
-            batch × seq are filler that makes their number divide by the group.
+            batch × seq are alignment padding, so that their number divides by the group.
         padding_mask: True or 1 at real tokens. Nothing attends to the others.
         prefix_lengths: One for each sequence. So many tokens at its start all see each other.
         mask: Boolean (True = attend) or added to the scores, and broadcastable to `[batch, heads, seq, seq]`,
@@ -133,7 +133,7 @@ class Sequences:
         return self._token_positions(x.shape[:-1], x.device)
 
     def valid_mask(self, x: Tensor) -> Tensor | None:
-        """False at padding and filler, as `x.shape[:-1]`; or `None` if there is neither."""
+        """False at masked tokens and alignment padding, as `x.shape[:-1]`; or `None` if there are none."""
         return self._membership(x.shape[:-1], x.device)[2]
 
     def _with_position_bias(self, bias: Tensor) -> Sequences:
@@ -191,7 +191,7 @@ class Sequences:
         return (x if self.layout == "bshd" else x.transpose(0, 1)).flatten(0, 1)
 
     def _unflatten(self, x: Tensor, tokens: Sequence[int]) -> Tensor:
-        """The inverse of `_flatten`. It adds zeros for any filler that `x` lacks."""
+        """The inverse of `_flatten`. It adds zeros for any alignment padding that `x` lacks."""
         if self.layout == "thd":
             return x if x.shape[0] == tokens[0] else F.pad(x, (0, tokens[0] - x.shape[0]))
         return (
@@ -231,7 +231,7 @@ class Sequences:
         return self._remember(("bounds", device), lambda: to_device(cu_seqlens, device))
 
     def _places(self, packing: Packing, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
-        """Each token's sequence and its place in it, with the sequences end to end and no filler."""
+        """Each token's sequence and its place in it, with the sequences end to end and no alignment padding."""
         if packing.cu_seqlens is None:
             rows, places = (torch.arange(size, device=device) for size in (packing.rows, packing.length))
             shape = (packing.rows, packing.length)

@@ -153,7 +153,7 @@ class Bert(StagedModel):
         loss = cross_entropy(output.pair_logits, to_device(pair_targets, hidden.device), reduction="none")
         if tokens.targets is None:
             return _torch.replaced(output, loss_sum=loss.new_zeros(()), aux_loss_sum=loss.sum())
-        wanted = F.pad(tokens.targets.flatten() != IGNORED, (0, tokens.filler))
+        wanted = F.pad(tokens.targets.flatten() != IGNORED, (0, tokens.padding))
         counts = tokens.sequences._count(wanted, wanted.shape)
         return _torch.replaced(output, aux_loss_sum=(loss * counts).sum())
 

@@ -21,7 +21,7 @@ from parallel_core.models.staged import Stage, StagedModel
 from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.moe import MoEOutput
 from parallel_core.transformer import Attention, Block, split_heads
-from parallel_core.transformer.block import can_leave_sum, local_share, norm_and_sum
+from parallel_core.transformer.block import chained, local_share, norm_and_sum
 
 
 class Decoder(StagedModel):
@@ -97,9 +97,8 @@ class Decoder(StagedModel):
         statistics = dict(stage.inputs)
         hidden = self._embed(tokens) if stage.first else statistics.pop("hidden")
         layers = [self.layers[str(index)] for index in stage.layers]
-        for layer, reader in zip(layers, [*layers[1:], self.norm if stage.last else None], strict=False):
-            options = {"_leave_sum": True} if can_leave_sum(layer, reader) else {}
-            out = layer(hidden, tokens.sequences, **options)
+        for layer in chained(layers, self.norm if stage.last else None):
+            out = layer(hidden, tokens.sequences)
             hidden, statistics = (
                 (out.output, _with_layer(statistics, out))
                 if isinstance(out, MoEOutput)

@@ -21,7 +21,7 @@ from parallel_core.models.small_layers import dropped
 from parallel_core.models.staged import Stage, StagedModel
 from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.transformer import MLP, Attention, Block, Memory, RelativeBias
-from parallel_core.transformer.block import linear_dtype
+from parallel_core.transformer.block import chained, linear_dtype
 
 # Pretrained MLPs give outputs past fp16's largest number, 65,504. This makes room for two million.
 _HEADROOM = 32
@@ -160,8 +160,8 @@ class T5(StagedModel):
             return hidden
         longest = source.packing.longest()
         sequences = source.sequences._with_position_bias(self.encoder_bias(longest, longest))
-        for index in layers:
-            hidden = self.encoder[str(index)](hidden, sequences)
+        for layer in chained([self.encoder[str(index)] for index in layers]):
+            hidden = layer(hidden, sequences)
         ended = layers[-1] == self.config.layers - 1
         return _leave(hidden, self.encoder_norm, self.encoder_dropout, source) if ended else hidden
 
@@ -175,10 +175,8 @@ class T5(StagedModel):
         )
         if self.config.cross_attention_bias:
             cross_bias = self.cross_bias(longest, source.packing.longest(), first_query=past)
-        for index in layers:
-            hidden = self.decoder[str(index)](
-                hidden, sequences, memory=Memory(encoded, source.sequences, cross_bias)
-            )
+        for layer in chained([self.decoder[str(index)] for index in layers]):
+            hidden = layer(hidden, sequences, memory=Memory(encoded, source.sequences, cross_bias))
         return hidden
 
     def _make_layer(self, options: BuildOptions, index: int) -> Block:

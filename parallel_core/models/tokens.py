@@ -35,7 +35,7 @@ class Decoding(NamedTuple):
 class Tokens:
     """The arguments of one model call.
 
-    Rows are laid end to end, with filler so that the tokens divide among `shards` ranks. That pads less than
+    Rows are laid end to end, and padded so that the tokens divide among `shards` ranks. That pads less than
     padding every row would, and attention sees each row as a view.
     """
 
@@ -65,8 +65,8 @@ class Tokens:
         if log_probs and targets is None:
             raise InputError("log_probs=True gives the log-probabilities of targets. Pass targets too.")
         self.shape = (input_ids.shape[0], input_ids.shape[1])
-        self.filler = -input_ids.numel() % shards
-        self.ids = F.pad(to_device(input_ids, device).flatten(), (0, self.filler))
+        self.padding = -input_ids.numel() % shards
+        self.ids = F.pad(to_device(input_ids, device).flatten(), (0, self.padding))
         self.targets = None if targets is None else to_device(targets, device)
         self.log_probs = log_probs
         if (
@@ -98,12 +98,12 @@ class Tokens:
         return self.sequences._packing(self.ids.shape)
 
     def flatten(self, x: Tensor, fill: int) -> Tensor:
-        """`[batch, seq]` as `[tokens]`, with `fill` in the filler."""
-        return F.pad(x.flatten(), (0, self.filler), value=fill)
+        """`[batch, seq]` as `[tokens]`, with `fill` in the alignment padding."""
+        return F.pad(x.flatten(), (0, self.padding), value=fill)
 
     def unflatten(self, x: Tensor) -> Tensor:
         """`[tokens, ...]` as `[batch, seq, ...]`."""
-        return (x[: -self.filler] if self.filler else x).unflatten(0, self.shape)
+        return (x[: -self.padding] if self.padding else x).unflatten(0, self.shape)
 
 
 def _hides_nothing(mask: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
@@ -64,7 +65,15 @@ class Unsummed(NamedTuple):
     residual: Tensor
 
 
-def can_leave_sum(block: nn.Module, reader: nn.Module | None) -> bool:
+def chained(blocks: Sequence[nn.Module], norm: nn.Module | None = None) -> list[Callable[..., Any]]:
+    """The blocks, for calls in which each takes the last one's output. With `norm`, pass the end to `norm_and_sum`."""
+    pairs = zip(blocks, [*blocks[1:], norm], strict=False)
+    return [
+        partial(block, _leave_sum=True) if _can_leave_sum(block, reader) else block for block, reader in pairs
+    ]
+
+
+def _can_leave_sum(block: nn.Module, reader: nn.Module | None) -> bool:
     """Whether `block` may hand an `Unsummed` to the next block or norm: nobody else sees what passes between."""
     if reader is None or torch.compiler.is_compiling() or not is_untouched(block, Block):
         return False

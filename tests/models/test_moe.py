@@ -84,7 +84,7 @@ def test_layout_equals_one_process(make_mesh, layout, options, config):
 
 
 @pytest.mark.world(1, 2)
-def test_packing_padding_and_filler_leave_the_balance_loss_alone(mesh):
+def test_packing_and_padding_leave_the_balance_loss_alone(mesh):
     model, documents = build(SPARSE, mesh), [torch.tensor(some) for some in ([1, 2, 3], [4], [5, 6, 7, 8, 9])]
     separate = [build(SPARSE)(document[None]) for document in documents]
     padded = torch.nn.utils.rnn.pad_sequence(documents, batch_first=True, padding_side="left")
