@@ -146,9 +146,9 @@ def test_training_goes_on_during_a_background_save_which_commits_by_itself(mesh,
         assert not traced.events
         ckpt.load(ckpt.latest(shared_path), run.state, mesh=mesh)
         assert_same(run.snapshot(), expected)
-        memory = saver._memory.data_ptr()
+        memory = saver._memory.bytes.data_ptr()
         saver.save(shared_path / "step-2", run.state, keep=1)
-        assert saver._memory.data_ptr() == memory
+        assert saver._memory.bytes.data_ptr() == memory
     assert os.listdir(shared_path) == ["step-2"]
 
 

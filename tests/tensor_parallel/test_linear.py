@@ -93,9 +93,9 @@ def test_backward_posts_each_collective_before_a_matmul_and_waits_after(mesh, mo
     with comm.trace() as trace:
         for name in ("input_grad", "weight_grad"):
 
-            def noted(*args, name=name, product=getattr(Gemm, name)):  # noqa: B008
+            def noted(*args, name=name, product=getattr(Gemm, name), **options):  # noqa: B008
                 trace.events.append(comm.Event(name, -1))
-                return product(*args)
+                return product(*args, **options)
 
             monkeypatch.setattr(Gemm, name, noted)
         out.sum().backward()

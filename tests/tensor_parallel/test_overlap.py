@@ -90,9 +90,9 @@ def test_each_transfer_is_in_flight_during_a_matmul_and_the_bytes_are_the_same(m
     with comm.trace() as trace:
         for name in ("output", "input_grad", "weight_grad"):
 
-            def noted(*args, product=getattr(Gemm, name)):  # noqa: B008
+            def noted(*args, product=getattr(Gemm, name), **options):  # noqa: B008
                 trace.events.append(comm.Event("matmul", -1))
-                return product(*args)
+                return product(*args, **options)
 
             monkeypatch.setattr(Gemm, name, noted)
         ringed(x).sum().backward()
