@@ -81,7 +81,7 @@ def stages(gpus: int, scratch: str) -> list[Stage]:
             for name, more in examples.items()
         ),
         Stage("linear_loss", ("-m", "benchmarks.linear_loss"), 1, benchmark=True),
-        Stage("fp8", ("-m", "benchmarks.fp8"), 0.7, benchmark=True),
+        Stage("fp8", ("-m", "benchmarks.fp8"), 2, benchmark=True),
         Stage("kernel_speed", ("-m", "benchmarks.kernel_speed"), 1.5, benchmark=True),
     ]
 

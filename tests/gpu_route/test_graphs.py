@@ -140,7 +140,7 @@ class Calls(TorchDispatchMode):
 
 @pytest.mark.parametrize("length", [12, 512], ids=["flash", "cuDNN"])
 def test_a_training_pass_takes_nothing_from_the_host(length):
-    with pretending("H100"):
+    with pretending("H100", fp32_accumulation=False):  # torch 2.11 has no meta form of that matmul.
         model, ids = (
             build(torch.device("meta"), device="meta"),
             torch.zeros(2, length, dtype=torch.int64, device="meta"),
