@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import resource
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from parallel_core.errors import ConfigError
 from parallel_kernels.hardware import capabilities
 
 HOST = torch.device("cpu")
-_capture_streams: dict[torch.device, Any] = {}
+_captures = threading.local()
 
 
 def default_device() -> torch.device:
@@ -68,17 +70,24 @@ def refuse_capture(what: str, advice: str) -> None:
 
 
 class Graph:
-    """A CUDA graph. Unlike `torch.cuda.graph`, it neither waits for the device nor empties the allocator's cache."""
+    """A CUDA graph. Unlike `torch.cuda.graph`, it neither waits for the device nor empties the allocator's cache.
+
+    A thread's graphs on one device share their memory, which torch would otherwise keep for each. So only the
+    newest may be replayed.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._graph = device, torch.cuda.CUDAGraph()
+        if (shared := vars(_captures).get(str(device))) is None:
+            shared = vars(_captures)[str(device)] = SimpleNamespace(
+                stream=torch.cuda.Stream(device), newest=None
+            )
+        self._shared = shared
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
         """Run on the stream of the capture, so that cuBLAS makes that stream's workspace outside any graph."""
-        if self._device not in _capture_streams:
-            _capture_streams[self._device] = torch.cuda.Stream(self._device)
-        current, side = torch.cuda.current_stream(self._device), _capture_streams[self._device]
+        current, side = torch.cuda.current_stream(self._device), self._shared.stream
         side.wait_stream(current)
         try:
             with torch.cuda.stream(side):
@@ -88,14 +97,15 @@ class Graph:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        pool = None if self._shared.newest is None else self._shared.newest.pool()
         with self.warming_up():
-            self._graph.capture_begin(
-                capture_error_mode="thread_local"
-            )  # A loader's thread may be pinning memory.
+            # Other threads go on, as a loader's does that pins memory.
+            self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 yield
             finally:
                 self._graph.capture_end()
+        self._shared.newest = self._graph  # A pool lives only as long as one of its graphs.
 
     def replay(self) -> None:
         self._graph.replay()

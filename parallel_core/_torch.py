@@ -26,7 +26,6 @@ foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
-in_functorch_transform = torch._C._are_functorch_transforms_active
 will_engine_execute_node = torch._C._will_engine_execute_node
 resolve_process_group: Any = c10d._resolve_process_group
 disable_dynamo = (
@@ -122,18 +121,29 @@ def new_gloo_group(parent: dist.ProcessGroup, name: Any) -> dist.ProcessGroup:
 
 
 def runs_plainly(module: torch.nn.Module) -> bool:
-    """Whether calling a module runs its class's `forward` and nothing else: no hook, no patch, no compiled form."""
+    """Whether calling a module runs its class's own `forward` and nothing else: no hook, patch or compiled form."""
     every = torch.nn.modules.module
     hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-        every._global_forward_hooks,
-        every._global_forward_pre_hooks,
-        every._global_backward_hooks,
-        every._global_backward_pre_hooks,
+        len(module._forward_hooks)
+        + len(module._forward_pre_hooks)
+        + len(module._backward_hooks)
+        + len(module._backward_pre_hooks)
+        + len(every._global_forward_hooks)
+        + len(every._global_forward_pre_hooks)
+        + len(every._global_backward_hooks)
+        + len(every._global_backward_pre_hooks)
     )
-    return (
-        not any(map(len, hooks)) and "forward" not in module.__dict__ and module._compiled_call_impl is None
-    )
+    patched = "forward" in module.__dict__ or is_patched(type(module), type(module).forward)
+    return not hooks and not patched and module._compiled_call_impl is None
+
+
+def is_patched(kind: type, method: Any) -> bool:
+    """Whether a method was written outside the package of its class. A container has no `forward` to patch."""
+    home, theirs = kind.__module__, str(getattr(method, "__module__", ""))
+    foreign = theirs != home and theirs.split(".")[0] != home.split(".")[0]
+    return (foreign or hasattr(method, "__wrapped__")) and method is not torch.nn.Module.forward
+
+
+def in_functional_transform() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work, which our autograd Functions do not serve."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

@@ -34,7 +34,7 @@ def lookup(ids: Tensor, table: Tensor, *, padding_row: int | None = None, has_ga
     With `has_gaps`, an id outside the table gives zeros.
     """
     differentiated = torch.is_grad_enabled() and table.requires_grad
-    if not differentiated or _torch.exporting() or _torch.in_functorch_transform():
+    if not differentiated or _torch.exporting() or _torch.in_functional_transform():
         return _rows(ids, table, padding_row, has_gaps)
     return _Lookup.apply(ids, table, padding_row, has_gaps, accumulate_at_once(table))
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core import _torch
-from parallel_core._devices import to_device
+from parallel_core._devices import capturing, refuse_capture, to_device
 from parallel_core._geometry.packing import checked_bounds, of_any_size
 from parallel_core._weights.dropout import Dropout, token_keys
 from parallel_core.attention.cache import Cache
@@ -113,6 +113,7 @@ class Sequences:
             if torch.compiler.is_compiling()
             else [(x, _version(x)) for x in given if isinstance(x, Tensor)]
         )
+        self._in_capture = bool(self._given) and capturing()
         self._derived: dict[Any, Any] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -142,6 +143,8 @@ class Sequences:
         return changed
 
     def _check_unchanged(self) -> None:
+        if self._given and not self._in_capture:
+            refuse_capture("What an earlier Sequences holds", "Make the Sequences inside the capture.")
         for x, version in self._given:
             if _version(x) != version:
                 raise InputError(

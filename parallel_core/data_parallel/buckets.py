@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from parallel_core._autograd.grad_owners import owner_of, set_owner
+from parallel_core._devices import capturing
 from parallel_core._weights.sharding import sum_partial_boxes
 from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatter
 from parallel_core.comm.pending import Pending
@@ -36,6 +37,7 @@ class Bucket:
         owned: The elements that this rank steps: its share, or all of them if the state is not sharded.
         masters: Their weights in at least fp32: a copy, or part of `values` if those are wide enough.
         position: The index in the model of its first parameter, which is about when forward needs it.
+        captured: A CUDA graph has recorded a backward pass into it, and no step yet.
         late: Its gradients are not complete until the last backward has ended.
     """
 
@@ -59,7 +61,7 @@ class Bucket:
         self.late = any(view.partial_boxes or view.placement.tied for view in self.views)
         self.reduction: Pending[Tensor] | None = None
         self.gather: Pending[Tensor] | None = None
-        self.compiled = False
+        self.compiled = self.captured = False
 
     @staticmethod
     def clip(elements: range, bounds: range) -> range:
@@ -295,6 +297,7 @@ class BucketView:
     def _after_backward(self, grads: tuple[Tensor | None, ...]) -> tuple[None]:
         """Runs after the last use of the parameter. `grads` has what did not come through `accumulate`."""
         self._require_open()
+        self.bucket.captured = self.bucket.captured or capturing()
         if (grad := grads[0]) is not None:
             if self.sync_grad() or grad.is_sparse:
                 self.buffer().add_(grad.detach())

@@ -24,10 +24,16 @@ _UNSERVED = ("amsgrad", "differentiable", "dampening")
 
 
 def has_fused_update(optimizer_class: object, buckets: Sequence[Bucket]) -> bool:
-    """A subclass, or a function that makes an optimizer, may step in a way of its own."""
-    kind = optimizer_class.func if isinstance(optimizer_class, partial) else optimizer_class
+    """A subclass, a patch or a function that makes an optimizer, may step in a way of its own."""
+    kind: Any = optimizer_class.func if isinstance(optimizer_class, partial) else optimizer_class
     known = kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-    return known and len({bucket.values.device for bucket in buckets}) == 1
+    return known and _is_torchs(kind.step) and len({bucket.values.device for bucket in buckets}) == 1
+
+
+def _is_torchs(step: Any) -> bool:
+    """torch wraps `step` itself, so each layer of wrapping is asked where it was written."""
+    here = getattr(step, "__globals__", {}).get("__name__", "").startswith("torch.")
+    return here and (not hasattr(step, "__wrapped__") or _is_torchs(step.__wrapped__))
 
 
 class _FlatState:
@@ -128,6 +134,8 @@ class FusedUpdate(TorchUpdate):
                 value, (bound, address) = state.get(name), self._bound.get((row, name), (None, 0))
                 if bound is None or value is not bound or bound.data_ptr() != address:
                     _require_warm()
+                    if bound is not None and bound.data_ptr() == address:
+                        bound.data = bound.clone()  # Whoever has set it aside keeps its values.
                     # State may have been moved from one parameter to another, whose own is yet to be read.
                     strays.append((row, state, name, value.clone() if self._holds(value) else value))
         for row, state, name, value in strays:

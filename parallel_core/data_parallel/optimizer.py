@@ -194,6 +194,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         validation.check_frozen(self._frozen)
         if capturing := devices.capturing():
             self._check_capture()
+        elif any(bucket.captured for bucket in self._buckets):
+            raise ConfigError(
+                "A CUDA graph has captured a backward pass without step(), and its replays would not tell the "
+                "optimizer of their gradients. Capture all of the step's passes and step() in one graph."
+            )
         self._reducer.complete()
         norm = norm_of_shares(self._counted, self._mesh) / self.loss_scale
         skip = ~norm.isfinite()
@@ -207,6 +212,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             (wait_on_first_use if self._overlap_gather and not capturing else wait_param_gather)(bucket)
         if capturing:
             self._captured = True
+            for bucket in self._buckets:
+                bucket.captured = False
             self.param_groups[:] = [
                 capture.CapturedGroup(group, self.defaults) for group in self.param_groups
             ]
@@ -239,7 +246,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise ConfigError(
                 f"With these options, {self.optimizer_class.__name__} waits for the device to learn whether to "
                 "skip, so a CUDA graph can't capture the step. Use torch's AdamW, Adam or SGD, with no amsgrad "
-                "or dampening, or call step() outside the graph."
+                "or dampening."
             )
         for bucket in self._buckets[:1]:
             capture.check_settings(self.param_groups, bucket.values.device)

@@ -97,7 +97,7 @@ class Decoder(StagedModel):
         statistics = dict(stage.inputs)
         hidden = self._embed(tokens) if stage.first else statistics.pop("hidden")
         layers = [self.layers[str(index)] for index in stage.layers]
-        for layer in chained(layers, self.norm if stage.last else None):
+        for layer in chained(layers, to_norm=stage.last):
             out = layer(hidden, tokens.sequences)
             hidden, statistics = (
                 (out.output, _with_layer(statistics, out))

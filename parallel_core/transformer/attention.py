@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
 from parallel_core._weights.declared import DeclaredModule
@@ -217,6 +218,7 @@ class Attention(nn.Module, HasBackend):
         qkv, rotary, (heads, kv_heads, _) = self.qkv(x), self.rotary, self._head_counts
         if (
             type(rotary) is Rotary
+            and not _torch.is_patched(Rotary, Rotary.rotate)
             and self.value_dim == self.head_dim
             and (norms := self._norms()) is not None
         ):

@@ -29,7 +29,6 @@ _NORMS = {"layer": tp.SequenceParallelLayerNorm, "rms": tp.SequenceParallelRMSNo
 _NORM_TYPES = tuple(_NORMS.values())
 # These modules give their input to one linear, and read it nowhere else.
 _FIRST_LINEARS: dict[type, str] = {Attention: "qkv", MLP: "up"}
-_UNPATCHED = (Attention.forward, MLP.forward)
 
 
 def make_norm(
@@ -65,21 +64,23 @@ class Unsummed(NamedTuple):
     residual: Tensor
 
 
-def chained(blocks: Sequence[nn.Module], norm: nn.Module | None = None) -> list[Callable[..., Any]]:
-    """The blocks, for calls in which each takes the last one's output. With `norm`, pass the end to `norm_and_sum`."""
-    pairs = zip(blocks, [*blocks[1:], norm], strict=False)
-    return [
-        partial(block, _leave_sum=True) if _can_leave_sum(block, reader) else block for block, reader in pairs
+def chained(blocks: Sequence[nn.Module], *, to_norm: bool = False) -> list[Callable[..., Any]]:
+    """The blocks, for calls in which each takes the last one's output, and with `to_norm` `norm_and_sum` the end.
+
+    A block hands on an `Unsummed` only where nobody else sees what passes between the two.
+    """
+    if torch.compiler.is_compiling():
+        return list(blocks)
+    plain = [is_untouched(block, Block) for block in blocks]
+    # Full recompute would keep both terms in place of their sum.
+    takes = [
+        ours and not block.post_norm and block._recompute != "full"
+        for block, ours in zip(blocks, plain, strict=True)
     ]
-
-
-def _can_leave_sum(block: nn.Module, reader: nn.Module | None) -> bool:
-    """Whether `block` may hand an `Unsummed` to the next block or norm: nobody else sees what passes between."""
-    if reader is None or torch.compiler.is_compiling() or not is_untouched(block, Block):
-        return False
-    if isinstance(reader, Block):  # Full recompute would keep both terms in place of their sum.
-        return is_untouched(reader, Block) and not reader.post_norm and reader._recompute != "full"
-    return True
+    return [
+        partial(block, _leave_sum=True) if ours and taken else block
+        for block, ours, taken in zip(blocks, plain, [*takes[1:], to_norm], strict=False)
+    ]
 
 
 def norm_and_sum(
@@ -90,8 +91,9 @@ def norm_and_sum(
     if name and reader is not None and takes_casts(linear := reader._modules.get(name)):
         first, residual = x if isinstance(x, Unsummed) else (x, None)
         dtype = linear_dtype(norm, first)
-        unseen = _torch.runs_plainly(reader) and type(reader).forward in _UNPATCHED
-        if unseen and (fused := norm_for(linear, norm, first, residual, dtype, selective)):
+        if _torch.runs_plainly(reader) and (
+            fused := norm_for(linear, norm, first, residual, dtype, selective)
+        ):
             return fused
     if isinstance(x, Unsummed):
         if x.branch.dtype == x.residual.dtype and is_untouched(norm, _NORM_TYPES):
@@ -311,7 +313,13 @@ def _joined(
     dropout: Dropout, branch: Tensor, residual: Tensor, keys: Tensor | None, *, now: bool = False
 ) -> Tensor | Unsummed:
     """`residual + dropout(branch)`. Dropout's kernel does the add, and the compiler fuses it by itself."""
-    if now or dropout._active or torch.compiler.is_compiling():
+    if (
+        now
+        or torch.compiler.is_compiling()
+        or dropout._active
+        or branch.shape != residual.shape
+        or not is_untouched(dropout, Dropout)
+    ):
         return dropout(branch, local_share(keys, dropout), residual=residual)
     return Unsummed(branch, residual)
 

@@ -18,8 +18,7 @@ from parallel_core.backends.native import NATIVE
 from parallel_kernels.dispatch import apply
 from parallel_kernels.fp8 import WIDEST_NORM
 
-# A class's `forward` may be patched too, by code that would read the input.
-_LINEARS = {kind: kind.forward for kind in (tp.ColumnParallelLinear, tp.RowParallelLinear)}
+_LINEARS = (tp.ColumnParallelLinear, tp.RowParallelLinear)
 _NORMS = (tp.SequenceParallelLayerNorm, tp.SequenceParallelRMSNorm)
 
 
@@ -28,7 +27,6 @@ def takes_casts(linear: Any) -> bool:
     return (
         type(linear) in _LINEARS
         and linear._backend.casts_to_fp8
-        and type(linear).forward is _LINEARS[type(linear)]
         and not _torch.may_compile()
         and _torch.runs_plainly(linear)
         and not (_gathers(linear) and any(linear._overlap))

@@ -1,10 +1,13 @@
 """What a layer launches on an H100, and that no fusion goes around a user's hook or patch."""
 
+import contextlib
 import dataclasses
+import functools
 from collections import Counter
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 
 import parallel_core as pc
 import parallel_kernels as kernels
@@ -38,8 +41,15 @@ def test_a_layer_launches_no_add_copy_or_norm_of_its_own(qk_norm):
     assert launches(3) - launches(2) == Counter(expected)
 
 
-def doubling(module, how):
-    forward = module.forward
+def doubling(module, how, monkeypatch):
+    forward, of_class = module.forward, type(module).forward
+    if how == "class patch":
+
+        @functools.wraps(of_class)
+        def patched(self, *args, **options):
+            return (2 if self is module else 1) * of_class(self, *args, **options)
+
+        return monkeypatch.setattr(type(module), "forward", patched)
     if how == "hook":
         return module.register_forward_hook(lambda _module, _inputs, out: 2 * out)
     if how == "global hook":
@@ -49,21 +59,26 @@ def doubling(module, how):
     return None
 
 
-@pytest.mark.parametrize("how", ["hook", "global hook", "patch"])
-@pytest.mark.parametrize("path", ["layers.1", "layers.1.attention_norm", "layers.1.attention.q_norm", "norm"])
-def test_a_module_that_the_user_changed_is_called_with_plain_tensors(path, how):
+@pytest.mark.parametrize("how", ["hook", "global hook", "patch", "class patch"])
+@pytest.mark.parametrize(
+    "path",
+    ["layers.1", "layers.1.attention_norm", "layers.1.attention.q_norm", "layers.1.mlp_dropout", "norm"],
+)
+def test_a_module_that_the_user_changed_is_called_with_plain_tensors(path, how, monkeypatch):
     class Twice(torch.nn.Module):
         def __init__(self, inner):
             super().__init__()
             self.inner = inner
 
-        def forward(self, *args):
-            return 2 * self.inner(*args)
+        _active = sequence_parallel = False
+
+        def forward(self, x, *args, **options):
+            return 2 * self.inner(1 * x, *args, **options)
 
     changed, wrapped = (models.build(CONFIG, dtype=torch.float64) for _ in range(2))
     before = wrapped(IDS).logits
     wrapped.set_submodule(path, Twice(wrapped.get_submodule(path)))
-    handle = doubling(changed.get_submodule(path), how)
+    handle = doubling(changed.get_submodule(path), how, monkeypatch)
     try:
         found = changed(IDS).logits
     finally:
@@ -95,3 +110,31 @@ def test_qkv_rope_refuses_what_it_can_not_fuse():
         kernels.qkv_rope(qkv, table, table, heads=3, kv_heads=1)
     with pytest.raises(pc.ConfigError, match="partial rotation"):
         kernels.qkv_rope(qkv, table, table, heads=1, kv_heads=1, norm_weights=weights)
+
+
+def gradients(model):
+    model(IDS, targets=IDS).loss_sum.backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize("backend", ["native", "fp8"])
+@pytest.mark.parametrize("triton", [False, True], ids=["twins", "interpreter"])
+def test_no_bit_of_a_gradient_depends_on_whether_an_add_is_fused(backend, triton):
+    def build(**options):
+        return models.build(
+            dataclasses.replace(CONFIG, layers=2), dtype=torch.bfloat16, backend=backend, **options
+        )
+
+    wrapped = build()
+    wrapped.layers["1"] = checkpoint_wrapper(wrapped.layers["1"], checkpoint_impl=CheckpointImpl.REENTRANT)
+    with interpreted() if triton else contextlib.nullcontext():
+        expected = gradients(build())
+        for model in (build(recompute="full"), wrapped):
+            torch.testing.assert_close(gradients(model), expected, rtol=0, atol=0)
+
+
+def test_a_branch_may_broadcast_to_the_residual():
+    pair = [models.build(CONFIG, dtype=torch.float64) for _ in range(2)]
+    pair[0].layers["0"].mlp.register_forward_hook(lambda _module, _inputs, out: out.mean(0, keepdim=True))
+    pair[1].layers["0"].mlp.register_forward_hook(lambda _module, _inputs, out: out.mean(0).expand_as(out))
+    assert_exact(*map(gradients, pair))

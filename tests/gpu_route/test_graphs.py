@@ -23,6 +23,7 @@ CONFIG = models.DecoderConfig(
 WINDOW = dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"window": 4})])
 IDS = torch.randint(64, (4, 2, 12), generator=torch.Generator().manual_seed(0))
 BOUNDS = torch.tensor([[0, 5, 12, 24], [0, 12, 13, 24], [0, 1, 12, 24], [0, 12, 20, 24]])
+CPU = torch.device("cpu")
 MASK = torch.tensor([[1] * 12, [0] * 5 + [1] * 7])
 
 
@@ -177,15 +178,16 @@ def generated(model):
     [
         (CONFIG, 3),
         (WINDOW, 3),
+        (dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"sinks": True})]), 3),
         (dataclasses.replace(CONFIG, rotary=None, qk_norm=False), 3),
         (dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"softcap": 5.0})]), 9),
     ],
-    ids=["plain", "window", "learned positions", "soft cap"],
+    ids=["plain", "window", "sinks", "learned positions", "soft cap"],
 )
 def test_decoding_is_replayed_where_it_can_be_and_gives_the_same_tokens(device, config, passes, monkeypatch):
-    model, calls, forward = build(device, config), [], models.Decoder.forward
+    model, calls, forward = build(device, config), [], models.Decoder._embed
     monkeypatch.setattr(
-        models.Decoder, "forward", lambda *args, **more: calls.append(1) or forward(*args, **more)
+        models.Decoder, "_embed", lambda *args, **more: calls.append(1) or forward(*args, **more)
     )
     found = generated(model)
     assert len(calls) == passes
@@ -207,3 +209,50 @@ def test_every_decoding_step_is_the_same_calls_on_the_device():
             assert seen.from_host == syncs == []
             steps.append(seen.calls)
     assert steps[0] == steps[1] == steps[2] != []
+
+
+def test_a_sequences_from_before_the_capture_is_refused():
+    with pretending("H100"):
+        block, x = build(CPU).layers["0"], torch.zeros(24, 32, dtype=torch.bfloat16)
+        block(x, sequences := Sequences("thd", shape=(2, 12), cu_seqlens=on_device(BOUNDS[0])))
+        with pytest.raises(pc.ConfigError, match="Sequences inside the capture"), captured(CPU):
+            block(x, sequences)
+
+
+def test_a_step_outside_the_graph_of_its_backward_is_refused():
+    with pretending("H100"):
+        model = build(CPU)
+        optimizer = DistributedOptimizer(model, torch.optim.AdamW, mesh=None)
+        with captured(CPU) as graph:
+            model(IDS[0], targets=IDS[0]).loss_sum.backward()
+        graph.replay()
+        with pytest.raises(pc.ConfigError, match="in one graph"):
+            optimizer.step()
+
+
+def test_calls_of_generate_share_one_pool_and_go_on_when_it_can_not_grow(monkeypatch):
+    pools, begin, predict = [], Graph.capture_begin, models.decoder.predict
+
+    def short_of_memory(*args, **options):
+        if Graph.recording:
+            raise torch.OutOfMemoryError
+        return predict(*args, **options)
+
+    monkeypatch.setattr(
+        Graph, "capture_begin", lambda self, **more: begin(self, **more) or pools.append(self.pool())
+    )
+    with pretending("H100"):
+        model = build(CPU)
+        expected = generated(model)
+        monkeypatch.setattr(models.decoder, "predict", short_of_memory)
+        torch.testing.assert_close(tuple(generated(model)), tuple(expected), rtol=0, atol=0)
+    assert pools == [pools[0]] * 2
+
+
+@pytest.mark.gpu
+def test_many_calls_of_generate_reserve_no_more_memory_than_a_few():
+    model, reserved = build(torch.device("cuda", 0)), []
+    for _ in range(30):
+        generated(model)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[4]

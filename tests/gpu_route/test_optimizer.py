@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -327,3 +328,32 @@ def test_a_growing_background_save_unpins_its_old_memory_first(tmp_path, monkeyp
     assert most == pytest.approx([2**20 + 2**16, 2**20 + 2**18 + 2**16], abs=8192)
     assert not pinned
     assert torch.equal(ckpt.load(tmp_path / "2", {}, mesh=None)["x"], torch.arange(2.0**18 + 2**16))
+
+
+@pytest.mark.parametrize(("kind", "settings"), RULES)
+def test_state_that_was_set_aside_keeps_its_values(kind, settings):
+    def run(model, optimizer):
+        train(model, optimizer, None, [0])
+        early = copy.deepcopy(optimizer.state_dict())
+        train(model, optimizer, None, [1])
+        current = optimizer.state_dict()
+        optimizer.load_state_dict(early)
+        optimizer.load_state_dict(current)
+        train(model, optimizer, None, [2])
+        aside = dict(optimizer.state)
+        optimizer.state.clear()
+        train(model, optimizer, None, [3])
+        optimizer.state.update(aside)
+        train(model, optimizer, None, [4])
+
+    model, twin = mlp(), mlp()
+    run(model, DistributedOptimizer(model, kind, mesh=None, **{"lr": 0.01, **settings}))
+    run(twin, kind(twin.parameters(), **{"lr": 0.01, **settings}))
+    assert_same_weights(model, twin)
+
+
+def test_a_patched_step_of_torchs_class_is_called(monkeypatch):
+    calls, step, model = [], SGD.step, mlp()
+    monkeypatch.setattr(SGD, "step", functools.wraps(step)(lambda self: calls.append(1) or step(self)))
+    train(model, DistributedOptimizer(model, SGD, mesh=None, lr=0.1), None, [0])
+    assert calls == [1]

@@ -16,7 +16,11 @@ class Graph(TorchDispatchMode):
         super().__init__()
         self.calls, self._undo = [], []
 
-    def capture_begin(self, capture_error_mode="global"):
+    def pool(self):
+        return self._pool
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        self._pool = pool or object()
         Graph.recording = True
         self.__enter__()
 
@@ -45,6 +49,7 @@ class Graph(TorchDispatchMode):
         return result
 
     @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
     def replay(self):
         for func, args, kwargs, result in self.calls:
             for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):

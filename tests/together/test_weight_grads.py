@@ -240,4 +240,8 @@ def test_an_embedding_under_an_optimizer_can_be_mapped():
     optimizer = DistributedOptimizer(table, torch.optim.SGD, mesh=None, lr=1.0)
     ids = torch.tensor([[0, 3], [2, 2]])
     assert_exact(torch.vmap(lambda scale: scale * table(ids))(torch.ones(2))[1], table.weight[ids])
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(table.weight, torch.ones_like(table.weight))
+        rows = torch.func.functional_call(table, {"weight": dual}, (ids,))
+        assert torch.autograd.forward_ad.unpack_dual(rows).tangent.unique().tolist() == [1]
     optimizer.zero_grad()

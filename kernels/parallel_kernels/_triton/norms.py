@@ -212,6 +212,8 @@ def _norm_backward(
             grad -= total / width
         grad *= rstd
         if SUMMED_GRAD is not None:
+            # Rounded first, as when autograd adds the two: fusing the add then changes no bit of any gradient.
+            grad = grad.to(X_GRAD.dtype.element_ty).to(tl.float32)
             grad += read(SUMMED_GRAD + row * summed_stride + col, inside)
         tl.store(X_GRAD + row * width + col, grad, mask=inside)
     if WEIGHT_PARTIAL is not None:

@@ -67,6 +67,8 @@ def norm_backward(
             weight_sums += weight_part
         if bias_sums is not None:
             bias_sums += bias_part
-        out.copy_(result if summed_rows is None else result.add_(summed_rows))
+        out.copy_(result)
+        if summed_rows is not None:
+            out += summed_rows
     store(weight_grad, weight_sums)
     store(bias_grad, bias_sums)

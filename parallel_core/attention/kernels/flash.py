@@ -157,7 +157,7 @@ def _derive(block: Block, q: Tensor, k: Tensor, decoding: bool) -> _Segments:
     skipped_queries = torch.stack([starts[0], offsets[1, :-1]])
     offsets = F.pad(torch.stack([skipped_queries, starts, stops], 2).flatten(1), (1, 0))
     working = [0, 0]  # How many queries, and keys, the host knows to be in segments with work.
-    if block.on_host:
+    if block.on_host and not block.decoding:
         working = host_list((lengths * (lengths > 0).all(0)).sum(1))
         pairs = dict.fromkeys(map(tuple, host_list(offsets.t())))
         offsets = offsets.new_tensor([*pairs, (0, 0)] if len(pairs) == 1 else [*pairs]).t()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from parallel_core import _devices as devices
@@ -60,8 +61,13 @@ class ReplayedDecoder:
             return output
         if self._output is None:
             self._arguments = arguments | {name: arguments[name].clone() for name in _CHANGING}
-            with self._graph.recording():
-                self._output = self._model(**self._arguments)
+            try:
+                with self._graph.recording():
+                    self._output = self._model(**self._arguments)
+            except torch.OutOfMemoryError:  # A capture can't use the memory that the allocator has cached.
+                self._repeatable = False
+                cache._extended.clear()
+                return self._model(**arguments)
         else:
             for name in _CHANGING:
                 self._arguments[name].copy_(arguments[name])
