@@ -22,9 +22,11 @@ from parallel_core.backends.matmul import compute_dtype
 from parallel_core.backends.native import NATIVE, Backend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
-from parallel_kernels.dispatch import apply
 from parallel_kernels.hardware import capabilities
 from parallel_kernels.rows import wide_dtype
+
+# A function, and the arguments that it takes after q, k and v.
+Plan = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
 
 def attention(
@@ -81,7 +83,7 @@ def attention(
     if _torch.any_autocast():
         q, k, v = (x.to(compute_dtype(x)) for x in (q, k, v))
 
-    def plan() -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    def plan() -> Plan:
         mods = checked_options(
             window=window, softcap=softcap, scale=scale, scores=scores, cross=cross, causal=causal
         )
@@ -99,7 +101,7 @@ def attention(
             None if sinks is None else sinks.to(wide_dtype(q)),
         )
         if sequences._is_split:
-            return lambda q, k, v: sequences._attend(q, k, v, call, causal, window, heads, _backend)  # type: ignore[attr-defined]
+            return sequences._attend, (call, causal, window, heads, _backend)  # type: ignore[attr-defined]
         mask = describe(sequences, memory, tuple(q.shape[:-2]), tuple(k.shape[:-2]), causal, window, allowed)
         theirs = sequences if memory is None else memory.sequences
         return route(*_end_to_end(q, k, v, sequences, theirs, cross), sequences, theirs, mask, call, _backend)
@@ -109,12 +111,15 @@ def attention(
     plain = plain and (dropout is None or (isinstance(dropout, Dropout) and not dropout._active))
     if plain and not cross and not sequences._is_split and not torch.compiler.is_compiling():
         operands = (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device)
-        attend = sequences._remember((*operands, causal, scale, window, softcap, scores, _backend), plan)
+        attend, rest = sequences._remember(
+            (*operands, causal, scale, window, softcap, scores, _backend), plan
+        )
     else:
-        attend = plan()
+        attend, rest = plan()
     if sequences._is_split:
-        return attend(q, k, v)
-    out = attend(*_end_to_end(q, k, v, sequences, sequences if memory is None else memory.sequences, cross))
+        return attend(q, k, v, *rest)
+    theirs = sequences if memory is None else memory.sequences
+    out = attend(*_end_to_end(q, k, v, sequences, theirs, cross), *rest)
     return sequences._unflatten(out, q.shape[:-2])
 
 
@@ -135,14 +140,14 @@ def route(
     mask: Mask,
     call: Call,
     backend: Backend,
-) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+) -> Plan:
     """What computes a call whose keys are all on this rank, for operands like these: `[tokens, heads, width]`."""
     if _torch.exporting() and exported.serves(mask, call):
-        return partial(exported.attend, mask=mask, call=call)
+        return exported.attend, (mask, call)
     if torch.compiler.is_compiling():
         if backend.has_attention:
-            return lambda *operands: _eagerly(*operands, sequences, theirs, mask, call, backend)
-        return partial(compiled.attend, mask=mask, call=call)
+            return _eagerly, (sequences, theirs, mask, call, backend)
+        return compiled.attend, (mask, call)
     # Layers that ask the same share their blocks, and so the offsets and biases that kernels derive from them.
     shapes = (mask.queries[1:], mask.keys[1:], q.shape, v.shape, q.dtype, q.device)
     key = (None if theirs is sequences else theirs, mask[5:], shapes, call.fusable)
@@ -152,13 +157,14 @@ def route(
         key, lambda: function.Local.of(mask, q, k, v, call, cache), reads=(mask.allowed, call.bias)
     )
     if backend.has_attention and vendor.serves(q, k, v, local.blocks, call):
-        return lambda q, k, v: vendor.attend(backend, q, k, v, local.blocks[0], call)
-    return lambda q, k, v: apply(function.Attend, q, k, v, call.bias, call.sinks, local, call)
+        return partial(vendor.attend, backend), (local.blocks[0], call)
+    return function.Attend.apply, (call.bias, call.sinks, local, call)
 
 
 @_torch.disable_dynamo
 def _eagerly(*arguments: Any) -> Tensor:
-    return route(*arguments)(*arguments[:3])
+    attend, rest = route(*arguments)
+    return attend(*arguments[:3], *rest)
 
 
 def describe(

@@ -111,7 +111,8 @@ class SplitSequences(Sequences):
                 sinks=None if call.sinks is None else call.sinks[mine.start : mine.stop],
             )
             mask = describe(whole, None, self._all, self._all, causal, window, allowed)
-            return route(q, k, v, whole, whole, mask, share, backend)(q, k, v)
+            function, rest = route(q, k, v, whole, whole, mask, share, backend)
+            return function(q, k, v, *rest)
 
         return over_heads(attend, q, k, v, self.split)
 

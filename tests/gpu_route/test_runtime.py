@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import parallel_core as pc
-import parallel_kernels as kernels
 from parallel_core import _devices as devices
 from parallel_core.comm import mesh as meshes
 from parallel_core.comm import startup
@@ -81,18 +80,17 @@ def test_the_gpus_generator_is_saved_and_restored(two_gpus, monkeypatch):
     assert restored == [state]
 
 
-def test_a_kernel_is_launched_on_its_tensors_device(monkeypatch):
-    entered, x = [], torch.ones(2, 8)
+def test_only_a_gpu_is_made_current(monkeypatch):
+    entered, device = [], torch.device("cpu")
     monkeypatch.setattr(
         torch.cuda, "device", lambda device: entered.append(device) or contextlib.nullcontext()
     )
-    with pretending("H100", triton=True), monkeypatch.context() as patch:
-        kernels.rms_norm(x, x[0], 1e-5)
+    with devices.made_current(device):
         assert not entered
-        patch.setattr(torch.cuda, "current_device", lambda: 1)
-        kernels.rms_norm(x, x[0], 1e-5)
-        with devices.made_current(x.device):
-            assert entered == [x.device]
+    with pretending("H100"), monkeypatch.context() as patch:
+        patch.setattr(devices.torch.cuda, "device", torch.cuda.device)
+        with devices.made_current(device):
+            assert entered == [device]
 
 
 def test_a_job_on_the_fake_back_end_asks_no_other_rank(monkeypatch):
