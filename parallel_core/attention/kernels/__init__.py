@@ -12,16 +12,14 @@ from parallel_core.attention.kernels.efficient import Efficient
 from parallel_core.attention.kernels.flash import Flash
 from parallel_core.attention.kernels.reference import Reference
 
-_FLASH, _REFERENCE = Flash(), Reference()
-_FASTEST_FIRST: tuple[Kernel, ...] = (Cudnn(), _FLASH, Cpu(), Efficient())
+_FLASH = Flash()
+_FASTEST_FIRST: tuple[Kernel, ...] = (Cudnn(), _FLASH, Cpu(), Efficient(), Reference())
 
 
 def choose(q: Tensor, v: Tensor, block: Block, call: Call) -> Kernel:
     """The fastest kernel that honours every option. With dropout, both directions must get the same one."""
-    for kernel in _FASTEST_FIRST if call.fusable else ():
-        if kernel.supports(q, v, block, call):
-            return kernel
-    return _REFERENCE
+    candidates = _FASTEST_FIRST if call.fusable else _FASTEST_FIRST[-1:]
+    return next(kernel for kernel in candidates if kernel.supports(q, v, block, call))
 
 
 def takes_any_lengths(q: Tensor, v: Tensor, call: Call) -> bool:
