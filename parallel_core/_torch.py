@@ -50,7 +50,7 @@ def in_backward() -> bool:
 
 def backward_reaches_all_leaves() -> bool:
     """Whether autograd is running on this thread, for a `backward` that names no `inputs`."""
-    return torch._C._current_graph_task_id() != -1 and torch.autograd._is_checkpoint_valid()
+    return in_backward() and torch.autograd._is_checkpoint_valid()
 
 
 def saved_tensors_hooks() -> Any:
