@@ -20,7 +20,8 @@ from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig
 from parallel_core.models.output import ModelOutput, predict
 from parallel_core.models.small_layers import Dense, dropped, learned_positions
-from parallel_core.models.staged import Stage, StagedModel
+from parallel_core.models.staged import StagedModel
+from parallel_core.models.stages import Stage
 from parallel_core.models.tokens import IGNORED, Tokens
 from parallel_core.transformer import MLP, Attention, Block
 from parallel_core.transformer.block import local_share
@@ -105,7 +106,7 @@ class Bert(StagedModel):
             sample_ids=sample_ids,
             log_probs=log_probs,
             shards=self._options.shards,
-            device=self._device(),
+            device=self._weights_device(),
         )
         if targets is not None and not config.mlm_head:
             raise InputError("targets needs a masked-LM head. Make the model with mlm_head=True.")

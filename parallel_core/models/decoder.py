@@ -17,7 +17,8 @@ from parallel_core.models.decoder_layers import make_layer
 from parallel_core.models.output import ModelOutput, predict
 from parallel_core.models.small_layers import dropped, learned_positions
 from parallel_core.models.split_tokens import SplitTokens
-from parallel_core.models.staged import Stage, StagedModel
+from parallel_core.models.staged import StagedModel
+from parallel_core.models.stages import Stage
 from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.moe import MoEOutput
 from parallel_core.transformer import Attention, Block, split_heads
@@ -113,8 +114,8 @@ class Decoder(StagedModel):
 
     def _prepare(self, **arguments: Any) -> Tokens:
         if self.mesh.cp.size > 1:
-            return SplitTokens(self.config, self._options, **arguments, device=self._device())
-        return Tokens(**arguments, shards=self._options.shards, device=self._device())
+            return SplitTokens(self.config, self._options, **arguments, device=self._weights_device())
+        return Tokens(**arguments, shards=self._options.shards, device=self._weights_device())
 
     def _embed(self, tokens: Tokens) -> Tensor:
         hidden = self.embedding(tokens.ids)

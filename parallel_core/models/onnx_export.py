@@ -20,7 +20,8 @@ from parallel_core.comm.values import fail_together
 from parallel_core.errors import CheckpointError, ConfigError, require_choice
 from parallel_core.models.bert import Bert
 from parallel_core.models.building import skeleton
-from parallel_core.models.staged import Stage, unwrap
+from parallel_core.models.staged import unwrap
+from parallel_core.models.stages import Stage
 from parallel_core.models.t5 import T5
 
 _OPSET = 18
@@ -53,7 +54,7 @@ def export_onnx(
     core: Any = unwrap(model, whole=True)
     names = _input_names(core, part, inputs)
     weights = full_state_dict(core)
-    device = core._device().type
+    device = core._weights_device().type
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     with fail_together(core.mesh.world):
         if core.mesh.world.rank == 0:

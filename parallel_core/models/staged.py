@@ -2,45 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from parallel_core._weights.logical import held_tensors
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
-from parallel_core.comm.values import gather_values
-from parallel_core.errors import ConfigError, InputError
+from parallel_core.errors import ConfigError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.cutting import cut
-from parallel_core.models.output import ModelOutput
+from parallel_core.models.stages import LossFn, Stage, StageModule, pipeline_of
 from parallel_core.pipeline_parallel import Pipeline
 from parallel_core.pipeline_parallel.schedules.named import placement_of
 from parallel_core.transformer import Block
-
-StageState: TypeAlias = dict[str, Tensor]
-LossFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor | Mapping[str, Any]]
-_PER_SAMPLE = ("logits", "log_probs", "hidden_states", "pooled", "pair_logits")
-
-
-class Stage(NamedTuple):
-    """The slice of a model that one call of its `forward` runs.
-
-    Attributes:
-        layers: The indices of its layers.
-        first: It begins with the embedding.
-        last: It ends with the head.
-        inputs: What the stage before it returned: the hidden states, and whatever later stages need beside them.
-    """
-
-    layers: range
-    first: bool
-    last: bool
-    inputs: StageState
 
 
 class StagedModel(nn.Module):
@@ -108,20 +84,7 @@ class StagedModel(nn.Module):
                 what a last stage does. Microbatches may then have more keys, for it alone.
             batched: As for `Pipeline`.
         """
-        stages = {stage: _StageModule(self, stage, loss_fn) for stage in self._stage_ids}
-        users = Counter(part for stage in range(len(self._cut)) for part in self._parts(stage))
-        mine = [
-            f"{path}.{box.name}"
-            for path, module in self._modules_at(part for part in self._held if users[part] > 1).items()
-            for entry in held_tensors(module)
-            for box in entry.sharding.boxes
-        ]
-        tied = {name for theirs in gather_values(mine, self.mesh.pp) for name in theirs}
-        kind = Pipeline if loss_fn else _ModelPipeline
-        options: dict[str, Any] = {"schedule": self._options.schedule, "batched": batched, "tied": tied}
-        if next(self.parameters(), None) is None:
-            options["device"] = self.mesh.device
-        return kind(stages, group=self.mesh.pp, global_names=True, **options)
+        return pipeline_of(self, loss_fn, batched=batched)
 
     def _make_layer(self, options: BuildOptions, index: int) -> Block:
         raise NotImplementedError
@@ -169,7 +132,7 @@ class StagedModel(nn.Module):
             )
         return Stage(range(len(self._units) - 2), True, True, {})
 
-    def _device(self) -> torch.device:
+    def _weights_device(self) -> torch.device:
         parameter = next(self.parameters(), None)
         return self.mesh.device if parameter is None else parameter.device
 
@@ -185,9 +148,9 @@ def unwrap(module: nn.Module, *, whole: bool = False) -> StagedModel:
     name = type(module).__name__
     parts = module.modules() if isinstance(module, nn.Module) else ()
     found = {
-        part.__dict__["model"] if isinstance(part, _StageModule) else part
+        part.__dict__["model"] if isinstance(part, StageModule) else part
         for part in parts
-        if isinstance(part, StagedModel | _StageModule)
+        if isinstance(part, StagedModel | StageModule)
     }
     if len(found) != 1:
         raise ConfigError(
@@ -201,53 +164,3 @@ def unwrap(module: nn.Module, *, whole: bool = False) -> StagedModel:
             "that model alone, or save all of it with dist_checkpointing."
         )
     return model
-
-
-class _StageModule(nn.Module):
-    """Some of a model's units, with the modules that they use under the model's own logical names."""
-
-    def __init__(self, model: StagedModel, stage: int, loss_fn: LossFn | None) -> None:
-        super().__init__()
-        self.__dict__["model"] = model  # Not a child: the other stages' layers are no part of this one.
-        self.__dict__["loss_fn"] = loss_fn
-        self.units, self.last = model._cut[stage], stage == len(model._cut) - 1
-        self.keywords = inspect.signature(model.forward).parameters.keys() - {"self", "_stage"}
-        self.paths = {path.replace(".", "_"): path for path in model._parts(stage)}
-        for name, path in self.paths.items():
-            self.add_module(name, model.get_submodule(path))
-
-    def logical_names(self) -> dict[str, str]:
-        return self.paths
-
-    def forward(self, previous: StageState | None, microbatch: Mapping[str, Any]) -> Any:
-        model: Any = self.model
-        loss_fn: Any = self.loss_fn
-        if not isinstance(microbatch, Mapping) or (not loss_fn and microbatch.keys() - self.keywords):
-            given = f"has the keys {list(microbatch)}" if isinstance(microbatch, Mapping) else "is no dict"
-            raise InputError(
-                f"A microbatch is a dict of the model's arguments ({', '.join(sorted(self.keywords))}), but this "
-                f"one {given}. Other keys need a loss_fn that reads them."
-            )
-        arguments = {key: value for key, value in microbatch.items() if key in self.keywords}
-        if not self.units:
-            return previous
-        layers = range(max(self.units.start - 1, 0), self.units.stop - 1 - self.last)
-        output = model.forward(
-            **arguments, _stage=Stage(layers, self.units.start == 0, self.last, previous or {})
-        )
-        if not self.last:
-            return output
-        if loss_fn:
-            return loss_fn(output, microbatch)
-        fields = {name: value for name, value in output._asdict().items() if value is not None}
-        if not torch.is_grad_enabled():
-            return fields
-        if output.loss_sum is None:
-            raise InputError("To train, a microbatch needs targets, or the pipeline a loss_fn.")
-        metrics = {name: value for name, value in fields.items() if name not in _PER_SAMPLE}
-        return {"loss": output.loss_sum + output.aux_loss_sum, **metrics}
-
-
-class _ModelPipeline(Pipeline):
-    def evaluate(self, microbatches: Iterable[Any], *, broadcast: bool = False) -> list[Any]:
-        return [ModelOutput(**fields) for fields in super().evaluate(microbatches, broadcast=broadcast)]

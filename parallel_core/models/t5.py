@@ -18,7 +18,8 @@ from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import T5Config
 from parallel_core.models.output import ModelOutput, predict
 from parallel_core.models.small_layers import dropped
-from parallel_core.models.staged import Stage, StagedModel
+from parallel_core.models.staged import StagedModel
+from parallel_core.models.stages import Stage
 from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.transformer import MLP, Attention, Block, Memory, RelativeBias
 from parallel_core.transformer.block import chained, linear_dtype
@@ -118,7 +119,7 @@ class T5(StagedModel):
         stage, config = _stage or self._whole(), self.config
         shared: dict[str, Any] = {
             "shards": self._options.shards,
-            "device": self._device(),
+            "device": self._weights_device(),
             "sample_ids": sample_ids,
         }
         source = Tokens(input_ids, attention_mask, cu_seqlens=cu_seqlens, **shared)

@@ -25,7 +25,9 @@ def can_replay(model: Decoder, tokens: int) -> bool:
     if model.mesh.tp.size * model.mesh.pp.size > 1:
         return False
     wanted = (
-        tokens >= _FEWEST_TOKENS and capabilities(model._device()).cuda_graphs and not devices.capturing()
+        tokens >= _FEWEST_TOKENS
+        and capabilities(model._weights_device()).cuda_graphs
+        and not devices.capturing()
     )
     return wanted and all(map(_is_plain, model.modules()))
 
@@ -43,7 +45,7 @@ class ReplayedDecoder:
     """
 
     def __init__(self, model: Decoder) -> None:
-        self._model, self._graph = model, devices.Graph(model._device())
+        self._model, self._graph = model, devices.Graph(model._weights_device())
         self._arguments: dict[str, Any] = {}
         self._output: ModelOutput | None = None
         self._repeatable: bool | None = None

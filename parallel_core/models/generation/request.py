@@ -28,7 +28,7 @@ class Request:
         decoder_ids: Tensor | None,
         prefixes: Tensor | None,
     ) -> None:
-        self.model, device = model, model._device()
+        self.model, device = model, model._weights_device()
         ids = _checked("input_ids", ids, model.config.vocab_size, device)
         mask = (
             None if mask is None else torch.as_tensor(mask).to(HOST)

@@ -41,7 +41,7 @@ class _Export:
     def __init__(self, model: nn.Module, dtype: torch.dtype | None, model_type: str | None) -> None:
         core: Any = unwrap(model, whole=True)
         require_choice("dtype", dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
-        self.model, self.world, self._device = core, core.mesh.world, core._device()
+        self.model, self.world, self._device = core, core.mesh.world, core._weights_device()
         with fail_together(self.world):
             held = [entry for entry in held_tensors(core) if entry.persistent]
             require_values(held)
