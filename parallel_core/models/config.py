@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from typing import Any, Literal, TypeAlias, get_args
 
 from parallel_core.backends.activation import Activation
@@ -20,7 +21,10 @@ def _check_fields(config: Config) -> None:
     require_choice("activation", config.activation, get_args(Activation))
     for entry in fields(config):
         name, value = entry.name, getattr(config, entry.name)
-        if entry.type == "int" or (
+        if name == "pad_id" and value is not None:
+            if not isinstance(value, Integral) or not 0 <= int(value) < config.vocab_size:
+                raise ConfigError(f"pad_id is {value!r}, but the ids are 0 to {config.vocab_size - 1}.")
+        elif entry.type == "int" or (
             entry.type == "int | None" and value is not None and not name.endswith("_id")
         ):
             require_positive(**{name: value})
@@ -138,6 +142,7 @@ class DecoderConfig:
         moe: Experts in place of the MLP, on all or some layers.
         layer_specs: A pattern of `LayerSpec`s that repeats through the layers. By default all are alike.
         tie_embeddings: The output layer uses the embedding's weight.
+        pad_id: A token whose embedding gets no gradient from being looked up.
         embedding_dropout: Dropout on the embeddings.
         hidden_dropout: Dropout on both branches of each block.
         attention_dropout: Dropout on attention weights.
@@ -165,6 +170,7 @@ class DecoderConfig:
     moe: MoEConfig | None = None
     layer_specs: tuple[LayerSpec, ...] = ()
     tie_embeddings: bool = False
+    pad_id: int | None = None
     embedding_dropout: float = 0.0
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
@@ -221,7 +227,6 @@ class BertConfig:
         pooler: A linear and a tanh on each sequence's first token.
         mlm_head: The masked-LM head.
         pair_head: Two classes from the pooler, for next-sentence or sentence-order prediction.
-        pad_id: A token whose embedding gets no gradient from being looked up.
         hidden_dropout: Dropout on the embeddings and on both branches of each block.
     """
 
