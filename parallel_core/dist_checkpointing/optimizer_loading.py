@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel_core._geometry.regions import Region
 from parallel_core._weights.optimizer_state import ShardedOptimizer
+from parallel_core._weights.wrappers import unwrap
 from parallel_core.dist_checkpointing.contents import canonical, rows_of
 from parallel_core.dist_checkpointing.document import LoadPlan
 from parallel_core.dist_checkpointing.optimizers import (
@@ -17,9 +19,11 @@ from parallel_core.dist_checkpointing.optimizers import (
     OwnedParameter,
     StateSlice,
     algorithm_of,
+    assign,
     find_owner,
     state_slices,
 )
+from parallel_core.dist_checkpointing.shard_reader import Request
 from parallel_core.errors import CheckpointError
 
 
@@ -32,6 +36,9 @@ class OptimizerLoad:
     """
 
     def __init__(self, plan: LoadPlan, key: str, stored_key: str, optimizer: Any) -> None:
+        # Format 1 has the name of the wrapper, if one was saved.
+        self._algorithms = algorithm_of(unwrap(optimizer)), type(optimizer).__name__
+        optimizer = unwrap(optimizer)
         self._plan, self._key, self._stored_key, self._optimizer = plan, key, stored_key, optimizer
         self._stored = plan.entries[stored_key]
         self._sharded = isinstance(optimizer, ShardedOptimizer)
@@ -44,9 +51,15 @@ class OptimizerLoad:
         self._mastered: set[Tensor] = set()
         self.choices: list[int | None] = []
 
-    def add_to_plan(self, owners: Mapping[int, OwnedParameter], stored_names: Mapping[str, str]) -> None:
+    def add_to_plan(
+        self,
+        owners: Mapping[int, OwnedParameter],
+        stored_names: Mapping[str, str],
+        *,
+        keep_hyperparameters: bool = False,
+    ) -> None:
         plan, optimizer = self._plan, self._optimizer
-        if self._stored["algorithm"] != algorithm_of(optimizer):
+        if self._stored["algorithm"] not in self._algorithms:
             plan.problems.append(
                 f"{self._stored_key} is the state of {self._stored['algorithm']}, not of {algorithm_of(optimizer)} "
                 "(leave it out of the state to start it afresh)"
@@ -63,9 +76,11 @@ class OptimizerLoad:
                     plan.missing += [f"{self._key}/{name}" for name in absent if parameter.requires_grad]
                     continue
                 self._matched.append(parameter)
-                chosen |= {group_of[stored]: name for name, stored in names.items()}
+                if not keep_hyperparameters:
+                    chosen |= {group_of[stored]: name for name, stored in names.items()}
                 if any(stored in self._fields for stored in names.values()):
                     self._parameter(owned, names, group)
+                self._plan_conversion(owned, names)
             if len(chosen) > 1:
                 plan.problems.append(
                     f"{' and '.join(list(chosen.values())[:2])} are in one group of {self._key}, but were saved "
@@ -113,10 +128,51 @@ class OptimizerLoad:
         if MASTER in types:
             self._mastered.add(parameter)
 
+    def _plan_conversion(self, owned: OwnedParameter, names: dict[str, str]) -> None:
+        """A weight that changes its type is made anew from the most precise values that the checkpoint has."""
+        tensors, parameter = self._plan.source.tensors, owned.held.tensor
+        if not all(name in tensors and tensors[name].dtype != parameter.dtype for name in names.values()):
+            return
+        masters = {
+            stored: f"{self._stored_key}/{stored}/{MASTER}"
+            for stored in names.values()
+            if self._fields.get(stored, {}).get(MASTER) == "master"
+        }
+        for stored, master in masters.items():
+            self._plan.fits(master, tensors[stored].shape)
+        share = self._shares.get(parameter)
+        if masters or (share is not None and share.master is not None):
+            self._plan.finish.append(partial(self._convert, owned, names, masters))
+            self._mastered.add(parameter)
+
+    def _convert(self, owned: OwnedParameter, names: dict[str, str], masters: dict[str, str]) -> None:
+        """Reads one parameter at a time, so that no second copy of the model is held."""
+        local = owned.held.local
+        precise = local.to(torch.promote_types(local.dtype, torch.float32), copy=True)
+        for box in owned.held.sharding.boxes:
+            stored, region = names[f"{owned.key}/{box.name}"], Region(box.start, box.size)
+            values = self._read(stored, region)
+            if stored in masters:
+                # As in a step: a master that does not round to its weight was left behind by an edit of that.
+                master = self._read(masters[stored], region)
+                values = torch.where(master.to(values.dtype) == values, master, values)
+            box.view(precise).copy_(values)
+        local.copy_(precise)
+        state = self._live().get(owned.held.tensor) if self._sharded else None
+        if state is not None and state.master is not None:
+            state.master.copy_(precise.flatten()[state.span.start : state.span.stop])
+
+    def _read(self, name: str, region: Region) -> Tensor:
+        source = self._plan.source
+        values = torch.empty(region.size, dtype=source.tensors[name].dtype, device="cpu")
+        if region.numel:
+            source.read([Request(name, region, lambda: values)], lambda count: None)
+        return values
+
     def _allocate(self) -> None:
         for group, choice in zip(self._optimizer.param_groups, self.choices, strict=True):
             for name, value in () if choice is None else self._settings[choice].items():
-                group[name] = _assign(group.get(name), value)
+                group[name] = assign(group.get(name), value)
         if not self._sharded:
             for parameter in self._matched:
                 self._optimizer.state.pop(parameter, None)
@@ -150,13 +206,6 @@ class OptimizerLoad:
         for parameter, state in self._live().items():
             if state.master is not None and parameter not in self._mastered:
                 state.master.copy_(parameter.detach().flatten()[state.span.start : state.span.stop])
-
-
-def _assign(old: Any, new: Any) -> Any:
-    """A setting that is a tensor stays one, as compiled steps and CUDA graphs need."""
-    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
-        return tuple(map(_assign, old, new))
-    return old.fill_(new) if isinstance(old, Tensor) and isinstance(new, int | float) else new
 
 
 def _schedulers_in(scheduler: Any) -> Iterator[Any]:

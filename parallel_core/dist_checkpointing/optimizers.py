@@ -13,6 +13,7 @@ from parallel_core._weights.dtensors import local_part
 from parallel_core._weights.logical import ShardedTensorInfo
 from parallel_core._weights.optimizer_state import ShardedOptimizer
 from parallel_core._weights.sharding import Box
+from parallel_core._weights.wrappers import unwrap
 from parallel_core.dist_checkpointing.contents import Contents
 from parallel_core.dist_checkpointing.values import Encoder
 from parallel_core.errors import CheckpointError
@@ -89,6 +90,7 @@ def algorithm_of(optimizer: Any) -> str:
 def describe_optimizer(
     contents: Contents, key: str, optimizer: Any, owners: Mapping[int, OwnedParameter]
 ) -> None:
+    optimizer = unwrap(optimizer)
     encoder, sharded = Encoder(contents, key), isinstance(optimizer, ShardedOptimizer)
     contents.entries[key] = {"kind": "optimizer", "algorithm": algorithm_of(optimizer)}
     if sharded:
@@ -100,7 +102,7 @@ def describe_optimizer(
         )
     states = optimizer._parameter_states() if sharded else optimizer.state
     for group in optimizer.param_groups:
-        settings = {name: _number(value) for name, value in group.items() if name not in _NOT_SETTINGS}
+        settings = {name: as_number(value) for name, value in group.items() if name not in _NOT_SETTINGS}
         members = [find_owner(key, parameter, owners) for parameter in group["params"]]
         names = [name for owned in members for name in owned.names]
         contents.note(key, "groups", names, encoder.encode(settings, f"{key}/settings"))
@@ -122,10 +124,17 @@ def _has_other_state(optimizer: Optimizer) -> bool:
     return own.keys() != {"state", "param_groups"} or len(own["state"]) > len(optimizer.state)
 
 
-def _number(value: Any) -> Any:
+def as_number(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(_number, value))
+        return tuple(map(as_number, value))
     return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+
+
+def assign(old: Any, new: Any) -> Any:
+    """A setting that is a tensor stays one, as compiled steps and CUDA graphs need."""
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        return tuple(map(assign, old, new))
+    return old.fill_(new) if isinstance(old, Tensor) and isinstance(new, int | float) else new
 
 
 def _describe_parameter(
