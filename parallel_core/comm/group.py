@@ -34,6 +34,7 @@ class Group:
         self.ranks: tuple[int, ...] = (dist.get_rank() if dist.is_initialized() else 0,)
         self.rank = 0
         self._key = ""
+        self._data_ranks: tuple[int, ...] | None = None  # For an axis of a mesh: the ranks of that mesh's dp.
         self._backends: dict[str, str] = {}
         if process_group is not None:
             self.ranks = tuple(dist.get_process_group_ranks(process_group))
