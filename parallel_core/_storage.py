@@ -13,13 +13,22 @@ from pathlib import Path
 from parallel_core.errors import CheckpointError, ConfigError
 
 _PATIENCE = 2.0  # Seconds for a network file system to show one machine what another has made.
+# `Path` drops a URL's second slash, and making it absolute puts folders in front.
+_URL = re.compile(r"(^|/|::)[A-Za-z][A-Za-z0-9+]+:/")
+
+
+def refuse_url(path: str | os.PathLike[str]) -> None:
+    """Raise `ConfigError` for a URL, which the system would take for a local folder such as `s3:`."""
+    if _URL.search(os.fspath(path)):
+        raise ConfigError(
+            f"{path} is a URL, and only files are supported. Use a mounted file system that all ranks see."
+        )
 
 
 def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ConfigError(f"The path must be a string or a Path that names a folder, but is {path!r:.80}.")
-    if re.match(r"\w+://", os.fspath(path)):
-        raise ConfigError(f"{path} is a URL. Checkpoints need a mounted file system that all ranks see.")
+    refuse_url(path)
     return Path(os.path.abspath(Path(path).expanduser()))
 
 
