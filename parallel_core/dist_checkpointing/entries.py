@@ -14,6 +14,7 @@ from parallel_core.dist_checkpointing.contents import Contents
 from parallel_core.dist_checkpointing.modules import describe_module
 from parallel_core.dist_checkpointing.optimizers import OwnedParameter, describe_optimizer
 from parallel_core.dist_checkpointing.per_rank import PerRank
+from parallel_core.dist_checkpointing.schedulers import describe_scheduler, is_scheduler
 from parallel_core.dist_checkpointing.values import Encoder
 from parallel_core.errors import ConfigError
 
@@ -73,6 +74,8 @@ def describe(state: Mapping[str, Any], rank: int, *, trainable_only: bool = Fals
             describe_module(contents, key, value, held[key], trainable_only=trainable_only)
         elif kind == "optimizer":
             describe_optimizer(contents, key, value, owners)
+        elif is_scheduler(value):
+            describe_scheduler(contents, key, value, owners)
         else:
             if kind == "object":
                 value = PerRank(get_state(value)) if isinstance(value, PerRank) else get_state(value)

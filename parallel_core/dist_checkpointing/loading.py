@@ -17,12 +17,13 @@ from parallel_core.comm.coordinator import announce, to_root
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.document import LoadPlan, WorldSizeError, well_formed
-from parallel_core.dist_checkpointing.entries import collect_tensors, get_state, kind_of, set_state
+from parallel_core.dist_checkpointing.entries import collect_tensors, get_state, kind_of, set_state, unwrapped
 from parallel_core.dist_checkpointing.folders import open_checkpoint
 from parallel_core.dist_checkpointing.modules import LoadOptions, restore_module
-from parallel_core.dist_checkpointing.optimizer_loading import OptimizerLoad, realign_scheduler
+from parallel_core.dist_checkpointing.optimizer_loading import OptimizerLoad
 from parallel_core.dist_checkpointing.per_rank import RandomState
 from parallel_core.dist_checkpointing.progress import Progress, Report
+from parallel_core.dist_checkpointing.schedulers import SchedulerLoad
 from parallel_core.dist_checkpointing.shard_reader import Source
 from parallel_core.dist_checkpointing.values import tensors_in
 from parallel_core.errors import CheckpointError, ConfigError
@@ -52,6 +53,7 @@ def load(
     strict: bool = True,
     modules_only: bool = False,
     convert_dtype: bool = False,
+    keep_hyperparameters: bool = False,
     rename: Rename = None,
     checksums: bool = True,
     progress: Report | None = None,
@@ -69,7 +71,10 @@ def load(
         mesh: The layout, or `None` for this process alone. Meta tensors go to its device, or to the CPU.
         strict: With `False`, missing and unexpected names are reported in the result and do not raise.
         modules_only: Load only the modules' tensors and extra state: no dropout stream, other entry or value.
-        convert_dtype: Accept weights that were saved in another type than the module's.
+        convert_dtype: Accept weights that were saved in another type than the module's. With an optimizer in
+            `state`, they come from the stored master weights, and become its own, so that no precision is lost.
+        keep_hyperparameters: Keep the `lr`, `weight_decay` and other settings that optimizers and schedulers have
+            now. Optimizers get their moments back, and schedulers are stepped to where they were.
         rename: From stored names, such as `"model/norm.weight"`, to today's. A function, or a dict whose keys
             are whole names or their beginnings up to a dot or slash. The longest key that matches is used.
         checksums: Verify each block that is read.
@@ -82,7 +87,7 @@ def load(
         source = open_checkpoint(
             as_path(path), checksums=checksums, first=mesh.world.rank, step=mesh.world.size
         )
-        options = LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype)
+        options = LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters)
     return restore(source, state, mesh, options, strict=strict, progress=progress)
 
 
@@ -138,7 +143,7 @@ def restore(
 
 def _plan_load(
     plan: LoadPlan, state: Mapping[str, Any], options: LoadOptions
-) -> tuple[Loaded, dict[str, OptimizerLoad]]:
+) -> tuple[Loaded, dict[str, OptimizerLoad | SchedulerLoad]]:
     held, owners = collect_tensors(state)
     stored_keys = options.renamed(plan.entries)
     kinds = {key: kind_of(state[key]) for key in sorted(state)}
@@ -153,19 +158,25 @@ def _plan_load(
             plan.problems.append(f"{key} is of the kind {kind!r}, but was saved as {stored_kind!r}")
         else:
             found[key] = kind
-    loaded, names, optimizers = Loaded(), dict[str, str](), {}
+    loaded, names, optimizers = Loaded(), dict[str, str](), dict[str, OptimizerLoad | SchedulerLoad]()
     with well_formed(plan.source):
         for key in (key for key, kind in found.items() if kind == "module"):
             names |= restore_module(plan, key, stored_keys[key], state[key], held[key], options)
         for key in (key for key, kind in found.items() if kind == "optimizer"):
             optimizers[key] = OptimizerLoad(plan, key, stored_keys[key], state[key])
-            optimizers[key].add_to_plan(owners, names)
+            optimizers[key].add_to_plan(owners, names, keep_hyperparameters=options.keep_hyperparameters)
     for key, stored_key in () if options.modules_only else stored_keys.items():
         entry = plan.entries[stored_key]
         try:
-            if found.get(key) == "object":
+            if found.get(key) == "object" and SchedulerLoad.serves(entry, unwrapped(state[key])):
+                optimizers[key] = SchedulerLoad(plan, key, stored_key, unwrapped(state[key]))
+                with well_formed(plan.source):
+                    optimizers[key].add_to_plan(
+                        owners, names, keep_hyperparameters=options.keep_hyperparameters
+                    )
+            elif found.get(key) == "object":
                 value = plan.decode(entry["value"], get_state(state[key]))
-                plan.finish += [partial(set_state, state[key], value), partial(realign_scheduler, state[key])]
+                plan.finish.append(partial(set_state, state[key], value))
             elif entry["kind"] == "value":
                 loaded[key] = _value(plan, key, entry["value"], state.get(key), options)
         except WorldSizeError as error:

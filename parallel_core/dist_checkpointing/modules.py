@@ -82,6 +82,7 @@ class LoadOptions:
     device: torch.device
     modules_only: bool
     convert_dtype: bool
+    keep_hyperparameters: bool = False
 
     def renamed(self, names: Iterable[str]) -> dict[str, str]:
         """The stored name for each name of today."""

@@ -18,6 +18,7 @@ from parallel_core.dist_checkpointing.document import LoadPlan
 from parallel_core.dist_checkpointing.folders import open_checkpoint
 from parallel_core.dist_checkpointing.manifest import Piece, TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
+from parallel_core.dist_checkpointing.schedulers import stored_value
 from parallel_core.dist_checkpointing.shard_reader import Request
 from parallel_core.errors import CheckpointError, InputError
 
@@ -64,7 +65,7 @@ class Checkpoint:
         """The plain values, and the `state_dict()` of each object, as the rank that saved them had them."""
         plan = LoadPlan(self._shards, rank, 0)
         plan.ranks = plan.saved_ranks
-        found = {key: plan.decode(entry["value"]) for key, entry in plan.entries.items() if "value" in entry}
+        found = {key: stored_value(plan, entry) for key, entry in plan.entries.items() if "value" in entry}
         self._shards.read(plan.requests, lambda count: None)
         return found
 

@@ -135,6 +135,7 @@ def from_torch(
     strict: bool = True,
     modules_only: bool = False,
     convert_dtype: bool = False,
+    keep_hyperparameters: bool = False,
     rename: Rename = None,
 ) -> Loaded:
     """Collective. As `load`, from what `torch.distributed.checkpoint` made of `to_torch`'s dict.
@@ -146,6 +147,6 @@ def from_torch(
     with fail_together(mesh.world):
         stored, options = (
             _TorchSource(source),
-            LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype),
+            LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters),
         )
     return restore(stored, state, mesh, options, strict=strict, progress=None)
