@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parallel_core import _torch
 from parallel_core._weights.dtensors import under_fsdp
 from parallel_core._weights.randomness import Init
 from parallel_core.backends.activation import Activation
@@ -39,6 +40,15 @@ class MoEOutput(NamedTuple):
     aux_loss_sum: Tensor
     tokens_per_expert: Tensor
     dropped: Tensor
+
+
+class TokenInfo(NamedTuple):
+    """The keyword arguments of `MoE.forward`."""
+
+    padding_mask: Tensor | None
+    sequence_ids: Tensor | None
+    num_sequences: int | None
+    target_mask: Tensor | None
 
 
 class MoE(nn.Module):
@@ -103,7 +113,7 @@ class MoE(nn.Module):
         gated: bool = True,
         bias: bool = False,
         scoring: Scoring = "softmax",
-        renormalize: bool = True,
+        renormalize: bool | None = None,
         balance_loss: float = 0.01,
         z_loss: float = 0.0,
         bias_rate: float = 0.0,
@@ -153,6 +163,9 @@ class MoE(nn.Module):
             **weights,
         )
         self.shared = shared
+        # Set by `call_with_tokens`, for a layer inside a module that passes on no arguments.
+        self._tokens: TokenInfo | None = None
+        self._tokens_in_backward: TokenInfo | None = None
 
     def forward(
         self,
@@ -161,6 +174,7 @@ class MoE(nn.Module):
         padding_mask: Tensor | None = None,
         sequence_ids: Tensor | None = None,
         num_sequences: int | None = None,
+        target_mask: Tensor | None = None,
     ) -> MoEOutput:
         """Collective. The number of tokens may differ between data ranks, and be 0.
 
@@ -169,28 +183,31 @@ class MoE(nn.Module):
             padding_mask: Boolean, shaped as `x` less its features, true at real tokens. Only those are routed.
             sequence_ids: Shaped likewise: each token's sequence, numbered alike on all tp and cp ranks.
             num_sequences: A bound on those ids.
+            target_mask: Shaped likewise, true where the task's loss has a target; as for `Router`.
         """
         # Shapes depend on the data and weight gradients may be queued, so this stays out of compiled graphs.
         run = torch.compiler.disable(self._forward) if torch.compiler.is_compiling() else self._forward
-        return run(x, padding_mask, sequence_ids, num_sequences)
+        return run(x, TokenInfo(padding_mask, sequence_ids, num_sequences, target_mask))
 
-    def _forward(
-        self, x: Tensor, mask: Tensor | None, ids: Tensor | None, sequences: int | None
-    ) -> MoEOutput:
+    def _forward(self, x: Tensor, given: TokenInfo) -> MoEOutput:
         self._check_wrappers()
+        mask, ids, sequences, targets = self._completed(given, x)
         if x.ndim not in (2, 3):
             raise InputError(f"The input has shape {list(x.shape)}. Give it two or three dimensions.")
         check_operand(mask, x.shape[:-1], x, what="padding_mask", dtypes=(torch.bool,))
         check_operand(ids, x.shape[:-1], x, what="sequence_ids", dtypes=(torch.int64, torch.int32))
+        check_operand(targets, x.shape[:-1], x, what="target_mask", dtypes=(torch.bool,))
         if ids is None and sequences is None and x.ndim == 3:
             ids, sequences = self._rows_as_sequences(x)
         tp, tokens = self.tp_group, x.flatten(0, -2)
-        mask, ids = (None if some is None else some.flatten() for some in (mask, ids))
+        mask, ids, targets = (None if some is None else some.flatten() for some in (mask, ids, targets))
         count, whole = tokens.shape[0], tp.size > 1 and not self.sequence_parallel
         if whole:
-            tokens, mask, ids = _share(tokens, mask, ids, tp)
+            tokens, (mask, ids, targets) = _share(tokens, tp, mask, ids, targets)
 
-        routing = self.router(tokens, padding_mask=mask, sequence_ids=ids, num_sequences=sequences)
+        routing = self.router(
+            tokens, padding_mask=mask, sequence_ids=ids, num_sequences=sequences, target_mask=targets
+        )
         shared: list[Tensor] = []
 
         def meanwhile() -> None:
@@ -228,6 +245,25 @@ class MoE(nn.Module):
         shared = getattr(self.shared, "flops", None)
         return 2 * length * experts.hidden * features + (shared(length) if shared else 0)
 
+    def _completed(self, given: TokenInfo, x: Tensor) -> TokenInfo:
+        """The call's arguments, with those that it lacks taken from the block around this layer."""
+        known = self._tokens or (self._tokens_in_backward if _torch.in_backward() else None)
+        if known is None or known.sequence_ids is None:
+            return given
+        shape, mine = known.sequence_ids.shape, x.shape[:-1]
+        if [size for size in shape if size != 1] != [size for size in mine if size != 1]:
+            if given.padding_mask is None and given.sequence_ids is None:
+                raise InputError(
+                    f"A block gave its mlp tokens of shape {list(shape)}, but the MoE inside got {list(mine)}, so it "
+                    "can't tell which are padding. Have the mlp's forward take padding_mask, sequence_ids, "
+                    "num_sequences and target_mask, and pass them on in the new order."
+                )
+            return given
+        shaped = (value.reshape(mine) if isinstance(value, Tensor) else value for value in known)
+        return TokenInfo._make(
+            theirs if own is None else own for own, theirs in zip(given, shaped, strict=True)
+        )
+
     def _check_wrappers(self) -> None:
         """DDP's or FSDP2's one group is `expert_dp` too only if the experts are spread over exactly the tp ranks."""
         spread = self.experts.group.size * self.experts.expert_tp_group.size
@@ -246,9 +282,14 @@ class MoE(nn.Module):
         """Called by an optimizer, which is the first to see both the layer and its mesh."""
         for name, given, axis, harm in (
             ("tp", self.tp_group, mesh.tp, "its gradients would be wrong"),
-            ("cp", self.router.cp_group, mesh.cp, "its balance loss would see only parts of the sequences"),
+            (
+                "cp",
+                self.router.cp_group,
+                mesh.cp,
+                "its auxiliary losses would see only parts of the sequences",
+            ),
         ):
-            if given.size != axis.size and (name == "tp" or self.router.balance_loss):
+            if given.size != axis.size and (name == "tp" or self.router.balance_loss or self.router.z_loss):
                 raise LayoutError(
                     f"The mesh has {name}={axis.size}, but an MoE's {name}_group has {given.size} rank(s), so "
                     f"{harm}. Build it with {name}_group=mesh.{name}."
@@ -266,12 +307,12 @@ class MoE(nn.Module):
 
 
 def _share(
-    tokens: Tensor, mask: Tensor | None, ids: Tensor | None, tp: Group
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """This rank's part of whole tokens, after padding has made their number divide."""
+    tokens: Tensor, tp: Group, mask: Tensor | None, *others: Tensor | None
+) -> tuple[Tensor, list[Tensor | None]]:
+    """This rank's part of whole tokens and of what describes them, after padding has made their number divide."""
     if padding := -tokens.shape[0] % tp.size:
         mask = tokens.new_ones(tokens.shape[0], dtype=torch.bool) if mask is None else mask
         tokens = F.pad(tokens, (0, 0, 0, padding))
-        mask, ids = (None if some is None else F.pad(some, (0, padding)) for some in (mask, ids))
-    mask, ids = (None if some is None else some.tensor_split(tp.size)[tp.rank] for some in (mask, ids))
-    return scatter_tokens(tokens, tp), mask, ids
+    padded = (F.pad(some, (0, padding)) if padding and some is not None else some for some in (mask, *others))
+    mine = [None if some is None else some.tensor_split(tp.size)[tp.rank] for some in padded]
+    return scatter_tokens(tokens, tp), mine

@@ -35,8 +35,8 @@ class Routing(NamedTuple):
     Attributes:
         expert_ids: int64 `[T, k]`, the best first.
         weights: `[T, k]`, in at least fp32, and 0 for padding.
-        balance_loss_sum: Already weighted. Before that, an even load gives 1 for each token.
-        z_loss_sum: The squared log-sum-exp of each token's logits, summed and weighted.
+        balance_loss_sum: Already weighted. Before that, an even load gives 1 for each target.
+        z_loss_sum: Already weighted: each sequence's mean squared log-sum-exp of logits, times its targets.
         tokens_per_expert: int64 `[num_experts]`: how many tokens chose each.
     """
 
@@ -57,13 +57,18 @@ def check_routing(num_experts: int, top_k: int, scoring: str, **rates: float) ->
             raise ConfigError(f"{name} must be a finite number from 0 up, but is {rate!r}.")
 
 
+def renormalizes(renormalize: bool | None, top_k: int) -> bool:
+    """A lone weight that is scaled to 1 is a constant, through which the task's loss could not reach the router."""
+    return top_k > 1 if renormalize is None else renormalize
+
+
 class Router(DeclaredModule):
     """Chooses `top_k` experts for each token, in at least fp32 whatever the model's dtype or autocast.
 
-    The balance loss of a sequence of n real tokens is n × Σ f P over the experts, where P is an expert's mean
-    share of the scores and f is its share of the choices times `num_experts`. So it is a sum over sequences,
-    which no layout, microbatch size or packing changes. Over tp it sends two small all-reduces forward, and that
-    of the weight's gradient backward; over cp, one forward.
+    The balance loss of a sequence with n targets is n × Σ f P over the experts, where P is an expert's mean
+    share of the real tokens' scores and f is its share of the choices times `num_experts`. So it is a sum
+    over sequences, which no layout, microbatch size or packing changes. Over tp it sends two small all-reduces
+    forward, and that of the weight's gradient backward; over cp, one forward.
 
     Args:
         hidden: The tokens' width.
@@ -72,7 +77,8 @@ class Router(DeclaredModule):
         tp_group: Ranks that route different tokens of one microbatch, and return the same losses.
         cp_group: Ranks that hold different parts of the same sequences, and each return a part of the losses.
         scoring: `"softmax"` or `"sigmoid"`.
-        renormalize: Scale each token's weights to add up to 1.
+        renormalize: Scale each token's weights to add up to 1. By default, only if `top_k` is above 1: a lone
+            weight would be a constant, and give the router no gradient.
         balance_loss: The balance loss's weight.
         z_loss: The z-loss's weight.
         bias_rate: If positive, a `bias` is added to the scores for the choice alone, and each `update_biases`
@@ -94,7 +100,7 @@ class Router(DeclaredModule):
         tp_group: GroupLike = None,
         cp_group: GroupLike = None,
         scoring: Scoring = "softmax",
-        renormalize: bool = True,
+        renormalize: bool | None = None,
         balance_loss: float = 0.01,
         z_loss: float = 0.0,
         bias_rate: float = 0.0,
@@ -106,6 +112,7 @@ class Router(DeclaredModule):
         check_routing(
             num_experts, top_k, scoring, balance_loss=balance_loss, z_loss=z_loss, bias_rate=bias_rate
         )
+        require_choice("renormalize", renormalize, (None, False, True))
         tp = Group.of(tp_group)
         record = Sharding.replicated(
             (num_experts, hidden), partial_over=tp, init=init or Uniform(hidden**-0.5)
@@ -137,6 +144,7 @@ class Router(DeclaredModule):
         padding_mask: Tensor | None = None,
         sequence_ids: Tensor | None = None,
         num_sequences: int | None = None,
+        target_mask: Tensor | None = None,
     ) -> Routing:
         """Route `[T, hidden]`.
 
@@ -145,8 +153,11 @@ class Router(DeclaredModule):
             padding_mask: Boolean `[T]`, true at real tokens. The others enter no loss and no count.
             sequence_ids: `[T]`: the sequence of each token. By default all tokens, on all tp and cp ranks, are one.
             num_sequences: A bound on those ids, which is the same on all tp and cp ranks.
+            target_mask: Boolean `[T]`, true where the task's loss has a target. Both losses of a sequence are
+                multiplied by their number, to keep their strength beside it. By default every real token has one.
         """
         self._check(tokens, padding_mask, sequence_ids, num_sequences)
+        check_operand(target_mask, tokens.shape[:1], tokens, what="target_mask", dtypes=(torch.bool,))
         logits = _Logits.apply(tokens, self._with_grad_reduction("weight"))
         if padding_mask is not None:
             logits = logits.where(padding_mask[:, None], 0)
@@ -155,12 +166,13 @@ class Router(DeclaredModule):
         ranked = logits.detach() if self.bias is None else log_scores.detach().exp() + self.bias
         expert_ids = ranked.topk(self.top_k, dim=-1).indices
         chosen = log_scores.gather(-1, expert_ids)
-        weights = chosen.softmax(-1) if self.renormalize else chosen.exp()
+        weights = chosen.softmax(-1) if renormalizes(self.renormalize, self.top_k) else chosen.exp()
         real = (
             expert_ids.new_ones(tokens.shape[0], 1) if padding_mask is None else padding_mask[:, None].long()
         )
 
-        if sequence_ids is None or not self.balance_loss:
+        by_sequence = self.balance_loss or (self.z_loss and target_mask is not None)
+        if sequence_ids is None or not by_sequence:
             sequence_ids, num_sequences = expert_ids.new_zeros(tokens.shape[0]), 1
         sequences = num_sequences or 1
         sequence_ids = sequence_ids.clamp(0, sequences - 1).long()
@@ -168,23 +180,45 @@ class Router(DeclaredModule):
         counts = cells.new_zeros(sequences * self.num_experts).scatter_add_(
             0, cells, real.expand_as(expert_ids).flatten()
         )
-        counts = all_reduce(counts, self.tp_group).wait().view(sequences, self.num_experts)
-        load = counts.sum(0)
-        # A recomputation runs inside a backward pass, and has been counted before.
-        if self.bias is not None and self.training and not _torch.in_backward():
-            self._load = load.clone() if self._load is None else self._load.to(load.device) + load
+        counts = counts.view(sequences, self.num_experts)
+        if by_sequence and target_mask is not None:  # One more column, so that no collective is added.
+            targets = cells.new_zeros(sequences).scatter_add_(0, sequence_ids, target_mask.long())
+            counts = torch.cat([counts, targets[:, None]], 1)
+        counts = all_reduce(counts, self.tp_group).wait()
+        load = counts[:, : self.num_experts].sum(0)
+        if self.bias is not None and self.training and torch.is_grad_enabled():
+            self._count(load, logits)
 
         balance = z = logits.new_zeros(())
-        if self.balance_loss:
+        strength = real
+        if by_sequence:
             counts = all_reduce(counts, self.cp_group).wait().to(logits.dtype)
-            shares = counts / counts.sum(-1, keepdim=True).clamp(min=1)
-            balance = (log_scores.softmax(-1) * (shares[sequence_ids] * real)).sum()
+            choices = counts[:, : self.num_experts].sum(-1, keepdim=True).clamp(min=1)
+            if target_mask is not None:
+                strength = real * (counts[:, -1:] * self.top_k / choices)[sequence_ids]
+        if self.balance_loss:
+            shares = counts[:, : self.num_experts] / choices
+            balance = (log_scores.softmax(-1) * (shares[sequence_ids] * strength)).sum()
             balance = balance * (self.balance_loss * self.num_experts)
         if self.z_loss:
-            z = (logits.logsumexp(-1, keepdim=True).square() * real).sum() * self.z_loss
+            z = (logits.logsumexp(-1, keepdim=True).square() * strength).sum() * self.z_loss
         if self.balance_loss or self.z_loss:
             balance, z = sum_partials(torch.stack([balance, z]), self.tp_group).unbind()
         return Routing(expert_ids, weights if padding_mask is None else weights * real, balance, z, load)
+
+    def _count(self, load: Tensor, logits: Tensor) -> None:
+        """Add a training pass to the load that `update_biases` goes by, once however it is recomputed."""
+        load = load.clone()
+
+        def add(_: Tensor | None = None) -> None:
+            self._load = load if self._load is None else self._load.to(load.device) + load
+
+        if not _torch.in_backward():
+            add()
+        elif logits.requires_grad:
+            # Only a reentrant checkpoint sends a gradient through its second pass. Its first had none, and
+            # was not counted.
+            logits.register_hook(add)
 
     def _check(self, tokens: Tensor, mask: Tensor | None, ids: Tensor | None, count: int | None) -> None:
         check_floats(tokens, what="tokens")
@@ -212,8 +246,8 @@ def update_biases(module: nn.Module, *, mesh: Mesh | None) -> None:
     """Collective. Raise the bias of each expert that got fewer tokens than the mean, and lower the others'.
 
     Call it once a step, after the last backward pass. It serves every router in `module` that has a `bias_rate`,
-    from all the tokens that they saw in training mode since the last call, with one all-reduce over `mesh.dp_cp`.
-    The counts are integers, so the biases are the same at every layout.
+    from all the tokens that they saw since the last call in training mode with gradients on, with one all-reduce
+    over `mesh.dp_cp`. The counts are integers, so the biases are the same at every layout.
     """
     biases = {
         part: part.bias for part in module.modules() if isinstance(part, Router) and part.bias is not None

@@ -22,7 +22,7 @@ def mixture(
     *,
     activation="silu",
     scoring="softmax",
-    renormalize=True,
+    renormalize=None,
     balance_loss=0.01,
     z_loss=0.0,
     **_,
@@ -34,7 +34,8 @@ def mixture(
     choices = (score + weights.get("router.bias", 0)).argsort(-1, descending=True)[:, :top_k]
     chosen = torch.zeros_like(score).scatter(1, choices, 1)
     gates = score * chosen
-    gates = gates / gates.sum(-1, keepdim=True) if renormalize else gates
+    if renormalize or (renormalize is None and top_k > 1):
+        gates = gates / gates.sum(-1, keepdim=True)
     out = sum(gates[:, e, None] * mlp(weights, f"experts.{e}", x, activation) for e in range(experts))
     if "shared.up.weight" in weights:
         out = out + mlp(weights, "shared", x)

@@ -46,7 +46,10 @@ def test_recomputation_and_evaluation_are_not_counted(reentrant):
     first, second = (row.expand(count, 2) for row, count in zip(torch.eye(2), (2, 3), strict=True))
     weights = checkpoint(lambda x: router(x).weights, first.clone().requires_grad_(), use_reentrant=reentrant)
     weights.sum().backward()
+    assert router._load.tolist() == [2, 0]
     router(second)
+    with torch.no_grad():
+        router(first)
     router.eval()(first)
     for _ in range(2):  # The second call has no tokens to go by.
         moe.update_biases(router, mesh=None)
@@ -72,3 +75,13 @@ def test_biases_even_out_the_load_alike_at_every_layout(make_mesh, layout):
     assert alone(x).tokens_per_expert.max() <= 24
     randomize(alone)
     assert alone(x).tokens_per_expert.max() > 32
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_a_lone_choice_is_weighted_by_its_score(scoring):
+    router, x = moe.Router(4, 3, 1, scoring=scoring, dtype=torch.float64), torch.randn(5, 4).double()
+    weight = randomize(router)["weight"]
+    expected = ((x @ weight.T).softmax(-1) if scoring == "softmax" else (x @ weight.T).sigmoid()).amax(-1)
+    (router(x).weights.sum() + expected.sum()).backward()
+    assert_exact(router.weight.grad, weight.grad)
+    assert moe.Router(4, 3, 1, renormalize=True)(x.float()).weights.eq(1).all()
