@@ -11,7 +11,7 @@ from parallel_core._weights.initialization import fill
 from parallel_core._weights.randomness import derive_key, draw_seed
 from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.group import Group
-from parallel_core.errors import ConfigError, InputError
+from parallel_core.errors import CheckpointError, ConfigError, InputError
 
 
 class DeclaredModule(nn.Module):
@@ -67,6 +67,33 @@ class DeclaredModule(nn.Module):
         seed = draw_seed(self._copies)
         for name, record in self._records.items():
             fill(getattr(self, name), record, derive_key(seed, name))
+
+    def _shards(self) -> dict[str, list[Any]]:
+        """For each parameter that ranks split, its local shape and its boxes, as plain values that any loader takes."""
+        return {
+            name: [list(parameter.shape), [[box.name, *box.start, *box.size] for box in record.boxes]]
+            for name, record in self._records.items()
+            if (parameter := self._parameters.get(name)) is not None
+            and any(group.size > 1 for group in record.split_over)
+        }
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata") and (shards := self._shards()):
+            destination._metadata.setdefault(prefix[:-1], {})["shards"] = shards
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:
+        mine = self._shards()
+        for name, (shape, boxes) in local_metadata.get("shards", {}).items():
+            # A tensor of another shape has been joined or cut since it was saved.
+            as_saved = list(getattr(state_dict.get(prefix + name), "shape", [-1])) == shape
+            if as_saved and name in mine and mine[name][1] != boxes:
+                raise CheckpointError(
+                    f"{prefix}{name} in this state dict is another rank's shard: state_dict() holds only what "
+                    "its own rank does. Save with dist_checkpointing.save, or save pc.full_state_dict(model) "
+                    "and load that with pc.load_full_state_dict."
+                )
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
     def _with_grad_reduction(self, name: str) -> Tensor:
         """A parameter as forward must use it, or `None` if it is switched off."""

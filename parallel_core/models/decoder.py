@@ -47,7 +47,9 @@ class Decoder(StagedModel):
         # A tied model has no second parameter, so no cast, copy or move can untie it. Its last stage holds
         # the embedding too.
         self._build_held(
-            embedding=lambda: tp.VocabParallelEmbedding(config.vocab_size, hidden, **options.weights(std)),
+            embedding=lambda: tp.VocabParallelEmbedding(
+                config.vocab_size, hidden, padding_idx=config.pad_id, **options.weights(std)
+            ),
             positions=lambda: options.table(config.max_positions, hidden, std),
             dropout=lambda: options.dropout(config.embedding_dropout),
             **{f"layers.{i}": lambda i=i: make_layer(config, options, i) for i in range(config.layers)},

@@ -27,7 +27,7 @@ class SequenceParallel(nn.Module):
     draws a mask for each rank. The module may be changed after it is wrapped, as by adding an adapter.
 
     Attributes:
-        module: The wrapped module.
+        module: The wrapped module. Its public attributes, such as `weight`, can be read on the wrapper too.
     """
 
     def __init__(self, module: nn.Module, *, group: GroupLike) -> None:
@@ -37,6 +37,14 @@ class SequenceParallel(nn.Module):
         self._outline: list[tuple[str, str]] = []
         self._records: dict[str, Sharding] = {}
         self._survey()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+            return getattr(self.module, name)
 
     def _survey(self) -> dict[str, Tensor]:
         """The module's parameters by path. If it has changed, its records are made again."""

@@ -159,6 +159,10 @@ class Attention(nn.Module, HasBackend):
         """Fusing is no part of a name."""
         return {"qkv": "", "kv": "", "sink_logits": ""}
 
+    def checkpoint_config(self) -> dict[str, int]:
+        """What the weights' shapes don't show, and a load must find unchanged."""
+        return {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
+
     def forward(
         self,
         x: Tensor,
