@@ -55,6 +55,8 @@ class Sequences:
         positions: For rotary embeddings. By default each sequence counts from 0.
         sample_ids: int64, one for each row of the batch (for plain `thd`, each sequence), never repeated in a
             run. With them, dropout masks are the same at every layout and batch size.
+        targets: Shaped as `padding_mask`, with -100 where the loss has no target. Layers with experts weight each
+            sequence's auxiliary losses by its number of targets; by default, by its real tokens.
 
     Attributes:
         cache: In generation, the `Cache`; otherwise `None`.
@@ -74,6 +76,7 @@ class Sequences:
         position_bias: Tensor | None = None,
         positions: Tensor | None = None,
         sample_ids: Tensor | None = None,
+        targets: Tensor | None = None,
         _cache: Cache | None = None,
         _prompt_lengths: Tensor | None = None,
         _padding_unread: bool = False,
@@ -98,7 +101,7 @@ class Sequences:
                 ) from error
         self.layout, self.shape, self.cache = layout, shape, _cache
         self.padding_mask, self.mask, self.position_bias = padding_mask, mask, position_bias
-        self.positions, self.sample_ids = positions, sample_ids
+        self.positions, self.sample_ids, self._targets = positions, sample_ids, targets
         self.prefix_lengths = (
             None
             if prefix_lengths is None
@@ -277,6 +280,12 @@ class Sequences:
         elif packing.rows * packing.length < math.prod(tokens):
             real = torch.arange(tokens[0], device=device) < packing.rows * packing.length
         return self._unflatten(self._places(packing, tokens, device)[0], tokens), packing.sequences, real
+
+    def _target_mask(self, tokens: Sequence[int], device: torch.device) -> Tensor | None:
+        """Which tokens have a target, laid out as the hidden states are, if that is known."""
+        if self._targets is None:
+            return None
+        return self._per_token("targets", self._targets != -100, tokens, device)
 
     def _keys_for(self, dropout: Dropout, tokens: Sequence[int], device: torch.device) -> Tensor:
         """Each token's dropout key, laid out as the hidden states are. Without sample ids, `dropout` counts."""

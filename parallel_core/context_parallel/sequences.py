@@ -143,6 +143,10 @@ class SplitSequences(Sequences):
             real = torch.ones_like(ids, dtype=torch.bool)
         return self._mine(ids, tokens), count, None if real is None else self._mine(real, tokens)
 
+    def _target_mask(self, tokens: Sequence[int], device: torch.device) -> Tensor | None:
+        mask = self.whole._target_mask(self._all, device)
+        return None if mask is None else self._mine(mask, tokens)
+
     def _keys_for(self, dropout: Dropout, tokens: Sequence[int], device: torch.device) -> Tensor:
         if self.whole.sample_ids is None:
             group = self.split.group

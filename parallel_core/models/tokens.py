@@ -87,6 +87,7 @@ class Tokens:
             prefix_lengths=prefix_lengths,
             positions=position_ids,
             sample_ids=sample_ids,
+            targets=self.targets,
             _cache=None if _decoding is None else _decoding.cache,
             _prompt_lengths=None if _decoding is None else _decoding.prompt_lengths,
             _padding_unread=not dense and _decoding is None and _ignores_padding(targets, attention_mask),

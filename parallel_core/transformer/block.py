@@ -20,6 +20,8 @@ from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError, LayoutError, require_choice
 from parallel_core.moe import Experts, MoE, MoEOutput
+from parallel_core.moe.layer import TokenInfo
+from parallel_core.moe.wrapped import call_with_tokens
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.fused_casts import norm_for, takes_casts
 from parallel_core.transformer.mlp import MLP, is_untouched
@@ -112,7 +114,8 @@ class Block(nn.Module):
     Args:
         attention: An `Attention`, or any other `Mixer`. Its logical name is `attention` either way.
         mlp: An `MLP`, or any module that takes and returns hidden states laid out in the same way. With a
-            `moe.MoE`, the block returns a `moe.MoEOutput` whose `output` is the hidden states.
+            `moe.MoE`, the block returns a `moe.MoEOutput` whose `output` is the hidden states. Every
+            `MoE` inside a module of your own is told of the padding, the sequences and the targets.
         cross_attention: An `Attention(cross=True)`, which reads the `memory` of each call.
         post_norm: Normalise after each residual sum, as BERT does.
         norm: `"layer"` or `"rms"`.
@@ -275,21 +278,24 @@ class Block(nn.Module):
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """The MLP's output, and from experts the other fields of `MoEOutput`."""
         mlp = self.mlp  # It may have been wrapped or replaced since construction.
-        inner = (
-            mlp if type(mlp) is MLP else next((m for m in mlp.modules() if isinstance(m, MLP | MoE)), None)
-        )
+        parts = [mlp] if type(mlp) is MLP else [m for m in mlp.modules() if isinstance(m, MLP | MoE)]
         arguments: dict[str, Any] = {}
-        if isinstance(inner, MLP) and inner.dropout is not None:
+        if parts and isinstance(parts[0], MLP) and parts[0].dropout is not None:
             arguments = {"dropout_keys": keys}
-        elif isinstance(inner, MoE):
-            tokens = whole_tokens(x, self.mlp_dropout)
-            ids, count, valid = sequences._remember(
-                ("membership", tokens, x.device), lambda: sequences._membership(tokens, x.device)
-            )
-            ids, valid = local_share(ids, self.mlp_dropout), local_share(valid, self.mlp_dropout)
-            arguments = {"padding_mask": valid, "sequence_ids": ids, "num_sequences": count}
-        out = mlp(x, **arguments)
+        if layers := [part for part in parts if isinstance(part, MoE)]:
+            out = call_with_tokens(mlp, layers, x, self._token_info(x, sequences), **arguments)
+        else:
+            out = mlp(x, **arguments)
         return (out.output, tuple(out[1:])) if isinstance(out, MoEOutput) else (out, ())
+
+    def _token_info(self, x: Tensor, sequences: Sequences) -> TokenInfo:
+        tokens = whole_tokens(x, self.mlp_dropout)
+        ids, count, valid, targets = sequences._remember(
+            ("membership", tokens, x.device),
+            lambda: (*sequences._membership(tokens, x.device), sequences._target_mask(tokens, x.device)),
+        )
+        valid, ids, targets = (local_share(each, self.mlp_dropout) for each in (valid, ids, targets))
+        return TokenInfo(valid, ids, count, targets)
 
     def extra_repr(self) -> str:
         return f"recompute={self._recompute!r}"
