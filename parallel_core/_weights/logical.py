@@ -9,13 +9,14 @@ A module can take part through three optional methods:
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
 from parallel_core._weights.dtensors import local_part, narrow, reshard
 from parallel_core._weights.sharding import Box, Sharding
+from parallel_core._weights.wrappers import child_names
 from parallel_core.comm.group import Group
 from parallel_core.errors import LayoutError
 
@@ -56,15 +57,46 @@ def _join(prefix: str, name: str) -> str:
 def logical_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Like `named_modules`, parents first and with repeats, but under logical names."""
     yield prefix, module
-    renames = dict(_WRAPPED)
+    for name, child in _children(module, child_names(module)).values():
+        yield from logical_modules(child, _join(prefix, name))
+
+
+def _children(module: nn.Module, wrapped: dict[str, str | None]) -> dict[str, tuple[str, nn.Module]]:
+    """The logical name of each child, and the child, by its attribute."""
+    renames = _WRAPPED | wrapped
     if isinstance(module, nn.parallel.DistributedDataParallel):
         renames["module"] = ""
     # Methods are looked up on the class, because wrappers forward attributes to what they wrap.
     if hasattr(type(module), "logical_names"):
         renames |= module.logical_names()  # type: ignore[operator]
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from logical_modules(child, _join(prefix, renames.get(name, name)))
+    return {
+        attribute: (name, child)
+        for attribute, child in module._modules.items()
+        if child is not None and (name := renames.get(attribute, attribute)) is not None
+    }
+
+
+def without_wrappers(module: nn.Module, prefix: str) -> Callable[[str], str]:
+    """From the names that format 1 stored, which include those of the wrappers in `child_names`, to today's."""
+    moved: dict[str, str] = {}
+
+    def visit(part: nn.Module, old: str, new: str) -> None:
+        former, wrapped = _children(part, {}), child_names(part)
+        for attribute, (name, child) in _children(part, wrapped).items():
+            paths = _join(old, former[attribute][0]), _join(new, name)
+            if attribute in wrapped:
+                moved[f"{prefix}{paths[0]}."] = f"{prefix}{paths[1]}." if paths[1] else prefix
+            visit(child, *paths)
+
+    visit(module, "", "")
+    current = {f"{prefix}{name}." for name, _ in logical_modules(module)} if moved else ()
+    olds = sorted(moved.keys() - current, key=len, reverse=True)
+
+    def renamed(name: str) -> str:
+        old = next((old for old in olds if name.startswith(old)), None)
+        return name if old is None else moved[old] + name[len(old) :]
+
+    return renamed
 
 
 def spread_groups(module: nn.Module) -> list[Group]:

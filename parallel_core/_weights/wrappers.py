@@ -1,9 +1,15 @@
-"""Other libraries' wrappers, known by name so that none of those libraries is imported."""
+"""Other libraries' wrappers and savers, known by name so that none of those libraries is imported."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
+
+from torch import nn
+
+from parallel_core.comm.group import Group
+from parallel_core.errors import CheckpointError
 
 T = TypeVar("T")
 
@@ -13,6 +19,23 @@ _HOLDERS = {
     "AcceleratedScheduler": "scheduler",
     "_FabricOptimizer": "optimizer",
     "LightningOptimizer": "optimizer",
+}
+_CHILDREN: dict[str, dict[str, str | None]] = {
+    "AveragedModel": {"module": ""},
+    "DataParallel": {"module": ""},
+    "_FabricModule": {"_forward_module": "", "_original_module": None},
+    "PeftModel": {"base_model": ""},
+    "PeftMixedModel": {"base_model": ""},
+    "BaseTuner": {"model": ""},
+    "BaseTunerLayer": {"base_layer": ""},
+    "ModulesToSaveWrapper": {"original_module": ""},
+}
+_RANK_ZERO_SAVERS = {
+    ("accelerate.accelerator", "save_model"): "accelerator.save_model",
+    ("accelerate.accelerator", "save_state"): "accelerator.save_state",
+    ("lightning.fabric.strategies.strategy", "save_checkpoint"): "fabric.save",
+    ("lightning_fabric.strategies.strategy", "save_checkpoint"): "fabric.save",
+    ("transformers.modeling_utils", "save_pretrained"): "transformers' save_pretrained",
 }
 _PACKAGES = {"accelerate", "lightning", "lightning_fabric", "peft", "pytorch_lightning", "torch"}
 
@@ -30,3 +53,29 @@ def unwrap(value: Any) -> Any:
     while attribute := look_up(_HOLDERS, value):
         value = getattr(value, attribute)
     return value
+
+
+def child_names(module: nn.Module) -> dict[str, str | None]:
+    """If the module is a wrapper: `""` for the child that it wraps, and `None` for a second way to that child."""
+    names = dict(look_up(_CHILDREN, module) or {})
+    # PEFT stacks one wrapper for each adapted parameter of a layer, and gives all their adapters one name.
+    if "base_layer" in names and look_up(_CHILDREN, module._modules.get("base_layer")) == names:
+        return {}
+    return names
+
+
+def refuse_rank_zero_save(part: object, groups: Iterable[Group]) -> None:
+    """Call it from the `state_dict()` of what differs between the ranks of `groups`.
+
+    Only the call stack tells a framework that will write rank 0's dict alone from a user who saves each rank's.
+    """
+    group = next((group for group in groups if group.size > 1), None)
+    frame = None if group is None else inspect.currentframe()
+    while frame is not None:
+        if saver := _RANK_ZERO_SAVERS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name)):
+            raise CheckpointError(
+                f"{saver} writes rank 0's state_dict() alone, but that of {type(part).__name__} is one rank's part "
+                "and the others would be lost. Call dist_checkpointing.save on every rank. For whole weights, "
+                "use pc.full_state_dict(model)."
+            )
+        frame = frame.f_back
