@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -56,7 +56,7 @@ class OptimizerLoad:
         owners: Mapping[int, OwnedParameter],
         stored_names: Mapping[str, str],
         *,
-        keep_hyperparameters: bool = False,
+        keep_hyperparameters: bool,
     ) -> None:
         plan, optimizer = self._plan, self._optimizer
         if self._stored["algorithm"] not in self._algorithms:
@@ -206,21 +206,3 @@ class OptimizerLoad:
         for parameter, state in self._live().items():
             if state.master is not None and parameter not in self._mastered:
                 state.master.copy_(parameter.detach().flatten()[state.span.start : state.span.stop])
-
-
-def _schedulers_in(scheduler: Any) -> Iterator[Any]:
-    if isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
-        yield scheduler
-        for inner in getattr(scheduler, "_schedulers", ()):
-            yield from _schedulers_in(inner)
-
-
-def realign_scheduler(scheduler: Any) -> None:
-    """torch's schedulers keep rates by the position of the group, and the groups may now be in another order."""
-    for part in _schedulers_in(scheduler):
-        groups = part.optimizer.param_groups
-        for attribute, setting in (("base_lrs", "initial_lr"), ("_last_lr", "lr")):
-            if hasattr(part, attribute) and all(setting in group for group in groups):
-                kept, now = list(map(float, getattr(part, attribute))), [float(g[setting]) for g in groups]
-                if kept != now and set(kept) == set(now):
-                    setattr(part, attribute, now)
