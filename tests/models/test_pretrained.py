@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,7 +31,10 @@ SMALL = {
         "gpt2",
         {"vocab_size": 37, "n_embd": 15, "n_head": 3, "n_layer": 2, "bos_token_id": 0, "eos_token_id": 0},
     ),
-    "llama": ("llama", {**LLAMA_LIKE, "attention_bias": True, "mlp_bias": True, "head_dim": 6}),
+    "llama": (
+        "llama",
+        {**LLAMA_LIKE, "attention_bias": True, "mlp_bias": True, "head_dim": 6, "pad_token_id": 20},
+    ),
     "linear": ("llama", {**LLAMA_LIKE, "rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     "llama3": (
         "llama",
@@ -49,7 +53,7 @@ SMALL = {
         {**LLAMA_LIKE, "rope_parameters": {"rope_type": "yarn", "beta_slow": 0.2, **STRETCHED}},
     ),
     "qwen2": ("qwen2", {**LLAMA_LIKE, "tie_word_embeddings": True}),
-    "qwen3": ("qwen3", {**LLAMA_LIKE, "head_dim": 10, "num_key_value_heads": 1}),
+    "qwen3": ("qwen3", {**LLAMA_LIKE, "head_dim": 10, "num_key_value_heads": 1, "pad_token_id": -1}),
 }
 
 
@@ -88,6 +92,7 @@ def test_small_models_give_the_logits_and_gradients_of_transformers(mesh, shared
     assert not ours.training
     ids, mask = torch.randint(37, (2, 29)), torch.ones(2, 29, dtype=torch.int64)
     mask[0, :3] = mask[1, 20:] = 0
+    ids[:, 5], ids[:, 6] = 20, 36  # The pad ids of two of the configs.
     targets, expected = ids.roll(1).masked_fill(mask == 0, -100), theirs(ids, attention_mask=mask).logits
     assert_relative(ours(ids, mask).logits[mask == 1], expected[mask == 1], 1e-4)
     ours(ids, mask, targets=targets).loss_sum.backward()
@@ -103,7 +108,7 @@ def test_each_rank_reads_only_its_own_slices(mesh, shared_path, monkeypatch, nam
 
     class Counted:
         def __init__(self, inner):
-            self.inner, self.get_shape, self.get_dtype = inner, inner.get_shape, inner.get_dtype
+            self.inner, self.shape, self.dtype = inner, inner.shape, inner.dtype
 
         def __getitem__(self, index):
             read.append(self.inner[index].numel())
@@ -155,15 +160,34 @@ def test_the_dtype_is_torchs_default_unless_asked_for(tmp_path):
     assert dtypes == [torch.float32, torch.bfloat16, torch.float16]
 
 
-def test_transformers_is_not_needed(tmp_path):
-    save_small("qwen3", tmp_path)
-    program = (
-        "import sys; sys.modules['transformers'] = sys.modules['huggingface_hub'] = sys.modules['triton'] = None\n"
-        "import torch; from parallel_core import models\n"
-        "print(models.from_pretrained(sys.argv[1])(torch.ones(1, 2).long()).logits.shape)"
+LOAD = """
+import re, sys
+sys.modules["transformers"] = sys.modules["huggingface_hub"] = sys.modules["triton"] = None
+import torch
+from parallel_core import models
+
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+
+assert models.from_pretrained(sys.argv[1])(torch.ones(1, 2).long()).logits.shape == (1, 2, 37)
+before = peak()
+models.from_pretrained(sys.argv[2])
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_load_needs_no_transformers_and_the_memory_of_the_weights_and_one_tensor(tmp_path):
+    save_small("qwen3", tmp_path / "small")
+    large = models.build(
+        models.DecoderConfig(vocab_size=2048, hidden=512, layers=4, heads=4, ffn_hidden=2048)
     )
-    run = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True, cwd=ROOT)
-    assert run.stdout == "torch.Size([1, 2, 37])\n", run.stderr
+    models.save_pretrained(large, tmp_path / "large")
+    command = [sys.executable, "-c", LOAD, tmp_path / "small", tmp_path / "large"]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert run.returncode == 0, run.stderr
+    weights, tensor = sum(parameter.nbytes for parameter in large.parameters()), 4 << 20
+    assert weights - tensor < int(run.stdout) < weights + tensor + (6 << 20)  # Linux maps 2 MiB at a time.
 
 
 @pytest.mark.parametrize(
@@ -175,10 +199,12 @@ def test_transformers_is_not_needed(tmp_path):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "linear"}}, "no 'factor'"),
-        ({"rope_scaling": {"type": "linear", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_theta=50.0 in rope_parameters"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "their own RoPE"),
+        ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         ({"rope_scaling": {"type": "linear", "factor": "2"}}, "wrong type"),
         ({"hidden_size": None}, "no 'hidden_size'"),
-        ({"hidden_size": "48"}, "positive integer"),
+        ({"hidden_size": "48"}, r"config\.json: .* text '48' for hidden_size"),
         ({"intermediate_size": 24}, r"has shape \[23, 48\], not \[24, 48\]"),
         ({"num_hidden_layers": 1}, "has no place"),
         ({"num_hidden_layers": 3}, "is missing"),
@@ -190,6 +216,80 @@ def test_a_config_that_is_unsupported_or_does_not_fit_is_refused(tmp_path, chang
     save_small("yarn", tmp_path)
     edit_config(tmp_path, **changes)
     with pytest.raises(pc.ParallelCoreError, match=message):
+        models.from_pretrained(tmp_path)
+
+
+def test_rope_keys_that_transformers_ignores_or_overrides_are_accepted(tmp_path):
+    theirs, ids = save_small("yarn", tmp_path), torch.randint(37, (1, 30))
+    scaling = {"rope_type": "yarn", "attn_factor": 0.5, **STRETCHED}
+    edit_config(tmp_path, rope_scaling=scaling, rope_interleaved=True)
+    expected = type(theirs).from_pretrained(tmp_path)(ids).logits
+    assert_relative(models.from_pretrained(tmp_path)(ids).logits, expected, 1e-4)
+
+
+def test_two_tables_under_a_tied_config_load_untied(tmp_path):
+    theirs, ids = save_small("llama", tmp_path), torch.randint(37, (1, 5))
+    edit_config(tmp_path, tie_word_embeddings=True)
+    assert_relative(
+        models.from_pretrained(tmp_path, tie_embeddings=False)(ids).logits, theirs(ids).logits, 1e-4
+    )
+
+
+def test_a_t5_whose_stacks_have_different_embeddings_is_refused(tmp_path):
+    sizes = {"vocab_size": 9, "hidden": 4, "layers": 1, "decoder_layers": 1, "heads": 1, "ffn_hidden": 4}
+    models.save_pretrained(models.build(models.T5Config(**sizes)), tmp_path)
+    edit_weights(tmp_path, lambda held: held | {"encoder.embed_tokens.weight": held["shared.weight"].clone()})
+    models.from_pretrained(tmp_path)
+    edit_weights(tmp_path, lambda held: held | {"decoder.embed_tokens.weight": held["shared.weight"] + 1})
+    with pytest.raises(pc.CheckpointError, match="different values"):
+        models.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("generation", [None, {"eos_token_id": [3, 4], "pad_token_id": 5}, {"top_k": 2}])
+def test_the_settings_of_generation_come_from_the_file_that_transformers_takes(tmp_path, generation):
+    theirs, path = save_small("llama", tmp_path), tmp_path / "generation_config.json"
+    edit_config(tmp_path, eos_token_id=7, repetition_penalty=1.5)
+    path.unlink() if generation is None else path.write_text(json.dumps(generation))
+    expected = type(theirs).from_pretrained(tmp_path).generation_config
+    ours = models.from_pretrained(tmp_path)
+    for key in ("eos_token_id", "pad_token_id"):
+        assert ours.special_tokens.get(key) == getattr(expected, key)
+    assert ours._source_files[path.name].get("repetition_penalty") == expected.repetition_penalty
+
+
+def test_an_adapter_a_broken_link_or_a_value_past_fp16_is_refused(tmp_path):
+    save_small("llama", tmp_path)
+    edit_weights(tmp_path, lambda weights: weights | {"model.norm.weight": torch.full((48,), -1e5)})
+    with pytest.raises(pc.ConfigError, match=r"model\.norm\.weight has a value of size 1e\+05"):
+        models.from_pretrained(tmp_path, dtype=torch.float16)
+    (tmp_path / "generation_config.json").unlink()
+    (tmp_path / "generation_config.json").symlink_to("gone")
+    with pytest.raises(pc.CheckpointError, match=r"generation_config\.json is a link"):
+        models.from_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(pc.CheckpointError, match=r"holds an adapter.*merge_and_unload"):
+        models.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/model", Path("s3://bucket/model")])
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    model = models.build({"model_type": "llama", **LLAMA_LIKE})
+    for call in (models.from_pretrained, lambda folder: models.save_pretrained(model, folder)):
+        with pytest.raises(pc.ConfigError, match="URL"):
+            call(url)
+    assert not list(tmp_path.iterdir())
+
+
+def test_weights_that_are_replaced_during_a_load_are_refused(tmp_path, monkeypatch):
+    def then_replace(folder, plain=folder_module.Folder.tensors):
+        tensors = plain(folder)
+        save_small("llama", tmp_path, max_shard_size="20KB")
+        return tensors
+
+    save_small("llama", tmp_path, max_shard_size="20KB")
+    monkeypatch.setattr(folder_module.Folder, "tensors", then_replace)
+    with pytest.raises(pc.CheckpointError, match="replaced while it was being read"):
         models.from_pretrained(tmp_path)
 
 
@@ -212,6 +312,7 @@ def test_tying_an_untied_folder_reports_the_output_layer_that_is_left_out(tmp_pa
     [
         ("config.json", None, "has no config.json"),
         ("config.json", b'{"a": 1,}', "can't be read as JSON"),
+        ("generation_config.json", b'{"eos_token_id": "2"}', r"generation_config\.json: eos_token_id is '2'"),
         ("config.json", b"[" * 100_000, "can't be read as JSON"),
         ("model.safetensors.index.json", None, "Pickled weights"),
         ("model.safetensors.index.json", b'{"weight_map": {"a": "../x"}}', "outside the folder"),
@@ -224,7 +325,7 @@ def test_a_damaged_folder_is_refused(tmp_path, name, content, message):
     save_small("llama", tmp_path, max_shard_size="20KB")
     (path,) = tmp_path.glob(name)
     path.unlink() if content is None else path.write_bytes(content)
-    with pytest.raises(pc.CheckpointError, match=message):
+    with pytest.raises(pc.ParallelCoreError, match=message):
         models.from_pretrained(tmp_path)
 
 

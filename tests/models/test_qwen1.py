@@ -72,7 +72,11 @@ def test_it_converts_to_qwen2_without_its_long_context_rules_and_its_own_code(tm
     with pytest.raises(pc.ConfigError, match=r"rotary\.dynamic_ntk=True"):
         models.save_pretrained(models.from_pretrained(tmp_path), tmp_path / "qwen2", model_type="qwen2")
     ours = models.from_pretrained(tmp_path, rotary=Rotary(500.0))
+    models.save_pretrained(ours, tmp_path / "no code")
+    assert "auto_map" not in (tmp_path / "no code" / "config.json").read_text()
     for kind in ("qwen", "qwen2"):
+        (tmp_path / kind).mkdir()
+        (tmp_path / kind / "a.py").touch()
         models.save_pretrained(ours, tmp_path / kind, model_type=kind)
         assert ("auto_map" in (tmp_path / kind / "config.json").read_text()) == (kind == "qwen")
     assert_relative(type(theirs).from_pretrained(tmp_path / "qwen2")(ids).logits, theirs(ids).logits, 1e-4)

@@ -5,9 +5,10 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import parallel_core as pc
-from parallel_core import comm, models
+from parallel_core import comm, models, transformer
 from parallel_core.dist_checkpointing.shard_writer import TensorFile
 from parallel_core.transformer import Rotary
 from tests.harness.compare import assert_relative, randomize
@@ -33,6 +34,7 @@ CONFIGS = {
     "megatron-bert": models.BertConfig(**SIZES, post_norm=False, tie_embeddings=False),
     "t5": T5,
     "t5 1.1": replace(T5, activation="gelu_tanh", gated=True, tie_embeddings=False, scale_output=False),
+    "t5 unscaled": replace(T5, scale_output=False),
     "qwen": replace(LLAMA, kv_heads=None, qkv_bias=True, rotary=Rotary(original_length=4, log_n=True)),
 }
 IDS = torch.arange(18).view(2, 9) + 1
@@ -131,8 +133,97 @@ def test_a_wrapper_with_weights_of_its_own_is_refused(tmp_path, export):
 
 
 def test_options_of_training_are_left_out_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match=r"llama has no hidden_dropout=0\.1"):
-        models.save_pretrained(models.build(replace(LLAMA, hidden_dropout=0.1)), tmp_path)
+    model = models.build(replace(LLAMA, hidden_dropout=0.1))
+    model.dropout.p = 0.5
+    with pytest.warns(UserWarning, match=r"only in training: hidden_dropout=0\.1.*dropout\.p=0\.5"):
+        models.save_pretrained(model, tmp_path)
+
+
+class Doubled(transformer.MLP):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "value", "message"),
+    [
+        (
+            "llama",
+            "layers.1.mlp",
+            lambda _: transformer.MLP(16, 24, group=None, activation="relu", gated=True, bias=False),
+            "activation is 'relu'",
+        ),
+        ("llama", "layers.1.mlp.__class__", lambda _: Doubled, "forward of its own"),
+        ("llama", "layers.0.attention.window", lambda _: 3, "window is 3, not None"),
+        ("llama", "layers.0.attention.rotary", lambda _: Rotary(9.0), r"rotary\.theta is 9"),
+        ("llama", "layers.1", lambda model: model.layers["0"], r"tensor layers\.1\."),
+        ("llama", "head.weight", lambda model: model.embedding.weight, r"tensor head\.weight"),
+        ("llama", "config", lambda model: replace(model.config, norm_eps=0.1), "eps is 1e-06, not 0.1"),
+        ("mixtral", "layers.0.mlp.router.top_k", lambda _: 1, "top_k is 1"),
+        ("bert", "transform_norm", lambda _: torch.nn.Identity(), "is a Identity"),
+        ("t5", "decoder_bias.max_distance", lambda _: 9, "max_distance is 9"),
+    ],
+)
+def test_a_model_that_no_longer_matches_its_config_is_refused(tmp_path, name, path, value, message):
+    model, (owner, _, attribute) = models.build(CONFIGS[name]), path.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, value(model))
+    with pytest.raises(pc.ConfigError, match=f"no longer matches.*{message}"):
+        models.save_pretrained(model, tmp_path)
+    assert not os.listdir(tmp_path)
+
+
+def test_what_changes_no_result_is_exported(tmp_path):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Named(models.DecoderConfig):
+        run: str
+
+    model = models.build(Named(**SIZES, run="first"))
+    model.layers["0"].recompute, model.layers["1"].attention.scores = "selective", "explicit"
+    model.layers["1"] = checkpoint_wrapper(model.layers["1"])
+    models.save_pretrained(model, tmp_path)
+    assert torch.equal(models.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.world(2)
+def test_what_is_wrong_on_one_rank_is_refused_on_all(make_mesh, shared_path):
+    model = models.build(LLAMA, mesh=make_mesh(pp=2))
+    if model.norm is not None:
+        model.norm.weight.data[3] = 1e5
+    with pytest.raises(pc.ConfigError, match=r"norm\.weight has a value of size 1e\+05"):
+        models.save_pretrained(model, shared_path, dtype=torch.float16)
+    if model.norm is not None:
+        model.norm.eps = 0.1
+    with pytest.raises(pc.ConfigError, match=r"norm\.eps is 0\.1"):
+        models.pretrained_weights(model)
+    assert not os.listdir(shared_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_another_models_settings_and_adapter_do_not_outlast_it(tmp_path, name):
+    others = ["adapter_config.json", "adapter_model.safetensors", "generation_config.json"]
+    for file in others:
+        (tmp_path / file).write_text('{"eos_token_id": 9}')
+    models.save_pretrained(models.build(CONFIGS[name]), tmp_path)
+    assert models.from_pretrained(tmp_path).special_tokens == {}
+    assert sorted(os.listdir(tmp_path / "replaced-adapter-1")) == others[:2]
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_an_end_token_can_be_given_and_each_file_keeps_its_own_ids(tmp_path, name):
+    import transformers
+
+    models.save_pretrained(models.build(CONFIGS[name]), tmp_path, eos_token_id=[4, 5])
+    generation = transformers.GenerationConfig.from_pretrained(tmp_path)
+    assert generation.eos_token_id == transformers.AutoConfig.from_pretrained(tmp_path).eos_token_id == [4, 5]
+    generation.update(eos_token_id=6, pad_token_id=7)
+    generation.save_pretrained(tmp_path)
+    before = [
+        kind.from_pretrained(tmp_path) for kind in (transformers.AutoConfig, transformers.GenerationConfig)
+    ]
+    models.save_pretrained(models.from_pretrained(tmp_path), tmp_path)
+    for old in before:
+        new = type(old).from_pretrained(tmp_path)
+        assert (new.eos_token_id, new.pad_token_id) == (old.eos_token_id, old.pad_token_id)
 
 
 def test_a_loaded_model_keeps_its_token_ids_and_replaces_its_own_files(tmp_path):
@@ -165,7 +256,7 @@ def test_a_rank_that_cannot_write_makes_all_raise_and_the_old_weights_stay(mesh,
         monkeypatch.setattr(TensorFile, "append", full)
     with pytest.raises(pc.CheckpointError, match="No space left"):
         models.save_pretrained(model, shared_path, max_file_bytes=9000)
-    assert sorted(os.listdir(shared_path)) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir(shared_path)) == ["config.json", "generation_config.json", "model.safetensors"]
 
 
 @pytest.mark.parametrize("step", range(4))

@@ -14,16 +14,26 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from parallel_core.errors import ConfigError, require_choice
-from parallel_core.models.config import Config, DecoderConfig, T5Config
+from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Config
 from parallel_core.models.families._family import ConfigKey, Converter, Family
 from parallel_core.models.families._registry import FAMILIES, PRIORITIES
 from parallel_core.models.families._settings import Settings, is_inert
 from parallel_core.models.families._tensors import TensorTable
+from parallel_core.models.families._tokens import GENERATION_KEYS, with_default_tokens
+from parallel_core.models.families._tokens import special_tokens as special_tokens
 
 # These act only in training, so a family that lacks one still computes the same logits.
-_TRAINING_ONLY = {"embedding_dropout", "hidden_dropout", "attention_dropout", "init_std"}
+_TRAINING_ONLY = {"embedding_dropout", "hidden_dropout", "attention_dropout", "init_std", "pad_id"}
 _TRAINING_ONLY |= {"moe.balance_loss", "moe.z_loss"}
 _STALE = ("_", "transformers", "torch_dtype", "reorder_and_upcast_attn", "n_ctx")
+# transformers obeys these keys in every model. A family that does not read one supports only this value.
+_NEUTRAL = {
+    **dict.fromkeys(("quantization_config", "pruned_heads", "per_layer_config", "fusion_config")),
+    **dict.fromkeys(("configuration_files", "transformers_weights")),  # They name other files to read.
+    **dict.fromkeys(("sliding_window", "attention_chunk_size", "kv_sharing_modes")),
+    **dict.fromkeys(("text_config", "decoder", "generator")),  # Generation would take its sizes from these.
+    **{"layer_types": "full_attention", "num_kv_shared_layers": 0, "add_cross_attention": False},
+}
 
 
 def read_config(values: object) -> tuple[Config, Family]:
@@ -31,28 +41,40 @@ def read_config(values: object) -> tuple[Config, Family]:
     settings = Settings(values)
     family: Family = settings.pick("model_type", None, FAMILIES)
     config = _read(family, settings)
-    if unknown := [key for key in settings.unread() if not is_inert(key) and key not in family.ignored_keys]:
+    known = {*family.ignored_keys, *family.synonyms, *GENERATION_KEYS}
+    if unknown := [key for key in settings.unread() if not is_inert(key) and key not in known]:
         warnings.warn(f"The config has keys that have no effect here: {', '.join(unknown)}.", stacklevel=3)
     return config, family
 
 
 def _read(family: Family, settings: Settings) -> Config:
     settings._defaults, fields = family.defaults, dict(family.fields)
-    settings.fixed(quantization_config=None, pruned_heads=None, add_cross_attention=False)
-    settings.fixed(**{"is_encoder_decoder": family.config is T5Config, **family.fixed})
+    respelled = {
+        key: settings.values[other] for other, key in family.synonyms.items() if other in settings.values
+    }
+    settings.values = {**settings.values, **respelled}
+    settings.fixed(**family.fixed)
     try:
         for name, entry in family.fields.items():
             if isinstance(entry, ConfigKey | Converter):
                 fields[name] = entry._read(settings) if isinstance(entry, ConfigKey) else entry.read(settings)
     except TypeError as error:
         raise ConfigError(f"A value in the config has the wrong type: {error}.") from error
+    paired, encoder = issubclass(family.config, T5Config), issubclass(family.config, BertConfig)
+    neutral = _NEUTRAL | {"is_encoder_decoder": paired, "is_causal": None if paired else not encoder}
+    settled = {*settings._read, *family.ignored_keys}
+    settings.fixed(**{key: value for key, value in neutral.items() if key not in settled})
+    pad, size = fields.get("pad_id"), fields.get("vocab_size")
+    if isinstance(pad, int) and isinstance(size, int):  # nn.Embedding counts a negative one from the end.
+        fields["pad_id"] = pad % size if -size <= pad < size else None
     return family.config(**fields, family=family.model_type)
 
 
-def special_tokens(*configs: Mapping[str, Any]) -> dict[str, Any]:
-    """The token ids that generation needs. A later config, such as `generation_config.json`, has the last word."""
-    names = ("eos_token_id", "pad_token_id", "decoder_start_token_id")
-    return {name: values[name] for values in configs for name in names if values.get(name) is not None}
+def exported_config(config: Config) -> Config:
+    """The config as the nearest of its classes that has a family. A subclass's own fields are left out."""
+    kinds = {family.config for family in FAMILIES.values()}
+    kind = next(kind for kind in type(config).__mro__ if kind in kinds)
+    return kind(**{field.name: getattr(config, field.name) for field in dataclasses.fields(kind)})
 
 
 def write_config(
@@ -142,10 +164,7 @@ def _effective_fields(config: Config) -> dict[str, Any]:
     return fields
 
 
-def carried_over(source: Mapping[str, Any], model_type: str) -> dict[str, Any]:
+def carried_over(source: Mapping[str, Any]) -> dict[str, Any]:
     """What a loaded config says that we do not compute with, such as token ids and labels."""
-    same_family = source.get("model_type") == model_type  # `auto_map` names the classes of one family.
-    kept = {
-        key: value for key, value in source.items() if is_inert(key) or (key == "auto_map" and same_family)
-    }
-    return {key: value for key, value in kept.items() if not key.startswith(_STALE)}
+    named = with_default_tokens(source).items()
+    return {key: value for key, value in named if is_inert(key) and not key.startswith(_STALE)}

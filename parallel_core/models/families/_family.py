@@ -23,7 +23,7 @@ class ConfigKey:
 
     Attributes:
         key: The key.
-        default: Its value when absent or null, or a function of the `Settings`. With none, the key is required.
+        default: As for `Settings.get`, or a function of the `Settings`. With none, it is as for `Settings.need`.
         choices: The field's value for each supported value of the key. The first that fits is written.
     """
 
@@ -92,7 +92,8 @@ class Family:
         tensors: The key or `Stored` of each logical tensor or persistent buffer, with `{}` for an index, as in
             `"layers.{}.attention.q.weight"`. An entry for a module covers the tensors directly in it.
         config: The class of our config.
-        defaults: Values for absent keys of `config.json`, which override the defaults in `fields`.
+        defaults: Values for absent keys of `config.json`, token ids too. They override the defaults in `fields`.
+        synonyms: Other spellings of keys of `config.json`, and the key that each overrides.
         fixed: Keys of `config.json` for which only this value is supported.
         ignored_keys: Keys of `config.json` that change no result. Other unread keys cause a warning.
         prefix: What the tensors' keys begin with, except in files of a model that has no output layer.
@@ -111,6 +112,7 @@ class Family:
     tensors: Mapping[str, str | Stored]
     config: type = DecoderConfig
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    synonyms: Mapping[str, str] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
     ignored_keys: tuple[str, ...] = ()
     prefix: str = ""

@@ -37,15 +37,22 @@ class Settings:
         self._read: set[str] = set()
 
     def get(self, key: str, default: Any = None) -> Any:
-        """The value, with `null` taken as absent."""
+        """The value. An absent key has the family's default, or else `default`.
+
+        As in `transformers`, `null` turns a flag off, and stays `None` where `default` is. Otherwise it counts
+        as absent.
+        """
         self._read.add(key)
-        value, default = self.values.get(key), self._defaults.get(key, default)
-        if isinstance(value, str) and isinstance(default, int | float):
+        usual = self._defaults.get(key, default)
+        value = self.values.get(key, usual)
+        if isinstance(value, str) and isinstance(usual, int | float):
             raise ConfigError(f"{self._where} has the text {value!r} for {key}. Write it with no quotes.")
-        return default if value is None else value
+        if value is None and default is not None:
+            return False if isinstance(usual, bool) else usual
+        return value
 
     def need(self, key: str) -> Any:
-        """The value of a key that must be present."""
+        """The value of a key that must be present, or have a default in the family."""
         if (value := self.get(key)) is None:
             raise ConfigError(f"{self._where} has no {key!r}, which the model needs.")
         return value

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from parallel_core.models.config import BertConfig
-from parallel_core.models.families import ConfigKey, Converter, Family, register_family
+from parallel_core.models.families import ConfigKey, Family, register_family
 
 _CLASSES = {
     (True, True): "ForPreTraining",
@@ -45,10 +45,7 @@ BERT = Family(
         "hidden_dropout": ConfigKey("hidden_dropout_prob", 0.1),
         "attention_dropout": ConfigKey("attention_probs_dropout_prob", 0.1),
         "init_std": ConfigKey("initializer_range", 0.02),
-        "pad_id": Converter(  # An absent key means token 0, but null means no padding token.
-            lambda settings: settings.values.get("pad_token_id", 0),
-            lambda config: {"pad_token_id": config.pad_id},
-        ),
+        "pad_id": ConfigKey("pad_token_id", None),
     },
     tensors={
         "embedding": "bert.embeddings.word_embeddings",
@@ -70,6 +67,7 @@ BERT = Family(
         "head": "cls.predictions.decoder",
         "logits": "cls.predictions",
     },
+    defaults={"pad_token_id": 0},
     fixed={"position_embedding_type": "absolute", "is_decoder": False},
     ignored_keys=("classifier_dropout",),
     prefix="bert.",
@@ -87,6 +85,10 @@ MEGATRON_BERT = BERT.derive(
         "layers.{}.attention_norm": "bert.encoder.layer.{}.attention.ln",
         "layers.{}.mlp_norm": "bert.encoder.layer.{}.ln",
         "norm": "bert.encoder.ln",
+    },
+    defaults={
+        **{"vocab_size": 29056, "hidden_size": 1024, "intermediate_size": 4096},
+        **{"num_hidden_layers": 24, "num_attention_heads": 16},
     },
 )
 register_family(BERT)

@@ -36,6 +36,11 @@ GPT2 = Family(
         "norm": "transformer.ln_f",
         "head": "lm_head",
     },
+    defaults={"bos_token_id": 50256, "eos_token_id": 50256},
+    synonyms={
+        **{"hidden_size": "n_embd", "max_position_embeddings": "n_positions"},
+        **{"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"},
+    },
     fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
     prefix="transformer.",
     ignored_tensors=(r"\.attn\.(masked_)?bias$",),

@@ -1,6 +1,7 @@
 """Llama 1 to 3, from which most decoders derive."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from parallel_core.errors import ConfigError
@@ -13,7 +14,11 @@ def _read_rotary(settings: Settings) -> Rotary:
     """Older files have `rope_theta` and `rope_scaling`; newer ones put both in `rope_parameters`."""
     newer = settings.get("rope_parameters", {})
     rope = Settings(settings.get("rope_scaling") or newer, "The config's RoPE scaling")
-    rope.fixed(partial_rotary_factor=1.0, truncate=True)
+    if kinds_of_layer := [key for key, value in rope.values.items() if isinstance(value, Mapping)]:
+        raise ConfigError(
+            f"The config gives {kinds_of_layer[0]} layers their own RoPE, which is not supported."
+        )
+    rope.fixed(partial_rotary_factor=1.0)
     kinds = {"default": "none", "linear": "linear", "llama3": "llama3", "yarn": "yarn"}
     scaling = rope.pick("rope_type", rope.get("type", "default"), kinds)
     options: dict[str, Any] = {} if scaling == "none" else {"factor": rope.need("factor")}
@@ -23,6 +28,7 @@ def _read_rotary(settings: Settings) -> Rotary:
     if scaling == "llama3":
         options |= {"slow_turns": rope.need("low_freq_factor"), "fast_turns": rope.need("high_freq_factor")}
     if scaling == "yarn":
+        rope.fixed(truncate=True)
         magnitude, top, bottom = rope.get("attention_factor"), rope.get("mscale"), rope.get("mscale_all_dim")
         if magnitude is None and top and bottom:
             stretch = 0.1 * math.log(max(options["factor"], 1))
@@ -34,11 +40,13 @@ def _read_rotary(settings: Settings) -> Rotary:
             "The config has rope_theta=null. Give it the model's value, or remove it for 10,000."
         )
     theta = rope.get("rope_theta", settings.get("rope_theta", 10_000.0))
-    if unknown := ", ".join(key for key in rope.unread() if key != "finetuned"):
+    rotary = Rotary(theta, scaling=scaling, **options)
+    if (stated := Settings(newer, "The config's rope_parameters").get("rope_theta", theta)) != theta:
         raise ConfigError(
-            f"The config's RoPE scaling has {unknown}, which is not supported with {scaling!r}."
+            f"The config has rope_theta={stated} in rope_parameters, but with rope_scaling beside it transformers "
+            f"would use {theta}. Move the keys of rope_scaling into rope_parameters."
         )
-    return Rotary(theta, scaling=scaling, **options)
+    return rotary
 
 
 def _write_rotary(config: DecoderConfig) -> dict[str, Any]:
@@ -82,6 +90,7 @@ LLAMA = Family(
         **dict.fromkeys(("qkv_bias", "out_bias"), ConfigKey("attention_bias", False)),
         "mlp_bias": ConfigKey("mlp_bias", False),
         "tie_embeddings": ConfigKey("tie_word_embeddings", False),
+        "pad_id": ConfigKey("pad_token_id", None),
         "attention_dropout": ConfigKey("attention_dropout", 0.0),
         "init_std": ConfigKey("initializer_range", 0.02),
     },
@@ -95,7 +104,12 @@ LLAMA = Family(
         "norm": "model.norm",
         "head": "lm_head",
     },
-    fixed={"partial_rotary_factor": 1.0, "rope_interleaved": False},
+    defaults={
+        **{"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008},
+        **{"num_hidden_layers": 32, "num_attention_heads": 32, "bos_token_id": 1, "eos_token_id": 2},
+    },
+    fixed={"partial_rotary_factor": 1.0},
+    ignored_keys=("rope_interleaved",),
     prefix="model.",
     ignored_tensors=(r"rotary_emb\.inv_freq$",),
 )

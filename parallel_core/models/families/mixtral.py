@@ -10,7 +10,7 @@ from parallel_core.models.families import ConfigKey, Converter, Settings, get_fa
 def _read_experts(settings: Settings) -> MoEConfig:
     top_k, layers = settings.get("num_experts_per_tok", 2), settings.need("num_hidden_layers")
     return MoEConfig(
-        num_experts=settings.get("num_local_experts", settings.get("num_experts", 8)),
+        num_experts=settings.get("num_local_experts", 8),
         top_k=top_k,
         # At an even load transformers' loss is top_k for the whole model, and ours is 1 for each layer.
         balance_loss=settings.get("router_aux_loss_coef", 0.001) * top_k / max(layers, 1),
@@ -43,7 +43,11 @@ MIXTRAL = get_family("llama").derive(
         "layers.{}.mlp.experts.{}.up": "model.layers.{}.block_sparse_moe.experts.{}.w3",
         "layers.{}.mlp.experts.{}.down": "model.layers.{}.block_sparse_moe.experts.{}.w2",
     },
-    defaults={"max_position_embeddings": 131_072, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
-    fixed={"router_jitter_noise": 0.0, "sliding_window": None},
+    defaults={
+        **{"intermediate_size": 14336, "num_key_value_heads": 8},
+        **{"max_position_embeddings": 131_072, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    },
+    synonyms={"num_experts": "num_local_experts"},
+    fixed={"router_jitter_noise": 0.0},
 )
 register_family(MIXTRAL)

@@ -11,8 +11,11 @@ QWEN2 = get_family("llama").derive(
         "out_bias": False,
         "mlp_bias": False,
     },
-    defaults={"max_position_embeddings": 32768},
-    fixed={"use_sliding_window": False, "use_mrope": False, "layer_types": "full_attention"},
+    defaults={
+        **{"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32},
+        **{"max_position_embeddings": 32768, "bos_token_id": None, "eos_token_id": None},
+    },
+    fixed={"use_sliding_window": False, "use_mrope": False},
     ignored_keys=("sliding_window", "max_window_layers"),  # They mean nothing with the window switched off.
 )
 register_family(QWEN2)

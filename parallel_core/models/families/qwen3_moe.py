@@ -16,10 +16,13 @@ def _read_experts(settings: Settings) -> MoEConfig | None:
             f"The config has num_hidden_layers={layers} and decoder_sparse_step={step}. The first must be at "
             f"most {_MAX_LAYERS:,}, and the second at least 1."
         )
-    sparse = set(range(step - 1, layers, step)) - set(settings.get("mlp_only_layers", []))
+    dense = settings.get("mlp_only_layers", [])
+    if not all(isinstance(index, int) for index in dense):
+        raise ConfigError(f"The config has mlp_only_layers={dense!r}. It must be a list of numbers.")
+    sparse = set(range(step - 1, layers, step)) - set(dense)
     top_k = settings.get("num_experts_per_tok", 8)
     experts = MoEConfig(
-        num_experts=settings.get("num_local_experts", settings.get("num_experts", 128)),
+        num_experts=settings.get("num_experts", 128),
         top_k=top_k,
         ffn_hidden=settings.get("moe_intermediate_size", 768),
         layer_ids=tuple(sparse) if 0 < len(sparse) < layers else None,
@@ -54,5 +57,12 @@ QWEN3_MOE = get_family("qwen3").derive(
         "layers.{}.mlp.experts.{}.up": "model.layers.{}.mlp.experts.{}.up_proj",
         "layers.{}.mlp.experts.{}.down": "model.layers.{}.mlp.experts.{}.down_proj",
     },
+    defaults={
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+    },
+    synonyms={"num_local_experts": "num_experts"},
 )
 register_family(QWEN3_MOE)

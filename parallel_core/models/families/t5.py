@@ -22,7 +22,14 @@ def _write_mlp_form(config: T5Config) -> dict[str, Any]:
 
 
 def _read_scale_output(settings: Settings) -> bool:
-    return settings.get("scale_decoder_outputs", settings.get("tie_word_embeddings", True))
+    return settings.get("scale_decoder_outputs", settings.get("tie_word_embeddings") is not False)
+
+
+def _write_scale_output(config: T5Config) -> dict[str, Any]:
+    """transformers 4 scales just when it ties, and knows no such key."""
+    return (
+        {} if config.scale_output == config.tie_embeddings else {"scale_decoder_outputs": config.scale_output}
+    )
 
 
 def _stored_tie(config: T5Config, keys: Collection[str]) -> dict[str, Any]:
@@ -65,9 +72,10 @@ T5 = Family(
         "gated": Converter(
             lambda settings: settings.get("is_gated_act", _mlp_form(settings)[0]), _write_mlp_form
         ),
-        "tie_embeddings": ConfigKey("tie_word_embeddings", True),
-        # Older versions of transformers scale just when they tie, so no key of its own is written.
-        "scale_output": Converter(_read_scale_output, lambda config: {}),
+        "tie_embeddings": ConfigKey(
+            "tie_word_embeddings", None, choices={True: True, False: False, None: True}
+        ),
+        "scale_output": Converter(_read_scale_output, _write_scale_output),
         **dict.fromkeys(("hidden_dropout", "attention_dropout"), ConfigKey("dropout_rate", 0.1)),
     },
     tensors={
@@ -76,7 +84,15 @@ T5 = Family(
         "head": "lm_head",
     },
     tensors_from_config=_stacks,
-    ignored_keys=("n_positions", "classifier_dropout", "initializer_factor"),
+    defaults={"pad_token_id": 0, "eos_token_id": 1},
+    synonyms={
+        **{"hidden_size": "d_model", "head_dim": "d_kv"},
+        **{"num_attention_heads": "num_heads", "num_hidden_layers": "num_layers"},
+    },
+    ignored_keys=(
+        *("n_positions", "max_position_embeddings", "classifier_dropout", "is_decoder"),
+        *("initializer_factor", "initializer_range", "init_std"),
+    ),
     body=("encoder.", "decoder.", "shared."),
     ignored_tensors=(
         r"EncDecAttention\.relative_attention_bias",

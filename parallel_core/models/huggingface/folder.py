@@ -1,61 +1,37 @@
-"""The files of one model, in a local folder or on the hub. Tensors are read by slices, and never unpickled."""
+"""The files of one model, in a folder. Tensors are read by slices, and never unpickled."""
 
 from __future__ import annotations
 
 import json
-import os
-import re
+import math
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from parallel_core.errors import CheckpointError
 
 _MAX_JSON_BYTES = 64 << 20  # The index of a model with 100,000 tensors takes about 10 MB.
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_MAPPED_VALUES = 1 << 20
+CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_config.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Folder:
-    """A folder, or a hub repository whose files are downloaded as they are asked for."""
+    """`source` is what messages call it."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.source, self.revision = os.fspath(source), revision
-        self._unreachable = ""
-        path = Path(source).expanduser()
-        self._local = path if path.is_dir() else None
-        hub_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
-        if self._local is None and (path.exists() or not hub_name):
-            raise CheckpointError(
-                f"{self.source} is no folder. Pass a folder with a config.json, or a hub name."
-            )
-        if self._local is not None and revision is not None:
-            raise CheckpointError(
-                f"revision={revision!r} picks a version on the hub, but {self.source} is a folder."
-            )
+    def __init__(self, source: str, path: Path) -> None:
+        self.source, self._path = source, path
+
+    def fetch_weights(self) -> None:
+        """Collective. A local folder has them already."""
 
     def _find(self, name: str) -> Path | None:
-        if self._local is not None:
-            return self._local / name if (self._local / name).is_file() else None
-        try:
-            import huggingface_hub as hub
-        except ImportError as error:
-            raise CheckpointError(
-                f"{self.source} is no folder. To download it from the hub, install this library's 'hf' extra, "
-                "or run: pip install huggingface_hub"
-            ) from error
-        try:
-            path = Path(hub.hf_hub_download(self.source, name, revision=self.revision))
-        except Exception as error:  # Each version of the hub's client has other network errors.
-            missing = isinstance(error, hub.errors.EntryNotFoundError)
-            if missing and name != "config.json":
-                if isinstance(error, hub.errors.LocalEntryNotFoundError):
-                    self._unreachable = f"The hub could not be reached, and {name} is not in its cache. "
-                return None
-            raise CheckpointError(
-                f"{self.source} is no folder here, and its {name} could not be fetched from the hub: {error}"
-            ) from error
-        return path
+        path = self._path / name
+        if path.is_symlink() and not path.exists():
+            raise CheckpointError(f"{path} is a link to a file that is gone. Copy or fetch the folder again.")
+        return path if path.is_file() else None
 
     def json(self, name: str) -> dict[str, Any] | None:
         """A JSON file's object, or `None` if there is no such file."""
@@ -75,55 +51,91 @@ class Folder:
         return values
 
     def config(self) -> dict[str, Any]:
-        values = self.json("config.json")
+        if self._find(ADAPTER):
+            raise CheckpointError(
+                f"{self.source} holds an adapter ({ADAPTER}), which transformers would apply and this library "
+                "does not. Merge it with PEFT's merge_and_unload() and save the result, or move the adapter's "
+                "files away to load the base model."
+            )
+        values = self.json(CONFIG)
         if values is None:
             raise CheckpointError(
-                f"{self.source} has no config.json. Pass the folder that save_pretrained wrote."
+                f"{self.source} has no {CONFIG}. Pass the folder that save_pretrained wrote."
             )
         return values
 
     def tensors(self) -> dict[str, Any]:
-        """A lazy safetensors slice for each key."""
-        single = self._find(_SINGLE)
+        """A lazy tensor for each key."""
         tensors: dict[str, Any] = {}
-        for path in [single] if single else self._shards():
+        mapping = _Mapping()
+        for name in self.weight_files():
+            if (path := self._find(name)) is None:
+                raise CheckpointError(f"{self.source} has no {name}, which its {INDEX} lists.")
+            keys = mapping.open(path).keys()
+            if repeated := tensors.keys() & set(keys):
+                raise CheckpointError(f"{path} holds {min(repeated)}, and so does another file of the model.")
+            tensors |= {key: _StoredTensor(mapping, path, key) for key in keys}
+        return tensors
+
+    def weight_files(self) -> list[str]:
+        if self._find(SINGLE):
+            return [SINGLE]
+        index = self.json(INDEX)
+        if index is None:
+            raise CheckpointError(
+                f"{self.source} has neither {SINGLE} nor {INDEX}. Pickled weights (.bin) are not read: "
+                "save the model again with transformers, which writes safetensors."
+            )
+        files = index.get("weight_map")
+        if (
+            not files
+            or not isinstance(files, dict)
+            or not all(isinstance(name, str) for name in files.values())
+        ):
+            raise CheckpointError(f"The {INDEX} of {self.source} needs a weight_map from keys to file names.")
+        names = sorted(set(files.values()))
+        for name in names:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise CheckpointError(
+                    f"The {INDEX} of {self.source} names {name}, which is outside the folder."
+                )
+        return names
+
+
+class _Mapping:
+    """The one file that is open. Its pages count as this process's memory until it closes, so it closes often."""
+
+    def __init__(self) -> None:
+        self._file: Any = None
+        self._path: Path | None = None
+        self._touched = 0
+        self._versions: dict[Path, tuple[int, int]] = {}
+
+    def open(self, path: Path, values: int = 0) -> Any:
+        """The file, to read a tensor of so many values."""
+        if path != self._path or (values and self._touched + values > _MAPPED_VALUES):
             try:
-                file = safe_open(path, framework="pt")
-                keys = file.keys()
-                if repeated := tensors.keys() & set(keys):
-                    raise CheckpointError(
-                        f"{path} holds {min(repeated)}, and so does another file of the model."
-                    )
-                tensors |= {key: file.get_slice(key) for key in keys}
+                self._file, self._path, self._touched = safe_open(path, framework="pt"), path, 0
+                status = path.stat()
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(
                     f"{path} is damaged or incomplete; fetch it again. ({error})"
                 ) from error
-        return tensors
+            version = (status.st_size, status.st_mtime_ns)
+            if self._versions.setdefault(path, version) != version:
+                raise CheckpointError(f"{path} was replaced while it was being read. Load the model again.")
+        self._touched += values
+        return self._file
 
-    def _shards(self) -> list[Path]:
-        index = self.json(_INDEX)
-        if index is None:
-            raise CheckpointError(
-                f"{self._unreachable}{self.source} has neither {_SINGLE} nor {_INDEX}. "
-                "Pickled weights (.bin) are not read: "
-                "save the model again with transformers, which writes safetensors."
-            )
-        files = index.get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-            raise CheckpointError(
-                f"The {_INDEX} of {self.source} needs a weight_map from keys to file names."
-            )
-        paths = []
-        for name in sorted(set(files.values())):
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise CheckpointError(
-                    f"The {_INDEX} of {self.source} names {name}, which is outside the folder."
-                )
-            path = self._find(name)
-            if path is None:
-                raise CheckpointError(
-                    f"{self._unreachable}{self.source} has no {name}, which its {_INDEX} lists."
-                )
-            paths.append(path)
-        return paths
+
+class _StoredTensor:
+    """Like a safetensors slice, but it keeps no file open."""
+
+    def __init__(self, mapping: _Mapping, path: Path, key: str) -> None:
+        self._mapping, self._path, self.key = mapping, path, key
+        header = mapping.open(path).get_slice(key)
+        self.shape: list[int] = header.get_shape()
+        self.dtype: str = header.get_dtype()
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._mapping.open(self._path, math.prod(self.shape)).get_slice(self.key)[index]

@@ -6,6 +6,8 @@ import dataclasses
 import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -18,14 +20,17 @@ from parallel_core._weights.randomness import Normal, derive_key
 from parallel_core._weights.sharding import Box
 from parallel_core._weights.state import summarize
 from parallel_core.comm.mesh import Mesh
-from parallel_core.comm.values import fail_together
+from parallel_core.comm.values import agreeing, fail_together
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.models.building import Model, check_mesh, skeleton
 from parallel_core.models.config import Config
 from parallel_core.models.families import Family
-from parallel_core.models.families._configs import read_config, special_tokens
+from parallel_core.models.families._configs import read_config
 from parallel_core.models.families._tensors import TensorTable
-from parallel_core.models.huggingface.folder import Folder
+from parallel_core.models.families._tokens import generation_settings, special_tokens
+from parallel_core.models.huggingface.folder import CONFIG, GENERATION, Folder
+from parallel_core.models.huggingface.hub import open_folder
+from parallel_core.models.huggingface.ranges import require_range
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _BY_TOKEN = ("embedding.weight", "head.weight", "logits.bias")
@@ -57,11 +62,18 @@ def from_pretrained(
             A larger `vocab_size` adds tokens, whose rows start close to the mean of the stored ones.
     """
     mesh = check_mesh(mesh)
+    folder = open_folder(name_or_folder, revision, mesh.world)
+    with agreeing(mesh.world, advice="Give all ranks copies of one folder.", error=CheckpointError) as facts:
+        values, stored_generation = folder.config(), folder.json(GENERATION)
+        with _naming(folder, CONFIG):
+            described = read_config(values)
+        with _naming(folder, CONFIG if stored_generation is None else GENERATION):
+            tokens = special_tokens(values, stored_generation)
+        facts["the settings of generation"] = generation = generation_settings(values, stored_generation)
+    folder.fetch_weights()
     with fail_together(mesh.world):
-        folder = Folder(name_or_folder, revision)
-        values, generation = folder.config(), folder.json("generation_config.json") or {}
-        files = _Files(folder, *read_config(values))
-        stored_config, tokens = files.config, special_tokens(values, generation)
+        files = _Files(folder, *described)
+        stored_config = files.config
         fields = {field.name for field in dataclasses.fields(stored_config)}
         config = dataclasses.replace(
             stored_config, **{key: options.pop(key) for key in fields & options.keys()}
@@ -77,8 +89,16 @@ def from_pretrained(
         files.fill(model, device or mesh.device, seed)
     seed_dropout(model, seed)
     model.special_tokens = tokens
-    model._source_files = {"config.json": values, "generation_config.json": generation}
+    model._source_files = {CONFIG: values, GENERATION: generation}
     return model.eval()
+
+
+@contextmanager
+def _naming(folder: Folder, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"In {os.path.join(folder.source, name)}: {error}") from error
 
 
 class _Files:
@@ -86,7 +106,7 @@ class _Files:
 
     def __init__(self, folder: Folder, config: Config, family: Family) -> None:
         self.source, self.family, self.table = folder.source, family, TensorTable(family, config)
-        self.tensors = self.table.rename(folder.tensors())
+        self.tensors, repeats = self.table.rename(folder.tensors())
         found = family.fields_from_keys(config, self.tensors) if family.fields_from_keys else {}
         self.config = config = dataclasses.replace(config, **found)
         # Tied weights are stored under either name, or both.
@@ -95,9 +115,10 @@ class _Files:
         present = self.tensors.get(self.embedding, self.tensors.get(self.head))
         if config.tie_embeddings and present is not None:
             self.tensors = {self.embedding: present, self.head: present} | self.tensors
+        self._repeats = repeats.get(self.embedding, [])
 
     def dtype(self) -> torch.dtype | None:
-        return _DTYPES.get(self.tensors[self.embedding].get_dtype())
+        return _DTYPES.get(self.tensors[self.embedding].dtype)
 
     def check(self, config: Config) -> None:
         """Set `places` for the whole model, and compare its shapes and types with the files' before any is read."""
@@ -108,6 +129,8 @@ class _Files:
                 raise CheckpointError(
                     f"{self.source} has {len(self.tensors)} tensors, too few for {count} {what}."
                 )
+        if self.config.tie_embeddings and config.tie_embeddings and self.head in self.tensors:
+            self._repeats.append(self.tensors[self.head])
         shapes, integers = {}, set()
         for entry in held_tensors(skeleton(config, None, None, {})):
             for box in entry.sharding.boxes if entry.persistent else ():
@@ -121,10 +144,10 @@ class _Files:
         for key, shape in needed.items():
             if (tensor := self.tensors.get(key)) is None:
                 problems.append(f"{key} is missing")
-            elif tensor.get_shape() != list(shape):
-                problems.append(f"{key} has shape {tensor.get_shape()}, not {list(shape)}")
-            elif tensor.get_dtype() not in _DTYPES and key not in integers:
-                problems.append(f"{key} is {tensor.get_dtype()}, and quantised weights are not supported")
+            elif tensor.shape != list(shape):
+                problems.append(f"{key} has shape {tensor.shape}, not {list(shape)}")
+            elif tensor.dtype not in _DTYPES and key not in integers:
+                problems.append(f"{key} is {tensor.dtype}, and quantised weights are not supported")
         used, ignored = (
             {*needed, self.head if self.config.tie_embeddings else ""},
             self.family.ignored_tensors,
@@ -165,27 +188,33 @@ class _Files:
     def _load(self, box: Box, target: Tensor, seed: int) -> None:
         if box.name not in _BY_TOKEN:
             if target.numel():
-                target.copy_(self._read(box.name, box.slices))
+                values = self._read(box.name, box.slices)
+                require_range(self.places[box.name].key, values, target.dtype)
+                target.copy_(values)
             return
         rows = max(0, min(box.size[0], self.config.vocab_size - box.start[0]))
         index = (slice(box.start[0], box.start[0] + rows), *box.slices[1:])
         if rows and target.numel():
             values = self._read(box.name, index)
+            require_range(self.places[box.name].key, values, target.dtype)
             target[:rows] = values
-            if box.name == "embedding.weight" and self.config.tie_embeddings:
-                self._check_tie(values, index)
+            if box.name == "embedding.weight":
+                self._check_repeats(values, index)
         if rows < box.size[0]:
             self._add_tokens(box, target[rows:], rows, seed)
 
-    def _check_tie(self, embedding: Tensor, index: tuple[slice, ...]) -> None:
-        head = self.tensors[self.head]
-        if head is self.tensors[self.embedding]:
-            return
-        if head.get_shape()[0] != self.config.vocab_size or not torch.equal(head[index], embedding):
-            raise CheckpointError(
-                f"The config of {self.source} ties {self.head} to the embedding, but the files hold different "
-                "values for them. Set tie_word_embeddings to false in its config.json."
-            )
+    def _check_repeats(self, embedding: Tensor, index: tuple[slice, ...]) -> None:
+        """Where tables that should be one differ, transformers keeps them apart."""
+        first = self.tensors[self.embedding]
+        for other in self._repeats:
+            if other is not first and (
+                other.shape != first.shape or not torch.equal(other[index], embedding)
+            ):
+                is_head = other is self.tensors.get(self.head)
+                raise CheckpointError(
+                    f"The config of {self.source} ties {other.key} to {first.key}, but the files hold different "
+                    f"values for them. {'Pass tie_embeddings=False to load both' if is_head else 'Remove one'}."
+                )
 
     def _add_tokens(self, box: Box, target: Tensor, skipped: int, seed: int) -> None:
         """Start near the mean row. Rows around 0 would outscore every real token, whose logits are often negative."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
@@ -9,7 +10,7 @@ import re
 import secrets
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,17 +22,23 @@ from parallel_core import _storage as storage
 from parallel_core._torch import tree_leaves
 from parallel_core._weights.gathering import Gatherer, parts_of, require_values
 from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.state import summarize
 from parallel_core.comm.coordinator import announce
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunks
 from parallel_core.errors import CheckpointError, ConfigError, require_choice, require_positive
-from parallel_core.models.families._configs import carried_over, write_config
+from parallel_core.models.config import BertConfig, T5Config
+from parallel_core.models.families._configs import carried_over, exported_config, read_config, write_config
 from parallel_core.models.families._tensors import TensorTable
+from parallel_core.models.families._tokens import TOKENS, check_tokens, generation_settings, special_tokens
+from parallel_core.models.huggingface.folder import ADAPTER, CONFIG, GENERATION, INDEX
+from parallel_core.models.huggingface.matching import require_match
+from parallel_core.models.huggingface.ranges import require_range
 from parallel_core.models.staged import unwrap
 
-_INDEX = "model.safetensors.index.json"
+_ADAPTER_FILES = (ADAPTER, "adapter_model.safetensors", "adapter_model.bin")
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json|\.[0-9a-f]{16}\.partial)?")
 
 
@@ -49,8 +56,15 @@ class _Export:
         parts = [part for entry in held for part in parts_of(entry, entry.local)]
         self._gatherer = Gatherer(parts, [self.world], self._device)
         shapes = dict(sorted(self._gatherer.shapes.items(), key=lambda item: _natural_order(item[0])))
-        self.config, family, self.left_out = write_config(core.config, shapes, model_type)
-        self._places, stored_shapes = TensorTable(family, core.config).lay_out(shapes)
+        config = exported_config(core.config)
+        self.config, family, self.left_out = write_config(config, shapes, model_type)
+        built = type(core)(config, core._options)
+        with fail_together(self.world):
+            self.left_out += require_match(core, built)
+            for entry in held:
+                for box in entry.sharding.boxes:
+                    require_range(box.name, box.view(entry.local), dtype)
+        self._places, stored_shapes = TensorTable(family, config).lay_out(shapes)
         self._names: dict[str, list[str]] = defaultdict(list)
         self.tensors = {}
         for name, place in self._places.items():
@@ -123,21 +137,24 @@ def save_pretrained(
     *,
     dtype: torch.dtype | None = None,
     model_type: str | None = None,
+    eos_token_id: int | Sequence[int] | None = None,
     max_file_bytes: int = 4 << 30,
     progress: Report | None = None,
 ) -> None:
     """Collective. Write a folder that `transformers` and `from_pretrained` load, from any layout.
 
     Ranks take the files in turn, and hold one whole tensor at a time. Options that would change the logits and
-    that the family can't express are refused; those that act only in training are left out with a warning. A
-    loaded model keeps its token ids, labels and `generation_config.json`. The tokenizer is not written. Weights
-    that are in the folder are replaced once all the new ones are on the disk. If one rank fails, all raise.
+    that the family can't express are refused, as is a model whose modules no longer match its config; those that
+    act only in training are left out with a warning. A loaded model keeps its token ids, labels and
+    `generation_config.json`. The tokenizer is not written. A model that is in the folder is replaced once the new
+    one is on the disk, and its adapter moves to a subfolder. If one rank fails, all raise.
 
     Args:
         model: One from `build` or `from_pretrained`, also compiled, wrapped or as its `Pipeline`.
         folder: A folder that every rank sees.
         dtype: The type to store; by default the model's.
         model_type: The family, such as `"qwen2"`. By default the one that was loaded, or the first that fits.
+        eos_token_id: The token or tokens that end a text; by default those of `model.special_tokens`.
         max_file_bytes: Start a new file before one grows past this.
         progress: Called with the bytes done and the bytes in all. By default rank 0 writes a line to stderr
             every 10 seconds.
@@ -146,14 +163,16 @@ def save_pretrained(
     export = _Export(model, dtype, model_type)
     world, suffix = export.world, f".{announce(secrets.token_hex(8), export.world)}.partial"
     if export.left_out and world.rank == 0:
-        lost = ", ".join(export.left_out)
-        warnings.warn(
-            f"{export.config['model_type']} has no {lost}, which acts only in training.", stacklevel=2
-        )
+        lost = summarize(export.left_out)
+        warnings.warn(f"The export leaves out what acts only in training: {lost}.", stacklevel=2)
     sizes = {key: math.prod(shape) * kind.itemsize for key, (kind, shape) in export.tensors.items()}
     files = _pack(sizes, max_file_bytes)
     with fail_together(world):
         path = storage.as_path(folder)
+        texts = _configs(export, path, eos_token_id)
+        if len(files) > 1:
+            weight_map = {key: name for name, keys in files.items() for key in keys}
+            texts[INDEX] = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         with storage.writing(path):
             for parent in storage.make_folder(path):
                 storage.sync_folder(parent)
@@ -163,7 +182,7 @@ def save_pretrained(
             _write(export, path / (name + suffix), keys, number % world.size, advance)
         with fail_together(world), storage.writing(path):
             if world.rank == 0:
-                _finish(path, files, suffix, _json_files(export, files, sum(sizes.values())))
+                _finish(path, files, suffix, texts)
     except BaseException:
         with suppress(OSError):
             storage.remove(path, lambda name: name.endswith(suffix))
@@ -211,24 +230,51 @@ def _write(export: _Export, path: Path, keys: list[str], owner: int, advance: Pr
             file.close()
 
 
-def _json_files(export: _Export, files: dict[str, list[str]], total: int) -> dict[str, Any]:
-    source, tokens = export.model._source_files, export.model.special_tokens
-    dtype = str(next(iter(export.tensors.values())).dtype).removeprefix("torch.")
+def _configs(export: _Export, folder: Path, eos_token_id: int | Sequence[int] | None) -> dict[str, Any]:
+    """Each file keeps its own token ids: a pad id in `config.json` changes training."""
+    model = export.model
+    source, stored_generation = model._source_files.get(CONFIG, {}), model._source_files.get(GENERATION)
+    tokens = check_tokens(
+        model.special_tokens | ({} if eos_token_id is None else {"eos_token_id": eos_token_id})
+    )
+    loaded = special_tokens(source, stored_generation)
+    changed = {
+        key: tokens.get(key) for key in TOKENS if key != "pad_token_id" and tokens.get(key) != loaded.get(key)
+    }
     # Left unsaid, token ids would take the family's defaults, which may lie outside this vocabulary.
-    unsaid: dict[str, Any] = {} if source else {"bos_token_id": None, "eos_token_id": None}
-    if export.config.get("is_encoder_decoder"):
-        unsaid = {"decoder_start_token_id": 0}
-    carried = carried_over(source.get("config.json", {}), export.config["model_type"])
-    config = unsaid | tokens | carried | export.config
-    written = {"config.json": config | {"dtype": dtype, "torch_dtype": dtype}}
-    if generation := source.get("generation_config.json"):
-        written["generation_config.json"] = generation | tokens
-    else:
-        written["config.json"] |= {key: value for key, value in tokens.items() if key not in export.config}
-    if len(files) > 1:
-        weight_map = {key: name for name, keys in files.items() for key in keys}
-        written[_INDEX] = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    return written
+    unsaid: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None}
+    if isinstance(model.config, T5Config):
+        unsaid["decoder_start_token_id"] = tokens.setdefault("decoder_start_token_id", 0)
+    dtype = str(next(iter(export.tensors.values())).dtype).removeprefix("torch.")
+    config = unsaid | carried_over(source) | changed | export.config | {"dtype": dtype, "torch_dtype": dtype}
+    if read_config(config)[0] != read_config(export.config)[0]:
+        raise ConfigError(
+            f"The keys that carry over from the loaded config would change the model: {config}."
+        )
+    if source.get("model_type") == config["model_type"] and _has_code(folder, source.get("auto_map")):
+        config["auto_map"] = source["auto_map"]
+    if isinstance(model.config, BertConfig):
+        return {CONFIG: config}
+    settings = generation_settings(source, stored_generation).items()
+    return {CONFIG: config, GENERATION: {key: value for key, value in settings if key not in TOKENS} | tokens}
+
+
+def _has_code(folder: Path, auto_map: object) -> bool:
+    """Whether the folder has the file of each class that `auto_map` names as `module.Class`."""
+    return isinstance(auto_map, dict) and all(
+        isinstance(name, str) and (folder / f"{name.rpartition('.')[0]}.py").is_file()
+        for name in auto_map.values()
+    )
+
+
+def _move_adapter(folder: Path) -> None:
+    """transformers would apply it to the new weights. It may be someone's only copy, so it is not deleted."""
+    if found := [name for name in _ADAPTER_FILES if (folder / name).exists()]:
+        places = (folder / f"replaced-adapter-{number}" for number in itertools.count(1))
+        place = next(place for place in places if not place.exists())
+        place.mkdir()
+        for name in found:
+            os.replace(folder / name, place / name)
 
 
 def _finish(folder: Path, files: dict[str, list[str]], suffix: str, texts: dict[str, Any]) -> None:
@@ -243,5 +289,10 @@ def _finish(folder: Path, files: dict[str, list[str]], suffix: str, texts: dict[
         storage.write(
             folder / (name + suffix), (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
         )
-    drafts = {name: name + suffix for name in sorted([*files, *texts], key="config.json".__eq__)}
-    storage.publish(folder, drafts, lambda name: _WEIGHT_FILES.fullmatch(name) and not name.endswith(suffix))
+    drafts = {name: name + suffix for name in sorted([*files, *texts], key=CONFIG.__eq__)}
+    _move_adapter(folder)
+    storage.publish(
+        folder,
+        drafts,
+        lambda name: name == GENERATION or (_WEIGHT_FILES.fullmatch(name) and not name.endswith(suffix)),
+    )

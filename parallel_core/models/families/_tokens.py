@@ -1,0 +1,66 @@
+"""What `generate` gets from a folder: the token ids and the settings of generation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from parallel_core.errors import ConfigError
+from parallel_core.models.families._registry import FAMILIES
+
+TOKENS = ("eos_token_id", "pad_token_id", "decoder_start_token_id")
+# Folders from before `generation_config.json` hold these in `config.json`.
+GENERATION_KEYS = {
+    *(*TOKENS, "bos_token_id", "forced_bos_token_id", "forced_eos_token_id"),
+    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_return_sequences", "stop_strings"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+    *(
+        "num_beams",
+        "num_beam_groups",
+        "early_stopping",
+        "length_penalty",
+        "diversity_penalty",
+        "penalty_alpha",
+    ),
+    *(
+        "repetition_penalty",
+        "encoder_repetition_penalty",
+        "exponential_decay_length_penalty",
+        "sequence_bias",
+    ),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "remove_invalid_values"),
+    *("suppress_tokens", "begin_suppress_tokens"),
+}
+
+
+def with_default_tokens(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The contents of a `config.json`, with its family's token ids where it names none."""
+    family = FAMILIES.get(values.get("model_type", ""))
+    defaults = family.defaults if family else {}
+    return {key: value for key, value in defaults.items() if key.endswith("_token_id")} | dict(values)
+
+
+def generation_settings(values: Mapping[str, Any], generation: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The contents of `generation_config.json`. As in `transformers`, `config.json` counts only if there is none."""
+    if generation is not None:
+        return dict(generation)
+    named = with_default_tokens(values).items()
+    return {key: value for key, value in named if key in GENERATION_KEYS and value is not None}
+
+
+def special_tokens(values: Mapping[str, Any], generation: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The token ids that generation needs, from the contents of the two files."""
+    settings = generation_settings(values, generation)
+    if values.get("is_encoder_decoder"):
+        key = "decoder_start_token_id"
+        starts = (settings.get(key), settings.get("bos_token_id"), values.get(key))
+        settings[key] = next((start for start in starts if start is not None), None)
+    return check_tokens({name: settings[name] for name in TOKENS if settings.get(name) is not None})
+
+
+def check_tokens(tokens: dict[str, Any]) -> dict[str, Any]:
+    for name, value in tokens.items():
+        several = name == "eos_token_id" and isinstance(value, list | tuple)
+        if not all(type(token) is int for token in (value if several else [value])):
+            raise ConfigError(f"{name} is {value!r}, but a token's id is a whole number, with no quotes.")
+    return tokens

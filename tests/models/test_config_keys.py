@@ -1,0 +1,166 @@
+"""Each family's table against the installed `transformers`: the keys that it reads, absent keys and nulls."""
+
+import copy
+import functools
+import json
+import warnings
+
+import pytest
+import torch
+
+import parallel_core as pc
+from parallel_core import models
+from parallel_core.models.families._configs import _effective_fields, read_config
+from parallel_core.models.families._registry import FAMILIES
+from parallel_core.models.families._tokens import TOKENS, special_tokens
+from tests.harness.compare import assert_relative
+
+# One line for each family: its task, and the keys that it needs beyond those of TINY.
+CASES = {
+    "bert": ("PreTraining", {}),
+    "gpt2": ("CausalLM", {}),
+    "llama": ("CausalLM", {}),
+    "megatron-bert": ("PreTraining", {}),
+    "mixtral": ("CausalLM", {}),
+    "qwen2": ("CausalLM", {}),
+    "qwen3": ("CausalLM", {}),
+    "qwen3_moe": ("CausalLM", {"norm_topk_prob": True}),
+    "t5": ("Seq2SeqLM", {"decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"}),
+}
+TINY = {
+    **{"vocab_size": 37, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 6},
+    **{"intermediate_size": 12, "d_ff": 12, "moe_intermediate_size": 8, "num_key_value_heads": 2},
+    **{"num_local_experts": 3, "num_experts_per_tok": 2, "bos_token_id": 1, "eos_token_id": 2},
+}
+# They choose a model's outputs, precision, kernels or ranks, or belong to heads that are not loaded.
+NO_EFFECT = {
+    *("architectures", "transformers_version", "dtype", "return_dict", "use_cache", "gradient_checkpointing"),
+    *("output_hidden_states", "output_router_logits", "chunk_size_feed_forward", "reorder_and_upcast_attn"),
+    *("distributed_config", "id2label", "label2id", "problem_type"),
+    *(
+        "output_cross_attentions",
+        "vision_aspect_ratio",
+        "vision_feature_layer",
+        "vision_feature_select_strategy",
+    ),
+    "auto_map",  # Code that runs only with trust_remote_code.
+    *("bos_token_id", "sep_token_id"),  # For a call with no prompt, and for a warning about padding.
+}
+IDS = torch.arange(14).view(2, 7) + 3
+every_family = pytest.mark.parametrize("kind", CASES)
+
+
+def their_config(values):
+    import transformers
+
+    return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
+
+
+def their_class(kind):
+    import transformers
+
+    return getattr(transformers, f"AutoModelFor{CASES[kind][0]}")
+
+
+def tiny(kind):
+    usual = their_config({"model_type": kind})
+    sizes = {usual.attribute_map.get(key, key): size for key, size in TINY.items() if hasattr(usual, key)}
+    return {"model_type": kind, **sizes, **CASES[kind][1]}
+
+
+def logits(model, kind):
+    output = model(IDS, **({"decoder_input_ids": IDS[:, :5]} if CASES[kind][0] == "Seq2SeqLM" else {}))
+    return output.prediction_logits if hasattr(output, "prediction_logits") else output.logits
+
+
+def their_model(values):
+    torch.manual_seed(0)
+    model = their_class(values["model_type"]).from_config(their_config(values)).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.3 * torch.randn_like(parameter)
+    return model
+
+
+def our_reading(values):
+    """All that we take from a config, or `None` if we refuse it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _effective_fields(read_config(values)[0]), special_tokens(values)
+    except pc.ConfigError:
+        return None
+
+
+@pytest.fixture(scope="module")
+def keys_read(tmp_path_factory):
+    """For a family, the keys that `transformers` asks its config for, present or not."""
+    import transformers
+
+    @functools.cache
+    def record(kind):
+        folder, config, names = tmp_path_factory.mktemp("keys"), their_config(tiny(kind)), set()
+        their_model(tiny(kind)).save_pretrained(folder)
+        cls, plain = type(config), type(config).__getattribute__
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(cls, "__getattribute__", lambda self, name: names.add(name) or plain(self, name))
+            model = their_class(kind).from_pretrained(folder, config=config).train()
+            logits(model, kind).sum().backward()
+            if model.can_generate():
+                model.eval().generate(IDS, max_new_tokens=2)
+        of_the_class = set(dir(cls)) - vars(config).keys() - {"per_layer_config"}
+        # For these, the config is asked only to warn that they belong in the settings of generation.
+        of_generation = vars(transformers.GenerationConfig()).keys() - {*TOKENS}
+        return {name for name in names - of_the_class - of_generation if not name.startswith("_")} | {
+            *cls.attribute_map
+        }
+
+    return record
+
+
+def test_every_family_that_transformers_has_is_covered():
+    import transformers
+
+    assert CASES.keys() == {kind for kind in FAMILIES if kind in transformers.CONFIG_MAPPING}
+
+
+@every_family
+def test_each_key_that_transformers_reads_is_honoured_or_refused(kind, keys_read):
+    assert {"vocab_size", "transformers_weights"} <= keys_read(kind)
+    unheeded = keys_read(kind)
+    for values in (tiny(kind), {"model_type": kind}):
+        usual = our_reading(values)
+        unheeded = {key for key in unheeded if our_reading(values | {key: "something else"}) == usual}
+    unexplained = unheeded - NO_EFFECT - {*FAMILIES[kind].ignored_keys}
+    assert not unexplained, ", ".join(sorted(unexplained))
+
+
+@every_family
+def test_an_absent_key_has_the_default_of_transformers(kind):
+    for values in [{"model_type": kind}] + [
+        {key: value for key, value in tiny(kind).items() if key != absent} for absent in list(tiny(kind))[1:]
+    ]:
+        spelled_out = json.loads(their_config(values).to_json_string(use_diff=False))
+        assert our_reading(values) == our_reading(spelled_out), values
+    assert our_reading({"model_type": kind}) is not None
+
+
+@every_family
+def test_nulls_and_ignored_keys_give_the_numbers_of_transformers_or_are_refused(kind, keys_read, tmp_path):
+    usual, compared = tiny(kind), 0
+    changes = [{key: None} for key in sorted(keys_read(kind) - NO_EFFECT)]
+    changes += [{key: 1} for key in sorted(keys_read(kind) & {*FAMILIES[kind].ignored_keys})]
+    expected = logits(their_model(usual), kind)
+    for values in [usual] + [usual | change for change in changes]:
+        if (reading := our_reading(values)) is None:
+            continue
+        try:
+            theirs = their_model(values)
+            found = logits(theirs, kind)
+        except Exception:  # A config that transformers refuses has no meaning to keep.
+            continue
+        compared += 1
+        if values is usual or reading[0] != our_reading(usual)[0] or not torch.equal(found, expected):
+            theirs.save_pretrained(tmp_path)
+            (tmp_path / "config.json").write_text(json.dumps(values))
+            assert_relative(logits(models.from_pretrained(tmp_path), kind), found, 1e-4)
+    assert compared > 5
