@@ -54,7 +54,7 @@ class MoEConfig:
     shared_ffn_hidden: int | None = None
     layer_ids: tuple[int, ...] | None = None
     scoring: Scoring = "softmax"
-    renormalize: bool = True
+    renormalize: bool | None = None
     balance_loss: float = 0.01
     z_loss: float = 0.0
     bias_rate: float = 0.0
@@ -65,7 +65,7 @@ class MoEConfig:
         rates = {name: getattr(self, name) for name in ("balance_loss", "z_loss", "bias_rate")}
         check_routing(self.num_experts, self.top_k, self.scoring, **rates)
         check_capacity(self.capacity, self.capacity_factor)
-        require_choice("renormalize", self.renormalize, (False, True))
+        require_choice("renormalize", self.renormalize, (None, False, True))
         widths = {"ffn_hidden": self.ffn_hidden, "shared_ffn_hidden": self.shared_ffn_hidden}
         require_positive(**{name: width for name, width in widths.items() if width is not None})
         if self.layer_ids is not None:

@@ -21,6 +21,7 @@ from parallel_core.models.families._settings import Settings, is_inert
 from parallel_core.models.families._tensors import TensorTable
 from parallel_core.models.families._tokens import GENERATION_KEYS, with_default_tokens
 from parallel_core.models.families._tokens import special_tokens as special_tokens
+from parallel_core.moe.router import renormalizes
 
 # These act only in training, so a family that lacks one still computes the same logits.
 _TRAINING_ONLY = {"embedding_dropout", "hidden_dropout", "attention_dropout", "init_std", "pad_id"}
@@ -157,6 +158,7 @@ def _effective_fields(config: Config) -> dict[str, Any]:
         fields |= {f"rotary.{name}": value for name, value in rope.items()}
     if moe is not None:
         routing = dataclasses.asdict(moe) | {"ffn_hidden": moe.ffn_hidden or config.ffn_hidden}
+        routing["renormalize"] = renormalizes(moe.renormalize, moe.top_k)
         routing["layer_ids"] = sparse = moe.layer_ids or tuple(range(config.layers))
         if len(sparse) == config.layers:
             del fields["ffn_hidden"]

@@ -12,6 +12,7 @@ def _read_experts(settings: Settings) -> MoEConfig:
     return MoEConfig(
         num_experts=settings.get("num_local_experts", 8),
         top_k=top_k,
+        renormalize=True,
         # At an even load transformers' loss is top_k for the whole model, and ours is 1 for each layer.
         balance_loss=settings.get("router_aux_loss_coef", 0.001) * top_k / max(layers, 1),
     )
