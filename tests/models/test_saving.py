@@ -177,7 +177,8 @@ def test_what_changes_no_result_is_exported(tmp_path):
     class Named(models.DecoderConfig):
         run: str
 
-    model = models.build(Named(**SIZES, run="first"))
+    model = models.build(models.DecoderConfig(**SIZES))
+    model.config = Named(**SIZES, run="first")
     model.layers["0"].recompute, model.layers["1"].attention.scores = "selective", "explicit"
     model.layers["1"] = checkpoint_wrapper(model.layers["1"])
     models.save_pretrained(model, tmp_path)
