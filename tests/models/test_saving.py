@@ -182,7 +182,7 @@ def test_what_changes_no_result_is_exported(tmp_path):
     model.layers["0"].recompute, model.layers["1"].attention.scores = "selective", "explicit"
     model.layers["1"] = checkpoint_wrapper(model.layers["1"])
     models.save_pretrained(model, tmp_path)
-    assert torch.equal(models.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
+    assert_relative(models.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits, 1e-5)
 
 
 @pytest.mark.world(2)

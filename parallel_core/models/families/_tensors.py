@@ -84,8 +84,20 @@ class TensorTable:
             stored_shapes[key] = (len(heights), *shape) if place.stack else shape
         return places, stored_shapes
 
-    def rename(self, tensors: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
-        """A folder's tensors under the keys that the table uses, and for each key those that an alias displaced."""
+    def rename(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """A folder's tensors under the keys that the table uses."""
+        renamed = self._respelled(tensors)
+        for alias, key in self.family.aliases.items():
+            if alias in renamed:
+                renamed[key] = renamed.pop(alias)
+        return renamed
+
+    def copies(self, tensors: Mapping[str, Any], key: str) -> list[Any]:
+        """Those of a folder's tensors that are stored as `key` or as an alias of it."""
+        found = self._respelled(tensors).items()
+        return [tensor for name, tensor in found if self.family.aliases.get(name, name) == key]
+
+    def _respelled(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         family, head, renamed = self.family, self.key("head.weight"), {}
         bare = not any(key.startswith(family.prefix) for key in tensors)
         for key, tensor in tensors.items():
@@ -93,9 +105,4 @@ class TensorTable:
             for pattern, replacement in family.renames.items():
                 key = re.sub(pattern, replacement, key)
             renamed[key] = tensor
-        displaced: dict[str, list[Any]] = defaultdict(list)
-        for alias, key in family.aliases.items():
-            if alias in renamed:
-                displaced[key] += [renamed[key]] if key in renamed else []
-                renamed[key] = renamed.pop(alias)
-        return renamed, displaced
+        return renamed

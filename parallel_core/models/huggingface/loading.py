@@ -106,7 +106,8 @@ class _Files:
 
     def __init__(self, folder: Folder, config: Config, family: Family) -> None:
         self.source, self.family, self.table = folder.source, family, TensorTable(family, config)
-        self.tensors, repeats = self.table.rename(folder.tensors())
+        stored = folder.tensors()
+        self.tensors = self.table.rename(stored)
         found = family.fields_from_keys(config, self.tensors) if family.fields_from_keys else {}
         self.config = config = dataclasses.replace(config, **found)
         # Tied weights are stored under either name, or both.
@@ -115,7 +116,7 @@ class _Files:
         present = self.tensors.get(self.embedding, self.tensors.get(self.head))
         if config.tie_embeddings and present is not None:
             self.tensors = {self.embedding: present, self.head: present} | self.tensors
-        self._repeats = repeats.get(self.embedding, [])
+        self._repeats = self.table.copies(stored, self.embedding)
 
     def dtype(self) -> torch.dtype | None:
         return _DTYPES.get(self.tensors[self.embedding].dtype)
