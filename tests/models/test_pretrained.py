@@ -161,10 +161,10 @@ def test_the_dtype_is_torchs_default_unless_asked_for(tmp_path):
 
 
 LOAD = """
-import re, sys
+import os, re, sys
 sys.modules["transformers"] = sys.modules["huggingface_hub"] = sys.modules["triton"] = None
 import torch
-from parallel_core import models
+from parallel_core import CheckpointError, models
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
@@ -173,6 +173,13 @@ assert models.from_pretrained(sys.argv[1])(torch.ones(1, 2).long()).logits.shape
 before = peak()
 models.from_pretrained(sys.argv[2])
 print(peak() - before)
+
+del sys.modules["huggingface_hub"]  # The client imports its parts lazily, which only a fresh process shows.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=sys.argv[1])
+try:
+    models.from_pretrained("someone/uncached")
+except CheckpointError as error:
+    assert "could not be fetched" in str(error)
 """
 
 

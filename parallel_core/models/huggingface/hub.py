@@ -39,7 +39,8 @@ def open_folder(source: str | os.PathLike[str], revision: str | None, world: Gro
 
 def _client(name: str) -> Any:
     try:
-        import huggingface_hub
+        import huggingface_hub.constants
+        import huggingface_hub.errors
     except ImportError as error:
         raise CheckpointError(
             f"{name} is no folder. To download it from the hub, install this library's 'hf' extra, "
