@@ -1,20 +1,88 @@
-"""The file operations by which checkpoints and exported models become durable, and visible all at once."""
+"""Where checkpoints and exported models are kept, and how they become durable and visible all at once.
+
+`Storage` is all that a checkpoint needs of a store. It has no seeking and no renaming, which object stores lack.
+"""
 
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import re
+import stat
+import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from parallel_core.errors import CheckpointError, ConfigError
 
 _PATIENCE = 2.0  # Seconds for a network file system to show one machine what another has made.
 # `Path` drops a URL's second slash, and making it absolute puts folders in front.
 _URL = re.compile(r"(^|/|::)[A-Za-z][A-Za-z0-9+]+:/")
+_LOCK = ".writer.lock"
+_OWN_WRITER_PATIENCE = 600.0  # Seconds to wait for a background save of this process.
+_FLUSH_BYTES = 8 << 20
+
+
+class Entry(NamedTuple):
+    """A name in a folder. `link` is where it leads in the end, if it is a link."""
+
+    is_folder: bool
+    link: Path | None = None
+
+
+class Reader(Protocol):
+    size: int
+
+    def read_range(self, start: int, out: memoryview) -> int:
+        """Fill the beginning of `out` from byte `start`. Returns the count, which is 0 only at the end."""
+
+
+class Writer(Protocol):
+    """A new file, written from front to back. Others may or may not see it before `finish`."""
+
+    def append(self, data: memoryview) -> None: ...
+
+    def finish(self, *, durable: bool = True) -> None: ...
+
+    def close(self) -> None:
+        """Let go of the file, and discard it unless it was finished."""
+
+
+class Storage(Protocol):
+    """Files that are written once. Every failure is an `OSError`."""
+
+    def read(self, path: Path) -> AbstractContextManager[Reader]: ...
+
+    def write(self, path: Path) -> Writer:
+        """Begin a file under a name that is new, in a folder that some rank has locked."""
+
+    def list(self, folder: Path) -> dict[str, Entry]:
+        """What is directly in a folder; nothing if there is no such folder."""
+
+    def exists(self, path: Path, *, expected: bool = False) -> bool:
+        """With `expected`, allow a store time to show what another machine has just written."""
+
+    def delete(self, path: Path) -> None:
+        """Remove a file or an empty folder, if it is there."""
+
+    def publish(self, path: Path, data: bytes, *, marker: Path) -> None:
+        """Make `path` hold `data` in one durable step, after every file that was finished beside it.
+
+        The empty file `marker` must exist, and is removed in that step or after it.
+        """
+
+    def lock(self, folder: Path, *, wait: bool) -> Callable[[], None] | None:
+        """Become the folder's one writer, until the result is called or this process dies. `None` if it has one."""
+
+
+def storage_of(path: Path) -> Storage:
+    """The store that has this path."""
+    return _DISK
 
 
 def refuse_url(path: str | os.PathLike[str]) -> None:
@@ -114,3 +182,162 @@ def publish(
     if not others:
         with suppress(OSError):  # The new version is complete, so a leftover file is no failure.
             remove(folder, stale)
+
+
+class _DiskReader:
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._descriptor, self.size = descriptor, size
+
+    def read_range(self, start: int, out: memoryview) -> int:
+        return os.preadv(self._descriptor, [out], start)
+
+
+class _DiskWriter:
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._path, self._size, self._flushed, self._finished = path, 0, 0, False
+
+    def append(self, data: memoryview) -> None:
+        while data:
+            count = os.pwrite(self._descriptor, data, self._size)
+            data, self._size = data[count:], self._size + count
+        if self._size - self._flushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts the disk on the new pages, which otherwise wait for the final fsync. It also frees those
+            # that have reached the disk, so a large save reuses a few pages and does not fill the system's cache.
+            with suppress(OSError):
+                os.posix_fadvise(self._descriptor, 0, self._size, os.POSIX_FADV_DONTNEED)
+            self._flushed = self._size
+
+    def finish(self, *, durable: bool = True) -> None:
+        if durable:
+            os.fsync(self._descriptor)
+        descriptor, self._descriptor = self._descriptor, -1
+        os.close(descriptor)  # A network file system may report a full disk only now.
+        self._finished = True
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            with suppress(OSError):
+                os.close(descriptor)
+        if not self._finished:
+            with suppress(OSError):
+                os.unlink(self._path)
+
+
+class _Disk:
+    """The `Storage` of a mounted file system."""
+
+    def __init__(self) -> None:
+        self._forget_locks()
+        os.register_at_fork(after_in_child=self._forget_locks)
+
+    def _forget_locks(self) -> None:
+        self._released = threading.Condition()
+        self._locked: dict[str, list[Path]] = {}  # By real path: the parents to sync, if the folder is new.
+
+    @contextmanager
+    def read(self, path: Path) -> Iterator[Reader]:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe in the file's place must not block.
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise OSError(errno.EINVAL, "it is not a regular file")
+            yield _DiskReader(descriptor, status.st_size)
+        finally:
+            os.close(descriptor)
+
+    def write(self, path: Path) -> Writer:
+        return _DiskWriter(path)
+
+    def list(self, folder: Path) -> dict[str, Entry]:
+        try:
+            with os.scandir(folder) as found:
+                return {
+                    entry.name: Entry(os.path.isdir(entry), _link_target(entry.path))
+                    if entry.is_symlink()
+                    else Entry(entry.is_dir())
+                    for entry in found
+                }
+        except FileNotFoundError:
+            return {}
+
+    def exists(self, path: Path, *, expected: bool = False) -> bool:
+        return appears(path) if expected else os.path.lexists(path)
+
+    def delete(self, path: Path) -> None:
+        with suppress(FileNotFoundError):
+            (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+
+    def publish(self, path: Path, data: bytes, *, marker: Path) -> None:
+        write(marker, data, create=False)
+        parents = self._locked.get(os.path.realpath(path.parent), ())
+        publish(path.parent, {path.name: marker.name}, lambda name: False, parents)
+
+    def lock(self, folder: Path, *, wait: bool) -> Callable[[], None] | None:
+        """A POSIX lock: the kernel drops it at a kill, and a forked data worker does not inherit it.
+
+        Such a lock does not keep out the threads of its own process, so those are kept out here.
+        """
+        real, process, descriptor = os.path.realpath(folder), os.getpid(), None
+
+        def release() -> None:
+            if os.getpid() != process:
+                return
+            if descriptor is not None:
+                with suppress(OSError):
+                    os.unlink(folder / _LOCK)
+                with suppress(OSError):
+                    os.close(descriptor)
+            with self._released:
+                del self._locked[real]
+                self._released.notify_all()
+
+        with self._released:
+            if not self._released.wait_for(lambda: real not in self._locked, _OWN_WRITER_PATIENCE * wait):
+                return None
+            parents = self._locked[real] = []
+        try:
+            descriptor = _take_lock(folder, parents, time.monotonic() + _PATIENCE * wait)
+        finally:
+            if descriptor is None:
+                release()
+        return None if descriptor is None else release
+
+
+def _link_target(path: str) -> Path:
+    """Where a link leads, spelled as its own folder is if it leads to somewhere in that."""
+    target, folder = Path(os.path.realpath(path)), Path(path).parent
+    real = os.path.realpath(folder)
+    return folder / target.relative_to(real) if target.is_relative_to(real) else target
+
+
+def _take_lock(folder: Path, parents: list[Path], deadline: float) -> int | None:
+    """The descriptor that holds the lock, or `None` if another process still had it at the deadline."""
+    while True:
+        parents += make_folder(folder)
+        descriptor = None
+        try:
+            descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder removes the file, and a lock on a removed file keeps nobody out.
+            if os.path.samestat(os.fstat(descriptor), os.stat(folder / _LOCK)):
+                return descriptor
+        except OSError as error:
+            if descriptor is None and error.errno != errno.ENOENT:
+                raise
+            if descriptor is not None and error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+                warnings.warn(
+                    "The checkpoints' file system has no locks, so nothing keeps a second job from saving to "
+                    "the same folder at the same time. Mount it with locks, such as Lustre's flock.",
+                    stacklevel=1,
+                )
+                return descriptor
+        if descriptor is not None:
+            os.close(descriptor)
+        if time.monotonic() >= deadline:
+            return None
+        time.sleep(0.02)
+
+
+_DISK = _Disk()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import math
+import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
-MAX_CUT_DIMENSIONS = 8  # The check of a tiling visits 2 to this power of corners for each region.
+_PRIME = (1 << 61) - 1
 
 
 class Region(NamedTuple):
@@ -102,7 +102,8 @@ def regions_of_span(shape: Shape, first: int, stop: int) -> list[Region]:
 def tiling_fault(shape: Shape, regions: Sequence[Region]) -> str | None:
     """Why these regions, none of them empty, do not hold each element of `shape` exactly once, if they don't.
 
-    A sum of boxes is fixed by the signed count of their corners, so the check takes linear time.
+    Each coordinate gets a random number, and a box the product of the differences between its ends. Boxes tile a
+    shape if their products add up to its own, and otherwise do so once in 2^56 draws (Schwartz and Zippel).
     """
     for start, size in regions:
         if not len(start) == len(size) == len(shape) or any(
@@ -114,20 +115,14 @@ def tiling_fault(shape: Shape, regions: Sequence[Region]) -> str | None:
         return f"its boxes hold {held:,} elements, and its shape {list(shape)} has {needed:,}"
     if len(regions) < 2:
         return None
-    cut = [dim for dim, whole in enumerate(shape) if any(size[dim] != whole for _, size in regions)]
-    if len(cut) > MAX_CUT_DIMENSIONS:
-        return f"it is cut along {len(cut)} dimensions, and the limit is {MAX_CUT_DIMENSIONS}"
-    corners: dict[Shape, int] = defaultdict(int)
-    corners[(0,) * len(cut)] = -1
-    for start, size in regions:
-        ends = [start[dim] + size[dim] for dim in cut]
-        choices = [
-            (start[dim], end) if end < shape[dim] else (start[dim],)
-            for dim, end in zip(cut, ends, strict=True)
-        ]
-        for corner in itertools.product(*choices):
-            corners[corner] += -1 if sum(map(int.__eq__, corner, ends)) % 2 else 1
-    return "some of its boxes overlap, and leave a gap elsewhere" if any(corners.values()) else None
+    draw = random.Random().getrandbits
+    marks: list[dict[int, int]] = [defaultdict(lambda: draw(61)) for _ in shape]
+
+    def measure(region: Region) -> int:
+        return math.prod([mark[at + count] - mark[at] for mark, at, count in zip(marks, *region, strict=True)])
+
+    tiled = (sum(map(measure, regions)) - measure(Region.whole(shape))) % _PRIME == 0
+    return None if tiled else "some of its boxes overlap, and leave a gap elsewhere"
 
 
 def make_disjoint(regions: Iterable[Region]) -> Iterator[tuple[Region, Region]]:

@@ -1,7 +1,7 @@
 """Sharded checkpoints: save at any layout, load at any other, and survive a kill."""
 
 from parallel_core.dist_checkpointing.background import AsyncSaver
-from parallel_core.dist_checkpointing.folders import latest, list_checkpoints
+from parallel_core.dist_checkpointing.listing import latest, list_checkpoints
 from parallel_core.dist_checkpointing.loading import Loaded, load
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.per_rank import PerRank, RandomState

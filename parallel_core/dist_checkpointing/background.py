@@ -1,7 +1,8 @@
 """Saves that finish on a thread while training goes on.
 
 The thread runs no collective, so it can't get in the way of the training step's. Each rank leaves its receipt in
-the job's key-value store, where the thread of rank 0 finds them all and commits.
+the job's key-value store, where the thread of rank 0 finds them all and commits. While a rank writes it also
+counts up there, so that rank 0 can tell a slow rank from a dead one.
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import Tensor
@@ -21,9 +23,9 @@ from parallel_core import _devices as devices
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
-from parallel_core.dist_checkpointing.manifest import ShardFile
 from parallel_core.dist_checkpointing.progress import Report
 from parallel_core.dist_checkpointing.saving import SaveJob, prepare_save
+from parallel_core.dist_checkpointing.shard_writer import Receipt
 from parallel_core.dist_checkpointing.staging import StagingMemory
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_kernels.hardware import capabilities
@@ -31,6 +33,8 @@ from parallel_kernels.hardware import capabilities
 _ALIGNMENT = 64
 _START_DELAY = 0.01  # Seconds. On few cores, a busy thread would hold up ranks that are still in save().
 _MAX_POLL_INTERVAL = 0.05  # Seconds between looks at the store.
+_SILENCE = 20.0  # Seconds without a heartbeat after which a process that is ending takes a rank for dead.
+_BEATS = 5  # Heartbeats in that time.
 
 
 class AsyncSaver:
@@ -41,13 +45,14 @@ class AsyncSaver:
 
     Args:
         mesh: The layout, or `None` for this process alone.
-        timeout: Seconds that rank 0, having written its own share, waits for the others.
+        timeout: Seconds that rank 0, having written its own share, waits for the others. Once its program has
+            ended, it waits only for ranks that still show signs of life.
     """
 
     def __init__(self, *, mesh: Mesh | None, timeout: float = 3600.0) -> None:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise ConfigError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
-        self._world, self._timeout = check_mesh(mesh).world, timeout
+        self._mesh, self._timeout = check_mesh(mesh), timeout
         self._memory = StagingMemory(0, pinned=False)
         self._running: _BackgroundSave | None = None
 
@@ -68,13 +73,13 @@ class AsyncSaver:
         job = prepare_save(
             path,
             state,
-            self._world,
+            self._mesh,
             keep=keep,
             trainable_only=trainable_only,
             progress=progress,
             stage=self._stage,
         )
-        self._running = _BackgroundSave(job, self._world, self._timeout)
+        self._running = _BackgroundSave(job, self._mesh.world, self._timeout)
 
     def wait(self) -> None:
         """Collective. Return once the last save is committed, or raise its error."""
@@ -129,9 +134,9 @@ class _BackgroundSave:
         time.sleep(_START_DELAY)
         try:
             with self._job.guarded():
-                file = self._write()
+                receipt = self._write()
                 if self._world.rank == 0:
-                    self._job.commit(self._receipts(file))
+                    self._job.commit(self._receipts(receipt))
             self._committed.set_result(None)
         except BaseException as error:
             self._committed.set_exception(error)
@@ -143,14 +148,36 @@ class _BackgroundSave:
                 "The background save of %s failed on rank %d: %s", self._job.folder, self._world.rank, failure
             )
 
-    def _write(self) -> ShardFile | None:
-        file, failure = None, None
+    @contextmanager
+    def _heartbeat(self) -> Iterator[None]:
+        """It has a thread of its own, since one write or sync can block for minutes."""
+        if self._store is None or self._world.rank == 0:
+            yield
+            return
+        store, done = self._store, threading.Event()
+
+        def beat() -> None:
+            with suppress(RuntimeError):  # If the store is gone, leaving the receipt will say so.
+                while not done.wait(_SILENCE / _BEATS):
+                    store.add(self._key(f"beats/{self._world.rank}"), 1)
+
+        thread = threading.Thread(target=beat, name="parallel-core checkpoint heartbeat")
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _write(self) -> Receipt | None:
+        receipt, failure = None, None
         try:
             try:
-                file = self._job.write()
+                with self._heartbeat():
+                    receipt = self._job.write()
             finally:
                 if self._store is not None and self._world.rank:
-                    self._store.set(self._key(self._world.rank), json.dumps(file))
+                    self._store.set(self._key(self._world.rank), json.dumps(receipt))
                     self._store.add(self._key("count"), 1)
         except BaseException as error:
             failure = error
@@ -158,31 +185,47 @@ class _BackgroundSave:
             self._written.set_result(None)
         else:
             self._written.set_exception(failure)
-        return file
+        return receipt
 
-    def _receipts(self, mine: ShardFile | None) -> list[ShardFile]:
-        """Every rank's file. This polls, since a blocking wait would hold up the store's other users."""
-        files = [mine]
+    def _receipts(self, mine: Receipt | None) -> list[Receipt]:
+        """Every rank's."""
+        receipts = [mine]
         if self._store is not None:
-            keys = [self._key(rank) for rank in range(1, self._world.size)]
-            deadline, interval = time.monotonic() + self._timeout, 0.001
-            while self._store.add(self._key("count"), 0) < len(keys):
-                if self._cancelled.wait(interval) or time.monotonic() > deadline:
-                    late = [rank for rank, key in enumerate(keys, 1) if not self._store.check([key])]
-                    raise CheckpointError(
-                        f"{self._job.folder} was not saved: ranks {late[:16]} had not written their shares "
-                        f"{self._timeout:g} s after rank 0. Look for an error there, or raise timeout=."
-                    )
-                interval = min(2 * interval, _MAX_POLL_INTERVAL)
-            receipts = map(json.loads, self._store.multi_get(keys))
-            files += [receipt and ShardFile(*receipt) for receipt in receipts]
-            for key in (*keys, self._key("count")):
-                self._store.delete_key(key)
-        if None in files:
+            others = range(1, self._world.size)
+            self._await_ranks(self._store, others)
+            receipts += map(Receipt.parse, self._store.multi_get([self._key(rank) for rank in others]))
+            for name in (*others, *(f"beats/{rank}" for rank in others), "count"):
+                self._store.delete_key(self._key(name))
+        if None in receipts:
             raise CheckpointError(
-                f"{self._job.folder} was not saved: rank {files.index(None)} could not write."
+                f"{self._job.folder} was not saved: rank {receipts.index(None)} could not write."
             )
-        return [file for file in files if file is not None]
+        return [receipt for receipt in receipts if receipt is not None]
+
+    def _await_ranks(self, store: Any, ranks: range) -> None:
+        """This polls, since a blocking wait would hold up the store's other users."""
+
+        def late() -> list[int]:
+            return [rank for rank in ranks if not store.check([self._key(rank)])]
+
+        deadline, interval = time.monotonic() + self._timeout, 0.001
+        beats, next_count = dict[int, int](), 0.0
+        while store.add(self._key("count"), 0) < len(ranks):
+            if self._cancelled.wait(interval) or time.monotonic() > deadline:
+                raise CheckpointError(
+                    f"{self._job.folder} was not saved: ranks {late()[:16]} had not written their shares "
+                    f"{self._timeout:g} s after rank 0. Look for an error there, or raise timeout=."
+                )
+            interval = min(2 * interval, _MAX_POLL_INTERVAL)
+            # While the program runs, its next collective finds a dead rank, and a paused one costs no checkpoint.
+            if not threading.main_thread().is_alive() and time.monotonic() >= next_count:
+                earlier, beats = beats, {rank: store.add(self._key(f"beats/{rank}"), 0) for rank in late()}
+                if dead := [rank for rank, count in beats.items() if earlier.get(rank) == count]:
+                    raise CheckpointError(
+                        f"{self._job.folder} was not saved: ranks {dead[:16]} had not written their shares, and "
+                        f"gave no sign of life for {_SILENCE:g} s. Look for an error there."
+                    )
+                next_count = time.monotonic() + _SILENCE
 
     def wait(self) -> None:
         """Collective. A rank that died shows here as a failed collective, which ends the wait for its receipt."""

@@ -9,16 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from parallel_core._geometry.regions import Region, Shape
-from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, MAX_DIMENSIONS, TensorInfo
+from parallel_core.dist_checkpointing.ancestry import Ancestry
+from parallel_core.dist_checkpointing.frozen import Fingerprints
+from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, MAX_DIMENSIONS, TensorInfo, size_fault
 from parallel_core.dist_checkpointing.planning import Claim, Holding
 from parallel_core.errors import CheckpointError
 
 DOCUMENT = "/state"  # No key of a state is empty or has a slash, so no other tensor can have this name.
 MAX_DOCUMENT_BYTES = 128 << 20
-TABLES = ("streams", "aliases", "frozen", "extras", "groups", "fields", "magnitudes")
+TABLES = ("streams", "aliases", "frozen", "extras", "groups", "fields", "magnitudes", "configs")
 _DIGESTS = "digests"  # A table that is compared between ranks, and not stored.
 
 
@@ -33,12 +35,26 @@ class Contents:
     """Views of this rank's state under their stored names, and a JSON entry for each key of the state.
 
     An entry's tables map names to values, and ranks may each know a part of them. The rest must be equal.
+
+    Attributes:
+        parameters: The stored names of the modules' parameters.
+        buffers: Those of their buffers.
+        frozen: The fingerprints of the parameters that are left out. Rank 0 ends up with the whole job's.
+        owners: The submodules that hold tensors.
+        ancestry: On rank 0, once the work is divided: what all ranks' `owners` descend from, if there are any.
+        copies_differ: Ranks train different models on purpose, and the first one's is stored.
     """
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.entries: dict[str, dict[str, Any]] = {}
         self.own_digests: dict[str, str] = {}
+        self.parameters: set[str] = set()
+        self.buffers: set[str] = set()
+        self.frozen: Fingerprints = {}
+        self.owners: list[nn.Module] = []
+        self.ancestry: Ancestry | None = None
+        self.copies_differ = False
         self._tensors: dict[str, _Local] = {}
         self._tables: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
 
@@ -70,12 +86,12 @@ class Contents:
         self.add(name, values.shape, (0,) * values.ndim, values)
 
     def add_text(self, name: str, text: str) -> None:
-        if len(text) > MAX_DOCUMENT_BYTES:
+        data = text.encode()
+        if fault := size_fault(data):
             raise CheckpointError(
-                f"The plain values of {name} take {len(text):,} bytes as JSON, and the limit is "
-                f"{MAX_DOCUMENT_BYTES:,}. Keep long lists of numbers in tensors."
+                f"The JSON of the plain values of {name} {fault}. Keep long lists of numbers in tensors."
             )
-        self.add_whole(name, torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
+        self.add_whole(name, torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
     def note(self, key: str, table: str, names: Iterable[str], value: Any) -> None:
         self._tables[key, table][json.dumps(value)] += names
@@ -90,7 +106,25 @@ class Contents:
         return json.dumps(entries)
 
     def claim(self) -> Claim:
-        return Claim({n: Holding(t.info, tuple(t.views), t.may_overlap) for n, t in self._tensors.items()})
+        # Buffers such as a BatchNorm's statistics follow each rank's own data.
+        return Claim(
+            {
+                name: Holding(t.info, tuple(t.views), t.may_overlap, self.copies_differ or name in self.buffers)
+                for name, t in self._tensors.items()
+            }
+        )
+
+    def allows_infinity(self) -> dict[str, bool]:
+        """The tensors that a NaN spoils. Infinity spoils only a parameter: masks and running minima hold it.
+
+        Metrics may well hold a NaN, so other entries count only in a state that has no module to judge by.
+        """
+        judged = {key for key, entry in self.entries.items() if entry["kind"] in ("module", "optimizer")}
+        return {
+            name: name not in self.parameters
+            for name in self._tensors
+            if not judged or name.partition("/")[0] in judged
+        }
 
     def info(self, name: str) -> TensorInfo:
         return self._tensors[name].info
@@ -165,6 +199,8 @@ def _merge_row(
             # Each rank has seen its own shards and tokens. The largest is safe at every layout.
             largest = list(map(max, known[2], row[2]))
             rows[name] = canonical(largest), known[1], largest
+        elif table == "configs":
+            continue  # The first rank's is kept. It may name a path, which can differ between machines.
         elif table == _DIGESTS:
             raise _unequal(name, (known[1], "one tensor"), (row[1], "another"))
         else:

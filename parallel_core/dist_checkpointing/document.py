@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +12,8 @@ from torch import Tensor
 from parallel_core._geometry.regions import Region, Shape
 from parallel_core._weights.dtensors import is_dtensor, local_part, shard_of
 from parallel_core.dist_checkpointing.contents import DOCUMENT, MAX_DOCUMENT_BYTES, TABLES
+from parallel_core.dist_checkpointing.frozen import Fingerprints
+from parallel_core.dist_checkpointing.manifest import parse_json
 from parallel_core.dist_checkpointing.shard_reader import Request, Source
 from parallel_core.dist_checkpointing.shard_writer import memory_of
 from parallel_core.dist_checkpointing.values import decode, own_name
@@ -45,7 +46,7 @@ def read_json(source: Source, name: str) -> Any:
     data = torch.empty(shape, dtype=torch.uint8, device="cpu")
     source.read([Request(name, Region.whole(shape), lambda: data)], lambda count: None)
     with well_formed(source):
-        return json.loads(bytes(memory_of(data)))
+        return parse_json(bytes(memory_of(data)))
 
 
 class LoadPlan:
@@ -60,6 +61,7 @@ class LoadPlan:
         missing: What the state has and the checkpoint lacks.
         offered: What the checkpoint has for the keys that are loaded. It is the same on all ranks.
         used: The part of that which this rank has a place for.
+        frozen: This rank's parts of the fingerprints of the parameters that the checkpoint left out.
     """
 
     def __init__(self, source: Source, rank: int, ranks: int) -> None:
@@ -71,6 +73,7 @@ class LoadPlan:
         self.missing: list[str] = []
         self.offered: list[str] = []
         self.used: set[str] = set()
+        self.frozen: Fingerprints = {}
         self._whole: dict[str, Tensor] = {}
         document = read_json(source, DOCUMENT)
         with well_formed(source):

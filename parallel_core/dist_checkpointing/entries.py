@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
+from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, spread_groups
 from parallel_core._weights.optimizer_state import ShardedOptimizer
+from parallel_core.comm.group import Group
 from parallel_core.dist_checkpointing.contents import Contents
 from parallel_core.dist_checkpointing.modules import describe_module
 from parallel_core.dist_checkpointing.optimizers import OwnedParameter, describe_optimizer
 from parallel_core.dist_checkpointing.per_rank import PerRank
 from parallel_core.dist_checkpointing.schedulers import describe_scheduler, is_scheduler
 from parallel_core.dist_checkpointing.values import Encoder
-from parallel_core.errors import ConfigError
+from parallel_core.errors import CheckpointError, ConfigError
 
 
 def unwrapped(value: Any) -> Any:
@@ -64,12 +65,33 @@ def collect_tensors(
     return held, owners
 
 
-def describe(state: Mapping[str, Any], rank: int, *, trainable_only: bool = False) -> Contents:
+def _groups_that_divide(value: Any, held: list[ShardedTensorInfo]) -> list[Group]:
+    """Those whose ranks hold tensors of different names. A gap within one tensor is found by the planner."""
+    if isinstance(value, nn.Module):
+        experts = [group for entry in held if entry.sharding.expert for group in entry.declared.split_over]
+        return [*spread_groups(value), *dict.fromkeys(experts)]
+    mesh = getattr(value, "_mesh", None) if isinstance(value, ShardedOptimizer) else None
+    if mesh and any(len(state.span) < p.numel() for p, state in value._parameter_states().items()):
+        return [mesh.dp_cp]
+    return []
+
+
+def _require_all_parts(key: str, groups: list[Group], world: Group) -> None:
+    for group in groups:
+        if group.size > 1 and (absent := sorted(set(group.ranks) - set(world.ranks))):
+            raise CheckpointError(
+                f"{key} is divided over {group.name}, and ranks {absent[:8]} take no part in this save, which "
+                "would lack what they hold. Call save on every rank, with the mesh that the model was built on."
+            )
+
+
+def describe(state: Mapping[str, Any], world: Group, *, trainable_only: bool = False) -> Contents:
     """What this rank has of the state. Nothing is copied, and nothing is sent."""
     held, owners = collect_tensors(state)
-    contents = Contents(rank)
+    contents = Contents(world.rank)
     for key, value in state.items():
         kind = kind_of(value)
+        _require_all_parts(key, _groups_that_divide(value, held.get(key, [])), world)
         if kind == "module":
             describe_module(contents, key, value, held[key], trainable_only=trainable_only)
         elif kind == "optimizer":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -16,10 +16,12 @@ from parallel_core._weights.state import summarize
 from parallel_core.comm.coordinator import announce, to_root
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
+from parallel_core.dist_checkpointing import frozen
+from parallel_core.dist_checkpointing.contents import rows_of
 from parallel_core.dist_checkpointing.document import LoadPlan, WorldSizeError, well_formed
 from parallel_core.dist_checkpointing.entries import collect_tensors, get_state, kind_of, set_state, unwrapped
-from parallel_core.dist_checkpointing.folders import open_checkpoint
-from parallel_core.dist_checkpointing.modules import LoadOptions, restore_module
+from parallel_core.dist_checkpointing.listing import open_checkpoint
+from parallel_core.dist_checkpointing.modules import LoadOptions, other_base, restore_module
 from parallel_core.dist_checkpointing.optimizer_loading import OptimizerLoad
 from parallel_core.dist_checkpointing.per_rank import RandomState
 from parallel_core.dist_checkpointing.progress import Progress, Report
@@ -55,6 +57,7 @@ def load(
     convert_dtype: bool = False,
     keep_hyperparameters: bool = False,
     rename: Rename = None,
+    allow_changes: Collection[str] = (),
     checksums: bool = True,
     progress: Report | None = None,
 ) -> Loaded:
@@ -71,12 +74,15 @@ def load(
         mesh: The layout, or `None` for this process alone. Meta tensors go to its device, or to the CPU.
         strict: With `False`, missing and unexpected names are reported in the result and do not raise.
         modules_only: Load only the modules' tensors and extra state: no dropout stream, other entry or value.
+            That begins a new run, so `keep=` never removes this checkpoint in favour of later ones.
         convert_dtype: Accept weights that were saved in another type than the module's. With an optimizer in
             `state`, they come from the stored master weights, and become its own, so that no precision is lost.
         keep_hyperparameters: Keep the `lr`, `weight_decay` and other settings that optimizers and schedulers have
             now. Optimizers get their moments back, and schedulers are stepped to where they were.
         rename: From stored names, such as `"model/norm.weight"`, to today's. A function, or a dict whose keys
             are whole names or their beginnings up to a dot or slash. The longest key that matches is used.
+        allow_changes: Fields of a model's config, such as `"activation"`, that differ from the stored ones on
+            purpose; and `"frozen"`, to put a `trainable_only` checkpoint onto other frozen weights.
         checksums: Verify each block that is read.
         progress: As for `save`.
     """
@@ -87,7 +93,7 @@ def load(
         source = open_checkpoint(
             as_path(path), checksums=checksums, first=mesh.world.rank, step=mesh.world.size
         )
-        options = LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters)
+        options = LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters, allow_changes)
     return restore(source, state, mesh, options, strict=strict, progress=progress)
 
 
@@ -124,7 +130,7 @@ def restore(
     used = sum(1 << bit for bit, name in enumerate(plan.offered) if name in plan.used)
     choices = {key: optimizer.choices for key, optimizer in optimizers.items()}
     mine = [[source.identity, sorted(state)], plan.problems[:16], plan.missing, f"{used:x}", choices]
-    reports, merged = to_root(json.dumps(mine), world), ""
+    reports, merged = to_root(json.dumps([*mine, plan.frozen]), world), ""
     with fail_together(world):
         if world.rank == 0:
             merged = json.dumps(_merge_reports(plan, reports, strict))
@@ -213,8 +219,10 @@ def _merge_reports(plan: LoadPlan, reports: Iterator[str], strict: bool) -> list
     problems: dict[str, None] = {}
     missing: dict[str, None] = {}
     used, first, choices = 0, None, dict[str, list[int | None]]()
+    parts: frozen.Fingerprints = {}
     for rank, report in enumerate(reports):
-        subject, their_problems, their_missing, their_used, their_choices = json.loads(report)
+        subject, their_problems, their_missing, their_used, their_choices, their_parts = json.loads(report)
+        frozen.merge_into(parts, their_parts)
         first = first or subject
         if subject[0] != first[0]:
             raise CheckpointError(
@@ -232,6 +240,8 @@ def _merge_reports(plan: LoadPlan, reports: Iterator[str], strict: bool) -> list
             if len(known := choices.setdefault(key, theirs)) == len(theirs):
                 choices[key] = [b if a is None else a for a, b in zip(known, theirs, strict=True)]
     unexpected = [name for bit, name in enumerate(plan.offered) if not used >> bit & 1]
+    stored = {name: row for entry in plan.entries.values() for name, row in rows_of(entry, "frozen")}
+    problems |= dict.fromkeys(map(other_base, frozen.differing(stored, parts)))
     faults = list(problems)
     if strict:
         faults += [f"{name} is missing" for name in missing] + [f"{name} has no place" for name in unexpected]

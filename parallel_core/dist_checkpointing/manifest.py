@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import re
-import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from xxhash import xxh3_64_hexdigest
 
+from parallel_core import _storage as storage
 from parallel_core._geometry.regions import Region, Shape, tiling_fault
 from parallel_core._version import __version__
+from parallel_core.dist_checkpointing.ancestry import Ancestry
 from parallel_core.errors import CheckpointError
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "parallel-core checkpoint", 1
+FORMAT, VERSION = "parallel-core checkpoint", 2
 MAX_MANIFEST_BYTES = 128 << 20
+MAX_PARSED_BYTES = 1 << 30
 MAX_DIMENSIONS = 32
 MAX_TIME = 1 << 53  # Exact in any JSON parser.
 DTYPES = {
@@ -33,6 +35,7 @@ DTYPES = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _FILE_NAME = re.compile(r"\w[\w.-]{0,200}\.safetensors", re.ASCII)
 _HEX = re.compile(r"[0-9a-f]{16}")
+_SAVED_AT = re.compile(rb'"saved_at": (\d{1,16}),')
 
 
 class ForeignManifestError(CheckpointError):
@@ -59,6 +62,7 @@ class ShardFile(NamedTuple):
     name: str
     size: int
     header_checksum: str
+    footer_bytes: int = 0  # Version 1 has the checksums of its blocks in the header.
 
 
 @dataclass
@@ -83,11 +87,15 @@ class Index:
 
     @staticmethod
     def from_json(values: dict[str, Any], files: int) -> Index:
-        """Raises `ValueError` unless the pieces lie in the files, and hold each element exactly once."""
-        tilings = [
-            tuple([_piece(piece, files) for piece in _typed(tiling, list, "a tiling")])
-            for tiling in _typed(values.get("tilings"), list, "tilings")
-        ]
+        """Raises `ValueError` unless the pieces lie in the files, and hold each element exactly once.
+
+        It empties the lists of pieces as it goes, so that their memory is used again.
+        """
+        sizes: dict[Shape, Shape] = {}
+        tilings = []
+        for tiling in _typed(values.get("tilings"), list, "tilings"):
+            _typed(tiling, list, "a tiling").reverse()
+            tilings.append(tuple([_piece(tiling.pop(), files, sizes) for _ in range(len(tiling))]))
         index, checked = Index({}, {}, tilings), set()
         for name, entry in _typed(values.get("tensors"), dict, "tensors").items():
             dtype = _typed(_typed(entry, dict, name).get("dtype"), str, f"the dtype of {name}")
@@ -104,20 +112,41 @@ class Index:
         return index
 
 
-@dataclass
-class Manifest:
+class Summary(NamedTuple):
+    """What a manifest says of the checkpoint as a whole. What version 1 does not record is `None`."""
+
     id: str
     saved_at: int
+    ancestry: Ancestry
+    kinds: dict[str, str] | None
+    whole: bool | None
+    finite: bool | None
+    version: int = VERSION
+    library: str = __version__
+
+    @property
+    def run(self) -> str | None:
+        return next(iter(self.ancestry), None)
+
+
+@dataclass
+class Manifest:
+    summary: Summary
     files: list[ShardFile]
     index: Index
-    library: str = __version__
 
     def dump(self) -> bytes:
         """JSON with one line for each file, tensor and tiling."""
-        head = {"format": FORMAT, "version": VERSION, "library": self.library}
-        head |= {"id": self.id, "saved_at": self.saved_at}
+        about = self.summary
+        head: dict[str, Any] = {"format": FORMAT, "version": VERSION, "library": about.library}
+        head |= {"id": about.id, "saved_at": about.saved_at, "whole": about.whole, "finite": about.finite}
+        head |= {"ancestry": list(about.ancestry.items()), "kinds": about.kinds}
         index = self.index.to_json()
-        files = [{"name": name, "bytes": size, "header_checksum": mark} for name, size, mark in self.files]
+        files = [
+            {"name": name, "bytes": size, "header_checksum": mark, "footer_bytes": footer}
+            for name, size, mark, footer in self.files
+        ]
+        head["checksum"] = checksum_of({**head, "files": files, **index})
         tensors = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in index["tensors"].items()]
         tilings = [json.dumps(tiling, separators=(",", ":")) for tiling in index["tilings"]]
 
@@ -128,49 +157,98 @@ class Manifest:
         fields.append(block("files", "[]", [json.dumps(file) for file in files]))
         fields += [block("tensors", "{}", tensors), block("tilings", "[]", tilings)]
         data = ("{\n  " + ",\n  ".join(fields) + "\n}\n").encode()
-        if len(data) > MAX_MANIFEST_BYTES:
-            raise CheckpointError(
-                f"The manifest would take {len(data):,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}. "
-                "Save the state as several checkpoints."
-            )
+        if fault := size_fault(data):
+            raise CheckpointError(f"The manifest {fault}. Save the state as several checkpoints.")
         return data
 
 
+def checksum_of(values: dict[str, Any]) -> str:
+    """That of what a manifest says, so it still holds after an editor has changed line ends or indentation."""
+    said = {key: value for key, value in values.items() if key != "checksum"}
+    return xxh3_64_hexdigest(json.dumps(said, sort_keys=True, separators=(",", ":")).encode())
+
+
+def size_fault(data: bytes) -> str | None:
+    """Why a JSON text is too large to parse, if it is. Python's objects can take 40 times the room of their text."""
+    if len(data) > MAX_MANIFEST_BYTES:
+        return f"has {len(data):,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}"
+    if len(data) < MAX_PARSED_BYTES // 512:
+        return None
+    # One wide character makes Python keep a whole string at 4 bytes each.
+    needed = len(data) * (5 if data.isascii() and b"\\u" not in data and b"\0" not in data else 20)
+    needed += sum(cost * data.count(mark) for mark, cost in ((b"[", 120), (b"{", 200), (b",", 80), (b":", 250)))
+    if needed > MAX_PARSED_BYTES:
+        return f"could take {needed >> 20:,} MiB to parse, and the limit is {MAX_PARSED_BYTES >> 20:,} MiB"
+    return None
+
+
+def parse_json(data: bytes) -> Any:
+    """Raises `ValueError` or `RecursionError`."""
+    if fault := size_fault(data):
+        raise ValueError(f"the text {fault}")
+    return json.loads(data)  # From bytes, json detects a BOM and UTF-16.
+
+
 @contextmanager
-def open_regular(path: Path) -> Iterator[tuple[int, int]]:
-    """The descriptor and size of a file to read. A pipe or a device in its place can't block the reader."""
+def open_file(path: Path) -> Iterator[storage.Reader]:
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                raise CheckpointError(f"{path} is not a regular file.")
-            yield descriptor, status.st_size
-        finally:
-            os.close(descriptor)
+        with storage.storage_of(path).read(path) as reader:
+            yield reader
     except FileNotFoundError as error:
         raise CheckpointError(f"{path} is missing.") from error
     except OSError as error:
         raise CheckpointError(f"{path} can't be read: {error.strerror}.") from error
 
 
+def read_bytes(reader: storage.Reader, start: int, count: int) -> bytes:
+    """Fewer than `count`, if the file ends first."""
+    out, done = memoryview(bytearray(max(0, min(count, reader.size - start)))), 0
+    while done < len(out) and (step := reader.read_range(start + done, out[done:])):
+        done += step
+    return out[:done].tobytes()
+
+
+def claimed_time(folder: Path) -> int:
+    """When a checkpoint says that it was saved, unchecked, or 0. Ours say it in their first lines."""
+    with suppress(CheckpointError):
+        with open_file(folder / MANIFEST) as reader:
+            start = read_bytes(reader, 0, 512)
+        return int(found[1]) if (found := _SAVED_AT.search(start)) else read_summary(folder).saved_at
+    return 0
+
+
+def read_summary(folder: Path) -> Summary:
+    """It checks the manifest's checksum, but not its pieces, which takes far longer."""
+    return _parse_summary(_read(folder / MANIFEST), folder / MANIFEST)[0]
+
+
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    with open_regular(path) as (descriptor, size):
-        if size > MAX_MANIFEST_BYTES:
-            raise CheckpointError(f"{path} has {size:,} bytes; the limit is {MAX_MANIFEST_BYTES:,}.")
-        with open(descriptor, "rb", closefd=False) as file:
-            return parse_manifest(file.read(size), path)
+    return parse_manifest(_read(folder / MANIFEST), folder / MANIFEST)
 
 
-def parse_manifest(data: bytes, path: Path) -> Manifest:
+def _read(path: Path) -> bytes:
+    with open_file(path) as reader:
+        if reader.size > MAX_MANIFEST_BYTES:
+            raise CheckpointError(f"{path} has {reader.size:,} bytes; the limit is {MAX_MANIFEST_BYTES:,}.")
+        return read_bytes(reader, 0, reader.size)
+
+
+@contextmanager
+def _checking(path: Path) -> Iterator[None]:
     try:
-        values = json.loads(data)  # From bytes, json detects a BOM and UTF-16.
+        yield
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged: {error!s:.400}.") from error
+
+
+def _parse_summary(data: bytes, path: Path) -> tuple[Summary, dict[str, Any]]:
+    try:
+        values = parse_json(data)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged: it can't be read as JSON ({error}).") from error
     if not isinstance(values, dict) or values.get("format") != FORMAT:
         raise ForeignManifestError(f'{path} is not a manifest of ours: it lacks "format": "{FORMAT}".')
-    try:
+    with _checking(path):
         version = _count(values.get("version"), "version")
         library = _typed(values.get("library"), str, "library")
         if version > VERSION:
@@ -180,17 +258,31 @@ def parse_manifest(data: bytes, path: Path) -> Manifest:
             )
         if version < 1:
             raise ValueError("there is no version 0")
-        files = [_file(entry) for entry in _typed(values.get("files"), list, "files")]
+        if (version > 1 or "checksum" in values) and values.get("checksum") != checksum_of(values):
+            raise ValueError("it fails its checksum")
+        identity = _matching(values.get("id"), _HEX, "id")
+        saved_at = _count(values.get("saved_at"), "saved_at", MAX_TIME)
+        if version == 1:
+            return Summary(identity, saved_at, {identity: 1}, None, None, None, version, library), values
+        ancestry = dict(map(_branch, _typed(values.get("ancestry"), list, "ancestry")))
+        kinds = _typed(values.get("kinds"), dict, "kinds")
+        for kind in kinds.values():
+            _typed(kind, str, "a kind")
+        whole, finite = (_typed(values.get(key), bool, key) for key in ("whole", "finite"))
+        return Summary(identity, saved_at, ancestry, kinds, whole, finite, version, library), values
+
+
+def parse_manifest(data: bytes, path: Path) -> Manifest:
+    summary, values = _parse_summary(data, path)
+    with _checking(path):
+        files = [_file(entry, summary.version) for entry in _typed(values.get("files"), list, "files")]
         if len({file.name for file in files}) < len(files):
             raise ValueError("it lists a file twice")
         index = Index.from_json(values, len(files))
         needed = sum([math.prod(shape) * dtype.itemsize for dtype, shape in index.tensors.values()])
         if needed > (stored := sum([file.size for file in files])):
             raise ValueError(f"its tensors take {needed:,} bytes, and its files have only {stored:,}")
-        saved_at = _count(values.get("saved_at"), "saved_at", MAX_TIME)
-        return Manifest(_matching(values.get("id"), _HEX, "id"), saved_at, files, index, library)
-    except ValueError as error:
-        raise CheckpointError(f"{path} is damaged: {error}.") from error
+        return Manifest(summary, files, index)
 
 
 def _typed(value: Any, kind: type, what: str) -> Any:
@@ -208,7 +300,10 @@ def _count(value: Any, what: str, below: int = 1 << 60) -> int:
 def _counts(values: Any, what: str) -> Shape:
     if len(_typed(values, list, what)) > MAX_DIMENSIONS:
         raise ValueError(f"{what} has {len(values)} dimensions, and the limit is {MAX_DIMENSIONS}")
-    return tuple([_count(value, what) for value in values])
+    for value in values:
+        if type(value) is not int or not 0 <= value < 1 << 60:
+            _count(value, what)
+    return tuple(values)
 
 
 def _matching(value: Any, pattern: re.Pattern[str], what: str) -> str:
@@ -217,16 +312,25 @@ def _matching(value: Any, pattern: re.Pattern[str], what: str) -> str:
     return value
 
 
-def _file(entry: Any) -> ShardFile:
+def _branch(entry: Any) -> tuple[str, int]:
+    if len(_typed(entry, list, "a branch")) != 2:
+        raise ValueError("a branch must be [id, saves]")
+    return _matching(entry[0], _HEX, "a branch's id"), _count(entry[1], "a branch's saves", MAX_TIME)
+
+
+def _file(entry: Any, version: int) -> ShardFile:
     name = _matching(_typed(entry, dict, "a file").get("name"), _FILE_NAME, "a file's name")
     checksum = _matching(entry.get("header_checksum"), _HEX, f"the header_checksum of {name}")
-    return ShardFile(name, _count(entry.get("bytes"), f"the size of {name}"), checksum)
+    size = _count(entry.get("bytes"), f"the size of {name}")
+    footer = _count(entry.get("footer_bytes"), f"the footer_bytes of {name}", size) if version > 1 else 0
+    return ShardFile(name, size, checksum, footer)
 
 
-def _piece(entry: Any, files: int) -> Piece:
+def _piece(entry: Any, files: int, sizes: dict[Shape, Shape]) -> Piece:
     if len(_typed(entry, list, "a piece")) != 3:
         raise ValueError("a piece must be [file, start, size]")
-    region = Region(_counts(entry[1], "a piece's start"), _counts(entry[2], "a piece's size"))
+    size = _counts(entry[2], "a piece's size")
+    region = Region(_counts(entry[1], "a piece's start"), sizes.setdefault(size, size))
     if 0 in region.size:
         raise ValueError("a piece is empty")
     return Piece(_count(entry[0], "a piece's file", files), region)

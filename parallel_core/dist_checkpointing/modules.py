@@ -1,8 +1,15 @@
-"""The state of a module: its logical tensors, its dropout streams and its extra state."""
+"""The state of a module: its logical tensors, its dropout streams, its extra state and its config.
+
+A module records a config through two optional methods:
+
+- `checkpoint_config() -> dict`: plain values that the weights depend on, and that are equal at every layout.
+- `config_changes(stored) -> dict`: the stored and the present value of each field that a load must refuse. By
+  default those are all the fields that both have and that differ.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,10 +23,12 @@ from parallel_core._weights.initialization import materialize
 from parallel_core._weights.logical import ShardedTensorInfo, logical_modules
 from parallel_core._weights.sharding import Box
 from parallel_core.backends.native import HasBackend
+from parallel_core.dist_checkpointing.ancestry import set_ancestry
 from parallel_core.dist_checkpointing.contents import Contents, rows_of
 from parallel_core.dist_checkpointing.document import LoadPlan
+from parallel_core.dist_checkpointing.frozen import differing, fingerprints
 from parallel_core.dist_checkpointing.values import Encoder
-from parallel_core.errors import CheckpointError
+from parallel_core.errors import CheckpointError, ConfigError
 
 
 def _parts(key: str, module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[tuple[str, Any]]:
@@ -42,6 +51,14 @@ def _has_extra(part: nn.Module) -> bool:
     return type(part).get_extra_state is not nn.Module.get_extra_state
 
 
+def _has_config(part: nn.Module) -> bool:
+    return hasattr(type(part), "checkpoint_config")
+
+
+def _owners(held: list[ShardedTensorInfo]) -> list[nn.Module]:
+    return [owner for entry in held if entry.persistent for owner, _ in entry.places]
+
+
 def _aliases(entry: ShardedTensorInfo) -> Iterator[tuple[str, str]]:
     """The later names of a tied tensor's logical tensors, each with the first."""
     boxes = entry.declared.boxes
@@ -52,6 +69,8 @@ def describe_module(
     contents: Contents, key: str, module: nn.Module, held: list[ShardedTensorInfo], *, trainable_only: bool
 ) -> None:
     contents.entries[key] = {"kind": "module"}
+    contents.owners += _owners(held)
+    left_out = []
     for entry in held:
         if not entry.persistent:
             continue
@@ -60,10 +79,17 @@ def describe_module(
                 contents.note(key, "aliases", [f"{key}/{alias}"], f"{key}/{name}")
         if trainable_only and isinstance(entry.tensor, nn.Parameter) and not entry.tensor.requires_grad:
             contents.note(key, "frozen", [f"{key}/{box.name}" for box in entry.declared.boxes], None)
+            left_out += [(f"{key}/{box.name}", entry, box) for box in entry.sharding.boxes]
             continue
         local = entry.local
+        names = contents.parameters if isinstance(entry.tensor, nn.Parameter) else contents.buffers
         for box in entry.sharding.boxes:
             contents.add(f"{key}/{box.name}", box.shape, box.start, box.view(local))
+            names.add(f"{key}/{box.name}")
+    contents.frozen |= fingerprints([part for part in left_out if not part[1].tensor.is_meta], reuse=True)
+    for name, part in dict(_parts(key, module, _has_config)).items():
+        config = Encoder(contents, key).encode(part.checkpoint_config(), f"{name}/extra/config")
+        contents.note(key, "configs", [name], config)
     for name, site in _parts(key, module, _is_stream):
         contents.note(key, "streams", [name], {"key": site.key, "calls": site._calls})
     for name, part in _parts(key, module, _is_scaled):
@@ -83,6 +109,12 @@ class LoadOptions:
     modules_only: bool
     convert_dtype: bool
     keep_hyperparameters: bool = False
+    allow_changes: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        names = self.allow_changes
+        if not isinstance(names, list | tuple | set | frozenset) or not all(type(n) is str for n in names):
+            raise ConfigError(f"allow_changes must be a list of names, such as ['heads'], but is {names!r:.80}.")
 
     def renamed(self, names: Iterable[str]) -> dict[str, str]:
         """The stored name for each name of today."""
@@ -112,7 +144,7 @@ def restore_module(
     frozen = dict(rows_of(stored, "frozen"))
     aliases = dict(rows_of(stored, "aliases"))
     known = options.renamed([*tensors, *frozen, *aliases])
-    found = {}
+    found, left_out = {}, []
     for entry in held:
         filled = entry.persistent
         for box in entry.declared.boxes if entry.persistent else ():
@@ -136,7 +168,17 @@ def restore_module(
         for box in entry.sharding.boxes:
             if (name := found.get(f"{key}/{box.name}", "")) and name not in frozen:
                 plan.request(name, Region(box.start, box.size), partial(_view, entry, box))
-    plan.prepare.append(partial(materialize, held, options.device))
+            elif frozen.get(name) is not None and not entry.tensor.is_meta:
+                left_out.append((name, entry, box))
+    if "frozen" not in options.allow_changes:
+        parts = fingerprints(left_out, reuse=False)
+        plan.problems += map(other_base, differing(frozen, parts))
+        plan.frozen |= parts
+    _check_configs(plan, stored, dict(_parts(key, module, _has_config)).items(), options)
+    # Weights that are partly loaded descend from nothing, and the weights alone begin a new run.
+    plan.prepare += [partial(materialize, held, options.device), partial(set_ancestry, _owners(held), {})]
+    if not options.modules_only:
+        plan.finish.append(partial(set_ancestry, _owners(held), plan.source.ancestry))
     for _, part, node in _match(plan, stored, "extras", _parts(key, module, _has_extra), options):
         plan.finish.append(partial(part.set_extra_state, plan.decode(node)))
     for name, part, node in _match(plan, stored, "magnitudes", _parts(key, module, _is_scaled), options):
@@ -147,6 +189,33 @@ def restore_module(
                 partial(site._reseed, _int64(name, node["key"]), calls=_int64(name, node["calls"]))
             )
     return found
+
+
+def other_base(name: str) -> str:
+    return (
+        f"{name} is not the frozen weight that the rest was trained with (load that base model first, or pass "
+        "allow_changes=['frozen'])"
+    )
+
+
+def _check_configs(
+    plan: LoadPlan, stored: Mapping[str, Any], parts: Iterable[tuple[str, Any]], options: LoadOptions
+) -> None:
+    reported = set(options.allow_changes)
+    for name, part, node in _match(plan, stored, "configs", parts, options):
+        config = plan.decode(node)
+        if hasattr(type(part), "config_changes"):
+            changes = part.config_changes(config)
+        else:
+            both = {field: (config[field], now) for field, now in part.checkpoint_config().items() if field in config}
+            changes = {field: (old, new) for field, (old, new) in both.items() if old != new}
+        for path, (old, new) in changes.items():
+            if reported.isdisjoint(steps := path.split(".")):
+                reported.add(steps[-1])
+                plan.problems.append(
+                    f"{name.rstrip('/')} was saved with {path}={old!r}, not {new!r} (if that is meant, pass "
+                    f"allow_changes=[{steps[-1]!r}])"
+                )
 
 
 def _magnitudes(name: str, values: Any) -> list[float]:

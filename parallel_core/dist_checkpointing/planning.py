@@ -23,11 +23,15 @@ _SMALLEST_CUT = 1 << 20  # Bytes. Smaller boxes are not cut, since every piece c
 
 
 class Holding(NamedTuple):
-    """What a rank has of one tensor. With `may_overlap`, other ranks' copies may be cut elsewhere."""
+    """What a rank has of one tensor. With `may_overlap`, other ranks' copies may be cut elsewhere.
+
+    With `may_differ`, copies need not be equal, so their first holder writes all of it.
+    """
 
     info: TensorInfo
     regions: tuple[Region, ...]
     may_overlap: bool = False
+    may_differ: bool = False
 
 
 class Claim:
@@ -39,8 +43,8 @@ class Claim:
             alike[holding].append(name)
         self._names = list(alike.values())
         self.text = "\n".join(
-            f"{json.dumps([DTYPE_NAMES[dtype], shape, may_overlap, names])}\t{json.dumps(regions)}"
-            for ((dtype, shape), regions, may_overlap), names in alike.items()
+            f"{json.dumps([DTYPE_NAMES[dtype], shape, may_overlap, may_differ, names])}\t{json.dumps(regions)}"
+            for ((dtype, shape), regions, may_overlap, may_differ), names in alike.items()
         )
 
     def share(self, answer: str) -> Iterator[tuple[str, Region]]:
@@ -56,6 +60,7 @@ class _TensorList:
 
     info: TensorInfo
     may_overlap: bool
+    may_differ: bool
     bits: dict[str, int]
     holders: dict[Region, list[int]] = field(default_factory=lambda: defaultdict(list))
     lines: dict[int, int] = field(default_factory=dict)
@@ -124,9 +129,9 @@ def _collect(claims: Iterable[str]) -> tuple[list[_TensorList], int]:
         for line, text in enumerate(claim.split("\n") if claim else ()):
             head, _, regions = text.rpartition("\t")
             if (listed := lists.get(head)) is None:
-                dtype, shape, may_overlap, names = json.loads(head)
+                dtype, shape, may_overlap, may_differ, names = json.loads(head)
                 bits = {name: bit for bit, name in enumerate(names)}
-                listed = _TensorList(TensorInfo(DTYPES[dtype], tuple(shape)), may_overlap, bits)
+                listed = _TensorList(TensorInfo(DTYPES[dtype], tuple(shape)), may_overlap, may_differ, bits)
                 lists[head] = listed
             if regions not in parsed:
                 parsed[regions] = [Region(tuple(start), tuple(size)) for start, size in json.loads(regions)]
@@ -151,7 +156,7 @@ def _holders(name: str, lists: tuple[_TensorList, ...]) -> dict[Region, tuple[in
             )
         for region, ranks in listed.holders.items():
             merged[region] += ranks
-    holders = {region: tuple(ranks) for region, ranks in merged.items()}
+    holders = {region: (min(ranks),) if first.may_differ else tuple(ranks) for region, ranks in merged.items()}
     fault = tiling_fault(first.info.shape, list(holders))
     if fault and first.may_overlap:
         holders = {part: holders[region] for part, region in make_disjoint(holders)}

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from parallel_core._geometry.regions import Region
 from parallel_core._storage import as_path
+from parallel_core.dist_checkpointing.contents import rows_of
 from parallel_core.dist_checkpointing.document import LoadPlan
-from parallel_core.dist_checkpointing.folders import open_checkpoint
+from parallel_core.dist_checkpointing.listing import open_checkpoint
 from parallel_core.dist_checkpointing.manifest import Piece, TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.schedulers import stored_value
@@ -33,15 +34,21 @@ class Checkpoint:
         tensors: The type and shape under each name, such as `"model/norm.weight"`.
         saved_at: When its save began.
         library: The version of parallel-core that wrote it.
+        run: The identity of its run; `None` if it holds no module, or is of format version 1.
+        whole: `False` if `trainable_only` left parameters out. `None` in version 1.
+        finite: `False` if a parameter is not finite, or a buffer or an optimizer holds a NaN. `None` in version 1.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._shards = open_checkpoint(as_path(path))
-        manifest = self._shards.manifest
+        summary = self._shards.manifest.summary
         self.path: Path = self._shards.path
         self.tensors: Mapping[str, TensorInfo] = self._shards.tensors
-        self.saved_at: datetime = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=manifest.saved_at)
-        self.library: str = manifest.library
+        self.saved_at: datetime = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=summary.saved_at)
+        self.library: str = summary.library
+        self.run: str | None = summary.run if summary.version > 1 else None
+        self.whole: bool | None = summary.whole
+        self.finite: bool | None = summary.finite
 
     def read(self, name: str, *index: slice, progress: Report | None = None) -> Tensor:
         """A tensor on the CPU: whole, or what slices of its first dimensions select. Only that is read."""
@@ -66,6 +73,14 @@ class Checkpoint:
         plan = LoadPlan(self._shards, rank, 0)
         plan.ranks = plan.saved_ranks
         found = {key: stored_value(plan, entry) for key, entry in plan.entries.items() if "value" in entry}
+        self._shards.read(plan.requests, lambda count: None)
+        return found
+
+    def configs(self) -> dict[str, Any]:
+        """What each module's `checkpoint_config()` gave, under names such as `"model/"` and `"model/layers.0"`."""
+        plan = LoadPlan(self._shards, 0, 0)
+        rows = [row for entry in plan.entries.values() for row in rows_of(entry, "configs")]
+        found = {name: plan.decode(node) for name, node in rows}
         self._shards.read(plan.requests, lambda count: None)
         return found
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +20,15 @@ from parallel_core.comm.coordinator import from_root, to_root
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
-from parallel_core.dist_checkpointing import folders
-from parallel_core.dist_checkpointing.contents import DOCUMENT, Contents, merge_notes
+from parallel_core.dist_checkpointing import ancestry, folders, frozen
+from parallel_core.dist_checkpointing.contents import DOCUMENT, Contents, merge_notes, rows_of
 from parallel_core.dist_checkpointing.entries import describe
-from parallel_core.dist_checkpointing.manifest import Index, Manifest, Piece, ShardFile
+from parallel_core.dist_checkpointing.listing import next_time
+from parallel_core.dist_checkpointing.manifest import Index, Manifest, Piece, Summary
 from parallel_core.dist_checkpointing.planning import plan
 from parallel_core.dist_checkpointing.progress import Progress, Report
-from parallel_core.dist_checkpointing.shard_writer import piece_key, write_shard
+from parallel_core.dist_checkpointing.retention import prune
+from parallel_core.dist_checkpointing.shard_writer import Receipt, piece_key, write_shard
 from parallel_core.errors import require_positive
 
 
@@ -37,7 +41,8 @@ def divide_work(
         The pieces that this rank is to store; on rank 0, where those of all ranks go; and what `begin` gave.
     """
     claim = contents.claim()
-    reports = to_root(f"{contents.notes()}\n{json.dumps(contents.own_digests)}\n{claim.text}", world)
+    own = [contents.own_digests, ancestry.ancestry_of(contents.owners), contents.frozen]
+    reports = to_root(f"{contents.notes()}\n{json.dumps(own)}\n{claim.text}", world)
     share, index, answers = [], Index({}, {}, []), list[str]()
     with fail_together(world):
         if world.rank == 0:
@@ -59,15 +64,20 @@ def _claims(reports: Iterator[str], contents: Contents, ranks: int) -> Iterator[
     for rank, report in enumerate(reports):
         shared, own, claim = report.split("\n", 2)
         notes.setdefault(shared, rank)
-        digests = set(json.loads(own).items())
-        alike = alike & digests if rank else digests
+        digests, past, fingerprints = json.loads(own)
+        alike = alike & set(digests.items()) if rank else set(digests.items())
+        contents.ancestry = ancestry.common([contents.ancestry, past])
+        frozen.merge_into(contents.frozen, fingerprints)
         yield claim
-    contents.add_text(DOCUMENT, _document(notes, alike, ranks))
+    contents.add_text(DOCUMENT, _document(notes, alike, ranks, contents.frozen))
 
 
-def _document(notes: dict[str, int], alike: set[tuple[str, str]], ranks: int) -> str:
-    paths = sorted(path for path, _ in alike)
-    return json.dumps({"ranks": ranks, "alike": paths, "entries": merge_notes(notes)})
+def _document(notes: dict[str, int], alike: set[tuple[str, str]], ranks: int, parts: frozen.Fingerprints) -> str:
+    entries = merge_notes(notes)
+    for entry in entries.values():
+        if names := [name for name, _ in rows_of(entry, "frozen")]:
+            entry["frozen"] = [[frozen.finished(parts[name]) if name in parts else None, [name]] for name in names]
+    return json.dumps({"ranks": ranks, "alike": sorted(path for path, _ in alike), "entries": entries})
 
 
 class SaveJob:
@@ -75,32 +85,49 @@ class SaveJob:
 
     identity: str
     pieces: dict[str, Tensor]
+    allows_infinity: dict[str, bool]
     index: Index
 
     def __init__(self, folder: Path, rank: int, keep: int | None, report: Report | None) -> None:
         if keep is not None:
             require_positive(keep=keep)
         self.folder, self.rank, self.keep, self.report = folder, rank, keep, report
+        self._writer: folders.FolderWriter | None = None
 
-    def begin(self) -> str:
-        """On rank 0: make the folder ready, and return an identity for this save."""
-        identity = secrets.token_hex(8)
-        self.parents = folders.begin(self.folder, identity)
-        # Not at the commit: a background save may be overtaken by a later one.
-        self.saved_at = folders.next_time(self.folder)
-        return identity
+    def begin(self, contents: Contents) -> str:
+        """On rank 0: take the folder. Returns the identity of this save and its place in the run, as JSON."""
+        identity, past = secrets.token_hex(8), contents.ancestry
+        self._writer = folders.FolderWriter(self.folder, identity)
+        # Both are fixed now and not at the commit: a background save may be overtaken by a later one.
+        place, saved_at = ancestry.next_save(past or {}), next_time(self.folder)
+        kinds = {key: entry["kind"] for key, entry in contents.entries.items()}
+        lineage = {} if past is None else ancestry.extended(past, *place)
+        self._summary = Summary(identity, saved_at, lineage, kinds, whole=not contents.frozen, finite=None)
+        return json.dumps([identity, place])
 
-    def write(self) -> ShardFile:
+    def write(self) -> Receipt:
         total = sum(piece.nbytes for piece in self.pieces.values())
         progress = Progress(f"Saving {self.folder}", total, self.report, self.rank)
-        return write_shard(self.folder / folders.shard_name(self.rank, self.identity), self.pieces, progress)
+        path = self.folder / folders.shard_name(self.rank, self.identity)
+        receipt = write_shard(path, self.pieces, self.allows_infinity, progress)
+        if self.rank:
+            folders.discard_if_abandoned(self.folder, self.rank, self.identity)
+        return receipt
 
-    def commit(self, files: Sequence[ShardFile]) -> None:
+    def commit(self, receipts: Sequence[Receipt]) -> None:
         """On rank 0, given what `write` returned on each rank."""
-        manifest = Manifest(self.identity, self.saved_at, list(files), self.index)
-        folders.commit(self.folder, manifest, self.parents)
-        if self.keep is not None:
-            folders.prune(self.folder, self.keep)
+        assert self._writer is not None
+        non_finite = next((name for _, name in receipts if name), None)
+        summary = self._summary._replace(finite=non_finite is None)
+        manifest = Manifest(summary, [file for file, _ in receipts], self.index)
+        with closing(self._writer):
+            self._writer.commit(manifest, non_finite)
+            if self.keep is not None:
+                prune(self.folder, manifest, self.keep)
+        if non_finite:
+            logging.getLogger("parallel_core.dist_checkpointing").warning(
+                "%s is not finite in %s, so that checkpoint takes the place of no other.", non_finite, self.folder
+            )
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -108,15 +135,15 @@ class SaveJob:
         try:
             yield
         except BaseException:
-            if self.rank == 0:
-                folders.abandon(self.folder)
+            if self._writer is not None:
+                self._writer.close()
             raise
 
 
 def prepare_save(
     path: str | os.PathLike[str],
     state: Mapping[str, Any],
-    world: Group,
+    mesh: Mesh,
     *,
     keep: int | None,
     trainable_only: bool,
@@ -124,13 +151,18 @@ def prepare_save(
     stage: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
 ) -> SaveJob:
     """Collective. Check the state, divide the work, check that all the ranks see the folder, and `stage` the pieces."""
+    world = mesh.world
     with fail_together(world):
         job = SaveJob(as_path(path), world.rank, keep, progress)
-        contents = describe(state, world.rank, trainable_only=trainable_only)
-    share, job.index, job.identity = divide_work(contents, world, job.begin)
-    with job.guarded(), fail_together(world):
-        folders.require_shared(job.folder, job.identity)
-        job.pieces = stage({piece_key(*piece): contents.view(*piece) for piece in share})
+        contents = describe(state, world, trainable_only=trainable_only)
+    with job.guarded():
+        share, job.index, begun = divide_work(contents, world, partial(job.begin, contents))
+        job.identity, place = json.loads(begun)
+        ancestry.record_save(contents.owners, *place)
+        with fail_together(world):
+            folders.require_shared(job.folder, job.identity)
+            job.allows_infinity = contents.allows_infinity()
+            job.pieces = stage({piece_key(*piece): contents.view(*piece) for piece in share})
     return job
 
 
@@ -154,18 +186,20 @@ def save(
             `{"model": model, "optimizer": optimizer, "step": 12}`. Objects and plain values must be equal on
             all ranks, or be wrapped in `PerRank`.
         mesh: The layout, or `None` for this process alone.
-        keep: Afterwards, remove all but the newest `keep` checkpoints of this series: the folders beside `path`
-            whose names differ from its name only in their numbers.
-        trainable_only: Leave out frozen parameters. A load then leaves them as they are.
+        keep: Afterwards, remove each checkpoint that has `keep` successors: later ones of its run that descend
+            from it, hold all that it holds, and are complete and finite. Only folders beside `path` whose names
+            differ from its name just in their numbers are counted or removed.
+        trainable_only: Leave out frozen parameters. A load then checks that the model has the same ones.
         progress: Called with this rank's bytes done and bytes in all. By default rank 0 writes a line to
             stderr every 10 seconds.
     """
-    world = check_mesh(mesh).world
-    job = prepare_save(path, state, world, keep=keep, trainable_only=trainable_only, progress=progress)
+    mesh = check_mesh(mesh)
+    world = mesh.world
+    job = prepare_save(path, state, mesh, keep=keep, trainable_only=trainable_only, progress=progress)
     with job.guarded():
         with fail_together(world):
             written = job.write()
         receipts = to_root(json.dumps(written), world)
         with fail_together(world):
             if world.rank == 0:
-                job.commit([ShardFile(*json.loads(receipt)) for receipt in receipts])
+                job.commit([receipt for receipt in map(Receipt.parse, receipts) if receipt])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,12 +13,16 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
 from parallel_core._geometry.regions import Region, reach, slabs, strides_of
+from parallel_core._storage import Reader
+from parallel_core.dist_checkpointing.ancestry import Ancestry
 from parallel_core.dist_checkpointing.manifest import (
     DTYPE_NAMES,
     Piece,
     ShardFile,
     TensorInfo,
-    open_regular,
+    open_file,
+    parse_json,
+    read_bytes,
     read_manifest,
 )
 from parallel_core.dist_checkpointing.shard_writer import (
@@ -48,6 +50,7 @@ class Source(Protocol):
 
     path: Path
     identity: str
+    ancestry: Ancestry
     tensors: Mapping[str, TensorInfo]
 
     def check(self, requests: Iterable[tuple[str, Region]]) -> None:
@@ -66,13 +69,19 @@ class _Location(NamedTuple):
 
 
 @contextmanager
-def open_shard(folder: Path, file: ShardFile) -> Iterator[int]:
-    with open_regular(folder / file.name) as (descriptor, size):
-        if size != file.size:
+def open_shard(folder: Path, file: ShardFile) -> Iterator[Reader]:
+    with open_file(folder / file.name) as opened:
+        if opened.size != file.size:
             raise CheckpointError(
-                f"{folder / file.name} has {size:,} bytes; the manifest says {file.size:,}."
+                f"{folder / file.name} has {opened.size:,} bytes; the manifest says {file.size:,}."
             )
-        yield descriptor
+        yield opened
+
+
+def check_sizes(folder: Path, files: Iterable[ShardFile]) -> None:
+    for file in files:
+        with open_shard(folder, file):
+            pass
 
 
 class Shards:
@@ -80,16 +89,14 @@ class Shards:
 
     def __init__(self, path: Path, *, checksums: bool = True) -> None:
         self.path, self.manifest, self._checksums = path, read_manifest(path), checksums
-        self.identity = self.manifest.id
+        self.identity, self.ancestry = self.manifest.summary.id, self.manifest.summary.ancestry
         self.tensors: Mapping[str, TensorInfo] = self.manifest.index.tensors
         self._overlaps: dict[tuple[int, Region], list[tuple[Piece, Region]]] = {}
         self._locations: dict[tuple[str, Piece], _Location] = {}
 
     def check_sizes(self, first: int = 0, step: int = 1) -> None:
         """Check that files are there in full. Ranks can share the work."""
-        for file in self.manifest.files[first::step]:
-            with open_shard(self.path, file):
-                pass
+        check_sizes(self.path, self.manifest.files[first::step])
 
     def _touched(self, name: str, region: Region) -> list[tuple[Piece, Region]]:
         key = (self.manifest.index.tiling_of[name], region)
@@ -115,8 +122,8 @@ class Shards:
         """Check these pieces of a file in full."""
         locations = sorted(self._locate(file, pieces), key=lambda at: at.offset)
         scratch = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu")
-        with open_shard(self.path, file) as descriptor:
-            reader = _Reader(self.path / file.name, descriptor, True, scratch, advance)
+        with open_shard(self.path, file) as opened:
+            reader = _Reader(self.path / file.name, opened, True, scratch, advance)
             for at in locations:
                 for first in range(0, at.size, CHUNK_BYTES):
                     reader.read(at, first, memory_of(scratch)[: at.size - first])
@@ -125,14 +132,19 @@ class Shards:
     def _locate(self, file: ShardFile, pieces: list[tuple[str, Piece]]) -> Iterator[_Location]:
         """Check a file's header, and keep only what it says of `pieces`."""
         path = self.path / file.name
-        with open_shard(self.path, file) as descriptor:
-            length = 8 + int.from_bytes(os.pread(descriptor, 8, 0), "little")
-            data = os.pread(descriptor, length, 0) if length <= min(file.size, MAX_HEADER_BYTES) else b""
-        if not data or xxh3_64_hexdigest(data) != file.header_checksum:
-            raise CheckpointError(f"{path} is damaged: its header does not have the manifest's checksum.")
+        with open_shard(self.path, file) as opened:
+            length = 8 + int.from_bytes(read_bytes(opened, 0, 8), "little")
+            data = footer = b""
+            if max(length - 8, file.footer_bytes) <= MAX_HEADER_BYTES and length <= file.size:
+                data = read_bytes(opened, 0, length)
+                footer = read_bytes(opened, file.size - file.footer_bytes, file.footer_bytes)
+        if not data or xxh3_64_hexdigest(data + footer) != file.header_checksum:
+            raise CheckpointError(
+                f"{path} is damaged: its header or its footer does not have the manifest's checksum."
+            )
         try:
-            header = json.loads(data[8:])
-            metadata = header["__metadata__"]
+            header = {**parse_json(data[8:])}
+            metadata = parse_json(footer) if footer else header["__metadata__"]
             block = int(metadata["block_bytes"])
             if not _BLOCK_LIMITS[0] <= block <= _BLOCK_LIMITS[1]:
                 raise ValueError(f"block_bytes is {block}")
@@ -165,8 +177,8 @@ class Shards:
         scratch = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu")
         for number, parts in work.items():
             file = self.manifest.files[number]
-            with open_shard(self.path, file) as descriptor:
-                reader = _Reader(self.path / file.name, descriptor, self._checksums, scratch, advance)
+            with open_shard(self.path, file) as opened:
+                reader = _Reader(self.path / file.name, opened, self._checksums, scratch, advance)
                 for location, stored, common, region, target in sorted(
                     parts, key=lambda part: part[0].offset
                 ):
@@ -174,9 +186,22 @@ class Shards:
                     reader.fill(target()[common.within(region)], location, dtype, stored, common)
 
 
+def _require_range(name: str, values: Tensor, dtype: torch.dtype) -> None:
+    """A conversion must not turn a number into infinity."""
+    if not (values.is_floating_point() and dtype.is_floating_point and values.itemsize > 1):
+        return
+    most = torch.finfo(dtype).max
+    if 2 * most < torch.finfo(values.dtype).max and not all(abs(float(x)) <= most for x in values.aminmax()):
+        largest = float(values.nan_to_num(0, 0, 0).abs().max())
+        if largest > most:
+            raise CheckpointError(
+                f"{name} holds {largest:g}, and {dtype} reaches only {most:g}. Load it in a wider type."
+            )
+
+
 class _Reader(NamedTuple):
     path: Path
-    descriptor: int
+    file: Reader
     verify: bool
     scratch: Tensor
     advance: Callable[[int], None]
@@ -202,7 +227,9 @@ class _Reader(NamedTuple):
         memory = memory_of(self.scratch)
         for slab in slabs(wanted, strides, CHUNK_BYTES // itemsize):
             self.read(at, offset(slab), memory[: reach(slab.size, strides) * itemsize])
-            target[slab.within(wanted)].copy_(self.scratch.view(dtype).as_strided(slab.size, strides))
+            values = self.scratch.view(dtype).as_strided(slab.size, strides)
+            _require_range(at.name, values, target.dtype)
+            target[slab.within(wanted)].copy_(values)
             self.advance(slab.numel * itemsize)
 
     def read(self, at: _Location, first: int, out: memoryview) -> None:
@@ -233,7 +260,7 @@ class _Reader(NamedTuple):
 
     def _exactly(self, out: memoryview, position: int) -> None:
         while out:
-            count = os.preadv(self.descriptor, [out], position)
+            count = self.file.read_range(position, out)
             if not count:
                 raise CheckpointError(f"{self.path} was cut short, at byte {position:,}, while it was read.")
             out, position = out[count:], position + count

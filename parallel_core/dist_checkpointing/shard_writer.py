@@ -5,24 +5,34 @@ from __future__ import annotations
 import ctypes
 import json
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from parallel_core import _storage as storage
 from parallel_core._geometry.regions import Region, slabs, strides_of
-from parallel_core._storage import writing
-from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, ShardFile, TensorInfo
+from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, ShardFile, TensorInfo, size_fault
 from parallel_core.errors import CheckpointError
 
 BLOCK_BYTES = 128 << 10  # What one checksum covers.
 CHUNK_BYTES = 2 << 20  # What moves at a time: it is still in the cache when it is checksummed.
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
-_FLUSH_BYTES = 8 << 20
+FOOTER = "/checksums"  # The keys of pieces all have an @.
+# For each type: the bytes of one real number, and the least bit patterns that mean infinity and NaN.
+_NON_FINITE = {
+    torch.float64: (8, 0x7FF << 52, (0x7FF << 52) + 1),
+    torch.float32: (4, 0x7F800000, 0x7F800001),
+    torch.complex64: (4, 0x7F800000, 0x7F800001),
+    torch.float16: (2, 0x7C00, 0x7C01),
+    torch.bfloat16: (2, 0x7F80, 0x7F81),
+    torch.float8_e4m3fn: (1, 0x7F, 0x7F),
+    torch.float8_e5m2: (1, 0x7C, 0x7D),
+}
 
 
 def memory_of(tensor: Tensor) -> memoryview:
@@ -53,90 +63,107 @@ def piece_key(name: str, region: Region) -> str:
 
 
 class TensorFile:
-    """A new safetensors file. Append the tensors in their `order`, then call `finish`.
-
-    The header is written last, so its metadata may change as long as its length does not.
-    """
+    """A new safetensors file. Append the tensors in their `order`, then call `finish`. `close` alone discards it."""
 
     def __init__(self, path: Path, tensors: Mapping[str, TensorInfo], metadata: dict[str, str]) -> None:
-        self.path, self.metadata = path, metadata
-        self._entries, offset = {}, 0
+        entries, offset = {}, 0
         for key in self.order(tensors):
             dtype, shape = tensors[key]
             end = offset + math.prod(shape) * dtype.itemsize
-            self._entries[key] = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [offset, end]}
+            entries[key] = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [offset, end]}
             offset = end
-        self._position = self._flushed = len(self._header())
-        if self._position > MAX_HEADER_BYTES:
+        text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+        text += b" " * (-(8 + len(text)) % 64)
+        if len(text) > MAX_HEADER_BYTES or size_fault(text):
             raise CheckpointError(
-                f"The header of {path} would take {self._position:,} bytes, and the limit is "
-                f"{MAX_HEADER_BYTES:,}. Save fewer tensors, or save from more ranks."
+                f"The header of {path}, with {len(tensors):,} tensors in {len(text):,} bytes, would be too large "
+                "to read back. Save fewer tensors, or save from more ranks."
             )
-        with writing(path):
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self.path, self.header = path, len(text).to_bytes(8, "little") + text
+        self.size = len(self.header) + offset
+        with storage.writing(path):
+            self._writer = storage.storage_of(path).write(path)
+            try:
+                self._writer.append(memoryview(self.header))
+            except BaseException:
+                self.close()
+                raise
 
     @staticmethod
     def order(tensors: Mapping[str, TensorInfo]) -> list[str]:
         """Wide types come first, which leaves every tensor aligned with no padding between them."""
         return sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize)
 
-    def _header(self) -> bytes:
-        text = json.dumps({"__metadata__": self.metadata, **self._entries}, separators=(",", ":")).encode()
-        text += b" " * (-(8 + len(text)) % 64)
-        return len(text).to_bytes(8, "little") + text
-
-    def _write(self, data: memoryview, position: int) -> None:
-        with writing(self.path):
-            while data:
-                count = os.pwrite(self._descriptor, data, position)
-                data, position = data[count:], position + count
-
     def append(self, data: memoryview) -> None:
-        self._write(data, self._position)
-        self._position += len(data)
-        if self._position - self._flushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk on the new pages, which otherwise wait for the final fsync. It also frees those
-            # that have reached the disk, so a large save reuses a few pages and does not fill the system's cache.
-            with suppress(OSError):
-                os.posix_fadvise(self._descriptor, 0, self._position, os.POSIX_FADV_DONTNEED)
-            self._flushed = self._position
+        with storage.writing(self.path):
+            self._writer.append(data)
 
-    def finish(self) -> ShardFile:
+    def finish(self) -> None:
         """Make the file complete and durable."""
-        header = self._header()
-        self._write(memoryview(header), 0)
-        with writing(self.path):
-            os.fsync(self._descriptor)
-        self.close()
-        return ShardFile(self.path.name, self._position, xxh3_64_hexdigest(header))
+        with storage.writing(self.path):
+            self._writer.finish()
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            with writing(self.path):
-                os.close(descriptor)
+        self._writer.close()
 
 
-def write_shard(path: Path, pieces: Mapping[str, Tensor], advance: Callable[[int], None]) -> ShardFile:
-    """Write pieces under their keys, with a checksum for each block. A failure leaves no file."""
-    metadata = {key: "0" * 16 * -(-tensor.nbytes // BLOCK_BYTES) for key, tensor in pieces.items()}
+class Receipt(NamedTuple):
+    """A rank's file, and the name of the first tensor in it that is not finite, if there is one."""
+
+    file: ShardFile
+    non_finite: str | None
+
+    @staticmethod
+    def parse(text: str | bytes) -> Receipt | None:
+        values = json.loads(text)
+        return values and Receipt(ShardFile(*values[0]), values[1])
+
+
+def write_shard(
+    path: Path,
+    pieces: Mapping[str, Tensor],
+    allows_infinity: Mapping[str, bool],
+    advance: Callable[[int], None],
+) -> Receipt:
+    """Write pieces under their keys, and then a checksum for each block. A failure leaves no file.
+
+    The tensors that `allows_infinity` names are searched for NaN, and for infinity if it says no.
+    """
+    marks = {"block_bytes": str(BLOCK_BYTES)}
+    marks |= {key: "0" * 16 * -(-tensor.nbytes // BLOCK_BYTES) for key, tensor in pieces.items()}
     infos = {key: TensorInfo(tensor.dtype, tuple(tensor.shape)) for key, tensor in pieces.items()}
-    file = TensorFile(path, infos, {"block_bytes": str(BLOCK_BYTES), **metadata})
+    file = TensorFile(path, {**infos, FOOTER: TensorInfo(torch.uint8, (len(json.dumps(marks)),))}, {})
+    non_finite = None
     try:
         for key in file.order(infos):
-            checksums = _BlockChecksums()
+            checksums, name = _BlockChecksums(), key.rpartition("@")[0]
+            searched = name in allows_infinity and pieces[key].dtype in _NON_FINITE
             for chunk in byte_chunks(pieces[key]):
                 checksums.update(chunk)
+                if searched and not non_finite and _has_non_finite(chunk, infos[key], allows_infinity[name]):
+                    non_finite = name
                 file.append(chunk)
                 advance(len(chunk))
-            file.metadata[key] = checksums.text()
-        return file.finish()
-    except BaseException:
-        with suppress(OSError, CheckpointError):
-            os.unlink(path)
-        raise
+            marks[key] = checksums.text()
+        footer = json.dumps(marks).encode()
+        file.append(memoryview(footer))
+        file.finish()
     finally:
         file.close()
+    checksum = xxh3_64_hexdigest(file.header + footer)
+    return Receipt(ShardFile(path.name, file.size, checksum, len(footer)), non_finite)
+
+
+def _has_non_finite(chunk: memoryview, info: TensorInfo, allows_infinity: bool) -> bool:
+    """As signed integers the positive numbers are the largest, and as unsigned ones the negative.
+
+    That serves every type, allocates nothing, and starts none of torch's threads beside the training.
+    """
+    width, infinity, nan = _NON_FINITE[info.dtype]
+    least, sign = nan if allows_infinity else infinity, 1 << (8 * width - 1)
+    if int(np.frombuffer(chunk, f"i{width}").max()) >= least:
+        return True
+    return int(np.frombuffer(chunk, f"u{width}").max()) >= sign + least
 
 
 class _BlockChecksums:

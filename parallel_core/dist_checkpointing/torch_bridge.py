@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from parallel_core._geometry.regions import Region
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
+from parallel_core.dist_checkpointing.ancestry import Ancestry
 from parallel_core.dist_checkpointing.entries import describe
 from parallel_core.dist_checkpointing.loading import Loaded, Rename, renamer, restore
 from parallel_core.dist_checkpointing.manifest import TensorInfo
@@ -77,7 +78,7 @@ def to_torch(
     """
     world = check_mesh(mesh).world
     with fail_together(world):
-        contents = describe(state, world.rank, trainable_only=trainable_only)
+        contents = describe(state, world, trainable_only=trainable_only)
     share, index, _ = divide_work(contents, world)
     views: dict[str, dict[Region, Tensor]] = defaultdict(dict)
     for name, region in share:
@@ -93,6 +94,7 @@ class _TorchSource:
         named = isinstance(source, str | os.PathLike)
         self._reader = dcp.FileSystemReader(source) if named else source
         self.path, self.identity = Path(source if named else getattr(source, "path", "")), ""
+        self.ancestry: Ancestry = {}
         try:
             stored = self._reader.read_metadata().state_dict_metadata
         except OSError as error:
@@ -137,6 +139,7 @@ def from_torch(
     convert_dtype: bool = False,
     keep_hyperparameters: bool = False,
     rename: Rename = None,
+    allow_changes: Collection[str] = (),
 ) -> Loaded:
     """Collective. As `load`, from what `torch.distributed.checkpoint` made of `to_torch`'s dict.
 
@@ -147,6 +150,6 @@ def from_torch(
     with fail_together(mesh.world):
         stored, options = (
             _TorchSource(source),
-            LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters),
+            LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters, allow_changes),
         )
     return restore(stored, state, mesh, options, strict=strict, progress=None)

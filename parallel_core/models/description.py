@@ -91,7 +91,7 @@ def config_changes(model: Any, record: Any) -> dict[str, tuple[Any, Any]]:
     before = _spelled_out(stored, layers, record["config"])
     changes, tuned = {}, {}
     for path, old, new in _differences(before, _spelled_out(model.config, layers, {}), ()):
-        if path[-1] in _TRAINING_ONLY | _SHOWN_BY_TENSORS or path[-1].endswith("dropout"):
+        if path[-1] in _TRAINING_ONLY | _SHOWN_BY_TENSORS or path[-1].endswith(("dropout", "_token_id")):
             continue
         if _TUNED.isdisjoint(path) or (path[-1] == "rotary" and None in (old, new)):
             changes[".".join(path)] = old, new
