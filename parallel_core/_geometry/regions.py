@@ -119,7 +119,9 @@ def tiling_fault(shape: Shape, regions: Sequence[Region]) -> str | None:
     marks: list[dict[int, int]] = [defaultdict(lambda: draw(61)) for _ in shape]
 
     def measure(region: Region) -> int:
-        return math.prod([mark[at + count] - mark[at] for mark, at, count in zip(marks, *region, strict=True)])
+        return math.prod(
+            [mark[at + count] - mark[at] for mark, at, count in zip(marks, *region, strict=True)]
+        )
 
     tiled = (sum(map(measure, regions)) - measure(Region.whole(shape))) % _PRIME == 0
     return None if tiled else "some of its boxes overlap, and leave a gap elsewhere"

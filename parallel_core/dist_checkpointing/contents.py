@@ -109,7 +109,9 @@ class Contents:
         # Buffers such as a BatchNorm's statistics follow each rank's own data.
         return Claim(
             {
-                name: Holding(t.info, tuple(t.views), t.may_overlap, self.copies_differ or name in self.buffers)
+                name: Holding(
+                    t.info, tuple(t.views), t.may_overlap, self.copies_differ or name in self.buffers
+                )
                 for name, t in self._tensors.items()
             }
         )

@@ -85,16 +85,22 @@ class _Root:
         past = self.summaries[newest].ancestry
         for folder in complete:
             earlier = self.summaries[folder]
-            if earlier.finite is not False and (descends(past, earlier.ancestry) or not past and not earlier.run):
+            if earlier.finite is not False and (
+                descends(past, earlier.ancestry) or (not past and not earlier.run)
+            ):
                 self._report(f"Passing over {newest}, whose weights are not finite, for {folder}.")
                 return folder
-        self._report(f"The weights in {newest} are not finite, and its run has no checkpoint whose weights are.")
+        self._report(
+            f"The weights in {newest} are not finite, and its run has no checkpoint whose weights are."
+        )
         return newest
 
     def other_runs(self, folder: Path) -> list[Path]:
         """One checkpoint of each. Those of version 1, which records no run, count as one."""
         old = {summary.run for summary in self.summaries.values() if summary.version == 1}
-        runs = {path: "old" if summary.run in old else summary.run for path, summary in self.summaries.items()}
+        runs = {
+            path: "old" if summary.run in old else summary.run for path, summary in self.summaries.items()
+        }
         ordered = sorted(runs, key=lambda path: self.summaries[path].saved_at)
         return list({runs[path]: path for path in ordered if runs[path] not in (runs[folder], None)}.values())
 
@@ -139,7 +145,9 @@ def open_checkpoint(folder: Path, *, checksums: bool = True, first: int = 0, ste
             if not store.exists(folder):
                 raise CheckpointError(f"{folder} does not exist.")
             lost = has_finished_shards(folder)
-            reason = "it was deleted after the save" if lost else "it is no checkpoint, or its save never finished"
+            reason = (
+                "it was deleted after the save" if lost else "it is no checkpoint, or its save never finished"
+            )
             raise CheckpointError(f"{folder} has no {MANIFEST}: {reason}.")
         shards = Shards(folder, checksums=checksums)
         shards.check_sizes(first, step)

@@ -93,7 +93,9 @@ def load(
         source = open_checkpoint(
             as_path(path), checksums=checksums, first=mesh.world.rank, step=mesh.world.size
         )
-        options = LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters, allow_changes)
+        options = LoadOptions(
+            renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters, allow_changes
+        )
     return restore(source, state, mesh, options, strict=strict, progress=progress)
 
 

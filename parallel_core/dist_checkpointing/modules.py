@@ -114,7 +114,9 @@ class LoadOptions:
     def __post_init__(self) -> None:
         names = self.allow_changes
         if not isinstance(names, list | tuple | set | frozenset) or not all(type(n) is str for n in names):
-            raise ConfigError(f"allow_changes must be a list of names, such as ['heads'], but is {names!r:.80}.")
+            raise ConfigError(
+                f"allow_changes must be a list of names, such as ['heads'], but is {names!r:.80}."
+            )
 
     def renamed(self, names: Iterable[str]) -> dict[str, str]:
         """The stored name for each name of today."""
@@ -207,7 +209,11 @@ def _check_configs(
         if hasattr(type(part), "config_changes"):
             changes = part.config_changes(config)
         else:
-            both = {field: (config[field], now) for field, now in part.checkpoint_config().items() if field in config}
+            both = {
+                field: (config[field], now)
+                for field, now in part.checkpoint_config().items()
+                if field in config
+            }
             changes = {field: (old, new) for field, (old, new) in both.items() if old != new}
         for path, (old, new) in changes.items():
             if reported.isdisjoint(steps := path.split(".")):

@@ -156,7 +156,9 @@ def _holders(name: str, lists: tuple[_TensorList, ...]) -> dict[Region, tuple[in
             )
         for region, ranks in listed.holders.items():
             merged[region] += ranks
-    holders = {region: (min(ranks),) if first.may_differ else tuple(ranks) for region, ranks in merged.items()}
+    holders = {
+        region: (min(ranks),) if first.may_differ else tuple(ranks) for region, ranks in merged.items()
+    }
     fault = tiling_fault(first.info.shape, list(holders))
     if fault and first.may_overlap:
         holders = {part: holders[region] for part, region in make_disjoint(holders)}

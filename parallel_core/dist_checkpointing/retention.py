@@ -72,7 +72,9 @@ def prune(folder: Path, manifest: Manifest, keep: int) -> None:
         other = root / name
         if not series.fullmatch(name) or not entry.is_folder or entry.link or other == own:
             continue
-        with suppress(CheckpointError, OSError):  # What is not ours, or not understood, neither counts nor goes.
+        with suppress(
+            CheckpointError, OSError
+        ):  # What is not ours, or not understood, neither counts nor goes.
             if not store.exists(other / MANIFEST):
                 if folders.has_checkpoint_files(other):
                     doomed[other] = None

@@ -72,11 +72,15 @@ def _claims(reports: Iterator[str], contents: Contents, ranks: int) -> Iterator[
     contents.add_text(DOCUMENT, _document(notes, alike, ranks, contents.frozen))
 
 
-def _document(notes: dict[str, int], alike: set[tuple[str, str]], ranks: int, parts: frozen.Fingerprints) -> str:
+def _document(
+    notes: dict[str, int], alike: set[tuple[str, str]], ranks: int, parts: frozen.Fingerprints
+) -> str:
     entries = merge_notes(notes)
     for entry in entries.values():
         if names := [name for name, _ in rows_of(entry, "frozen")]:
-            entry["frozen"] = [[frozen.finished(parts[name]) if name in parts else None, [name]] for name in names]
+            entry["frozen"] = [
+                [frozen.finished(parts[name]) if name in parts else None, [name]] for name in names
+            ]
     return json.dumps({"ranks": ranks, "alike": sorted(path for path, _ in alike), "entries": entries})
 
 
@@ -126,7 +130,9 @@ class SaveJob:
                 prune(self.folder, manifest, self.keep)
         if non_finite:
             logging.getLogger("parallel_core.dist_checkpointing").warning(
-                "%s is not finite in %s, so that checkpoint takes the place of no other.", non_finite, self.folder
+                "%s is not finite in %s, so that checkpoint takes the place of no other.",
+                non_finite,
+                self.folder,
             )
 
     @contextmanager

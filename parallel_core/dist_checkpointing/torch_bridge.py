@@ -150,6 +150,8 @@ def from_torch(
     with fail_together(mesh.world):
         stored, options = (
             _TorchSource(source),
-            LoadOptions(renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters, allow_changes),
+            LoadOptions(
+                renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters, allow_changes
+            ),
         )
     return restore(stored, state, mesh, options, strict=strict, progress=None)

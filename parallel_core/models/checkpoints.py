@@ -53,7 +53,9 @@ def from_checkpoint(
         stored = Checkpoint(path)
         name, record = _find_model(stored, key)
         if not stored.whole:
-            raise CheckpointError(f"{stored.path} was saved with trainable_only=True, and lacks weights. {_ADVICE}")
+            raise CheckpointError(
+                f"{stored.path} was saved with trainable_only=True, and lacks weights. {_ADVICE}"
+            )
         prefix = name if name.endswith("/") else f"{name}."
         types = {n: info.dtype for n, info in stored.tensors.items() if n.startswith(prefix)}
         config = _config(stored, record, len(types))
@@ -102,7 +104,9 @@ def _find_model(stored: Checkpoint, key: str | None) -> tuple[str, Mapping[str, 
     chosen = [name for name in records if key in (None, name.removesuffix("/"), name.partition("/")[0])]
     if len(chosen) != 1:
         known = ", ".join(repr(name.removesuffix("/")) for name in records)
-        raise ConfigError(f"key={key!r} names {len(chosen)} of the models in {stored.path}. Use one of {known}.")
+        raise ConfigError(
+            f"key={key!r} names {len(chosen)} of the models in {stored.path}. Use one of {known}."
+        )
     return chosen[0], records[chosen[0]]
 
 
