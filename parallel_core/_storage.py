@@ -23,7 +23,7 @@ from parallel_core.errors import CheckpointError, ConfigError
 _PATIENCE = 2.0  # Seconds for a network file system to show one machine what another has made.
 # `Path` drops a URL's second slash, and making it absolute puts folders in front.
 _URL = re.compile(r"(^|/|::)[A-Za-z][A-Za-z0-9+]+:/")
-_LOCK = ".writer.lock"
+LOCK_FILE = ".writer.lock"  # What a lock may leave in its folder after a kill. The next lock clears it.
 _OWN_WRITER_PATIENCE = 600.0  # Seconds to wait for a background save of this process.
 _FLUSH_BYTES = 8 << 20
 
@@ -286,7 +286,7 @@ class _Disk:
                 return
             if descriptor is not None:
                 with suppress(OSError):
-                    os.unlink(folder / _LOCK)
+                    os.unlink(folder / LOCK_FILE)
                 with suppress(OSError):
                     os.close(descriptor)
             with self._released:
@@ -318,10 +318,10 @@ def _take_lock(folder: Path, parents: list[Path], deadline: float) -> int | None
         parents += make_folder(folder)
         descriptor = None
         try:
-            descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            descriptor = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # The last holder removes the file, and a lock on a removed file keeps nobody out.
-            if os.path.samestat(os.fstat(descriptor), os.stat(folder / _LOCK)):
+            if os.path.samestat(os.fstat(descriptor), os.stat(folder / LOCK_FILE)):
                 return descriptor
         except OSError as error:
             if descriptor is None and error.errno != errno.ENOENT:

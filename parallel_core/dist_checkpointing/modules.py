@@ -10,7 +10,7 @@ A module records a config through two optional methods:
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from parallel_core._geometry.regions import Region
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.initialization import materialize
-from parallel_core._weights.logical import ShardedTensorInfo, logical_modules
+from parallel_core._weights.logical import ShardedTensorInfo, logical_modules, without_wrappers
 from parallel_core._weights.sharding import Box
 from parallel_core.backends.native import HasBackend
 from parallel_core.dist_checkpointing.ancestry import set_ancestry
@@ -137,6 +137,8 @@ def restore_module(
     options: LoadOptions,
 ) -> dict[str, str]:
     """Plan the load of a module. Returns the stored name of each of its logical tensors that has one."""
+    rename, unwrapped = options.rename, without_wrappers(module, f"{key}/")
+    options = replace(options, rename=lambda name: unwrapped(rename(name)))
     stored, prefix = plan.entries[stored_key], f"{stored_key}/"
     extras = tuple(f"{name}/extra" for name, _ in rows_of(stored, "extras"))
     tensors = [

@@ -76,7 +76,7 @@ def prune(folder: Path, manifest: Manifest, keep: int) -> None:
             CheckpointError, OSError
         ):  # What is not ours, or not understood, neither counts nor goes.
             if not store.exists(other / MANIFEST):
-                if folders.has_checkpoint_files(other):
+                if folders.has_checkpoint_files(other) or store.exists(other / storage.LOCK_FILE):
                     doomed[other] = None
             elif (theirs := read_manifest(other)).summary.version > 1:  # Version 1 does not say whose it is.
                 holdings, sound = _holdings(theirs), theirs.summary.finite and _is_complete(other, theirs)

@@ -2,6 +2,7 @@
 
 from parallel_core.models.bert import Bert
 from parallel_core.models.building import build
+from parallel_core.models.checkpoints import from_checkpoint
 from parallel_core.models.config import BertConfig, DecoderConfig, LayerSpec, MoEConfig, T5Config
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.decoder_layers import register_mixer
@@ -43,6 +44,7 @@ __all__ = [
     "build",
     "dry_run",
     "export_onnx",
+    "from_checkpoint",
     "from_pretrained",
     "generate",
     "get_family",

@@ -52,11 +52,11 @@ def from_checkpoint(
             raise CheckpointError("The path is None, which latest() gives when there is no checkpoint yet.")
         stored = Checkpoint(path)
         name, record = _find_model(stored, key)
-        if not stored.whole:
+        prefix = name if name.endswith("/") else f"{name}."
+        if any(frozen.startswith(prefix) for frozen in stored._left_out()):
             raise CheckpointError(
                 f"{stored.path} was saved with trainable_only=True, and lacks weights. {_ADVICE}"
             )
-        prefix = name if name.endswith("/") else f"{name}."
         types = {n: info.dtype for n, info in stored.tensors.items() if n.startswith(prefix)}
         config = _config(stored, record, len(types))
         changed = {f.name: options.pop(f.name) for f in dataclasses.fields(config) if f.name in options}

@@ -13,6 +13,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from parallel_core.errors import CheckpointError, ParallelCoreError
 from parallel_core.models.config import Config
+from parallel_core.moe.router import renormalizes
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Config)}
 # A load accepts changes of these fields, and of dropouts. It refuses those of any other, a new one included.
@@ -27,7 +28,7 @@ _TUNED = {"rotary", "max_positions", "window", "capacity", "capacity_factor"}  #
 
 def checkpoint_config(model: Any) -> dict[str, Any]:
     """The model's config, special tokens and source files, as JSON can hold them."""
-    kind = next(name for name, base in _KINDS.items() if isinstance(model.config, base))
+    kind = _kind_of(model.config)
     record = {
         "kind": kind,
         "subclass": None if type(model.config) is _KINDS[kind] else type(model.config).__name__,
@@ -36,6 +37,10 @@ def checkpoint_config(model: Any) -> dict[str, Any]:
         "source_files": model._source_files,
     }
     return _plain(record)
+
+
+def _kind_of(config: Config) -> str:
+    return next(name for name, base in _KINDS.items() if isinstance(config, base))
 
 
 def _plain(value: Any) -> Any:
@@ -83,13 +88,13 @@ def config_changes(model: Any, record: Any) -> dict[str, tuple[Any, Any]]:
     """The fields that give stored weights another meaning in this model, each with its stored and present value."""
     if not is_model_record(record):
         return {}
-    if not isinstance(model.config, _KINDS.get(record["kind"], ())):
+    if record["kind"] != _kind_of(model.config):
         return {"kind": (record["kind"], type(model.config).__name__)}
     stored = stored_config(record, known_fields_only=True)
     layers = min(stored.layers, model.config.layers)
     # The record adds the fields of a subclass.
     before = _spelled_out(stored, layers, record["config"])
-    changes, tuned = {}, {}
+    changes, tuned = {}, dict[str, None]()
     for path, old, new in _differences(before, _spelled_out(model.config, layers, {}), ()):
         if path[-1] in _TRAINING_ONLY | _SHOWN_BY_TENSORS or path[-1].endswith(("dropout", "_token_id")):
             continue
@@ -110,6 +115,8 @@ def _spelled_out(config: Any, layers: int, others: Mapping[str, Any]) -> dict[st
     for name, implied in (("kv_heads", config.heads), ("head_dim", config.hidden // config.heads)):
         if name in values and values[name] is None:
             values[name] = implied
+    if moe := values.get("moe"):
+        moe["renormalize"] = renormalizes(moe["renormalize"], moe["top_k"])
     if "layer_specs" in values:
         # What a layer takes from the config is compared once, under the config's name.
         values["layer_specs"] = {

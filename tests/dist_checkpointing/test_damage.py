@@ -36,6 +36,7 @@ def flip(path, at):
 def edit(folder, change):
     values = json.loads((folder / "manifest.json").read_text())
     change(values)
+    values["checksum"] = manifest.checksum_of(values)
     (folder / "manifest.json").write_text(json.dumps(values))
 
 
@@ -48,12 +49,13 @@ def edit(folder, change):
         (lambda shard: (shard.unlink(), os.mkfifo(shard)), "rank-00001.* is not a regular file", True),
         (lambda shard: flip(shard, 6), "rank-00001.* its header", True),
         (lambda shard: flip(shard, 60), "rank-00001.* its header", True),
+        (lambda shard: flip(shard, -9), "rank-00001.* its footer", True),
         (
             lambda shard: flip(shard, -999),
             "rank-00001.*model/weight fails its checksum.*partly loaded",
             False,
         ),
-        (lambda shard: edit(shard.parent, lambda m: m.update(version=2)), "format version 2.*Upgrade", True),
+        (lambda shard: edit(shard.parent, lambda m: m.update(version=3)), "format version 3.*Upgrade", True),
     ],
 )
 def test_damage_is_named_on_every_rank(mesh, shared_path, harm, message, untouched):
@@ -84,8 +86,8 @@ def test_a_partial_read_checks_the_blocks_that_it_touches_and_no_others(tmp_path
 
 def test_a_newer_checkpoint_is_neither_passed_over_nor_overwritten(tmp_path):
     ckpt.save(tmp_path / "step", {}, mesh=None)
-    edit(tmp_path / "step", lambda values: values.update(version=2))
-    with pytest.raises(pc.CheckpointError, match="version 2"):
+    edit(tmp_path / "step", lambda values: values.update(version=3))
+    with pytest.raises(pc.CheckpointError, match="version 3"):
         ckpt.latest(tmp_path)
     with pytest.raises(pc.CheckpointError, match="not overwritten"):
         ckpt.save(tmp_path / "step", {}, mesh=None)
@@ -177,6 +179,8 @@ def test_a_fuzzed_manifest_gives_our_error_or_the_right_weights(small):
         at, noise = data.draw(st.integers(0, len(text))), data.draw(st.binary(max_size=2))
         mangled = text[:at] + noise + text[at + 1 :]
         path.write_bytes(mangled if data.draw(st.booleans()) else mutate(json.loads(text), data).encode())
+        if path.read_bytes() != mangled:
+            edit(folder, lambda values: None)  # With its checksum right, the rest of the parser is reached.
         state = small_state()
         try:
             step = ckpt.load(folder, state, mesh=None)["step"]

@@ -213,7 +213,7 @@ def test_a_damaged_time_in_one_manifest_does_not_spoil_the_next(tmp_path):
     path = tmp_path / "step-1" / "manifest.json"
     path.write_text(re.sub(r'"saved_at": \d+', '"saved_at": ' + "9" * 16, path.read_text()))
     save(tmp_path / "step-2")
-    with pytest.warns(UserWarning, match="saved_at"):
+    with pytest.warns(UserWarning, match="fails its checksum"):
         assert ckpt.latest(tmp_path).name == "step-2"
 
 

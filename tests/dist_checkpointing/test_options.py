@@ -96,7 +96,8 @@ def test_a_checkpoint_of_the_trainable_parameters_leaves_the_others_alone(tmp_pa
     ckpt.save(tmp_path, trained(saved), mesh=None, trainable_only=True)
     assert not [name for name in ckpt.Checkpoint(tmp_path).tensors if "base" in name]
     base = model["base"].requires_grad_(False).weight.clone()
-    ckpt.load(tmp_path, {"model": model, "optimizer": torch.optim.Adam(model.parameters())}, mesh=None)
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+    ckpt.load(tmp_path, state, mesh=None, allow_changes=["frozen"])
     assert_same([model["base"].weight, model["adapter"].weight], [base, saved["adapter"].weight])
     with pytest.raises(pc.CheckpointError, match=r"base\.weight is on the meta device and is not stored"):
         ckpt.load(tmp_path, {"model": layers("base", "adapter").to("meta")}, mesh=None)
@@ -213,6 +214,7 @@ def test_a_state_dict_is_filled_in_place_or_refused(tmp_path):
 
 def test_a_parameter_that_was_frozen_after_training_keeps_its_moments(tmp_path):
     saved, model = trained(layers("base", "adapter")), layers("base", "adapter")
+    model["base"].load_state_dict(saved["model"]["base"].state_dict())
     saved["model"]["base"].requires_grad_(False)
     ckpt.save(tmp_path, saved, mesh=None, trainable_only=True)
     optimizer, base = torch.optim.Adam(model.parameters()), model["base"].requires_grad_(False).weight.clone()
@@ -234,15 +236,26 @@ def test_an_optimizer_whose_state_lies_elsewhere_is_refused(tmp_path, hidden):
     ckpt.save(tmp_path, state, mesh=None)
 
 
-def test_a_load_reads_a_header_no_more_often_for_more_parameters(tmp_path, monkeypatch):
-    calls, pread = [], os.pread
+def test_a_load_opens_files_no_more_often_for_more_parameters(tmp_path, monkeypatch):
+    calls, real = [], os.open
 
-    def reads(names):
+    def opens(names):
         state = trained(layers(*names))
         ckpt.save(tmp_path, state, mesh=None)
         calls.clear()
         ckpt.load(tmp_path, state, mesh=None)
         return len(calls)
 
-    monkeypatch.setattr(os, "pread", lambda *arguments: calls.append(None) or pread(*arguments))
-    assert reads("abcdefgh") == reads("a") > 0
+    monkeypatch.setattr(os, "open", lambda *arguments: calls.append(None) or real(*arguments))
+    assert opens("abcdefgh") == opens("a") > 0
+
+
+def test_a_conversion_that_would_overflow_is_refused(tmp_path):
+    saved = layers("a")
+    saved["a"].bias.data[:2] = torch.tensor([-torch.inf, 6e4])
+    ckpt.save(tmp_path, {"model": saved}, mesh=None)
+    ckpt.load(tmp_path, {"model": layers("a").half()}, mesh=None, convert_dtype=True)
+    saved["a"].bias.data[1] = -1e5
+    ckpt.save(tmp_path, {"model": saved}, mesh=None)
+    with pytest.raises(pc.CheckpointError, match=r"a\.bias holds 100000, and torch\.float16 reaches only"):
+        ckpt.load(tmp_path, {"model": layers("a").half()}, mesh=None, convert_dtype=True)
