@@ -3,6 +3,7 @@
 from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._version import __version__
 from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.drift import allow_drift
 from parallel_core._weights.dropout import Dropout, token_keys
 from parallel_core._weights.initialization import initialize
 from parallel_core._weights.randomness import Constant, Normal, Uniform
@@ -38,6 +39,7 @@ __all__ = [
     "WeightGradSink",
     "__version__",
     "accumulate",
+    "allow_drift",
     "full_grads",
     "full_state_dict",
     "init_mesh",

@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.utils import _python_dispatch, _pytree
 
 T = TypeVar("T", bound=tuple[Any, ...])
+F = TypeVar("F", bound=Callable[..., Any])
 
 any_autocast = torch._C._is_any_autocast_enabled
 assert_async = torch._assert_async
@@ -147,3 +149,16 @@ def is_patched(kind: type, method: Any) -> bool:
 def in_functional_transform() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work, which our autograd Functions do not serve."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def run_eagerly(function: F, *, callees: bool) -> F:
+    """Keep `torch.compile` from starting a graph in a function, and perhaps in what it calls.
+
+    Unlike `torch.compiler.disable`, it breaks no graph: a caller that is being compiled still traces through.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(skip, skip if callees else default)
+    )
+    return function

@@ -80,6 +80,12 @@ def narrow(name: str, tensor: Tensor, record: Sharding) -> Sharding:
     if not is_dtensor(tensor):
         return record
     held, groups = shard_of(name, tensor)
+    for group in () if record.expert else record.split_over:
+        if len(shared := sorted(set(group.ranks).intersection(holders(tensor)))) > 1:
+            raise LayoutError(
+                f"FSDP2 takes ranks {shared[0]} and {shared[1]} for copies, but they hold different parts of {name}. "
+                "Build the model again, and give fully_shard a DeviceMesh of mesh.dp_cp alone."
+            )
     boxes = [part for box in record.boxes if (part := _clip(box, held)) is not None]
     return replace(record, boxes=tuple(boxes), split_over=(*groups, *record.split_over))
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core import _devices as devices
+from parallel_core._weights.drift import ModelChecks
 from parallel_core._weights.dropout import seed_dropout
 from parallel_core._weights.dtensors import is_dtensor, shard_of
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, logical_modules
@@ -61,6 +62,9 @@ def initialize(module: nn.Module, *, seed: int, device: torch.device | str | Non
         for entry in held:
             fill(entry.local, entry.sharding, seed)
     seed_dropout(module, seed)
+    for part in module.modules():
+        if isinstance(checks := vars(part).get("_checks"), ModelChecks):
+            checks.seed = seed.__index__()
 
 
 @contextmanager

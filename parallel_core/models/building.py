@@ -37,6 +37,8 @@ def build(
 ) -> Model:
     """Make a model with fresh weights, in training mode. Each rank allocates and draws only its own share.
 
+    Unless the device is `"meta"`, the tp, cp and pp ranks of a data rank call it together, and compare their arguments.
+
     Args:
         config: A `DecoderConfig`, `BertConfig` or `T5Config`, or the contents of a Hugging Face `config.json`.
         mesh: The layout, or `None` for one process.
@@ -63,9 +65,11 @@ def build(
         model.special_tokens, model._source_files = special_tokens(values), {"config.json": dict(values)}
     device = torch.device(device or model.mesh.device)
     if device.type == "meta":
+        model._checks.seed = seed
         seed_dropout(model, seed)  # Weights may come from a file that holds no random streams.
     else:
         initialize(model, seed=seed, device=device)
+        model._checks.after_build()
     return model
 
 
@@ -80,7 +84,7 @@ def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, optio
             f"dtype={dtype!r} is not supported. Use torch.float32, bfloat16, float16 or float64."
         )
     chosen = BuildOptions(check_mesh(mesh), dtype, **options)
-    model = _CLASSES[type(config)](config, chosen)
+    model = next(model for kind, model in _CLASSES.items() if isinstance(config, kind))(config, chosen)
     if isinstance(head := getattr(model, "head", None), tp.ColumnParallelLinear):
         head._stays_native = True  # It is multiplied inside the loss, in the model's own type.
     backends.use(model, chosen.backend)

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import fields
+from functools import partial
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from parallel_core import _torch
+from parallel_core._weights.drift import ModelChecks
+from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.wrappers import refuse_rank_zero_save
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.errors import ConfigError
+from parallel_core.models import description
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.cutting import cut
 from parallel_core.models.stages import LossFn, Stage, StageModule, pipeline_of
@@ -49,10 +60,26 @@ class StagedModel(nn.Module):
         self._stage_ids = [stage for stage, rank in enumerate(placement) if rank == self.mesh.pp.rank]
         self._held = {part for stage in self._stage_ids for part in self._parts(stage)}
         self.stage_layers = [len(set(span) - {0, len(units) - 1}) for span in self._cut]
+        self._checks = ModelChecks(self.mesh, _setup_facts(config, options, self._cut))
+
+    @partial(_torch.run_eagerly, callees=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Not in `forward`: the checks must run under `torch.compile(model)` too, and before FSDP2 gathers weights.
+        if not torch.compiler.is_compiling():
+            self._check_call(args, kwargs)
+        return super().__call__(*args, **kwargs)
 
     def spread_over(self) -> tuple[Group, ...]:
         """Pipeline ranks hold different layers."""
         return (self.mesh.pp,)
+
+    def checkpoint_config(self) -> dict[str, Any]:
+        """What a checkpoint records beside the weights, and `from_checkpoint` builds the model from."""
+        return description.checkpoint_config(self)
+
+    def config_changes(self, stored: Any) -> dict[str, tuple[Any, Any]]:
+        """The fields in which this model can't take the weights of one whose `checkpoint_config()` was `stored`."""
+        return description.config_changes(self, stored)
 
     def flops(self, batch_size: int, length: float, *, decoder_length: float | None = None) -> int:
         """The FLOPs of the whole model's forward and backward pass, for MFU. They are the same at every layout.
@@ -85,6 +112,45 @@ class StagedModel(nn.Module):
             batched: As for `Pipeline`.
         """
         return pipeline_of(self, loss_fn, batched=batched)
+
+    @partial(_torch.run_eagerly, callees=True)
+    def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def inputs() -> dict[str, Any]:
+            names = inspect.signature(type(self).forward).parameters
+            return dict(zip(list(names)[1:], args, strict=False)) | kwargs
+
+        # `generate` compares its own arguments, and a pipeline's ranks can't call the model.
+        if self._checks.enabled and self.mesh.pp.size == 1 and kwargs.get("_decoding") is None:
+            self._checks.before_call(self, inputs, training=torch.is_grad_enabled())
+
+    def _check_microbatches(self, microbatches: Sequence[Any], *, training: bool) -> None:
+        """Collective over tp, cp and pp. For each run of a pipeline."""
+
+        def inputs() -> dict[str, Any]:
+            names = inspect.signature(type(self).forward).parameters
+            return {"the number of microbatches": len(microbatches)} | {
+                f"{key} of microbatch {index}": value
+                for index, microbatch in enumerate(microbatches)
+                for key, value in (microbatch.items() if isinstance(microbatch, Mapping) else ())
+                if key in names and not key.startswith("_")
+            }
+
+        if self._checks.enabled:
+            self._checks.before_call(self, inputs, training=training)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        refuse_rank_zero_save(self, self.spread_over())
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _tied(self) -> list[str]:
+        """The logical names of this rank's tensors that other stages hold too."""
+        users = Counter(part for stage in range(len(self._cut)) for part in self._parts(stage))
+        return [
+            f"{path}.{box.name}"
+            for path, module in self._modules_at(part for part in self._held if users[part] > 1).items()
+            for entry in held_tensors(module)
+            for box in entry.sharding.boxes
+        ]
 
     def _make_layer(self, options: BuildOptions, index: int) -> Block:
         raise NotImplementedError
@@ -141,6 +207,20 @@ class StagedModel(nn.Module):
 
     def _modules_at(self, paths: Iterable[str]) -> dict[str, nn.Module]:
         return {path: self.get_submodule(path) for path in paths}
+
+
+def _setup_facts(config: Any, options: BuildOptions, stages: Sequence[range]) -> dict[str, str]:
+    """What the ranks of a model must agree on. Recompute may differ between stages."""
+    shared = ("dtype", "sequence_parallel", "context_parallel", "overlap_gather", "overlap_scatter")
+    facts = {"the model": type(config).__name__, "the stages": list(stages)}
+    facts |= {f"config.{field.name}": getattr(config, field.name) for field in fields(config)}
+    facts |= {name: getattr(options, name) for name in shared}
+    # A set's order and a function's address differ between processes, and a path may differ between machines.
+    return {
+        name: re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+        for name, value in facts.items()
+        if not isinstance(value, Set | PathLike)
+    }
 
 
 def unwrap(module: nn.Module, *, whole: bool = False) -> StagedModel:

@@ -1,0 +1,276 @@
+"""Finds ranks that drift apart: in their set-up, their inputs, or their copies of the weights."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from parallel_core import _devices as devices
+from parallel_core import _torch
+from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._weights.dtensors import local_part
+from parallel_core._weights.fingerprints import copy_reports, may_drift
+from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.state import summarize
+from parallel_core.comm.checks import Checks, Report, facts, is_due
+from parallel_core.comm.mesh import Mesh
+from parallel_core.comm.pending import as_bytes, payload
+
+M = TypeVar("M", bound=nn.Module)
+
+# Seconds to wait for ranks that have to come, and for data ranks, which may have no batch.
+_IN_STEP, _ON_THEIR_OWN = 30.0, 5.0
+_STAGE = ("dp_cp", "expert_dp", "tp", "expert_tp", "ep")
+_REPLICA = "The tp, cp and pp ranks of one model"
+_SAME_SAMPLES = (
+    "They take the same samples: divide the data over mesh.dp alone, and shuffle it from one seed. DistributedSampler, "
+    "fabric.setup_dataloaders and accelerator.prepare divide it over all ranks."
+)
+_ONE_SIDED = "they were loaded, drawn or edited on some ranks only"
+_UNSUMMED = (
+    "Likely nothing sums their gradients, so each rank trains a model of its own: step with "
+    "data_parallel.DistributedOptimizer, or wrap all of the model in DDP or FSDP2 over mesh.dp_cp. Or the ranks use "
+    f"different rates, or {_ONE_SIDED}."
+)
+_UNEQUAL_STEPS = (
+    "Likely each rank scaled its gradients by what it holds, as torch's clip_grad_norm_ and GradScaler do: use "
+    "data_parallel.clip_grad_norm_, or DistributedOptimizer. Or the ranks use different rates, or a module of yours "
+    f"sees only this rank's tokens and declares no partial_over, or {_ONE_SIDED}."
+)
+_SUMMED = (
+    f"Likely {_ONE_SIDED}, or the optimizer was not given them, or a module of yours sees only this rank's tokens "
+    "and declares no partial_over, or ranks of one data rank took different samples."
+)
+
+
+def allow_drift(module: M) -> M:
+    """Let the ranks' copies of this module's weights differ, as in local SGD. It returns `module`.
+
+    Otherwise training, saving and exporting raise `CommError` when they find copies that differ. Call it on all
+    ranks. A checkpoint then holds the first data rank's copy.
+    """
+    for part in module.modules():
+        vars(part)["_may_drift"] = True
+    return module
+
+
+def require_equal_copies(module: nn.Module, mesh: Mesh) -> None:
+    """Collective. Raise `CommError` on every rank if copies of a weight differ by more than rounding."""
+    if (checks := Checks(mesh.world)).enabled:
+        with _unobserved():
+            reports = _copies(module, mesh, (*_STAGE, "pp"), "", steps=10_000)
+        name = f"copies/{checks.number('copies')}"
+        checks.compare(name, reports, ranks=mesh.world.size, patience=_IN_STEP)
+
+
+class StepChecks:
+    """Compares the weights and settings of an optimizer whose steps all ranks take together."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._checks, self._steps = mesh, Checks(mesh.world), 0
+
+    def before_step(self, module: nn.Module, settings: Callable[[], Mapping[str, Any]]) -> None:
+        """Count a step, and compare if it is due. `settings` gives facts, each under a phrase that names it."""
+        self._steps += 1
+        if not is_due(self._steps) or not self._checks.enabled or devices.capturing():
+            return
+        mesh, when = self._mesh, f" before step {self._steps}"
+        with _unobserved():
+            report = facts(
+                settings(), "Ranks", "Give all ranks the same, and step a scheduler on all of them."
+            )
+            reports = {"settings": report, f"settings/{mesh.pp.rank}": report}
+            reports |= _copies(module, mesh, (*_STAGE, "pp"), when, steps=self._steps)
+        name = f"step/{self._checks.number('step')}"
+        self._checks.compare(name, reports, ranks=mesh.world.size, patience=_IN_STEP, era=self._steps)
+
+
+class ModelChecks:
+    """What a model compares with other ranks.
+
+    The tp, cp and pp ranks of a data rank make every call together, so their checks go by the count of calls. Data
+    ranks make any number, so theirs go by the count of steps, unless a `DistributedOptimizer` checks for them.
+
+    Attributes:
+        setup: Facts on how the model was built.
+        seed: What its weights were drawn from, if they were. Data ranks may differ in that.
+    """
+
+    def __init__(self, mesh: Mesh, setup: Mapping[str, Any], lineage: str = "") -> None:
+        self.setup, self._mesh, self._lineage = setup, mesh, lineage
+        self.seed: int | None = None
+        self._checks = Checks(mesh.world)
+        self.enabled = self._checks.enabled
+        self._built = self._checks.number("built") if self.enabled else 0
+        self._calls, self._name, self._steps = 0, "", _StepCounter()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ModelChecks:
+        """A copy, such as an average of the weights, may exist on some ranks only."""
+        twin = copy.copy(self)
+        twin._checks, twin._lineage = copy.copy(self._checks), f"{self._lineage}+"
+        twin._calls, twin._name, twin._steps = 0, "", _StepCounter()
+        return twin
+
+    def after_build(self) -> None:
+        """Collective over tp, cp and pp."""
+        if self.enabled:
+            self._compare_replica("build", {"setup": self._setup()})
+
+    def before_call(
+        self, model: nn.Module, inputs: Callable[[], Mapping[str, Any]], *, training: bool
+    ) -> None:
+        """Collective over tp, cp and pp. `inputs` gives the call's arguments by name, and is rarely called."""
+        if devices.capturing() or _torch.in_backward() or _torch.exporting():
+            return
+        self._calls += 1
+        if due := is_due(self._calls):
+            with _unobserved():
+                given = {name: _describe(value) for name, value in inputs().items() if value is not None}
+            if training and self._calls == 1:
+                self._compare_samples(given)
+            self._compare_call(model, given, training)
+        if training and self._steps.advanced(model, look_again=due):
+            self._after_step(model)
+
+    def _compare_samples(self, given: Mapping[str, str]) -> None:
+        """Sample ids never repeat, so two data ranks with the same ones count each sample twice."""
+
+        def judge(ranks: dict[int, Mapping[str, Any]]) -> str:
+            return (
+                f"The data ranks {min(ranks)} and {max(ranks)} train on the same samples, with the same sample_ids. "
+                "Give each its share, as data.Loader does with group=mesh.dp."
+            )
+
+        mesh = self._mesh
+        ids = [text for name, text in given.items() if name.startswith("sample_ids")]
+        if ids and mesh.dp.size > 1 and mesh.tp.rank == mesh.cp.rank == mesh.pp.rank == 0:
+            digest = xxhash.xxh64_hexdigest(repr(given).encode())
+            reports = {} if all("[0]" in text for text in ids) else {digest: Report({}, judge)}
+            name = f"samples/{self._built}{self._lineage}"
+            self._checks.compare(name, reports, ranks=mesh.dp.size, patience=_ON_THEIR_OWN)
+
+    def _compare_call(self, model: nn.Module, given: Mapping[str, str], training: bool) -> None:
+        mesh, first = self._mesh, self._calls == 1
+        modes = {"model.training": model.training, "whether gradients are on": training}
+        reports = {"setup": self._setup()} if first else {}
+        reports["inputs"] = facts({**given, "the arguments": sorted(given)}, _REPLICA, _SAME_SAMPLES)
+        reports["modes"] = facts(modes, _REPLICA, "Give all ranks the same.")
+        with _unobserved():
+            axes = ("tp", "pp", *(["cp"] if first else []))
+            reports |= _copies(model, mesh, axes, f" by call {self._calls}", steps=self._calls)
+        self._compare_replica("call", reports)
+
+    def _compare_replica(self, kind: str, reports: Mapping[str, Report]) -> None:
+        mesh = self._mesh
+        if (ranks := mesh.world.size // mesh.dp.size) > 1:
+            name = f"{kind}/{mesh.dp.rank}/{self._checks.number(kind)}"
+            self._checks.compare(name, reports, ranks=ranks, patience=_IN_STEP, era=self._calls)
+
+    def _after_step(self, model: nn.Module) -> None:
+        mesh, steps = self._mesh, self._steps.count
+        if not self._name:  # The first of the models with these tensors to train, or the second, and so on.
+            names = xxhash.xxh64_hexdigest(" ".join(held.name for held in held_tensors(model)).encode())
+            kind = f"trained/{mesh.pp.rank}/{names}{self._lineage}"
+            self._name = f"{kind}/{self._checks.number(kind)}"
+        ranks = mesh.world.size // mesh.pp.size
+        if not is_due(steps) or ranks == 1 or may_drift(model) or self._steps.taken_together():
+            return
+        with _unobserved():
+            reports = {"setup": facts(self.setup, "Ranks", "Give all ranks the same.")}
+            reports |= _copies(model, mesh, _STAGE, f" after step {steps}", steps=steps)
+        era = [self._built, self._steps.writes]
+        self._checks.compare(
+            f"{self._name}/step/{steps}", reports, ranks=ranks, patience=_ON_THEIR_OWN, era=era
+        )
+
+    def _setup(self) -> Report:
+        seed = {} if self.seed is None else {"the seed": self.seed}
+        return facts({**self.setup, **seed}, _REPLICA, "They would each build a part of a different model.")
+
+
+class _StepCounter:
+    """Counts an unknown optimizer's steps, as changes of one weight between training calls.
+
+    A tensor's version shows a change with no wait for the device. But a write to `.data` leaves it as it was, so the
+    first steps are also looked for in a sample of the values, until the version has moved.
+    """
+
+    def __init__(self) -> None:
+        self.count = self.writes = 0
+        self._weight: Tensor | None = None
+        self._sample: Tensor | None = None
+        self._version, self._looks = 0, 256  # A loop that never steps does not wait for ever more.
+
+    def advanced(self, model: nn.Module, *, look_again: bool) -> bool:
+        """Whether this is the first training call, or the first after a step."""
+        first = self._weight is None
+        if (first or look_again) and not self._choose(model):
+            return False
+        weight: Any = self._weight
+        writes, self._version = weight._version - self._version, weight._version
+        changed, self.writes = writes > 0, self.writes + writes
+        if self._looks and not self.writes and self.count < 3 and not self.taken_together():
+            with _unobserved():
+                flat = local_part(weight).flatten()
+                before, self._sample = self._sample, as_bytes(flat[:: len(flat) // 4096 | 1].clone())
+                changed = before is not None and not torch.equal(before.to(flat.device), self._sample)
+            self._looks -= 1
+        self.count += changed
+        return changed or first
+
+    def taken_together(self) -> bool:
+        """Whether a `DistributedOptimizer` has the weights."""
+        return self._weight is not None and owner_of(self._weight) is not None
+
+    def _choose(self, model: nn.Module) -> bool:
+        """Keep the weight, unless it has been frozen or replaced. Small steps change a matrix sooner than a gain."""
+        trained = [
+            held.tensor
+            for held in held_tensors(model)
+            if held.tensor.requires_grad and not held.tensor.is_meta and not held.sharding.expert
+        ]
+        if trained and not any(tensor is self._weight for tensor in trained):
+            self._weight = max(reversed(trained), key=lambda tensor: tensor.ndim > 1)
+            self._version, self._sample = self._weight._version, None
+        return self._weight is not None
+
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    """The checks are no part of a steady step, so counts of operations and of host syncs leave them out."""
+    with _torch.disable_current_modes(), torch.no_grad():
+        yield
+
+
+def _copies(
+    module: nn.Module, mesh: Mesh, axes: Sequence[str], when: str, *, steps: int
+) -> dict[str, Report]:
+    def describe(axis: str, names: list[str], ranks: list[int]) -> str:
+        if any(map(owner_of, module.parameters())):
+            habit = _SUMMED
+        else:
+            habit = _UNSUMMED if axis in ("cp", "dp_cp", "expert_dp") else _UNEQUAL_STEPS
+        return (
+            f"Ranks {ranks[0]} and {ranks[1]} of mesh.{axis} have drifted apart{when}. Their copies differ in "
+            f"{summarize(names)}. {habit} If they should differ, call pc.allow_drift(model)."
+        )
+
+    return copy_reports(module, mesh, axes, describe, steps=steps)
+
+
+def _describe(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        text = repr(value)
+        return (
+            text if len(text) < 60 else f"a {type(value).__name__} #{xxhash.xxh32_hexdigest(text.encode())}"
+        )
+    if value.is_meta:
+        return payload(value)
+    data = _torch.uncounted_numpy(as_bytes(value.detach().cpu().contiguous()))
+    return f"{payload(value)} with checksum {xxhash.xxh32_hexdigest(data.data)}"
