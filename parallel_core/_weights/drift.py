@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -109,6 +110,7 @@ class ModelChecks:
         self.enabled = self._checks.enabled
         self._built = self._checks.number("built") if self.enabled else 0
         self._calls, self._name, self._steps = 0, "", _StepCounter()
+        self._grad: tuple[Tensor, Tensor] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelChecks:
         """A copy, such as an average of the weights, may exist on some ranks only."""
@@ -138,6 +140,35 @@ class ModelChecks:
         if training and self._steps.advanced(model, look_again=due):
             self._after_step(model)
 
+    def after_backward(self, model: nn.Module) -> None:
+        """For a pipeline, whose stages may share no weight that would show them scaling their gradients apart."""
+        self._grad = None
+        if self.enabled and is_due(self._calls + 1) and self._mesh.pp.size > 1 and not devices.capturing():
+            with _unobserved():
+                vectors = (each for each in model.parameters() if each.ndim == 1 and not owner_of(each))
+                if (grad := next((each.grad for each in vectors if each.grad is not None), None)) is not None:
+                    self._grad = local_part(grad), local_part(grad).to(devices.HOST, torch.float64, copy=True)
+
+    def _rescaling(self) -> Report:
+        """By what the user has scaled the last step's gradients down, if that is all that was done to them."""
+
+        def judge(ranks: dict[int, Mapping[str, Any]]) -> str | None:
+            (first, ours), (second, theirs) = sorted((rank, each["factor"]) for rank, each in ranks.items())
+            if math.isclose(ours, theirs, rel_tol=0.01):
+                return None
+            return (
+                f"Rank {first} has scaled its gradients by {ours:.3g}, and rank {second} by {theirs:.3g}. torch's "
+                "clip_grad_norm_ sees only a rank's own layers: use data_parallel.clip_grad_norm_."
+            )
+
+        kept, self._grad = self._grad, None
+        if kept is not None:
+            now, then = kept[0].to(devices.HOST, torch.float64), kept[1]
+            factor = float(now.norm() / then.norm())
+            if 0 < factor < 1.01 and float((now - factor * then).norm()) <= 0.01 * float(now.norm()):
+                return Report({"factor": factor}, judge)
+        return Report({}, judge)
+
     def _compare_samples(self, given: Mapping[str, str]) -> None:
         """Sample ids never repeat, so two data ranks with the same ones count each sample twice."""
 
@@ -162,6 +193,8 @@ class ModelChecks:
         reports["inputs"] = facts({**given, "the arguments": sorted(given)}, _REPLICA, _SAME_SAMPLES)
         reports["modes"] = facts(modes, _REPLICA, "Give all ranks the same.")
         with _unobserved():
+            if (rescaling := self._rescaling()).values:
+                reports["rescaling"] = rescaling
             axes = ("tp", "pp", *(["cp"] if first else []))
             reports |= _copies(model, mesh, axes, f" by call {self._calls}", steps=self._calls)
         self._compare_replica("call", reports)

@@ -13,6 +13,7 @@ from parallel_core import comm, models
 from parallel_core._weights import drift
 from parallel_core._weights.fingerprints import differ, fingerprint
 from parallel_core.comm.checks import Checks, is_due
+from parallel_core.comm.collectives import all_reduce
 from parallel_core.data_parallel import clip_grad_norm_
 from tests.harness.compare import assert_exact
 from tests.harness.configs import BERT, GPT2, LLAMA, QWEN, T5
@@ -29,13 +30,13 @@ def batch(step, mesh=None, rows=4):
 def sum_over_data_ranks(model, mesh):
     for parameter in model.parameters():
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        parameter.grad = comm.all_reduce(grad, mesh.dp_cp).wait()
+        parameter.grad = all_reduce(grad, mesh.dp_cp).wait()
 
 
 def train(model, mesh, *, steps=3, call=None, between=None, optimizer=None):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(steps):
-        ((call or model)(**batch(step, mesh)).loss_sum / 32).backward()
+        ((model if call is None else call)(**batch(step, mesh)).loss_sum / 32).backward()
         if between:
             between()
         optimizer.step()
@@ -83,11 +84,9 @@ def test_a_subclass_of_a_config_builds():
 
 
 @pytest.mark.world(2, 4)
-@pytest.mark.parametrize("axis", ["dp", "cp", "tp"])
+@pytest.mark.parametrize("axis", ["dp", "cp"])
 def test_a_plain_optimizer_with_no_sum_over_the_data_ranks_is_refused(make_mesh, axis):
-    if axis == "tp" and dist.get_world_size() == 2:
-        pytest.skip("there is one data rank")
-    mesh = make_mesh(**{} if axis == "dp" else {axis: 2})
+    mesh = make_mesh(tp=dist.get_world_size() // 2, cp=2 if axis == "cp" else 1)
     with pytest.raises(
         pc.CommError, match=r"drifted apart after step 1.*embedding.weight.*DistributedOptimizer"
     ):
@@ -199,7 +198,7 @@ def test_fsdp_over_ranks_that_split_the_weights_is_refused(mesh):
 
 @pytest.mark.world(2, 4)
 @pytest.mark.parametrize(
-    ("config", "axis", "name"), [(QWEN, "tp", "key"), (GPT2, "pp", "embedding"), (LLAMA, "dp", "")]
+    ("config", "axis", "name"), [(QWEN, "tp", ".k."), (GPT2, "pp", "embedding"), (LLAMA, "dp", "")]
 )
 def test_copies_are_found_wherever_they_lie(make_mesh, config, axis, name):
     """Key heads that ranks share, tied stages, and data ranks."""
