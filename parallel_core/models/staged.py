@@ -17,6 +17,7 @@ from torch import nn
 from parallel_core import _torch
 from parallel_core._weights.drift import ModelChecks
 from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.wrappers import refuse_rank_zero_save
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.errors import ConfigError
@@ -136,6 +137,10 @@ class StagedModel(nn.Module):
 
         if self._checks.enabled:
             self._checks.before_call(self, inputs, training=training)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        refuse_rank_zero_save(self, self.spread_over())
+        super()._save_to_state_dict(*args, **kwargs)
 
     def _tied(self) -> list[str]:
         """The logical names of this rank's tensors that other stages hold too."""
