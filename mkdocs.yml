@@ -11,6 +11,7 @@ nav:
       - context-parallel.md
       - pipeline-parallel.md
       - expert-parallel.md
+      - checks.md
       - dry-run.md
   - Models:
       - models.md

@@ -49,6 +49,10 @@ BENCHMARKS += bench-data-parallel
 bench-data-parallel: $(READY)
 	$(TOGETHER) benchmarks.data_parallel $(ARGS)
 
+BENCHMARKS += bench-checks
+bench-checks: $(READY)
+	$(TOGETHER) benchmarks.checks $(ARGS)
+
 BENCHMARKS += bench-checkpoint
 bench-checkpoint: $(READY)
 	$(TOGETHER) benchmarks.checkpoint $(ARGS)

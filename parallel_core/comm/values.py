@@ -59,7 +59,9 @@ def agreeing(
         with agreeing(*others, who=who, advice=advice, error=error) as facts:
             yield facts
         text = json.dumps(facts).encode()
-    except Exception as failure:
+    except GeneratorExit:
+        raise
+    except BaseException as failure:  # A rank may live on after a KeyboardInterrupt.
         gather_values([type(failure).__name__, str(failure)], group)
         raise
     first: dict[str, tuple[int, Any]] = {}

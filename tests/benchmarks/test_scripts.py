@@ -42,6 +42,14 @@ def test_checkpoint(run, mesh):
         assert_measured(results()["cases"][:4], "ms")
 
 
+@pytest.mark.world(2)
+@pytest.mark.lenient
+def test_checks(run, mesh):
+    results = run("checks")
+    if mesh.world.rank == 0:
+        assert_measured(results()["cases"], "%")
+
+
 def test_activation_memory(run):
     assert_measured(run("activation_memory")()["cases"], "bytes / (tokens × hidden)")
 

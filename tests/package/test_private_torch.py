@@ -139,3 +139,19 @@ def test_a_new_gloo_group_has_its_parents_ranks_and_can_be_found_by_name(mesh):
     total = _torch.functional_collectives.all_reduce(x, "sum", "a side group")
     assert _torch.functional_collectives.wait_tensor(total) == 4
     dist.destroy_process_group(made)
+
+
+def test_a_function_can_run_eagerly_with_no_graph_break():
+    seen = []
+
+    def inner(x):
+        return x + torch.compiler.is_compiling()
+
+    def outer(x):
+        seen.append(torch.compiler.is_compiling())
+        return inner(x)
+
+    _torch.run_eagerly(outer, callees=False)
+    assert torch.compile(outer, backend="eager", fullgraph=True)(torch.zeros(())) == 1
+    assert torch.compile(lambda x: outer(x), backend="eager", fullgraph=True)(torch.zeros(())) == 1
+    assert seen == [False, True]
