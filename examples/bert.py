@@ -28,7 +28,8 @@ training, held_out = (
     for split in pretraining.write_corpus(sentences, tokenizer)
 )
 sizes = {"group": mesh.dp, "batch_size": args.batch, "microbatch_size": 8, "trim": 8}
-loader, validation = data.Loader(training, steps=args.steps, **sizes), data.Loader(held_out, steps=2, **sizes)
+loader = data.Loader(training, steps=args.steps, **sizes)
+validation = data.Loader(held_out, steps=2, shuffle=False, **sizes)
 
 # 2. The model. Between its layers, the tp ranks each hold a share of the tokens.
 config = models.BertConfig(

@@ -54,7 +54,10 @@ def published_tokenizer(model: str) -> "Tokenizer":
             raise SystemExit(f"{model} is no folder, and the hub gave no tokenizer.json: {error}") from None
     if not file.is_file():
         raise SystemExit(f"{model} has no tokenizer.json. Save the model's tokenizer into it.")
-    tokenizer = Tokenizer.from_file(str(file))
+    try:
+        tokenizer = Tokenizer.from_str(read_text(str(file)))
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise SystemExit(f"{file} is not a tokenizer: {error}. Save the model's tokenizer again.") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer

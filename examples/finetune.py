@@ -71,17 +71,13 @@ if sum(map(len, ids)) <= 2 * args.batch * args.length:
     parser.error(
         f"the text has {sum(map(len, ids))} tokens, too few for two batches; lower --batch or --length"
     )
-splits = token_file(ids, model.config.vocab_size).split([9, 1])
-training, held_out = (
-    data.Loader(
-        data.CausalLM(split, length=args.length),
-        group=mesh.dp,
-        batch_size=args.batch,
-        microbatch_size=args.microbatch,
-        steps=steps,
-    )
-    for split, steps in zip(splits, (args.steps, 1), strict=True)
+training_rows, held_out_rows = (
+    data.CausalLM(split, length=args.length)
+    for split in token_file(ids, model.config.vocab_size).split([9, 1])
 )
+sizes = {"group": mesh.dp, "batch_size": args.batch, "microbatch_size": args.microbatch}
+training = data.Loader(training_rows, steps=args.steps, **sizes)
+held_out = data.Loader(held_out_rows, steps=1, shuffle=False, **sizes)
 # A token attends within its document, so for MFU its work is that of the mean length around a token.
 span = sum(len(each) * min(len(each), args.length) for each in ids) / sum(map(len, ids))
 flops_per_token = model.flops(1, span) / span
@@ -103,11 +99,10 @@ def speed(figures: dict) -> str:
 
 # 4. The loop. Gradients are summed over the data ranks, so each divides by the whole batch's targets.
 log(f"{args.model} in {dtype} on {mesh}")
-state = {"model": model, "optimizer": optimizer}
+state = {"model": model, "optimizer": optimizer, "loader": training}
 saver = ckpt.AsyncSaver(mesh=mesh)
 if args.checkpoints and (latest := ckpt.latest(args.checkpoints)):
-    done = ckpt.load(latest, state, mesh=mesh)["step"]
-    training.load_state_dict({"steps": done, "samples": done * args.batch})
+    ckpt.load(latest, state, mesh=mesh)
     log(f"resumed from {latest}, with its learning rate")
 before = held_out_loss()
 model.train()
@@ -125,6 +120,6 @@ for batch in tqdm(training, initial=training.steps_done, disable=mesh.world.rank
     figures = run.report(sums={"loss": result.metrics["loss_sum"] / batch.num_targets})
     log(f"step {batch.step:3}  loss {figures['loss']:.4f}  {speed(figures)}")
     if args.checkpoints and (batch.step % args.save_every == 0 or batch.step == args.steps):
-        saver.save(f"{args.checkpoints}/step-{batch.step}", state | {"step": batch.step}, keep=2)
+        saver.save(f"{args.checkpoints}/step-{batch.step}", state, keep=2)
 saver.wait()
 log(f"held-out loss {before:.4f} -> {held_out_loss():.4f}")

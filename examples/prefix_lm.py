@@ -26,7 +26,8 @@ training, held_out = (
     for split in pretraining.write_corpus(sentences, tokenizer)
 )
 sizes = {"group": mesh.dp, "batch_size": args.batch, "microbatch_size": 4, "trim": 8}
-loader, validation = data.Loader(training, steps=args.steps, **sizes), data.Loader(held_out, steps=2, **sizes)
+loader = data.Loader(training, steps=args.steps, **sizes)
+validation = data.Loader(held_out, steps=2, shuffle=False, **sizes)
 
 # 2. The model. The rows of the new tokens start near the mean of the others.
 model = models.from_pretrained(args.model, mesh=mesh, vocab_size=vocabulary.size)

@@ -36,7 +36,7 @@ training, held_out = (
 ramp = data.BatchRamp.linear(4, 16, increment=4, samples=args.ramp)
 sizes = {"group": mesh.dp, "microbatch_size": 4, "trim": 8}
 loader = data.Loader(training, batch_size=ramp, steps=args.steps, **sizes)
-validation = data.Loader(held_out, batch_size=16, steps=1, **sizes)
+validation = data.Loader(held_out, batch_size=16, steps=1, shuffle=False, **sizes)
 
 # 2. The model.
 config = models.T5Config(

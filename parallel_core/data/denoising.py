@@ -13,7 +13,7 @@ import numpy as np
 
 from parallel_core.data.objective import IGNORED, Objective, Sample, generator, layout, row
 from parallel_core.data.spans import SpanLengths, Spans, check_rate, check_spans, choose_spans, positions_in
-from parallel_core.data.token_file import TokenFile, check_weights
+from parallel_core.data.token_file import TokenFile, checked_weights
 from parallel_core.data.vocabulary import Vocabulary, check_vocabulary
 from parallel_core.data.windows import Piece, Windows
 from parallel_core.errors import ConfigError, require_choice, require_positive
@@ -44,7 +44,7 @@ class Denoiser:
 
     def __post_init__(self) -> None:
         check_rate(self.rate)
-        check_weights([self.weight])
+        checked_weights([self.weight])
         check_spans(self.spans)
 
     @staticmethod
@@ -163,7 +163,7 @@ class UL2(Objective):
     def _build(self, pieces: list[Piece], key: int) -> Sample:
         rng, vocabulary = generator(key), self._vocabulary
         texts = [vocabulary._checked(self.tokens.read(start, stop)) for start, stop, _ in pieces]
-        texts = [text[:-1] if text[-1] == self._end else text for text in texts]
+        texts = [text[:-1] if len(text) and text[-1] == self._end else text for text in texts]
         if self._encoder_decoder:
             spare = self.target_length - _LEAST_TARGET * len(texts)
         else:

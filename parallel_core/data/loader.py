@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +18,12 @@ from parallel_core import _devices as devices
 from parallel_core._devices import host_list
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import GroupLike
-from parallel_core.comm.values import fail_together
+from parallel_core.comm.values import agreeing, fail_together
+from parallel_core.data.blend import size_of
 from parallel_core.data.collation import Arrays, emptied, join
+from parallel_core.data.draws import global_generators_kept
 from parallel_core.data.objective import IGNORED, check_seed
-from parallel_core.data.order import identity_of, sample_at, size_of
+from parallel_core.data.order import Order
 from parallel_core.data.ramp import BatchRamp
 from parallel_core.data.sampler import Sampler, Step
 from parallel_core.errors import CheckpointError, ConfigError, LayoutError, require_positive
@@ -37,8 +40,9 @@ class Batch:
             are none. A sample without that key counts as one target.
         num_tokens: The tokens of all ranks, in an encoder and a decoder together, without padding.
         num_samples: The samples of all ranks.
-        step: This step's number, from 1.
+        step: This step's number, from 1. It counts on through later loops.
         size_changes: The next step has another size, by the ramp or as a short last one. Save a checkpoint now.
+        source_samples: How many of the samples each source of a `Blend` gave, in the order of the sources.
     """
 
     microbatches: list[dict[str, Tensor]]
@@ -47,6 +51,12 @@ class Batch:
     num_samples: int
     step: int
     size_changes: bool
+    source_samples: tuple[int, ...]
+
+
+class _Count(NamedTuple):
+    samples: int
+    steps: int
 
 
 class Loader:
@@ -55,20 +65,20 @@ class Loader:
     Each rank builds only its own samples, and one small all-reduce on the host counts the targets. If a rank
     can't build its samples, all ranks of the group raise.
 
-    A loop goes on from where the last one stopped, or from a loaded state. Once a loop has run to the end, the
-    next repeats the same batches, as validation needs. So train for several epochs with `epochs=`, and not with
-    several loops. Prefetched batches do not count as done.
+    A loop goes on from where the last one stopped, or from a loaded state. Once a loop has given its last batch,
+    the next is as long again, with the samples that follow: by default, the next epoch. With `shuffle=False` it
+    repeats the same batches, as validation needs. Prefetched batches do not count as done.
 
     Args:
         dataset: An objective, a `Blend`, or any indexable collection of dicts of model arguments.
         group: The data ranks: `mesh.dp`.
         batch_size: The samples of a step over all ranks, or a `BatchRamp`.
         microbatch_size: As for `Sampler`.
-        steps: The length of the run. Give at most one of `steps`, `samples` and `epochs`; the default is 1 epoch.
+        steps: The length of a loop. Give at most one of `steps`, `samples` and `epochs`; the default is 1 epoch.
         samples: See `steps`.
         epochs: See `steps`.
         shuffle: Take each epoch in a new order.
-        seed: Fixes that order.
+        seed: Fixes that order, and with a sample's id, the random numbers that your own dataset draws for it.
         uneven: Allow batch sizes that dp × `microbatch_size` does not divide. Otherwise such a size raises
             `LayoutError` when its first step is due, which is after `size_changes` has asked for a checkpoint.
         trim: As for `collate`.
@@ -78,13 +88,16 @@ class Loader:
     Attributes:
         samples_done: The samples that have been handed out.
         steps_done: The batches that have been handed out.
-        planned_samples: The samples of the whole run. `len()` is its steps.
+        planned_samples: What `samples_done` will be at the end of this loop. `len()` is the loop's steps.
     """
 
     samples_done: int
     steps_done: int
     planned_samples: int
-    _finished: bool
+    _may_start_next_loop: (
+        bool  # After a load, the loop that was saved comes first, even if nothing is left of it.
+    )
+    _seeks = 0
 
     def __init__(
         self,
@@ -111,90 +124,146 @@ class Loader:
             **given, **({} if trim is None else {"trim": trim}), **({"workers": workers} if workers else {})
         )
         check_seed(seed)
-        epoch = size_of(dataset)
+        size_of(dataset)
         self._sampler = Sampler(batch_size, microbatch_size=microbatch_size, group=group, stop=0)
         self._ramp, self._group = self._sampler._ramp, self._sampler._group
-        self._steps, self._samples = steps and int(steps), int(samples or epoch * (epochs or 1))
+        self._length = {name: int(limit) for name, limit in given.items()}
         self._unit = 1 if uneven else self._group.size * (microbatch_size or 1)
-        self._order = {"seed": int(seed) if shuffle else None, "dataset": identity_of(dataset)}
+        self._in_worker = workers > 0
+        self._fresh = Order.fresh(dataset, seed=int(seed), shuffle=bool(shuffle), in_worker=self._in_worker)
+        self._steps = _Steps(self._fresh, trim)
         self._batches = DataLoader(
-            _Steps(dataset, int(seed) if shuffle else None, trim),
+            self._steps,
             batch_size=None,
             sampler=self._sampler,
             num_workers=workers,
             pin_memory=capabilities(devices.default_device()).gpu if pin_memory is None else pin_memory,
             generator=torch.Generator(),  # Without it, each loop draws from torch's global generator.
         )
-        self._seek(0, 0)
+        self._seek(self._fresh, _Count(0, 0), loop_start=_Count(0, 0))
 
     def __len__(self) -> int:
-        return self.steps_done + self._ramp._steps_between(self.samples_done, self.planned_samples)
+        done = self.steps_done - self._loop_start.steps
+        return done + self._ramp._steps_between(self.samples_done, self.planned_samples)
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._finished:
-            self._seek(0, 0)
+        if self._may_start_next_loop and self.samples_done >= self.planned_samples:
+            order = self._steps.order
+            start = _Count(self.samples_done, self.steps_done) if order.shuffle else _Count(0, 0)
+            self._seek(order if order.shuffle else order.rewound(), start, loop_start=start)
         self._warn_of_indivisible_batches()
         self._sampler._start, self._sampler._stop = self.samples_done, self.planned_samples
+        self._may_start_next_loop, self._loop_is_open, seeks = True, True, self._seeks
+        try:
+            yield from self._loop()
+        finally:
+            if seeks == self._seeks:
+                self._loop_is_open = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """A few plain values for each source, equal on all ranks."""
+        ended = (
+            self._may_start_next_loop and not self._loop_is_open and self.samples_done >= self.planned_samples
+        )
+        return {
+            "samples": self.samples_done,
+            "steps": self.steps_done,
+            "loop": {**self._loop_start._asdict(), "ended": ended and self._loops_again()},
+            "order": self._steps.order.state(self.samples_done),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position, in a time that does not depend on it.
+
+        The layout, the batch size, the length and a blend's weights may differ, and sources may have been added
+        or dropped. Each source goes on where it was.
+        """
+        done = _count_in(state)
+        loop = state.get("loop", {"samples": 0, "steps": 0})
+        order = self._fresh
+        if "order" in state:
+            order = order.resumed(state["order"], done.samples, in_worker=self._in_worker)
+        self._seek(order, done, loop_start=_count_in(loop))
+        self._may_start_next_loop = bool(loop.get("ended")) and self._loops_again()
+
+    def _loops_again(self) -> bool:
+        """A first loop of a given length is the whole run, so a finished job that is started again trains no more."""
+        return not self._length or self._loop_start.samples > 0
+
+    def _seek(self, order: Order, done: _Count, *, loop_start: _Count) -> None:
+        self._steps.order, self._loop_start = order, loop_start
+        self.samples_done, self.steps_done = done
+        self._may_start_next_loop = self._loop_is_open = False
+        self._seeks += 1
+        if "steps" in self._length:
+            left = max(loop_start.steps + self._length["steps"] - done.steps, 0)
+            self.planned_samples = self._ramp._samples_after(left, start=done.samples)
+        else:
+            samples = self._length.get("samples", len(order.dataset) * self._length.get("epochs", 1))
+            self.planned_samples = loop_start.samples + samples
+
+    def _loop(self) -> Iterator[Batch]:
+        seeks, mixture, facts = self._seeks, self._steps.order.mixture, self._facts()
+        if not len(self._sampler):
+            self._vote(facts, [0, 0], None)  # A rank whose loop is not empty would wait for ever.
+            return
         built = iter(self._batches)
         for step in self._sampler:
-            if step.samples.start != self.samples_done:
+            if step.samples.start != self.samples_done or seeks != self._seeks:
                 raise ConfigError(
                     "The loader was moved, by a load or another loop, during this loop. Start a new one."
                 )
-            size = len(step.samples)
+            microbatches, counts, failure = [], [0, 0], None
+            try:
+                microbatches, counts = next(built)
+            except Exception as error:
+                failure = error
+            targets, tokens = self._vote(facts, counts, failure)
+            facts, size = {}, len(step.samples)
             if size % self._unit:
                 raise LayoutError(self._indivisible_message(size, self.samples_done))
-            microbatches, targets, tokens = self._receive(built, step)
             self.samples_done, self.steps_done = step.samples.stop, self.steps_done + 1
             following = min(self._ramp.size_at(self.samples_done), self.planned_samples - self.samples_done)
-            yield Batch(
-                microbatches, max(targets, 1), tokens, size, self.steps_done, following not in (0, size)
-            )
-        self._finished = True
+            sources = tuple(mixture.counts(step.samples.start, step.samples.stop))
+            changes = following not in (0, size)
+            yield Batch(microbatches, max(targets, 1), tokens, size, self.steps_done, changes, sources)
 
-    def state_dict(self) -> dict[str, Any]:
-        """A few plain values, equal on all ranks."""
-        return {"samples": self.samples_done, "steps": self.steps_done, "order": self._order}
+    def _facts(self) -> dict[str, Any]:
+        """What the data ranks compare at the start of a loop."""
+        if self._group.size == 1:
+            return {}
+        order = self._steps.order
+        facts: dict[str, Any] = {"seed and shuffle": [order.seed, order.shuffle]}
+        for source, cursor in enumerate(order.cursors):
+            facts[f"source {source}"] = cursor.identity | {"digest": None}
+            if cursor.identity["digest"] is not None:
+                facts[f"the content of source {source}"] = cursor.identity["digest"]
+            facts[f"the cursor of source {source}"] = [cursor.given, cursor.seed, cursor.released_cutting]
+        microbatch = self._sampler._microbatch_size
+        return facts | {
+            "the number of sources": len(order.cursors),
+            "the digest of the blend's weights": order.mixture.digest(),
+            "the samples at which the loop ends": self.planned_samples,
+            "batch_size": repr(self._ramp),
+            "microbatch_size": microbatch and int(microbatch),
+            "the multiple that uneven=False asks for": int(self._unit),
+        }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, in constant time. The layout, the batch size and the length may differ."""
-        if not all(isinstance(state.get(key), int) and state[key] >= 0 for key in ("samples", "steps")):
-            raise CheckpointError(
-                f"A loader's state has counts of samples and steps, but this is {state!r:.200}."
-            )
-        if state.get("order", self._order) != self._order:
-            raise CheckpointError(
-                f"The state was saved with {state['order']}, but this loader has {self._order}, so samples would "
-                "be repeated or skipped. Use the same data and seed; or, to change them on purpose, load the "
-                "state without its 'order'."
-            )
-        self._seek(state["samples"], state["steps"])
-
-    def _seek(self, samples: int, steps: int) -> None:
-        self.samples_done, self.steps_done, self._finished = samples, steps, False
-        self.planned_samples = self._samples
-        if self._steps is not None:
-            self.planned_samples = self._ramp._samples_after(max(self._steps - steps, 0), start=samples)
-
-    def _receive(self, built: Iterator[Any], step: Step) -> tuple[list[dict[str, Tensor]], int, int]:
-        microbatches, counts, failure = [], [0, 0], None
-        try:
-            microbatches, counts = next(built)
-        except Exception as error:
-            failure = error
-        digest = xxh32_intdigest(repr((self._order, step.samples)).encode())
+    def _vote(self, facts: dict[str, Any], counts: list[int], failure: Exception | None) -> list[int]:
+        """Sum the counts over the data ranks. All raise if one has failed, or has other facts."""
+        facts = facts | {"the samples and steps done": [self.samples_done, self.steps_done]}
+        digest = xxh32_intdigest(repr(facts).encode())
         mine = torch.tensor([*counts, failure is not None, digest], device="cpu")
-        targets, tokens, failures, digests = host_list(all_reduce(mine, self._group).wait())
+        *sums, failures, digests = host_list(all_reduce(mine, self._group).wait())
         if digests != digest * self._group.size:
-            raise ConfigError(
-                f"The data ranks disagree. This one is at samples {step.samples} of {self._order}. Give all the "
-                "same dataset, seed, batch size and state: the loader does the dividing."
-            )
+            advice = "Give all the same dataset, options and state: the loader does the dividing."
+            with agreeing(self._group, who="The data ranks", advice=advice, error=ConfigError) as stated:
+                stated |= facts
         if failures:
             with fail_together(self._group):
                 if failure is not None:
                     raise failure
-        return microbatches, targets, tokens
+        return sums
 
     def _warn_of_indivisible_batches(self) -> None:
         for first, full, steps in self._ramp._stages(self.samples_done, self.planned_samples):
@@ -214,18 +283,29 @@ class Loader:
         )
 
 
+def _count_in(state: Any) -> _Count:
+    counts = [state.get(key) if isinstance(state, Mapping) else None for key in _Count._fields]
+    if not all(isinstance(count, int) and count >= 0 for count in counts):
+        raise CheckpointError(
+            f"A loader's state has counts of samples and steps, but this is {state!r:.200}."
+        )
+    return _Count._make(counts)
+
+
 class _Steps(Dataset[Any]):
     """What a worker does: builds one rank's microbatches of a step, and counts their targets and tokens."""
 
-    def __init__(self, dataset: Any, seed: int | None, trim: int | None) -> None:
-        self.dataset, self.seed, self.trim = dataset, seed, trim
+    def __init__(self, order: Order, trim: int | None) -> None:
+        self.order, self.trim = order, trim
 
     def __getitem__(self, step: Step) -> tuple[list[Arrays], list[int]]:
+        with global_generators_kept() if self.order.draws else nullcontext():
+            return self._build(step)
+
+    def _build(self, step: Step) -> tuple[list[Arrays], list[int]]:
         microbatches, targets, tokens = [], 0, 0
         for ids in step.microbatches:
-            batch = join(
-                [sample_at(self.dataset, at, self.seed) for at in ids or step.samples[:1]], self.trim
-            )
+            batch = join([self.order.sample(at) for at in ids or step.samples[:1]], self.trim)
             batch = batch if ids else emptied(batch)
             microbatches.append(batch | {"sample_ids": np.arange(ids.start, ids.stop, dtype=np.int64)})
             targets += int(np.count_nonzero(batch["targets"] != IGNORED)) if "targets" in batch else len(ids)

@@ -83,7 +83,9 @@ class MaskedLM(Objective):
         lengths, orders, at = [], [], 0
         for start, stop, _ in pieces:
             text = vocabulary._checked(self.tokens.read(start, stop))
-            text = text[:-1] if text[-1] in (vocabulary.end_id, vocabulary.separator_id) else text
+            text = (
+                text[:-1] if len(text) and text[-1] in (vocabulary.end_id, vocabulary.separator_id) else text
+            )
             chosen = positions_in(
                 choose_spans(
                     text,

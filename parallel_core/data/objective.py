@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -30,7 +30,8 @@ class Objective(Dataset[Sample]):
     def __init__(self, tokens: TokenFile, *, length: int, packed: bool, seed: int) -> None:
         if not isinstance(tokens, TokenFile):
             raise ConfigError(
-                f"The corpus must be a TokenFile, as in TokenFile(prefix), but is {tokens!r:.80}."
+                f"The corpus must be a TokenFile, as in TokenFile(prefix), but is {tokens!r:.80}. For several, "
+                "give each its own objective, and Blend those."
             )
         require_positive(length=length)
         check_seed(seed)
@@ -52,10 +53,14 @@ class Objective(Dataset[Sample]):
     def _identity(self) -> dict[str, Any]:
         """What a resumed run must find unchanged. It has no path, so the files may move."""
         sizes = {"tokens": self.tokens.num_tokens, "length": int(self.length), "samples": len(self)}
-        return {"objective": type(self).__name__, "seed": self.seed, **sizes}
+        return {"objective": type(self).__name__, "seed": self.seed, **sizes, "digest": self.tokens._digest()}
 
     def _build(self, pieces: list[Piece], key: int) -> Sample:
         raise NotImplementedError
+
+
+def sample_of(dataset: Any, index: int, epoch: int) -> Mapping[str, Any]:
+    return dataset.sample(index, epoch=epoch) if isinstance(dataset, Objective) else dataset[index]
 
 
 def check_seed(seed: int) -> None:

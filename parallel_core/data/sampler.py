@@ -10,7 +10,7 @@ from torch.utils import data
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.data.ramp import BatchRamp
-from parallel_core.errors import ConfigError, require_positive
+from parallel_core.errors import ConfigError, LayoutError, require_positive
 
 
 class Step(NamedTuple):
@@ -56,7 +56,7 @@ class Sampler(data.Sampler[Step]):
         if not all(hasattr(end, "__index__") and end >= 0 for end in (start, stop)):
             raise ConfigError(f"start and stop are counts of samples, but are {start!r} and {stop!r}.")
         self._ramp = batch_size if isinstance(batch_size, BatchRamp) else BatchRamp({0: batch_size})
-        self._microbatch_size, self._group = microbatch_size, Group.of(group)
+        self._microbatch_size, self._group = microbatch_size, _data_group(group)
         self._start, self._stop = start, stop
 
     def __len__(self) -> int:
@@ -72,3 +72,14 @@ class Sampler(data.Sampler[Step]):
         count = -(-len(shares[0]) // (self._microbatch_size or len(samples)))
         mine = samples[shares[self._group.rank].start : shares[self._group.rank].stop]
         return Step(samples, tuple(mine[part.start : part.stop] for part in split_ranges(len(mine), count)))
+
+
+def _data_group(given: GroupLike) -> Group:
+    group = Group.of(given)
+    if group._data_ranks not in (None, group.ranks):
+        raise LayoutError(
+            f"group is the mesh's {group.name}, with {group.size} ranks, but samples are divided over its "
+            f"{len(group._data_ranks or ())} data ranks only: the tp, cp and pp ranks of each get the same ones. "
+            "Pass group=mesh.dp."
+        )
+    return group

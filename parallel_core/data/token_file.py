@@ -8,30 +8,35 @@ from __future__ import annotations
 
 import copy
 import math
-import mmap
 import operator
 import os
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64
 
+from parallel_core._storage import refuse_url
+from parallel_core.data.mapping import map_file
 from parallel_core.errors import ConfigError, InputError
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sentences, documents + 1.
 DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _PROBES = 16
+_PROBED_TOKENS, _PROBED_DOCUMENTS = 4096, 256
 _VERIFY_CHUNK = 1 << 20
 _REMEDY = "Copy or write both files again."
 
 
 def paths_of(prefix: str | os.PathLike[str]) -> tuple[Path, Path]:
     """The `.bin` and the `.idx`, from their common prefix or the name of either."""
+    refuse_url(prefix)
     name = os.path.expanduser(prefix)
     if name.endswith((".bin", ".idx")) and not os.path.exists(f"{name}.idx"):
         name = name[:-4]
@@ -119,6 +124,33 @@ class TokenFile:
         """How many tokens come before a document. `num_documents` gives the end."""
         return self._position(self._firsts[self._documents.start + index]) - self._origin
 
+    def _document_starts(self, first: int, last: int) -> np.ndarray:
+        """`_document_start` from `first` to `last`, both included, or to the end."""
+        documents = self._documents[first:last]
+        sentences = np.array(self._firsts[documents.start : documents.stop + 1])
+        if (
+            sentences[0] >= 0
+            and (sentences[1:] >= sentences[:-1]).all()
+            and sentences[-1] <= len(self._offsets)
+        ):
+            inside = sentences.searchsorted(len(self._offsets))
+            starts = np.full(len(sentences), self._tokens.nbytes)
+            starts[:inside] = np.asarray(self._offsets)[sentences[:inside]]
+            if (starts[1:] >= starts[:-1]).all():
+                return starts // self.dtype.itemsize - self._origin
+        raise self._damaged(f"documents {documents.start} to {documents.stop - 1}")
+
+    def _digest(self) -> str:
+        """Of the ids and the documents' bounds in a few evenly spaced stretches, which cover a small corpus whole."""
+        digest = xxh3_64()
+        for start in _spread(self.num_tokens, _PROBED_TOKENS):
+            digest.update(
+                self.read(start, min(start + _PROBED_TOKENS, self.num_tokens)).astype(np.int64).data
+            )
+        for first in _spread(self.num_documents, _PROBED_DOCUMENTS):
+            digest.update(self._document_starts(first, first + _PROBED_DOCUMENTS).data)
+        return digest.hexdigest()
+
     def _sentence_starts(self, start: int, stop: int) -> list[int]:
         """The positions from `start` to `stop`, both included, at which a sentence begins."""
         width, origin, span = self.dtype.itemsize, self._origin, self._sentences
@@ -128,14 +160,14 @@ class TokenFile:
 
     def split(self, weights: Sequence[float]) -> list[TokenFile]:
         """Consecutive runs of whole documents in these proportions, as in `train, valid = file.split([99, 1])`."""
-        check_weights(weights)
+        weights = checked_weights(weights)
         total = sum(weights)
         ends = [round(self.num_documents * part / total) for part in accumulate(weights)]
         parts = []
         for weight, (start, stop) in zip(weights, pairwise([0, *ends]), strict=True):
             if start == stop:
                 raise ConfigError(
-                    f"A weight of {weight} in {total} gets none of the {self.num_documents:,} documents. Raise "
+                    f"A weight of {weight:g} in {total:g} gets none of the {self.num_documents:,} documents. Raise "
                     "it, or write more and shorter documents."
                 )
             parts.append(copy.copy(self))
@@ -209,10 +241,25 @@ class TokenFile:
             raise self._damaged(f"sentence {first + wrong.argmax()}")
 
 
-def check_weights(weights: Sequence[float]) -> None:
-    """Raise `ConfigError` unless there are some weights, and all are positive and finite."""
-    if isinstance(weights, str) or not len(weights) or not all(0 < weight < math.inf for weight in weights):
-        raise ConfigError(f"Weights must be positive, finite numbers, as in [98, 2], but are {weights!r}.")
+def checked_weights(weights: Any, *, zeros: bool = False) -> list[float]:
+    """A list of finite numbers that are positive, or with `zeros`, not negative and not all 0."""
+    with suppress(TypeError, ValueError, OverflowError):
+        # Each of these can be iterated, and would give digits, keys or an order of its own.
+        if not isinstance(weights, str | bytes | Mapping | Set):
+            values = [float(weight) for weight in weights]
+            if any(values) and all(0 <= value < math.inf for value in values) and (zeros or all(values)):
+                return values
+    raise ConfigError(
+        f"Weights must be a list of positive, finite numbers, as in [98, 2], but are {weights!r:.80}."
+        + " Some may be 0, but not all." * zeros
+    )
+
+
+def _spread(count: int, width: int) -> Sequence[int]:
+    """The starts of at most `_PROBES` stretches, of which the first and the last touch the ends."""
+    if count <= _PROBES * width:
+        return range(0, count, width)
+    return [probe * (count - width) // (_PROBES - 1) for probe in range(_PROBES)]
 
 
 def _within(index: int, count: int, what: str) -> int:
@@ -224,9 +271,7 @@ def _within(index: int, count: int, what: str) -> int:
 
 def _map(path: Path) -> memoryview:
     try:
-        with path.open("rb") as file:
-            empty = not os.fstat(file.fileno()).st_size
-            return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return map_file(path)
     except OSError as error:
         raise InputError(
             f"Can't read {path}: {error.strerror}. A token file is a pair, prefix.bin and prefix.idx."

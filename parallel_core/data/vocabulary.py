@@ -12,7 +12,7 @@ import numpy.typing as npt
 from parallel_core.errors import ConfigError, InputError, require_positive
 
 MODES = ("[R]", "[S]", "[X]")
-_SENTINELS = 100
+_GROWN = (*(f"<extra_id_{index}>" for index in range(100)), *MODES)
 # For each role: its attribute on a `transformers` tokenizer, and its usual spellings.
 _ROLES = {
     "pad_id": ("pad_token_id", ("[PAD]", "<pad>", "<|pad|>")),
@@ -101,8 +101,7 @@ class Vocabulary:
             )
         ids = tokenizer.get_vocab()
         if grow:
-            wanted = [*(f"<extra_id_{index}>" for index in range(_SENTINELS)), *MODES]
-            missing = [token for token in wanted if token not in ids]
+            missing = [token for token in _GROWN if token not in ids]
             if hasattr(tokenizer, "token_to_id"):
                 tokenizer.add_special_tokens(missing)
             else:
@@ -111,9 +110,12 @@ class Vocabulary:
         backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
         read_added = getattr(backend, "get_added_tokens_decoder", lambda: tokenizer.added_tokens_decoder)
         added = {index: token.content for index, token in read_added().items() if token.special}
+        # Where a tokenizer marks its special tokens, "</s>" and the like may be ordinary text, such as HTML.
+        marked = set(added.values())
+        candidates = marked if marked.difference(_GROWN) else ids
         found: dict[str, Any] = {}
         for role, (attribute, spellings) in _ROLES.items():
-            usual = next((ids[spelling] for spelling in spellings if spelling in ids), None)
+            usual = next((ids[spelling] for spelling in spellings if spelling in candidates), None)
             found[role] = getattr(tokenizer, attribute, usual)
         size = given.pop("size", max(ids.values(), default=-1) + 1)
         unknown = [ids[token] for token in ("[UNK]", "<unk>") if token in ids]

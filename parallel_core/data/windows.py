@@ -1,24 +1,26 @@
-"""Cuts a corpus into samples by arithmetic on its index, so that nothing is built or cached.
-
-Each document gets a coordinate that rises with its start and its number. A sample's documents are then found
-by bisection, and the samples of an epoch tile the corpus.
-"""
+"""Cuts a corpus into samples, so that the samples of an epoch hold each token once."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 
 import numpy as np
 
 from parallel_core.data.token_file import TokenFile
 
 Piece = tuple[int, int, int]  # Its first token, its end, and the end of its document.
+_BLOCK = 256  # The documents for each entry of an unpacked corpus's index.
+_CHUNK = 32 * _BLOCK
 
 
 class Windows:
     """The pieces of documents that make up each sample.
 
     A sample's tokens, plus `overhead` for each of its pieces, never exceed `room`.
+
+    Packed, nothing is built: a document's coordinate counts the tokens and overheads before it, and a sample is
+    a stretch of coordinates. Unpacked, a document that fits is one sample, and a longer one is cut into equal
+    pieces. One pass over the documents then counts the samples before each block of them.
 
     Args:
         file: The corpus.
@@ -39,39 +41,53 @@ class Windows:
         margin: int = 0,
         word_starts: np.ndarray | None = None,
     ) -> None:
-        self._file, self._packed, self._overhead = file, packed, overhead
+        self._file, self._overhead = file, overhead
         self._margin, self._word_starts = margin, word_starts
         self._size = room - overhead - margin
         self._documents = range(file.num_documents)
-        end = self._coordinate(file.num_documents)
-        self.count = -((overhead - end) // self._size) if packed else end
+        # A stretch this short could fall between the texts of two documents.
+        self._packed = packed and self._size > overhead + margin
+        if self._packed:
+            end = self._coordinate(bisect_left(self._documents, file.num_tokens, key=file._document_start))
+            self.count = -((overhead - end) // self._size)
+        else:
+            self._samples_before = self._index()
+            self.count = int(self._samples_before[-1])
 
     def pieces(self, index: int) -> list[Piece]:
-        """At least one piece, and none of them empty."""
-        cuts = self._several(index) if self._packed else [self._one(index)]
-        moved = [(self._moved(a), b if b == end else self._moved(b), end) for a, b, end in cuts if a < b]
-        # Only where documents are empty or tiny is there nothing here. Such a sample repeats the next text.
-        return [piece for piece in moved if piece[0] < piece[1]] or [self._following(cuts[0][0])]
+        """At least one piece. It is empty only for a packed row that a long run of empty documents fills."""
+        return self._moved_pieces(self._several(index) if self._packed else [self._one(index)]) or [(0, 0, 0)]
+
+    def _index(self) -> np.ndarray:
+        counts = np.zeros(1 + -(-len(self._documents) // _BLOCK), np.int64)
+        for first in self._documents[::_CHUNK]:
+            parts = self._parts(self._file._document_starts(first, first + _CHUNK))
+            sums = np.add.reduceat(parts, np.arange(0, len(parts), _BLOCK))
+            counts[1 + first // _BLOCK :][: len(sums)] = sums
+        return counts.cumsum(out=counts)
+
+    def _parts(self, starts: np.ndarray) -> np.ndarray:
+        """How many samples each document gives. One that is not cut needs no margin."""
+        lengths = starts[1:] - starts[:-1]
+        return np.where(lengths > self._size + self._margin, -(-lengths // self._size), lengths > 0)
+
+    def _one(self, index: int) -> Piece:
+        block = int(self._samples_before.searchsorted(index, "right")) - 1
+        starts = self._file._document_starts(block * _BLOCK, (block + 1) * _BLOCK)
+        parts, index = self._parts(starts), index - int(self._samples_before[block])
+        ends = parts.cumsum()
+        at = int(ends.searchsorted(index, "right"))
+        count = int(parts[at])
+        return equal_piece(int(starts[at]), int(starts[at + 1]), index - int(ends[at]) + count, count)
 
     def _coordinate(self, document: int) -> int:
-        start = self._file._document_start(document)
-        # Packed, it counts tokens and overheads. Otherwise it counts samples: one for each document, and one
-        # more for each multiple of the size that falls inside it.
-        return (
-            start + self._overhead * document if self._packed else max(start - 1, 0) // self._size + document
-        )
+        return self._file._document_start(document) + self._overhead * document
 
     def _bounds(self, document: int) -> tuple[int, int]:
         start, end = self._file._document_start(document), self._file._document_start(document + 1)
         if not 0 <= start <= end <= self._file.num_tokens:
             raise self._file._damaged(f"document {document}")
         return start, end
-
-    def _one(self, index: int) -> Piece:
-        document = bisect_right(self._documents, index, key=self._coordinate) - 1
-        (start, end), first = self._bounds(document), self._coordinate(document)
-        parts, part = self._coordinate(document + 1) - first, index - first
-        return start + (end - start) * part // parts, start + (end - start) * (part + 1) // parts, end
 
     def _several(self, index: int) -> list[Piece]:
         low, high = index * self._size, (index + 1) * self._size
@@ -83,10 +99,9 @@ class Windows:
             pieces.append((min(max(start, low - shift), end), min(end, high - shift), end))
         return pieces
 
-    def _following(self, position: int) -> Piece:
-        position %= self._file.num_tokens
-        _, end = self._bounds(bisect_right(self._documents, position, key=self._file._document_start) - 1)
-        return position, min(end, position + self._size), end
+    def _moved_pieces(self, cuts: list[Piece]) -> list[Piece]:
+        moved = [(self._moved(a), b if b == end else self._moved(b), end) for a, b, end in cuts if a < b]
+        return [piece for piece in moved if piece[0] < piece[1]]
 
     def _moved(self, cut: int) -> int:
         if not self._margin:
@@ -98,3 +113,7 @@ class Windows:
             return cut
         words = self._word_starts.take(self._file.read(earliest, cut + 1), mode="clip").nonzero()[0]
         return earliest + int(words[-1]) if len(words) else cut
+
+
+def equal_piece(start: int, end: int, part: int, parts: int) -> Piece:
+    return start + (end - start) * part // parts, start + (end - start) * (part + 1) // parts, end

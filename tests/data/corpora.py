@@ -1,5 +1,6 @@
 """Small corpora, and readers of samples that share no code with the objectives."""
 
+import json
 from itertools import pairwise
 
 import numpy as np
@@ -32,12 +33,45 @@ def counting(lengths):
     return [np.arange(start, stop) for start, stop in pairwise(edges)]
 
 
+def with_empty_documents(folder, firsts, name="corpus"):
+    """Give a corpus these documents, by their first sentences. Only Megatron's builder keeps empty ones."""
+    index, old = (folder / f"{name}.idx").read_bytes(), data.TokenFile(folder / name).num_documents + 1
+    table = np.array(firsts, np.int64).tobytes()
+    (folder / f"{name}.idx").write_bytes(
+        index[:26] + np.int64(len(firsts)).tobytes() + index[34 : -8 * old] + table
+    )
+    return data.TokenFile(folder / name)
+
+
 def write(folder, documents, *, name="corpus", sentence=None, **options):
     with data.TokenWriter(folder / name, **options) as writer:
         for document in documents:
             step = sentence or max(len(document), 1)
             writer.add_sentences(document[at : at + step] for at in range(0, len(document), step))
     return data.TokenFile(folder / name)
+
+
+def numbered(count, first=0):
+    return [{"input_ids": [first + index], "targets": [0]} for index in range(count)]
+
+
+def taken(batch):
+    return [row[0] for microbatch in batch.microbatches for row in microbatch["input_ids"].tolist()]
+
+
+def flat(loader):
+    return [item for batch in loader for item in taken(batch)]
+
+
+def rows(batch):
+    """Each of this rank's sample ids, with its row."""
+    pairs = (zip(m["sample_ids"].tolist(), m["input_ids"].tolist(), strict=True) for m in batch.microbatches)
+    return {sample: row for pair in pairs for sample, row in pair}
+
+
+def stored(loader):
+    """Its state, after a trip through a file."""
+    return json.loads(json.dumps(loader.state_dict()))
 
 
 def parts(sample, key, prefix=""):

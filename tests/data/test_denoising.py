@@ -79,7 +79,7 @@ def test_samples_fit_and_an_epoch_rebuilds_the_corpus(
         assert not any(UNKNOWN in span for span in spans)
         assert len({home[token] for token in text if token != UNKNOWN}) <= 1
     seen = [token for text, _ in samples for token in text if token != UNKNOWN]
-    assert list(dict.fromkeys(seen)) == [token for ids in documents for token in ids if token != UNKNOWN]
+    assert seen == [token for ids in documents for token in ids if token != UNKNOWN]
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -1,4 +1,6 @@
-import json
+import os
+import random
+import shutil
 from collections import Counter
 from itertools import islice
 
@@ -12,27 +14,9 @@ import parallel_core as pc
 from parallel_core import data, dist_checkpointing, models
 from parallel_core.data import BatchRamp
 from parallel_core.data.order import permuted
-from tests.data.corpora import END, counting, vocabulary, write
+from tests.data.corpora import END, counting, flat, numbered, rows, stored, vocabulary, write
 
 RAMP = BatchRamp.linear(2, 6, increment=2, samples=12)
-
-
-def numbered(count, first=0):
-    return [{"input_ids": [first + index], "targets": [0]} for index in range(count)]
-
-
-def taken(batch):
-    return [row[0] for microbatch in batch.microbatches for row in microbatch["input_ids"].tolist()]
-
-
-def flat(loader):
-    return [item for batch in loader for item in taken(batch)]
-
-
-def rows(batch):
-    """Each of this rank's sample ids, with its row."""
-    pairs = (zip(m["sample_ids"].tolist(), m["input_ids"].tolist(), strict=True) for m in batch.microbatches)
-    return {sample: row for pair in pairs for sample, row in pair}
 
 
 @pytest.fixture
@@ -64,14 +48,87 @@ def test_a_validation_loader_starts_over_and_leaves_torchs_generator_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
-@given(st.lists(st.floats(0.01, 100), min_size=1, max_size=8))
-def test_every_prefix_of_a_blend_keeps_the_weights(weights):
-    blend, counts = data.Blend([numbered(1)] * len(weights), weights), np.zeros(len(weights))
-    for position in range(300):
-        source, before = blend._locate(position)
-        assert before == counts[source]
-        counts[source] += 1
-        assert np.abs(counts - (position + 1) * np.array(weights) / sum(weights)).max() <= 1.5
+@pytest.mark.parametrize("loop", [iter, lambda loader: islice(loader, len(loader))], ids=["for", "islice"])
+@pytest.mark.parametrize("length", [{}, {"steps": 3}, {"epochs": 1}], ids=str)
+def test_each_loop_is_the_next_epoch(corpus, loop, length):
+    dataset = data.MaskedLM(corpus.split([1, 1])[0], vocabulary(), length=48)
+    size = len(dataset)
+    dataset = data.Blend([dataset] * 3)
+    loader = data.Loader(dataset, group=None, batch_size=size, **length)
+    loops = [list(loop(loader)) for _ in range(4)]
+    assert [len(batches) for batches in loops] == [3] * 4
+    unbroken = data.Loader(dataset, group=None, batch_size=size, epochs=4)
+    assert [(b.step, rows(b)) for batches in loops for b in batches] == [(b.step, rows(b)) for b in unbroken]
+
+
+def test_a_loop_that_is_left_open_at_its_last_batch_has_ended():
+    loader = data.Loader(numbered(4), group=None, batch_size=2)
+    held = iter(loader)
+    assert [next(held).step, next(held).step, *(batch.step for batch in loader)] == [1, 2, 3, 4]
+    with pytest.raises(StopIteration):
+        next(held)
+
+
+@pytest.mark.parametrize(
+    ("length", "loops", "next_loop"), [({}, 1, [3, 4]), ({"steps": 2}, 1, []), ({"steps": 2}, 2, [5, 6])]
+)
+def test_a_state_from_a_loops_end_goes_on_unless_that_was_the_whole_run(length, loops, next_loop):
+    loader, resumed = (data.Loader(numbered(4), group=None, batch_size=2, **length) for _ in range(2))
+    inside = [stored(loader) for _ in range(loops) for _ in loader][-1]
+    resumed.load_state_dict(stored(loader))
+    assert [batch.step for batch in resumed] == next_loop
+    resumed.load_state_dict(inside)
+    assert [[batch.step - 2 * loops for batch in resumed] for _ in range(2)] == [[], [1, 2]]
+
+
+class Drawing(torch.utils.data.Dataset):
+    """Draws from every kind of generator. It notes the process that first reads it, as if it opened a file."""
+
+    def __init__(self):
+        self.own = self.numpy, self.legacy, self.python, self.torch = (
+            np.random.default_rng(),
+            np.random.RandomState(),
+            random.Random(),
+            torch.Generator(),
+        )
+        self.opened_by = None
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid()
+        draws = [source.random() for source in (random, np.random, self.numpy, self.legacy, self.python)]
+        draws += [
+            torch.rand((), generator=source, dtype=torch.float64).item() for source in (None, self.torch)
+        ]
+        return {"input_ids": draws}
+
+
+@pytest.mark.world(2)
+def test_a_datasets_draws_follow_the_samples_id_at_any_layout_and_worker_count(make_mesh):
+    def draws(dataset, **options):
+        batches = data.Loader(dataset, batch_size=4, epochs=2, **options)
+        return {sample: row for batch in batches for sample, row in rows(batch).items()}
+
+    alone = draws(Drawing(), group=None)
+    assert len({draw for row in alone.values() for draw in row}) == 8 * 7
+    assert draws(Drawing(), group=None, seed=1) != alone
+    for workers in (0, 1):
+        wrapped = torch.utils.data.Subset(Drawing(), range(4))
+        mine = draws(wrapped, group=make_mesh().dp, microbatch_size=1, workers=workers)
+        assert len(mine) == 4
+        assert mine.items() <= alone.items()
+
+
+def test_a_datasets_draws_leave_the_trainers_generators_alone():
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before = states()
+    assert len(flat(data.Loader(Drawing(), group=None, batch_size=2))) == 4
+    assert states() == before
 
 
 def test_each_dataset_of_a_blend_runs_through_its_own_epochs():
@@ -150,7 +207,7 @@ def test_a_resume_at_any_step_and_another_dp_gives_the_unbroken_runs_samples(tmp
     assert len(dataset) == 2 + 2 + 2 + 4, "one resume is at an epoch's end"
     alone = data.Loader(dataset, group=None, batch_size=RAMP, samples=41)
     states = [alone.state_dict()]
-    whole = [(batch, states.append(json.loads(json.dumps(alone.state_dict()))))[0] for batch in alone]
+    whole = [(batch, states.append(stored(alone)))[0] for batch in alone]
     for done, state in enumerate(states):
         loader = data.Loader(dataset, group=dp, batch_size=RAMP, microbatch_size=1 + done % 2, samples=41)
         loader.load_state_dict(state)
@@ -191,9 +248,42 @@ def test_a_resume_far_into_a_run_builds_only_the_next_batch():
 
 def test_a_state_of_other_data_is_refused():
     state = data.Loader(numbered(9), group=None, batch_size=2).state_dict()
-    for other in ({"dataset": numbered(8)}, {"dataset": numbered(9), "seed": 1}):
+    others = [numbered(8), numbered(9)[::-1], torch.utils.data.Subset(numbered(10), range(1, 10))]
+    options = [{"seed": 1}, {"shuffle": False}]
+    for other in [{"dataset": each} for each in others] + [
+        {"dataset": numbered(9)} | each for each in options
+    ]:
         with pytest.raises(pc.CheckpointError, match="repeated or skipped"):
             data.Loader(group=None, batch_size=2, **other).load_state_dict(state)
+
+
+@pytest.mark.parametrize("documents", [5, 5000])
+def test_a_corpus_is_known_by_its_content_and_not_by_its_path(tmp_path, documents):
+    def loader(file):
+        return data.Loader(data.CausalLM(file, length=16), group=None, batch_size=2)
+
+    texts = np.random.default_rng(0).integers(1000, size=(documents, 20))
+    state = stored(loader(write(tmp_path / "here", texts)))
+    shutil.move(tmp_path / "here", tmp_path / "there")
+    loader(data.TokenFile(tmp_path / "there" / "corpus")).load_state_dict(state)
+    loader(write(tmp_path, texts, dtype="uint16")).load_state_dict(state)
+    for other in (texts[::-1], np.split(texts.flatten(), range(19, texts.size - 1, 20))):
+        with pytest.raises(pc.CheckpointError, match="Use the same documents, in the same order"):
+            loader(write(tmp_path, other)).load_state_dict(state)
+
+
+def test_a_dataset_that_never_reads_the_same_is_known_by_its_length():
+    class Noisy:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return {"input_ids": [np.random.default_rng().random()]}
+
+    saved, loader = (data.Loader(Noisy(), group=None, batch_size=2) for _ in range(2))
+    next(iter(saved))
+    loader.load_state_dict(stored(saved))
+    assert [batch.step for batch in loader] == [2]
 
 
 def test_workers_change_neither_the_batches_nor_the_state(corpus):
@@ -213,10 +303,30 @@ def test_one_ranks_bad_sample_raises_on_all(make_mesh):
 
 
 @pytest.mark.world(2)
-def test_a_seed_for_each_rank_is_refused(make_mesh):
+@pytest.mark.parametrize(
+    ("other", "fact"),
+    [
+        ({"seed": 1}, "seed"),
+        ({"steps": 3}, "the samples at which the loop ends"),
+        ({"microbatch_size": 1}, "microbatch_size"),
+        ({"batch_size": data.BatchRamp({0: 4, 9: 2})}, "batch_size"),
+        ({"dataset": data.Blend([numbered(4), numbered(5)], [1, 1])}, "source 1"),
+        ({"dataset": data.Blend([numbered(4), numbered(4, 9)], [1, 1])}, "the content of source 1"),
+        ({"dataset": data.Blend([numbered(4), numbered(4)], [1, 2])}, "the digest of the blend's weights"),
+        ({"state": {"samples": 4, "steps": 1}}, "the samples and steps done"),
+        ({"state": {"samples": 8, "steps": 2}}, "the samples and steps done"),
+    ],
+)
+def test_data_ranks_that_differ_are_refused_at_the_first_step(make_mesh, other, fact):
     dp = make_mesh().dp
-    with pytest.raises(pc.ConfigError, match="data ranks disagree"):
-        next(iter(data.Loader(numbered(8), group=dp, batch_size=2, seed=dp.rank)))
+    options = {"dataset": data.Blend([numbered(4)] * 2), "batch_size": 4, "steps": 2} | (
+        other if dp.rank else {}
+    )
+    state = options.pop("state", {"samples": 0, "steps": 0})
+    loader = data.Loader(group=dp, **options)
+    loader.load_state_dict(state)
+    with pytest.raises(pc.ConfigError, match=f"data ranks disagree on {fact}"):
+        next(iter(loader))
 
 
 @settings(max_examples=40)

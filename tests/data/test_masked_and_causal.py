@@ -54,7 +54,7 @@ def test_bert_samples_fit_and_rebuild_the_corpus(tmp_path_factory, lengths, leng
         assert (sample["targets"] != -100).any()
         assert not {FIRST, SEPARATOR, 0} & set(sample["targets"])
         seen += [token for first, second in segments_of(sample) for token in first + second]
-    assert list(dict.fromkeys(seen)) == np.concatenate(documents).tolist()
+    assert seen == np.concatenate(documents).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +124,7 @@ def test_every_next_token_is_a_target_once(tmp_path_factory, lengths, length, pa
         np.concatenate([sample[key] for sample in samples]) for key in ("input_ids", "targets")
     )
     streams = [np.concatenate(documents)] if packed and not isolate else documents
-    assert list(dict.fromkeys(targets[targets != -100])) == [token for ids in streams for token in ids[1:]]
+    assert targets[targets != -100].tolist() == [token for ids in streams for token in ids[1:]]
     assert (inputs + 1 == targets)[targets != -100].all()
     if packed:
         assert len(samples) == -(-sum(lengths) // length)

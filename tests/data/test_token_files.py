@@ -1,4 +1,6 @@
+import os
 import pickle
+import resource
 import shutil
 import struct
 from pathlib import Path
@@ -9,7 +11,7 @@ import torch
 
 import parallel_core as pc
 from parallel_core import data
-from tests.data.corpora import counting, write
+from tests.data.corpora import ORDINARY, counting, vocabulary, with_empty_documents, write
 
 # Written by megatron-core 0.16.1's IndexedDatasetBuilder, as `build_with_megatron` does, with uint16.
 FIXTURE = Path(__file__).parent / "fixtures" / "megatron"
@@ -66,16 +68,65 @@ def test_files_cross_to_and_from_megatron(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_the_empty_documents_that_megatron_writes_give_no_empty_sample(tmp_path, packed):
-    write(tmp_path, [[7, 8, 9], [10, 11]])
-    index = (tmp_path / "corpus.idx").read_bytes()
-    firsts = [0, 0, 1, 1, 1, 2, 2]
-    (tmp_path / "corpus.idx").write_bytes(
-        index[:26] + struct.pack("<Q", len(firsts)) + index[34:-24] + struct.pack("<7q", *firsts)
+@pytest.mark.parametrize("objective", [data.CausalLM, data.MaskedLM, data.UL2])
+def test_the_empty_documents_that_megatron_writes_repeat_no_text(tmp_path, objective, packed):
+    write(tmp_path, documents := counting([3, 40, 2, 9]))
+    file = with_empty_documents(tmp_path, [0, 0, 1, 1, 1, 2, *[3] * 300, *[4] * 40])
+    dataset = objective(file, *[vocabulary()] * (objective is not data.CausalLM), length=24, packed=packed)
+    texts = []
+    for sample in dataset:
+        if objective is data.MaskedLM:
+            ids = np.where(sample["targets"] == -100, sample["input_ids"], sample["targets"])
+        else:
+            ids = np.append(sample["input_ids"], sample.get("decoder_input_ids", 0))
+        texts.append(ids[ids >= ORDINARY].tolist())
+    assert sorted(token for text in texts for token in text) == np.concatenate(documents).tolist()
+    assert texts[-1]
+    assert all(texts) or (packed and objective is not data.CausalLM)
+
+
+@pytest.mark.parametrize("objective", [data.CausalLM, data.MaskedLM, data.SpanCorruption, data.UL2])
+def test_an_unpacked_document_that_fits_is_one_sample(tmp_path, objective):
+    file = write(tmp_path, counting([60] * 200))
+    assert (
+        len(objective(file, *[vocabulary()] * (objective is not data.CausalLM), length=64, packed=False))
+        == 200
     )
-    samples = list(data.CausalLM(data.TokenFile(tmp_path / "corpus"), length=4, packed=packed))
-    assert all(sample["attention_mask"].any() for sample in samples)
-    assert {token for sample in samples for token in sample["input_ids"]} == {0, 7, 8, 9, 10, 11}
+
+
+def test_unpacked_documents_are_cut_into_the_fewest_pieces_all_through_a_large_corpus(tmp_path):
+    documents = counting(np.random.default_rng(0).integers(1, 8, 9000))
+    dataset = data.CausalLM(write(tmp_path, documents).split([1, 89])[1], length=3, packed=False)
+    firsts = [
+        ids[len(ids) * at // n] for ids in documents[100:] for n in [-(-len(ids) // 3)] for at in range(n)
+    ]
+    assert len(dataset) == len(firsts)
+    assert [dataset[index]["input_ids"][0] for index in range(len(firsts))[::-7]] == firsts[::-7]
+
+
+def test_an_open_file_holds_no_descriptor_and_its_pages_live_as_long_as_their_views(pair):
+    def mapped():
+        return str(pair[0]) in Path("/proc/self/maps").read_text()
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
+    try:
+        views = [file[0] for file in [data.TokenFile(pair[0]) for _ in range(600)]]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert all(view.tolist() == [5, 6, 7] and not view.flags.writeable for view in views)
+    assert mapped()
+    del views
+    assert not mapped()
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+@pytest.mark.parametrize("opener", [data.TokenFile, data.TokenWriter])
+def test_a_url_is_refused(tmp_path, monkeypatch, opener, kind):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(pc.ConfigError, match="is a URL"):
+        opener(kind("s3://bucket/corpus"))
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_writer_takes_any_iterable_of_ids(tmp_path):
@@ -163,5 +214,6 @@ def test_splits_share_no_document_and_survive_a_trip_to_a_worker(tmp_path):
     assert splits[1].split([6, 1])[1].document(0).tolist() == file.document(96).tolist()
     with pytest.raises(pc.ConfigError, match="gets none of the 100 documents"):
         file.split([9999, 1])
-    with pytest.raises(pc.ConfigError, match="positive"):
-        file.split([1, -1])
+    for weights in ([1, -1], [1, 0], "91", {9: 0.5, 1: 0.5}):
+        with pytest.raises(pc.ConfigError, match="positive"):
+            file.split(weights)

@@ -56,6 +56,17 @@ def test_whole_words_are_masked_with_any_kind_of_tokenizer(tmp_path, kind):
     assert_whole_words(tokenizer, vocabulary, tmp_path)
 
 
+def test_ordinary_text_that_is_spelled_like_a_special_token_gets_no_role():
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "</s>": 1, "<s>": 2, "<pad>": 3}))
+    assert data.Vocabulary.from_tokenizer(tokenizer, grow=True).end_id == 1, "it marks no token of its own"
+    tokenizer.add_special_tokens(["<|im_start|>"])
+    assert data.Vocabulary.from_tokenizer(tokenizer).end_id is None
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    vocabulary, end = data.Vocabulary.from_tokenizer(tokenizer), tokenizer.token_to_id("<|endoftext|>")
+    assert (vocabulary.end_id, vocabulary.pad_id, vocabulary.first_id) == (end, end, None)
+    assert not vocabulary.is_special[:4].any()
+
+
 def test_growing_adds_the_missing_tokens_once(tmp_path):
     tokenizer = trained("bytes")
     with pytest.raises(pc.ConfigError, match="grow=True"):

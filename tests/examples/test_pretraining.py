@@ -103,6 +103,18 @@ def test_sentences_are_read_from_text_as_people_save_it(
         pretraining.read_sentences(tmp_path / "text")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_with_a_byte_order_mark_is_read_and_a_broken_one_is_named(
+    pretraining, tmp_path, encoding
+):
+    tokenizer = pretraining.load_tokenizer(None, ["un café"])
+    (tmp_path / "tokenizer.json").write_text(tokenizer.to_str(), encoding=encoding)
+    assert pretraining.load_tokenizer(str(tmp_path), []).get_vocab() == tokenizer.get_vocab()
+    (tmp_path / "tokenizer.json").write_text(tokenizer.to_str()[:-9], encoding=encoding)
+    with pytest.raises(SystemExit, match=r"tokenizer\.json is not a tokenizer"):
+        pretraining.load_tokenizer(str(tmp_path), [])
+
+
 def test_a_folder_without_a_tokenizer_is_named(pretraining, tmp_path):
     with pytest.raises(SystemExit, match="has no tokenizer"):
         pretraining.load_tokenizer(str(tmp_path), [])
