@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from typing import TypeVar
 
 import numpy as np
 
 from parallel_core.data.token_file import TokenFile
 
 Piece = tuple[int, int, int]  # Its first token, its end, and the end of its document.
-_BLOCK = 256  # The documents for each entry of an unpacked corpus's index.
-_CHUNK = 32 * _BLOCK
+_Lengths = TypeVar("_Lengths", int, np.ndarray)
+_BLOCK = 16  # The documents for each entry of an unpacked corpus's index.
+_CHUNK = 256 * _BLOCK
 
 
 class Windows:
@@ -61,24 +63,24 @@ class Windows:
     def _index(self) -> np.ndarray:
         counts = np.zeros(1 + -(-len(self._documents) // _BLOCK), np.int64)
         for first in self._documents[::_CHUNK]:
-            parts = self._parts(self._file._document_starts(first, first + _CHUNK))
+            parts = self._parts(np.diff(self._file._document_starts(first, first + _CHUNK)))
             sums = np.add.reduceat(parts, np.arange(0, len(parts), _BLOCK))
             counts[1 + first // _BLOCK :][: len(sums)] = sums
         return counts.cumsum(out=counts)
 
-    def _parts(self, starts: np.ndarray) -> np.ndarray:
-        """How many samples each document gives. One that is not cut needs no margin."""
-        lengths = starts[1:] - starts[:-1]
-        return np.where(lengths > self._size + self._margin, -(-lengths // self._size), lengths > 0)
+    def _parts(self, length: _Lengths) -> _Lengths:
+        """How many samples a document gives. One that is not cut needs no margin."""
+        return (length > 0) + (length > self._size + self._margin) * ((length - 1) // self._size)
 
     def _one(self, index: int) -> Piece:
         block = int(self._samples_before.searchsorted(index, "right")) - 1
-        starts = self._file._document_starts(block * _BLOCK, (block + 1) * _BLOCK)
-        parts, index = self._parts(starts), index - int(self._samples_before[block])
-        ends = parts.cumsum()
-        at = int(ends.searchsorted(index, "right"))
-        count = int(parts[at])
-        return equal_piece(int(starts[at]), int(starts[at + 1]), index - int(ends[at]) + count, count)
+        document, part = block * _BLOCK, index - int(self._samples_before[block])
+        start = self._file._document_start(document)
+        while True:
+            end = self._file._document_start(document := document + 1)
+            if part < (parts := self._parts(end - start)):
+                return equal_piece(start, end, part, parts)
+            start, part = end, part - parts
 
     def _coordinate(self, document: int) -> int:
         return self._file._document_start(document) + self._overhead * document
