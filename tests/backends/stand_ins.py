@@ -6,12 +6,12 @@ real packages behave like this is what the `real` runs of the same tests show, w
 
 import enum
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace as Namespace
 
 import torch
 import torch.nn.functional as F
-import torch.utils.checkpoint
 
 from parallel_core.backends.vendor import packages
 from tests.harness.cards import record_of
@@ -32,9 +32,14 @@ class Recipe:
     def mxfp8(self):
         return False
 
+    def float8_current_scaling(self):
+        return isinstance(self, Float8CurrentScaling)
+
 
 class Float8CurrentScaling(Recipe):
-    pass
+    fp8_quant_fwd_inp = fp8_quant_fwd_weight = fp8_quant_bwd_grad = Namespace(
+        power_2_scale=False, amax_epsilon=0.0
+    )
 
 
 @dataclass
@@ -45,6 +50,8 @@ class DelayedScaling(Recipe):
 
 
 class Quantizer:
+    force_pow_2_scales, amax_epsilon = False, 0.0
+
     def __init__(self, scale, amax, fp8_dtype):
         self.scale, self.amax, self.dtype = scale, amax, fp8_dtype
 
@@ -56,7 +63,8 @@ class Quantizer:
         largest, limit = tensor.abs().max().float(), torch.finfo(self.dtype).max
         if self.amax is not None:
             self.amax.copy_(self.amax.maximum(largest))
-        scale = limit / largest.clamp(min=1e-30) if self.scale is None else self.scale
+        scale = limit / largest.clamp(min=self.amax_epsilon or 1e-30) if self.scale is None else self.scale
+        scale = scale.log2().floor().exp2() if self.force_pow_2_scales else scale
         values = (tensor.float() * scale).clamp(-limit, limit).to(self.dtype).float() / scale
         return Namespace(values=values, columnwise=self.columnwise)
 
@@ -74,6 +82,7 @@ def _gemm(a, b, *, out_dtype, layout, out, grad, bias=None, accumulate=False):
     def matrix(x, columnwise):
         if isinstance(x, torch.Tensor):
             assert x.is_contiguous()
+            assert x.dtype != torch.float32, "it would round the factors to TF32"
             return x.float()
         assert x.columnwise or not columnwise
         return x.values
@@ -104,7 +113,7 @@ def _rmsnorm_bwd(grad, x, scale, weight, *_):
     return scale * (scaled - unit * (scaled * unit).mean(-1, keepdim=True)), (grad * unit).sum(0)
 
 
-def _attention(formats):
+def _attention(formats, contexts):
     def build(
         heads, width, *, num_gqa_groups, attention_dropout, attn_mask_type, window_size, softmax_scale, **_
     ):
@@ -113,7 +122,7 @@ def _attention(formats):
         )
 
         def attend(q, k, v, *, qkv_format, **packed):
-            formats.append(qkv_format)
+            formats.append("fp8" if contexts[-1] else qkv_format)
             for x in (q, k, v):  # cuDNN is given a pointer and a shape.
                 assert (x.storage_offset(), x.stride()) == (0, torch.empty(x.shape).stride())
             assert ("padding" in attn_mask_type) == (qkv_format == "thd")
@@ -143,15 +152,17 @@ def _attention(formats):
 
 
 def install_transformer_engine(monkeypatch, version="2.21.0"):
-    formats, checkpoints, split = [], [], []
+    formats, split, contexts = [], [], [False]
 
     def gemm(*factors, use_split_accumulator, **options):
         split.append(use_split_accumulator)
         return _gemm(*factors, **options)
 
-    def checkpoint(function, *args, **options):
-        checkpoints.append(function)
-        return torch.utils.checkpoint.checkpoint(function, *args, **options)
+    @contextmanager
+    def autocast(enabled=True):
+        contexts.append(enabled)
+        yield
+        contexts.pop()
 
     pytorch = Namespace(
         cpp_extensions=Namespace(
@@ -168,31 +179,37 @@ def install_transformer_engine(monkeypatch, version="2.21.0"):
             RecipeState=Namespace(create=_recipe_state),
         ),
         Float8Quantizer=Quantizer,
-        DotProductAttention=_attention(formats),
-        checkpoint=checkpoint,
+        DotProductAttention=_attention(formats, contexts),
+        autocast=autocast,
     )
     modules = {"transformer_engine": Namespace(__version__=version), "transformer_engine.pytorch": pytorch}
     _install(monkeypatch, modules)
-    return Namespace(formats=formats, checkpoints=checkpoints, split=split)
+    return Namespace(formats=formats, split=split, autocast=autocast)
 
 
 class FusedAdam(torch.optim.Optimizer):
-    """Like Apex's, it counts steps in each group. It refuses the empty tensors that Apex does not expect."""
+    """Like Apex's, it counts steps in each group, and pairs by position with a list that it makes once.
+
+    It refuses the empty tensors that Apex does not expect.
+    """
 
     def __init__(self, params, lr=1e-3, weight_decay=0.0):
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+        self.param_groups_master = [{"params": [None] * len(group["params"])} for group in self.param_groups]
 
-    @torch.no_grad()
     def step(self, closure=None):
-        for group in self.param_groups:
-            assert group["params"]
+        for group, masters in zip(self.param_groups, self.param_groups_master, strict=False):
+            if not group["params"]:
+                continue
             group["step"] = step = group.get("step", 0) + 1
-            for p in (p for p in group["params"] if p.grad is not None):
+            for p, _ in zip(group["params"], masters["params"], strict=False):
+                if p.grad is None:
+                    continue
                 assert p.numel()
                 mean = self.state[p].setdefault("exp_avg", torch.zeros_like(p)).lerp_(p.grad, 0.1)
                 square = self.state[p].setdefault("exp_avg_sq", torch.zeros_like(p)).lerp_(p.grad**2, 0.001)
                 update = mean / (1 - 0.9**step) / ((square / (1 - 0.999**step)).sqrt() + 1e-8)
-                p -= group["lr"] * (update + group["weight_decay"] * p)
+                p.data -= group["lr"] * (update + group["weight_decay"] * p.data)
 
 
 def install_apex(monkeypatch):

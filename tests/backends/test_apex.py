@@ -65,6 +65,20 @@ def test_fused_adam_steps_and_resumes_as_adamw_does(apex, make_mesh, shared_path
     torch.testing.assert_close(pc.full_state_dict(ours["model"]), pc.full_state_dict(theirs["model"]))
 
 
+def test_fused_adam_updates_the_groups_after_an_empty_one_and_those_added_later(apex):
+    empty, full, later = (
+        [torch.ones(size, device=apex, requires_grad=True) for _ in range(count)]
+        for size, count in ((0, 2), (3, 6), (3, 1))
+    )
+    optimizer = backends.fused_adam([{"params": empty}, {"params": full}], lr=0.5)
+    optimizer.add_param_group({"params": later})
+    for p in (*empty, *full, *later):
+        p.grad = torch.ones_like(p)
+    optimizer.step()
+    torch.testing.assert_close(torch.stack(full + later), torch.full((7, 3), 0.5, device=apex))
+    assert [group["step"] for group in optimizer.param_groups] == [1, 1, 1]
+
+
 def test_on_a_stand_in_the_wrong_apex_says_how_to_get_the_right_one(monkeypatch):
     norms, layer = stand_ins.install_apex(monkeypatch), tp.SequenceParallelRMSNorm(8, group=None)
     del norms.fused_rms_norm_affine

@@ -24,6 +24,7 @@ METHODS = {
     "forward.make_quantizers": "pytorch.quantization.RecipeState.make_quantizers",
     "backward.make_quantizers": "pytorch.quantization.RecipeState.make_quantizers",
     "recipe.delayed": "common.recipe.Recipe.delayed",
+    "recipe.float8_current_scaling": "common.recipe.Recipe.float8_current_scaling",
     "recipe.mxfp8": "common.recipe.Recipe.mxfp8",
 }
 # These are compiled, so the package's own calls of them stand for their signatures.
@@ -114,6 +115,10 @@ def test_the_constants_and_the_recipes_fields_exist():
         find(f"common.recipe.{'MXFP8BlockScaling' if '2d' in field else 'DelayedScaling'}.{field}")
     for field in te_kernels.GEMM_OPTIONS.values():
         find(f"common.recipe.Float8CurrentScaling.{field}")
+    linear = (ROOT / "pytorch/module/linear.py").read_text()
+    for field in te_kernels.CAST_OPTIONS:
+        assert f".force_pow_2_scales = recipe.{field}.power_2_scale" in linear
+        assert f".amax_epsilon = recipe.{field}.amax_epsilon" in linear
     find("common.recipe.MMParams.use_split_accumulator")
     for field in ("max_fwd", "max_bwd"):
         find(f"common.recipe._FormatHelper.{field}")

@@ -38,15 +38,15 @@ def magnitudes(model):
 
 @pytest.mark.world(1, 2)
 @pytest.mark.parametrize("config", [LLAMA, GPT], ids=["llama", "gpt"])
-def test_gradients_are_the_native_ones(te, mesh, config):
-    options = {"mesh": mesh, "device": te.device, "overlap_gather": True, "overlap_scatter": True}
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
+def test_gradients_are_the_native_ones(te, mesh, config, dtype, tolerance):
+    placed = {"device": te.device, "dtype": dtype}
+    options = {"mesh": mesh, "overlap_gather": True, "overlap_scatter": True, **placed}
     model = copy.deepcopy(
         models.build(config, backend="transformer_engine", recompute="selective", **options)
     )
-    native = models.build(config, device=te.device)
+    native = models.build(config, **placed)
     padding = (torch.arange(11) >= torch.tensor([[0], [3]])).to(te.device)
-    # On a GPU the package multiplies fp32 as TF32.
-    tolerance = 1e-5 if te.device == "cpu" else 1e-2
     for inputs in ({}, {"attention_mask": padding}):
         assert distance(grads(model, **inputs), grads(native, **inputs)) < tolerance
     assert all(
@@ -75,6 +75,7 @@ def test_recompute_sees_the_scales_of_its_own_forward(te, recipe):
         backward(model)
         batches = torch.randint(64, (2, 2, 16), generator=torch.Generator().manual_seed(1)).to(te.device)
         for loss in [model(ids, targets=ids).loss_sum for ids in batches]:
+            loss.backward(retain_graph=True)
             loss.backward()
         return pc.full_grads(model)
 
@@ -163,7 +164,7 @@ def test_a_compiled_layer_runs_it_eagerly(te):
     assert torch.equal(torch.compile(layer, backend="aot_eager")(x), layer(x))
 
 
-def test_on_a_stand_in_each_call_has_its_format_and_fp8_has_its_recompute(monkeypatch):
+def test_on_a_stand_in_each_call_has_its_format_and_none_is_in_fp8(monkeypatch):
     calls = stand_ins.install_transformer_engine(monkeypatch)
     layer, x = transformer.Attention(32, 4, group=None).bfloat16(), torch.randn(2, 512, 32).bfloat16()
     cross = transformer.Attention(32, 4, cross=True, group=None).bfloat16()
@@ -179,12 +180,35 @@ def test_on_a_stand_in_each_call_has_its_format_and_fp8_has_its_recompute(monkey
 
     expected = results()
     backends.use(torch.nn.ModuleList([layer, cross]), "transformer_engine")
-    torch.testing.assert_close(results(), expected, atol=0.01, rtol=0.02)
+    with calls.autocast():
+        torch.testing.assert_close(results(), expected, atol=0.01, rtol=0.02)
     layer.float()(x.float())
     assert calls.formats == ["bshd", "thd", "thd", "thd"]
-    for recipe, count in ((None, 0), (stand_ins.DelayedScaling(), 1)):
-        backward(models.build(GPT, backend=backends.TransformerEngine(recipe=recipe), recompute="full"))
-        assert len(calls.checkpoints) == count
+
+
+def test_on_a_stand_in_cached_decoding_brings_it_no_new_lengths(monkeypatch):
+    calls = stand_ins.install_transformer_engine(monkeypatch)
+    model = models.build(LLAMA, backend="transformer_engine", dtype=torch.bfloat16)
+    model(ids := torch.ones(2, 3).long())
+    assert calls.formats == ["thd"]
+    models.generate(model, ids, max_new_tokens=4)
+    assert calls.formats == ["thd"]
+
+
+@pytest.mark.parametrize(("power_2_scale", "amax_epsilon"), [(True, 0.0), (False, 448.0)])
+def test_current_scaling_follows_the_recipes_options_for_each_cast(te, power_2_scale, amax_epsilon):
+    """Either option leaves a scale under which 1.3 rounds to 1.25. With neither, the largest value is exact."""
+    found = []
+    for name in ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad"):
+        recipe = te.recipes.Float8CurrentScaling()
+        setattr(recipe, name, SimpleNamespace(power_2_scale=power_2_scale, amax_epsilon=amax_epsilon))
+        backend = backends.TransformerEngine(recipe=recipe)
+        layer = tp.RowParallelLinear(16, 16, bias=False, group=None, backend=backend, device=te.device)
+        torch.nn.init.constant_(layer.weight, 1.3)
+        x = torch.full((16, 16), 1.3, device=te.device, requires_grad=True)
+        (out := layer(x)).backward(x.detach())
+        found += [each[0, 0].item() / 16 / 1.3 for each in (out, x.grad)]
+    assert found == pytest.approx([1.25, 1.3, 1.25, 1.25, 1.3, 1.25], rel=1e-3)
 
 
 def test_on_a_stand_in_scales_come_from_the_window_and_forget_an_overflow(monkeypatch):
