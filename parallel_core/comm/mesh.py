@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import os
 import socket
+import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -133,7 +135,7 @@ def init_mesh(
 
     It starts `torch.distributed` if a launcher such as torchrun set the job up and nobody has started it.
     With no launcher it gives a mesh of one process. GPUs talk over NCCL and CPUs over gloo; ranks that
-    share a GPU, which NCCL refuses, talk over gloo through host memory.
+    share a GPU, which NCCL refuses, talk over gloo through host memory, and the first rank warns.
 
     Args:
         tp: Tensor-parallel size.
@@ -227,7 +229,16 @@ def _agree_on_backend(layout: list[Any], device: torch.device, timeout: timedelt
         gpus = gather_values(gpu, Group.of(probe))
     finally:
         dist.destroy_process_group(probe)
-    return _GPU_BACKEND if gpu and len(set(gpus)) == len(gpus) else "gloo"
+    users = Counter(gpus)
+    if gpu and len(users) < len(gpus) and dist.get_rank() == 0:
+        sharing = [str(rank) for rank, theirs in enumerate(gpus) if users[theirs] > 1]
+        warnings.warn(
+            f"Ranks {', '.join(sharing[:16])}{' and more' * (len(sharing) > 16)} each share a GPU with another, which "
+            "NCCL refuses. So the whole job talks over gloo through host memory, which is much slower. Start one "
+            "rank for each GPU.",
+            stacklevel=4,
+        )
+    return _GPU_BACKEND if gpu and len(users) == len(gpus) else "gloo"
 
 
 def _build(grid: np.ndarray, ep: int, expert_tp: int, device: torch.device, timeout: timedelta) -> Mesh:

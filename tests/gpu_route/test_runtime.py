@@ -50,7 +50,7 @@ def test_a_job_starts_on_nccl_where_each_rank_has_a_gpu(two_gpus, monkeypatch, r
 
 
 @pytest.mark.world(2)
-def test_ranks_on_one_card_get_gloo_unless_nccl_takes_them_for_two_hosts(mesh, monkeypatch):
+def test_ranks_on_one_card_get_gloo_unless_nccl_takes_them_for_two_hosts(mesh, monkeypatch, recwarn):
     def backend(index):
         return meshes._agree_on_backend([1], torch.device("cuda", index), timedelta(seconds=30))
 
@@ -60,6 +60,9 @@ def test_ranks_on_one_card_get_gloo_unless_nccl_takes_them_for_two_hosts(mesh, m
     assert (backend(mesh.world.rank), backend(0)) == (meshes._GPU_BACKEND, "gloo")
     monkeypatch.setenv("NCCL_HOSTID", str(mesh.world.rank))
     assert backend(0) == meshes._GPU_BACKEND
+    assert [str(each.message)[:27] for each in recwarn] == ["Ranks 0, 1 each share a GPU"] * (
+        mesh.world.rank == 0
+    )
 
 
 def test_after_a_crash_a_rank_does_not_wait_in_nccls_shutdown(two_gpus, monkeypatch):
