@@ -14,6 +14,7 @@ from parallel_core._autograd.weight_grads import WeightGradQueue, WeightGradSink
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.embedding import embedding_gradient
 from parallel_kernels.products import Accumulate
+from parallel_kernels.rows import wide_dtype
 
 
 def accumulate_at_once(table: Tensor) -> Accumulate | None:
@@ -34,7 +35,9 @@ def lookup(ids: Tensor, table: Tensor, *, padding_row: int | None = None, has_ga
     With `has_gaps`, an id outside the table gives zeros.
     """
     differentiated = torch.is_grad_enabled() and table.requires_grad
-    if not differentiated or _torch.exporting() or _torch.in_functional_transform():
+    if _torch.in_functional_transform():  # The backward is then torch's, which sums in the table's type.
+        return _rows(ids, table.to(wide_dtype(table)), padding_row, has_gaps).to(table.dtype)
+    if not differentiated or _torch.exporting():
         return _rows(ids, table, padding_row, has_gaps)
     return _Lookup.apply(ids, table, padding_row, has_gaps, accumulate_at_once(table))
 
@@ -76,8 +79,10 @@ class _Lookup(torch.autograd.Function):
         result: Tensor | None
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # The kernel has no derivative.
             index = ids % rows
-            grad = grad.masked_fill((index != ids)[:, None], 0)
-            result = torch.ops.aten.embedding_dense_backward(grad, index, rows, padding_row, False)
+            wide = grad.to(wide_dtype(grad)).masked_fill((index != ids)[:, None], 0)
+            result = torch.ops.aten.embedding_dense_backward(wide, index, rows, padding_row, False).to(
+                grad.dtype
+            )
         elif ctx.accumulate is None:
             result = table_grad(None)
         else:
