@@ -45,7 +45,7 @@ def export_onnx(
 
     Args:
         model: A model, also wrapped or as its `Pipeline`. Mixtures of experts are refused.
-        path: The file. Weights above 2 GB go beside it, in `<path>.data`.
+        path: The file. Weights above 1.5 GiB go beside it, in `<path>.data`.
         part: For T5: `"encoder"` gives `encoder_hidden_states`, and `"decoder"` takes them.
         inputs: The graph's inputs, among the model's arguments. By default `input_ids` and `attention_mask`,
             with BERT's `token_type_ids` or T5's `decoder_input_ids`. A decoder can also take `position_ids`.
@@ -165,6 +165,7 @@ def _write(graph: _Graph, path: Path, check: bool) -> None:
             dynamo=True,
             verbose=False,
         )
+    _forget_the_source(program.model)  # type: ignore[union-attr]
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
         program.save(draft)  # type: ignore[union-attr]
@@ -172,6 +173,13 @@ def _write(graph: _Graph, path: Path, check: bool) -> None:
             _compare(graph, draft)
         for file in sorted(Path(scratch).iterdir(), reverse=True):  # Any weights first, and the graph last.
             file.replace(path.parent / file.name)
+
+
+def _forget_the_source(model: Any) -> None:
+    """torch notes on each node the stack that made it, with this machine's paths."""
+    for graph in (model.graph, *model.functions.values()):
+        for node in graph.all_nodes():
+            node.metadata_props.clear()
 
 
 def _compare(graph: _Graph, file: Path) -> None:

@@ -1,5 +1,6 @@
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,6 +58,8 @@ def graph_of(path):
     import onnx
 
     onnx.checker.check_model(path)
+    for folder in (Path(pc.__file__).parents[1], Path(torch.__file__).parents[1], path.parent):
+        assert bytes(folder) not in path.read_bytes()
     return onnx.load(path).graph
 
 
