@@ -79,7 +79,7 @@ class Cache:
         if self._reads == before:
             raise ConfigError(
                 f"{type(mixer).__name__} can't generate: it would forget the earlier tokens. Keep them in its "
-                "forward, with sequences.cache.entry or sequences.cache.extend."
+                "forward, with sequences.cache.entry or sequences.cache.extend; or pass use_cache=False."
             )
 
     def _advance(self, new: int) -> None:

@@ -170,7 +170,9 @@ def test_what_a_graph_would_freeze_is_refused(config, on_host, message):
 
 
 def generated(model):
-    return models.generate(model, IDS[0], MASK, max_new_tokens=9, do_sample=True, seed=3, log_probs=True)
+    return models.generate(
+        model, IDS[0], MASK, max_new_tokens=9, do_sample=True, seed=3, log_probs=True, repetition_penalty=1.5
+    )
 
 
 @pytest.mark.parametrize(
@@ -193,7 +195,7 @@ def test_decoding_is_replayed_where_it_can_be_and_gives_the_same_tokens(device, 
     assert len(calls) == passes
     model.layers["1"].mlp.register_forward_hook(lambda *_: None)  # A hook has to run for every token.
     expected = generated(model)
-    assert len(calls) == passes + 9
+    assert len(calls) == passes + 9 + 1  # And one more pass checks the cache.
     torch.testing.assert_close(tuple(found), tuple(expected), rtol=0, atol=0)
 
 

@@ -6,7 +6,9 @@ from torch import nn
 
 import parallel_core as pc
 from parallel_core import models
-from parallel_core.models.generation.sampling import Sampler
+from parallel_core.models.generation.sampling import sample
+from parallel_core.models.generation.settings import Settings
+from parallel_core.transformer import Rotary
 from tests.harness.compare import assert_exact, randomize
 from tests.harness.configs import BERT, GPT2, LLAMA, QWEN, T5
 
@@ -78,6 +80,40 @@ def test_seeded_sampling_gives_the_same_tokens_at_any_layout_and_batch(make_mesh
         assert everyones == everyones[:1] * mesh.world.size
 
 
+@pytest.mark.world(2)
+@pytest.mark.parametrize("has_mesh", [True, False])
+def test_data_ranks_draw_the_different_samples_of_one_process(make_mesh, has_mesh):
+    mesh, ids = make_mesh(), torch.randint(37, (1, 4)).expand(5, 4)
+    options = {"max_new_tokens": 8, "do_sample": True, "seed": 1, "temperature": 9.0}
+    expected = models.generate(build(LLAMA), ids, **options)
+    assert len(expected.unique(dim=0)) == 5
+    model = build(LLAMA, mesh) if has_mesh else nn.parallel.DistributedDataParallel(build(LLAMA))
+    with pc.comm.trace() as trace:
+        found = models.generate(model, ids[mesh.dp.rank :: 2], **options)
+    assert torch.equal(found, expected[mesh.dp.rank :: 2])
+    assert trace.events == []  # So a rank can generate alone.
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("axis", ["tp", "pp"])
+def test_ranks_of_one_model_that_ask_for_different_things_are_refused(make_mesh, mesh, axis):
+    model, ids = build(LLAMA, make_mesh(**{axis: 2})), torch.ones(3, 5).long()
+    shared = {"input_ids": ids, "max_new_tokens": 2, "do_sample": True}
+    for name, value in [
+        ("input_ids", ids * 2),
+        ("input_ids", ids[:2]),
+        ("attention_mask", MASK),
+        ("max_new_tokens", 3),
+        ("top_k", 3),
+        ("seed", 1),
+        ("sample_ids", torch.tensor([2, 1, 0])),
+        ("eos_token_id", 3),
+        ("max_new_tokens", -1),
+    ]:
+        with pytest.raises(pc.ParallelCoreError, match=name if name != "eos_token_id" else "end tokens"):
+            models.generate(model, **shared | ({name: value} if mesh.world.rank else {}))
+
+
 @pytest.mark.parametrize(
     ("options", "kept"),
     [
@@ -86,12 +122,13 @@ def test_seeded_sampling_gives_the_same_tokens_at_any_layout_and_batch(make_mesh
         ((1.0, None, 0.6), 2),
         ((1.0, 3, 0.8), 2),
         ((2.0, 50, 1e-9), 1),
+        ((1.0, None, 1.0, 0.3), 3),
     ],
 )
 def test_samples_follow_the_truncated_distribution(options, kept):
     probabilities, order = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.05]), torch.tensor([3, 0, 4, 1, 2])
     logits = torch.empty(5).scatter(0, order, probabilities.log()).expand(40_000, 5)
-    counts = Sampler(True, *options).choose(logits, 0, torch.arange(40_000), 0).bincount(minlength=5)[order]
+    counts = sample(logits, Settings(*options), 0, torch.arange(40_000), 0).bincount(minlength=5)[order]
     expected = probabilities ** (1 / options[0]) * (torch.arange(5) < kept)
     assert not counts[kept:].any()
     assert (counts / 40_000 - expected / expected.sum()).abs().max() < 0.01
@@ -192,6 +229,85 @@ def test_a_changed_layer_takes_part_in_generation(change):
     assert_exact(log_probs[0, 1:], scores.gather(1, tokens[1:, None])[:, 0])
 
 
+def look_back(hidden):
+    return hidden + hidden.cumsum(0).sin()
+
+
+class Around(nn.Module):
+    """Mixes the tokens that go into a module, and knows no cache."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x, *args, **keywords):
+        return self.inner(look_back(x), *args, **keywords)
+
+
+class Oblivious(nn.Module):
+    def forward(self, x, *args, **keywords):
+        return look_back(x)
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("name", ["qwen", "t5"])
+@pytest.mark.parametrize("change", ["block", "wrapped attention", "mlp", "hook", "attention"])
+def test_a_module_that_knows_no_cache_gives_the_tokens_of_whole_passes(make_mesh, mesh, name, change):
+    model, alone = build(CONFIGS[name], make_mesh(pp=mesh.world.size)), build(CONFIGS[name])
+    for layers in (each.decoder if name == "t5" else each.layers for each in (model, alone)):
+        if "1" not in layers:
+            continue
+        if change == "block":
+            layers["1"] = Oblivious()
+        elif change == "hook":
+            layers["1"].mlp.register_forward_hook(lambda _, args, out: look_back(out))
+        elif change == "wrapped attention":
+            layers["1"].attention = Around(layers["1"].attention)
+        else:
+            setattr(layers["1"], change, Oblivious())
+    ids, options = torch.randint(37, (1, 4)), {"max_new_tokens": 4, "log_probs": True}
+    if change == "attention":
+        with pytest.raises(pc.ParallelCoreError, match="Oblivious can't generate"):
+            models.generate(model, ids, **options)
+        (tokens,), log_probs = models.generate(model, ids, use_cache=False, **options)
+    else:
+        with pytest.warns(UserWarning, match="whole pass"):
+            (tokens,), log_probs = models.generate(model, ids, **options)
+    best = logits_alone(alone, ids[0], tokens[:-1]).log_softmax(-1)[-4:].max(-1)
+    assert torch.equal(tokens[-4:], best.indices)
+    assert_exact(log_probs[0, -4:], best.values)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_harmless_hook_costs_one_pass_and_whole_passes_give_the_same(name, dtype):
+    model, ids, passes = build(CONFIGS[name], dtype=dtype), torch.randint(37, (3, 5)), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    options = {"max_new_tokens": 4} | ({} if name == "t5" else {"prefix_lengths": torch.tensor([4, 2, 2])})
+    found = [models.generate(model, ids, MASK, use_cache=use, **options) for use in (None, True, False)]
+    assert len(passes) == 5 + 4 + 4
+    assert dtype == torch.bfloat16 or torch.equal(found[0], found[2])
+
+
+@pytest.mark.parametrize(
+    ("rotary", "most"),
+    [
+        (Rotary(scaling="linear", factor=4), 64),
+        (Rotary(scaling="llama3", factor=4, original_length=8), 32),
+        (Rotary(scaling="yarn", factor=4, original_length=16), 64),
+        (Rotary(scaling="yarn", factor=2, original_length=4), 16),
+        (Rotary(dynamic_ntk=True, original_length=16), None),
+    ],
+)
+def test_a_prompt_may_reach_the_stretched_length(rotary, most):
+    model, ids = build(replace(LLAMA, rotary=rotary)), torch.randint(37, (1, (most or 60) - 2))
+    (tokens,) = models.generate(model, ids, max_new_tokens=2)
+    assert torch.equal(tokens[-2:], logits_alone(model, ids[0], tokens[:-1])[-2:].argmax(-1))
+    if most:
+        with pytest.raises(pc.InputError, match=f"length, {most}"):
+            models.generate(model, ids, max_new_tokens=3)
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_pass_goes_through_the_layers_that_train(monkeypatch, name):
     model, calls, attend = build(CONFIGS[name]), [], pc.transformer.attention.attention
@@ -222,13 +338,17 @@ def test_every_pass_goes_through_the_layers_that_train(monkeypatch, name):
         ({"decoder_input_ids": torch.ones(3, 1).long()}, "for encoder-decoders"),
         ({"prefix_lengths": torch.tensor([1, 2, 6])}, "length of its prompt"),
         ({"eos_token_id": "</s>"}, "a token's id"),
+        ({"repetition_penality": 2.0}, "no option repetition_penality"),
+        ({"repetition_penalty": "2"}, "above 0"),
+        ({"bad_words_ids": [1, 2]}, "a list of words"),
+        ({"forced_eos_token_id": 37}, "vocabulary has 37"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_work(make_mesh, mesh, options, message):
     model = models.build(LLAMA, mesh=make_mesh(pp=mesh.world.size))
     with pc.comm.trace() as trace, pytest.raises(pc.ParallelCoreError, match=message):
         models.generate(model, **{"input_ids": torch.ones(3, 5).long(), "max_new_tokens": 1, **options})
-    assert trace.events == []
+    assert {event.kind for event in trace.events} <= {"all_gather", "wait"}  # No stage has sent anything.
 
 
 def test_an_encoder_can_not_generate():

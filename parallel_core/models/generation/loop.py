@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from numbers import Integral
+from dataclasses import asdict, dataclass
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +15,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel_core import _torch
+from parallel_core._devices import HOST
 from parallel_core._weights.dtensors import fsdp_groups
 from parallel_core._weights.randomness import draw_seed
+from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import agreeing, gather_values
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.models.decoder import Decoder
-from parallel_core.models.generation.replay import ReplayedDecoder, can_replay
+from parallel_core.models.generation.penalties import Penalties
+from parallel_core.models.generation.replay import ReplayedDecoder, can_replay, is_built_in
 from parallel_core.models.generation.request import Request
-from parallel_core.models.generation.sampling import Sampler
+from parallel_core.models.generation.sampling import sample
+from parallel_core.models.generation.settings import read_settings, token_ids
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.staged import unwrap
 from parallel_core.models.t5 import T5
@@ -47,9 +54,9 @@ def generate(
     *,
     max_new_tokens: int,
     do_sample: bool = False,
-    temperature: float = 1.0,
-    top_k: int | None = None,
-    top_p: float = 1.0,
+    temperature: float | EllipsisType | None = ...,
+    top_k: int | EllipsisType | None = ...,
+    top_p: float | EllipsisType | None = ...,
     seed: int | None = None,
     sample_ids: Tensor | None = None,
     eos_token_id: int | Sequence[int] | None = None,
@@ -58,6 +65,9 @@ def generate(
     prefix_lengths: Tensor | None = None,
     log_probs: bool = False,
     token_budget: int | None = None,
+    use_generation_config: bool = True,
+    use_cache: bool | None = None,
+    **settings: Any,
 ) -> Any:
     """Continue each row. All tp and pp ranks pass the same arguments, and all get the result.
 
@@ -71,83 +81,196 @@ def generate(
         attention_mask: `[batch, seq]`, 1 at real tokens. Padding may be on either side.
         max_new_tokens: With 0 and `log_probs=True`, it scores the prompt and allocates no cache.
         do_sample: Sample, in place of taking the likeliest token.
-        temperature: Divides the logits.
+        temperature: Divides the logits. This and each other setting is by default that of the pretrained
+            model's `generation_config.json`, if it has one, and `None` turns it off.
         top_k: Sample among so many of the likeliest tokens.
         top_p: Then among the fewest likeliest ones whose probabilities add up to this.
         seed: With one seed, sampling gives the same tokens at any layout. By default it is drawn from
             torch's generator.
-        sample_ids: int64 `[batch]`; by default the rows' indices. With them a row's draws do not depend on
-            which batch or data rank it is in.
+        sample_ids: int64 `[batch]`. With them a row's draws do not depend on which batch or data rank it is in.
+            By default the rows are numbered through the data ranks in turn, as by `prompts[dp.rank :: dp.size]`.
         eos_token_id: One end token or several; by default the pretrained model's. `[]` never ends a row.
-        pad_token_id: Fills a row after its end; by default the model's, or else the first end token.
+        pad_token_id: Fills a row after its end; by default the model's, or else the first end token, if
+            the vocabulary has it.
         decoder_input_ids: For T5, `[batch, seq]` to continue from, the start token included. By default only that.
         prefix_lengths: For a decoder that was trained on prefixes, `[batch]`: so many real tokens at the start of
             each prompt all see each other.
         log_probs: Return a `Generation`, not only the tokens.
         token_budget: Refuse the request if batch × (all input tokens + `max_new_tokens`) is larger.
+        use_generation_config: With `False`, only the call's own settings apply, so that samples come from the
+            distribution that `log_probs` describes. The end, pad and start tokens stay.
+        use_cache: By default, if the model has modules or hooks of yours, one more pass checks that the cache gave
+            what a whole pass does; if not, the tokens are made again by whole passes. `True` skips that check,
+            and `False` takes whole passes from the start.
+        **settings: As in `transformers`: `min_p`, `repetition_penalty`, `no_repeat_ngram_size`, `min_length`,
+            `min_new_tokens`, `bad_words_ids`, `suppress_tokens`, `begin_suppress_tokens`, `forced_bos_token_id`
+            and `forced_eos_token_id`.
     """
     core = unwrap(model)
     if not isinstance(core, Decoder | T5):
         raise ConfigError(f"Only a Decoder or a T5 can generate, but this is a {type(core).__name__}.")
-    sampler, special = Sampler(do_sample, temperature, top_k, top_p), core.special_tokens
-    if isinstance(max_new_tokens, bool) or not isinstance(max_new_tokens, int) or max_new_tokens < 0:
-        raise ConfigError(f"max_new_tokens must be an integer of at least 0, but is {max_new_tokens!r}.")
-    request = Request(core, input_ids, attention_mask, decoder_input_ids, prefix_lengths)
-    request.check_size(max_new_tokens, token_budget)
-    ends = special.get("eos_token_id", []) if eos_token_id is None else eos_token_id
-    ends = _token_list("eos_token_id", ends)
-    pad = special.get("pad_token_id", ends[0] if ends else 0) if pad_token_id is None else pad_token_id
-    lockstep = _lockstep_groups(core)
-    # A rank that planned fewer passes would leave the others waiting for its share of the weights.
-    with agreeing(*lockstep, who="Data ranks that share weights", error=InputError) as facts:
-        facts |= {"max_new_tokens": max_new_tokens, "log_probs": bool(log_probs)}
-        facts["whether there are end tokens"] = bool(ends)
-    rows, device = len(request.prompt), request.prompt.device
-    samples = torch.arange(rows, device=device) if sample_ids is None else sample_ids.to(device)
-    if samples.shape != (rows,) or samples.dtype != torch.int64:
-        raise InputError(f"sample_ids must be int64 [{rows}], but is {samples.dtype} {list(samples.shape)}.")
+    mesh, special, lockstep = core.mesh, core.special_tokens, _lockstep_groups(core)
+    named = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    settings |= {name: value for name, value in named.items() if value is not ...}
+    with (
+        # A rank that planned fewer passes would leave the others waiting for its share of the weights.
+        agreeing(*lockstep, who="Data ranks that share weights", error=InputError) as plan,
+        agreeing(mesh.tp, mesh.pp, who="The tp and pp ranks of a call of generate", error=InputError) as call,
+    ):
+        if isinstance(max_new_tokens, bool) or not isinstance(max_new_tokens, int) or max_new_tokens < 0:
+            raise ConfigError(f"max_new_tokens must be an integer of at least 0, but is {max_new_tokens!r}.")
+        # An old folder keeps its settings in the model's config.
+        stored = core._source_files.get("generation_config.json") or core._source_files.get("config.json", {})
+        chosen = read_settings(
+            stored if use_generation_config and max_new_tokens else {}, settings, do_sample
+        )
+        request = Request(core, input_ids, attention_mask, decoder_input_ids, prefix_lengths)
+        request.check_size(max_new_tokens, token_budget)
+        ends = token_ids(
+            "eos_token_id", special.get("eos_token_id", ()) if eos_token_id is None else eos_token_id
+        )
+        fillers = [*token_ids("pad_token_id", special.get("pad_token_id", ())), *ends, 0]
+        pad = (
+            next(x for x in fillers if 0 <= x < core.config.vocab_size)
+            if pad_token_id is None
+            else int(pad_token_id)
+        )
+        penalties, samples = (
+            Penalties(chosen, request, ends, max_new_tokens),
+            _sample_ids(model, request, sample_ids),
+        )
+        plan |= {"max_new_tokens": max_new_tokens, "log_probs": bool(log_probs), "use_cache": use_cache}
+        plan["whether there are end tokens"] = bool(ends)
+        if mesh.tp.size * mesh.pp.size > 1:
+            call |= (
+                plan
+                | asdict(chosen)
+                | {"eos_token_id": ends, "pad_token_id": pad, "do_sample": bool(do_sample)}
+            )
+            call |= {name: _digest(x) for name, x in request.inputs().items()}
+            if do_sample:
+                call |= {"seed": str(seed), "sample_ids": _digest(samples)}
     if seed is None:
-        seed = gather_values(draw_seed(core.mesh.tp), core.mesh.pp)[0] if do_sample else 0
+        seed = gather_values(draw_seed(mesh.tp), mesh.pp)[0] if do_sample else 0
 
-    sequences, scores = [request.prompt], []
+    def choose(logits: Tensor, step: int) -> Tensor:
+        scores = penalties.apply(logits, step)
+        return sample(scores, chosen, seed, samples, step) if do_sample else scores.argmax(-1)
 
-    def finish(output: ModelOutput, _: Any = None) -> dict[str, Tensor]:
+    with _evaluating(core):
+        loop = _Loop(request, choose, max_new_tokens, log_probs, ends, pad, lockstep)
+        result = loop.decode(cached=use_cache is not False)
+        if use_cache is None and loop.cache_misled():
+            warnings.warn(
+                "A module or hook of this model gives other logits from the cache than in a whole pass, so each "
+                "token now takes a whole pass. To be fast, it has to keep what it needs of earlier tokens in "
+                "sequences.cache.",
+                stacklevel=2,
+            )
+            result = loop.decode(cached=False)
+    return result
+
+
+@dataclass
+class _Loop:
+    """The passes of one call. `choose` gives a step's tokens from its logits."""
+
+    request: Request
+    choose: Callable[[Tensor, int], Tensor]
+    new_tokens: int
+    log_probs: bool
+    ends: tuple[int, ...]
+    pad: int
+    lockstep: list[Group]
+    step: int = 0
+    logits: Tensor | None = None  # The latest, on the last stage.
+
+    def decode(self, *, cached: bool) -> Any:
+        request, self.step = self.request, 0
+        run = _runner(request.model, self._finish, self.new_tokens if cached else 0)
+        sequences, scores, running = [request.prompt], [], request.real.new_ones(len(request.prompt))
+        end_ids = torch.tensor(self.ends, dtype=torch.int64, device=running.device)
+        if self.new_tokens or self.log_probs:
+            found = run(request.first_call(self.new_tokens, self.log_probs, cached=cached))
+        if self.log_probs:
+            scores.append(request.align(found["prompt"]))
+        for step in range(self.new_tokens):
+            if step:
+                self.step = step
+                found = run(request.next_call(found["tokens"]))
+            # A pass made only to keep other ranks company is no part of this rank's result.
+            if not self.lockstep or running.any():
+                sequences.append(found["tokens"].masked_fill(~running, self.pad)[:, None])
+                if self.log_probs:
+                    scores.append(found["scores"].masked_fill(~running, 0)[:, None])
+            running = running & ~torch.isin(found["tokens"], end_ids)
+            if self.ends and not _any(running, self.lockstep):
+                break
+        tokens = torch.cat(sequences, 1)
+        return Generation(tokens, torch.cat(scores, 1)) if self.log_probs else tokens
+
+    def _finish(self, output: ModelOutput, _: Any = None) -> dict[str, Tensor]:
         """Runs on the last stage, so that only the chosen tokens travel."""
         found = {} if output.log_probs is None else {"prompt": output.log_probs}
         if output.logits is not None:
-            logits = output.logits.to(torch.promote_types(output.logits.dtype, torch.float32))
-            found["tokens"] = sampler.choose(logits, seed, samples, len(sequences) - 1)
-            if log_probs:
-                found["scores"] = -F.cross_entropy(logits, found["tokens"], reduction="none")
+            self.logits = output.logits.to(torch.promote_types(output.logits.dtype, torch.float32))
+            found["tokens"] = self.choose(self.logits, self.step)
+            if self.log_probs:
+                found["scores"] = -F.cross_entropy(self.logits, found["tokens"], reduction="none")
         return found
 
-    with _evaluating(core):
-        run = _runner(core, finish, max_new_tokens)
-        end_ids, running = torch.tensor(ends, dtype=torch.int64, device=device), request.real.new_ones(rows)
-        found = run(request.first_call(max_new_tokens, log_probs)) if max_new_tokens or log_probs else {}
-        if log_probs:
-            scores.append(request.align(found["prompt"]))
-        for step in range(max_new_tokens):
-            if step:
-                found = run(request.next_call(found["tokens"]))
-            # A pass made only to keep other ranks company is no part of this rank's result.
-            if not lockstep or running.any():
-                sequences.append(found["tokens"].masked_fill(~running, pad)[:, None])
-                if log_probs:
-                    scores.append(found["scores"].masked_fill(~running, 0)[:, None])
-            running = running & ~torch.isin(found["tokens"], end_ids)
-            if ends and not _any(running, lockstep):
-                break
-    tokens = torch.cat(sequences, 1)
-    return Generation(tokens, torch.cat(scores, 1)) if log_probs else tokens
+    def cache_misled(self) -> bool:
+        """Collective. Whether the last step's logits are not those of a whole pass.
+
+        A user's module may mix tokens, or count positions, without the cache. Only running it can tell.
+        """
+        request, model = self.request, self.request.model
+        groups = [model.mesh.tp, model.mesh.pp, *self.lockstep]
+        foreign = torch.tensor(not all(map(is_built_in, model.modules())), device=HOST)
+        if not self.step or not _any(foreign, groups):
+            return False
+
+        def compare(output: Any, _: Any = None) -> dict[str, Tensor]:
+            whole, cached = output.logits.double(), self.logits[:rows]  # type: ignore[index]
+            usable = whole.isfinite()  # A head may rule tokens out.
+            error, size = (x.where(usable, 0).norm() for x in (cached - whole, whole))
+            return {"differs": ~(error <= size * _rounding(output.logits))}
+
+        # So many rows hold no more tokens than the prompts did.
+        rows = max(request.prompt.numel() // (request.prompt.shape[1] + self.step), 1)
+        request.cache = None
+        return _any(_runner(model, compare, 0)(request.whole_call(rows))["differs"], groups)
 
 
-def _token_list(name: str, given: Any) -> list[int]:
-    values = given.tolist() if hasattr(given, "tolist") else given
-    values = list(values) if isinstance(values, list | tuple | set | range) else [values]
-    if not all(isinstance(value, Integral) for value in values):
-        raise InputError(f"{name} must be a token's id or a list of ids, but is {given!r}.")
-    return [int(value) for value in values]
+def _rounding(logits: Tensor) -> float:
+    """The share by which rounding alone may part two passes: 5% in bf16, and 7e-5 in fp32."""
+    dtype = compute_dtype(logits)
+    if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtype = torch.float16
+    return torch.finfo(dtype).eps ** 0.6
+
+
+def _sample_ids(wrapped: nn.Module, request: Request, given: Tensor | None) -> Tensor:
+    """By default rows are numbered in turn, which keeps ranks apart with no word of how many rows each has."""
+    rows, device, mesh = len(request.prompt), request.prompt.device, request.model.mesh
+    if given is not None:
+        if given.shape != (rows,) or given.dtype != torch.int64:
+            raise InputError(f"sample_ids must be int64 [{rows}], but is {given.dtype} {list(given.shape)}.")
+        return given.to(device)
+    ids, groups = torch.arange(rows, device=device), [mesh.dp]
+    if mesh.world.size == 1:  # Only its wrapper knows the data ranks of a model that has no mesh.
+        ddp = isinstance(wrapped, nn.parallel.DistributedDataParallel)
+        groups = [Group.of(wrapped.process_group)] if ddp else fsdp_groups(request.model)  # type: ignore[arg-type]
+    for group in groups:
+        ids = ids * group.size + group.rank
+    return ids
+
+
+def _digest(x: Tensor | None) -> str:
+    if x is None or x.is_meta:
+        return "none"
+    values = _torch.uncounted_numpy(x.to(HOST)).tobytes()
+    return f"shape {list(x.shape)} with the hash {hashlib.sha256(values).hexdigest()[:12]}"
 
 
 @contextmanager
@@ -183,8 +306,8 @@ def _lockstep_groups(model: Decoder | T5) -> list[Group]:
     return groups + fsdp_groups(model)
 
 
-def _any(running: Tensor, groups: list[Group]) -> bool:
-    count = running.sum()
+def _any(flags: Tensor, groups: list[Group]) -> bool:
+    count = flags.sum()
     for group in groups:
         count = all_reduce(count, group).wait()
     return bool(count)

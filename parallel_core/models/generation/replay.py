@@ -33,9 +33,13 @@ def can_replay(model: Decoder, tokens: int) -> bool:
 
 
 def _is_plain(part: nn.Module) -> bool:
+    return is_built_in(part) and getattr(part, "_backend", NATIVE) is NATIVE and not isinstance(part, MoE)
+
+
+def is_built_in(part: nn.Module) -> bool:
+    """Whether calling the module runs only the library's code."""
     ours = type(part) is nn.ModuleDict or type(part).__module__.startswith("parallel_core.")
-    native = getattr(part, "_backend", NATIVE) is NATIVE
-    return ours and native and not isinstance(part, MoE) and _torch.runs_plainly(part)
+    return ours and _torch.runs_plainly(part)
 
 
 class ReplayedDecoder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from torch import Tensor
 from parallel_core._devices import HOST, to_device
 from parallel_core.attention.cache import Cache
 from parallel_core.errors import InputError
+from parallel_core.models.config import DecoderConfig
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.t5 import T5
 from parallel_core.models.tokens import IGNORED, Decoding
+from parallel_core.transformer import Rotary
 from parallel_kernels.checks import check_ids
 
 
 class Request:
-    """Holds the cache, and each row's position."""
+    """Holds the cache, and each row's tokens and position."""
 
     def __init__(
         self,
@@ -30,9 +33,8 @@ class Request:
     ) -> None:
         self.model, device = model, model._weights_device()
         ids = _checked("input_ids", ids, model.config.vocab_size, device)
-        mask = (
-            None if mask is None else torch.as_tensor(mask).to(HOST)
-        )  # Attention reads lengths from it there.
+        # Attention reads lengths from the mask on the host.
+        mask = None if mask is None else torch.as_tensor(mask).to(HOST)
         if mask is not None and mask.shape != ids.shape:
             raise InputError(f"attention_mask has shape {list(mask.shape)}, but input_ids {list(ids.shape)}.")
         if mask is not None and not ((mask == 0) | (mask == 1)).all():
@@ -42,9 +44,8 @@ class Request:
             raise InputError("A row of attention_mask is all padding. Every prompt needs at least one token.")
         self.source: dict[str, Any] = {}
         if isinstance(model, T5):
-            if (
-                mask is not None
-            ):  # A bias in cross attention counts from the first column, so padding goes last.
+            # A bias in cross attention counts from the first column, so padding goes last.
+            if mask is not None:
                 order = (
                     torch.arange(ids.shape[1], device=HOST) + mask.int().argmax(1, keepdim=True)
                 ) % ids.shape[1]
@@ -65,6 +66,7 @@ class Request:
         self.mask, self.order = None if mask is None else real, to_device(order, device)
         self.real, self.host_lengths = to_device(real, device), real.sum(1)
         self.lengths = self.real.sum(1)
+        self._columns_so_far = [ids.gather(1, self.order)]
         self.last = torch.full_like(self.lengths, ids.shape[1] - 1)
         self.prefix_columns = None if prefixes is None else self._columns(torch.as_tensor(prefixes).to(HOST))
 
@@ -80,6 +82,13 @@ class Request:
             )
         return self.prompt.shape[1] - lengths + prefixes.long()
 
+    def inputs(self) -> dict[str, Tensor | None]:
+        """All that the tokens depend on, by the names of `generate`'s arguments."""
+        if self.source:
+            return {**self.source, "decoder_input_ids": self.prompt}
+        mask = torch.zeros_like(self.real).scatter_(1, self.order, self.real)
+        return {"input_ids": self.prompt, "attention_mask": mask, "prefix_lengths": self.prefix_columns}
+
     def check_size(self, new: int, budget: int | None) -> None:
         total = (
             self.prompt.numel()
@@ -92,10 +101,8 @@ class Request:
                 "max_new_tokens."
             )
         if isinstance(self.model, Decoder) and len(self.prompt):
-            rotary, most = self.model.config.rotary, self.model.config.max_positions
+            rotary, most = self.model.config.rotary, _longest_sequence(self.model.config)
             longest = int(self.host_lengths.max())
-            if rotary is not None and rotary.scaling == "yarn":
-                most = max(most, int(rotary.factor * rotary.original_length))
             if longest + new > most:
                 stretch = "" if rotary is None else ", or make the model with a larger max_positions"
                 raise InputError(
@@ -103,8 +110,10 @@ class Request:
                     f"Shorten one of them{stretch}."
                 )
 
-    def first_call(self, new: int, score: bool) -> dict[str, Any]:
-        if new > 1:
+    def first_call(self, new: int, score: bool, *, cached: bool = True) -> dict[str, Any]:
+        """The pass over the prompts, which also starts the request afresh."""
+        self.cache, self._columns_so_far = None, self._columns_so_far[:1]
+        if new > 1 and cached:
             real = None if self.mask is None else F.pad(self.mask, (0, new - 1), value=True)
             self.cache = Cache(
                 len(self.prompt),
@@ -114,13 +123,8 @@ class Request:
                 self.prompt.device,
             )
         self.positions = self.lengths[:, None] - 1
-        decoding = Decoding(self.cache, self.lengths, self.last if new else None)
-        ids = self.prompt.gather(1, self.order)
-        arguments = self._arguments(ids, (self.real.cumsum(1) - 1).clamp(min=0), decoding)
-        if self.mask is not None:
-            arguments["attention_mask"] = self.mask
-        if self.prefix_columns is not None:
-            arguments["prefix_lengths"] = self.prefix_columns
+        (ids,) = self._columns_so_far
+        arguments = self._from_the_start(Decoding(self.cache, self.lengths, self.last if new else None))
         if score:
             targets = F.pad(ids[:, 1:].masked_fill(~self.real[:, :-1], IGNORED), (0, 1), value=IGNORED)
             arguments |= {"targets": targets, "log_probs": True}
@@ -131,16 +135,54 @@ class Request:
         return torch.empty_like(log_probs).scatter_(1, self.order, F.pad(log_probs[:, :-1], (1, 0)))
 
     def next_call(self, tokens: Tensor) -> dict[str, Any]:
-        if self.cache is not None:
-            self.cache._advance(1)
+        self._columns_so_far.append(tokens[:, None])
+        if self.cache is None:
+            return self.whole_call(len(tokens))
+        self.cache._advance(1)
         self.positions = self.positions + 1
         decoding = Decoding(self.cache, self.lengths, torch.zeros_like(self.last))
-        return self._arguments(tokens[:, None], self.positions, decoding)
-
-    def _arguments(self, ids: Tensor, positions: Tensor, decoding: Decoding) -> dict[str, Any]:
         if self.source:
-            return {**self.source, "decoder_input_ids": ids, "_decoding": decoding}
-        return {"input_ids": ids, "position_ids": positions, "_decoding": decoding}
+            return {**self.source, "decoder_input_ids": tokens[:, None], "_decoding": decoding}
+        return {"input_ids": tokens[:, None], "position_ids": self.positions, "_decoding": decoding}
+
+    def whole_call(self, rows: int) -> dict[str, Any]:
+        """A pass with no cache over all the tokens so far, for the first `rows` rows."""
+        last = self.last[:rows] + (self.so_far()[0].shape[1] - self.prompt.shape[1])
+        return self._from_the_start(Decoding(None, self.lengths[:rows], last))
+
+    def so_far(self) -> tuple[Tensor, Tensor]:
+        """The tokens that the model has been given, with the padding first; and which of them are real."""
+        prompt, *new = self._columns_so_far
+        if not new:
+            return prompt, self.real
+        self._columns_so_far = [prompt, later := torch.cat(new, 1)]
+        return torch.cat([prompt, later], 1), F.pad(self.real, (0, later.shape[1]), value=True)
+
+    def _from_the_start(self, decoding: Decoding) -> dict[str, Any]:
+        ids, real = self.so_far()
+        if self.source:
+            tensors = {**self.source, "decoder_input_ids": ids}
+        else:
+            tensors = {"input_ids": ids, "position_ids": (real.cumsum(1) - 1).clamp(min=0)}
+            tensors["prefix_lengths"] = self.prefix_columns
+        if self.mask is not None:
+            tensors["attention_mask"] = F.pad(self.mask, (0, ids.shape[1] - self.mask.shape[1]), value=True)
+        rows = len(decoding.prompt_lengths)
+        return {name: x[:rows] for name, x in tensors.items() if x is not None} | {"_decoding": decoding}
+
+
+def _longest_sequence(config: DecoderConfig) -> float:
+    """`max_positions`, or what the rotary positions of some layer are stretched to."""
+    most: float = config.max_positions
+    if config.rotary is None:
+        return most
+    for index in range(config.layers):
+        given = config.layer(index).mixer_options.get("rotary", config.rotary)
+        rotary = Rotary(**given) if isinstance(given, dict) else given
+        if isinstance(rotary, Rotary):
+            stretched = int(rotary.factor * (rotary.original_length or config.max_positions))
+            most = max(most, math.inf if rotary.dynamic_ntk else stretched)
+    return most
 
 
 def _checked(name: str, ids: Tensor, vocab_size: int, device: torch.device) -> Tensor:
