@@ -36,9 +36,12 @@ def test_a_row_that_is_looked_up_often_gets_its_sum_rounded_once(how):
 
 @pytest.mark.world(1, 2)
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_batch_of_copies_has_so_many_times_the_gradient_of_one(mesh, name):
+def test_a_batch_of_copies_has_so_many_times_the_gradient_of_one(make_mesh, mesh, name):
     """A bf16 sum of equal terms stalls at 256 of them. Rounding that does not pile up is the same in both runs."""
-    model = models.build(CONFIGS[name], mesh=mesh, dtype=torch.bfloat16)
+    ranks = mesh.world.size  # Copies of an expert would each hold only a part of its gradient.
+    model = models.build(
+        CONFIGS[name], mesh=make_mesh(tp=ranks, ep=ranks if name == "experts" else 1), dtype=torch.bfloat16
+    )
     randomize(model)
 
     def gradients(rows):
