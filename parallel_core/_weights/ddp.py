@@ -7,6 +7,8 @@ the check is a hook on torch's registration of submodules, which sees `self.modu
 
 from __future__ import annotations
 
+import weakref
+
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -21,6 +23,12 @@ _WITHOUT_DDP = (
     "use a strategy whose setup_module returns the model; under accelerate, prepare_model(model, "
     "evaluation_mode=True); in place of Trainer, one of those two or a loop of your own."
 )
+_wrappers: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
+
+
+def wrapped_in_ddp(module: nn.Module) -> bool:
+    """Whether a DDP that still exists holds this module, at any depth."""
+    return module in _wrappers and _wrappers[module]() is not None
 
 
 def _check(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
@@ -44,6 +52,7 @@ def _check(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
                 "overwrite. Give it process_group=mesh.dp_cp.process_group, or use DistributedOptimizer with no "
                 f"DDP. {_WITHOUT_DDP}"
             )
+    _wrappers.update(dict.fromkeys(model.modules(), weakref.ref(ddp)))
 
 
 register_module_module_registration_hook(_check)
