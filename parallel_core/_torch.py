@@ -17,11 +17,15 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 from torch.utils import _python_dispatch, _pytree
 
+from parallel_kernels import backend
+
 T = TypeVar("T", bound=tuple[Any, ...])
 F = TypeVar("F", bound=Callable[..., Any])
 
 any_autocast = torch._C._is_any_autocast_enabled
 assert_async = torch._assert_async
+exporting = backend.exporting
+in_functional_transform = backend.in_functional_transform
 functional_collectives = torch.ops._c10d_functional
 scaled_mm = torch._scaled_mm
 foreach_copy_ = torch._foreach_copy_
@@ -74,11 +78,6 @@ def compiler_loaded() -> bool:
 def may_compile() -> bool:
     """Whether this code is being compiled, or runs after a graph break, so that what it calls may be."""
     return torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
-
-
-def exporting() -> bool:
-    """Whether an exporter is tracing. In torch 2.11, `is_exporting()` is also true under `torch.compile`."""
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
 def mark_dynamic(x: Tensor, dim: int) -> None:
@@ -139,16 +138,17 @@ def runs_plainly(module: torch.nn.Module) -> bool:
     return not hooks and not patched and module._compiled_call_impl is None
 
 
+def runs_only_ours(module: torch.nn.Module, *others: str) -> bool:
+    """Whether a module runs plainly, and its class is this library's, a container or from one of the `others`."""
+    homes = ("parallel_core.", "torch.nn.modules.container", *others)
+    return type(module).__module__.startswith(homes) and runs_plainly(module)
+
+
 def is_patched(kind: type, method: Any) -> bool:
     """Whether a method was written outside the package of its class. A container has no `forward` to patch."""
     home, theirs = kind.__module__, str(getattr(method, "__module__", ""))
     foreign = theirs != home and theirs.split(".")[0] != home.split(".")[0]
     return (foreign or hasattr(method, "__wrapped__")) and method is not torch.nn.Module.forward
-
-
-def in_functional_transform() -> bool:
-    """Whether `torch.func` or forward-mode autograd is at work, which our autograd Functions do not serve."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def run_eagerly(function: F, *, callees: bool) -> F:

@@ -111,7 +111,13 @@ def _works(device: torch.device) -> bool:
 
 def exporting() -> bool:
     """Whether an exporter is tracing, which needs standard operators and no loop over a size."""
-    return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
+    # In torch 2.11, `is_exporting()` is also true under `torch.compile`.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
+def in_functional_transform() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work, which our autograd Functions do not serve."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def _interpreting() -> bool:

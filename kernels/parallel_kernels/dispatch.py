@@ -18,9 +18,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from parallel_kernels.backend import exporting, resolve
+from parallel_kernels.backend import exporting, in_functional_transform, resolve
 from parallel_kernels.errors import ConfigError
 
 _LIBRARY = torch.library.Library("parallel_kernels", "DEF")
@@ -58,11 +57,7 @@ class _Unrecorded:
 
 def apply(function: Any, *args: Any) -> Any:
     """`function.apply(*args)`, less the Python that only compilers and functional transforms need."""
-    if (
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    ):
+    if torch.compiler.is_dynamo_compiling() or in_functional_transform():
         return function.apply(*args)
     if torch.is_grad_enabled():
         return super(torch.autograd.Function, function).apply(*args)

@@ -71,11 +71,7 @@ def reuse_if_safe(module: nn.Module) -> AbstractContextManager[None]:
         for each in (part, *vars(part).values())
         if isinstance(each, nn.Module)
     ]
-    ours = all(
-        type(part).__module__.startswith(("parallel_core.", "torch.nn.modules."))
-        and _torch.runs_plainly(part)
-        for part in parts
-    )
+    ours = all(_torch.runs_only_ours(part, "torch.nn.modules.") for part in parts)
     hooked = any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters())
     return reuse_weight_casts(module) if ours and not hooked else nullcontext()
 

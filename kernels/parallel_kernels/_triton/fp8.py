@@ -11,7 +11,7 @@ from torch import Tensor
 
 from parallel_kernels._triton.activations import _activate
 from parallel_kernels._triton.launch import Tiling, power_of_two, strided_rows, vector
-from parallel_kernels._triton.norms import _affine, _input
+from parallel_kernels._triton.norms import _affine, _input, _normalize_rows
 from parallel_kernels._triton.tiles import locate, read, rows_of
 from parallel_kernels.fp8 import BLOCK, WIDEST_NORM, has_compact_scales, top_exponent, width_of
 
@@ -130,14 +130,9 @@ def _norm_maxima(
         x = _input(X + row * x_stride, RESIDUAL, row * residual_stride, col, inside, X.dtype.element_ty)
         if SUMMED is not None:
             tl.store(SUMMED + row * width + col, x, mask=inside)
-        if MEAN is not None:
-            mean = tl.sum(x, 1)[:, None] / width
-            tl.store(MEAN + row, mean, mask=row < rows)
-            x = tl.where(inside, x - mean, 0.0)
-        rstd = tl.rsqrt(tl.sum(x * x, 1)[:, None] / width + eps)
-        tl.store(RSTD + row, rstd, mask=row < rows)
+        x = _normalize_rows(x, MEAN, RSTD, row, rows, inside, width, eps)
         if MAXIMA is not None:
-            x = x * rstd * weight
+            x *= weight
             if BIAS is not None:
                 x += bias
             bits = tl.where(inside, _bits(_rounded(x, ROUNDED)), 0)

@@ -31,6 +31,27 @@ def _input(
 
 
 @triton.jit
+def _normalize_rows(
+    x: tl.tensor,
+    MEAN: tl.tensor,
+    RSTD: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    inside: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+) -> tl.tensor:
+    """Whole rows, normalised. It stores their statistics, and centres them only if there is a `MEAN`."""
+    if MEAN is not None:
+        mean = tl.sum(x, 1)[:, None] / width
+        tl.store(MEAN + row, mean, mask=row < rows)
+        x = tl.where(inside, x - mean, 0.0)
+    rstd = tl.rsqrt(tl.sum(x * x, 1)[:, None] / width + eps)
+    tl.store(RSTD + row, rstd, mask=row < rows)
+    return x * rstd
+
+
+@triton.jit
 def _affine(x: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, col: tl.tensor, width: tl.tensor) -> tl.tensor:
     if WEIGHT is not None:
         x *= read(WEIGHT + col, col < width)
@@ -63,13 +84,8 @@ def _norm_forward(
     x = _input(X + row * x_stride, RESIDUAL, row * residual_stride, col, inside, NORMED.dtype.element_ty)
     if SUMMED is not None:
         tl.store(SUMMED + row * width + col, x, mask=inside)
-    if MEAN is not None:
-        mean = tl.sum(x, 1)[:, None] / width
-        tl.store(MEAN + row, mean, mask=row < rows)
-        x = tl.where(inside, x - mean, 0.0)
-    rstd = tl.rsqrt(tl.sum(x * x, 1)[:, None] / width + eps)
-    tl.store(RSTD + row, rstd, mask=row < rows)
-    tl.store(NORMED + row * width + col, _affine(x * rstd, WEIGHT, BIAS, col, width), mask=inside)
+    x = _normalize_rows(x, MEAN, RSTD, row, rows, inside, width, eps)
+    tl.store(NORMED + row * width + col, _affine(x, WEIGHT, BIAS, col, width), mask=inside)
 
 
 @triton.jit(do_not_specialize=["rows"])

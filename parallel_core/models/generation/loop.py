@@ -25,7 +25,7 @@ from parallel_core.comm.values import agreeing, gather_values
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.generation.penalties import Penalties
-from parallel_core.models.generation.replay import ReplayedDecoder, can_replay, is_built_in
+from parallel_core.models.generation.replay import ReplayedDecoder, can_replay
 from parallel_core.models.generation.request import Request
 from parallel_core.models.generation.sampling import sample
 from parallel_core.models.generation.settings import read_settings, token_ids
@@ -164,7 +164,7 @@ def generate(
             warnings.warn(
                 "A module or hook of this model gives other logits from the cache than in a whole pass, so each "
                 "token now takes a whole pass. To be fast, it has to keep what it needs of earlier tokens in "
-                "sequences.cache.",
+                "sequences.cache. If the cause is only rounding, as it may be in FP8, pass use_cache=True.",
                 stacklevel=2,
             )
             result = loop.decode(cached=False)
@@ -226,7 +226,7 @@ class _Loop:
         """
         request, model = self.request, self.request.model
         groups = [model.mesh.tp, model.mesh.pp, *self.lockstep]
-        foreign = torch.tensor(not all(map(is_built_in, model.modules())), device=HOST)
+        foreign = torch.tensor(not all(map(_torch.runs_only_ours, model.modules())), device=HOST)
         if not self.step or not _any(foreign, groups):
             return False
 
@@ -234,7 +234,7 @@ class _Loop:
             whole, cached = output.logits.double(), self.logits[:rows]  # type: ignore[index]
             usable = whole.isfinite()  # A head may rule tokens out.
             error, size = (x.where(usable, 0).norm() for x in (cached - whole, whole))
-            return {"differs": ~(error <= size * _rounding(output.logits))}
+            return {"differs": ~(error <= size * _rounding(model, output.logits))}
 
         # So many rows hold no more tokens than the prompts did.
         rows = max(request.prompt.numel() // (request.prompt.shape[1] + self.step), 1)
@@ -242,12 +242,12 @@ class _Loop:
         return _any(_runner(model, compare, 0)(request.whole_call(rows))["differs"], groups)
 
 
-def _rounding(logits: Tensor) -> float:
+def _rounding(model: nn.Module, logits: Tensor) -> float:
     """The share by which rounding alone may part two passes: 5% in bf16, and 7e-5 in fp32."""
-    dtype = compute_dtype(logits)
-    if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        dtype = torch.float16
-    return torch.finfo(dtype).eps ** 0.6
+    dtypes = {compute_dtype(logits), *(p.dtype for p in model.parameters() if p.is_floating_point())}
+    if torch.float32 in dtypes and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtypes.add(torch.float16)  # It has TF32's digits.
+    return max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.6
 
 
 def _sample_ids(wrapped: nn.Module, request: Request, given: Tensor | None) -> Tensor:

@@ -33,13 +33,8 @@ def can_replay(model: Decoder, tokens: int) -> bool:
 
 
 def _is_plain(part: nn.Module) -> bool:
-    return is_built_in(part) and getattr(part, "_backend", NATIVE) is NATIVE and not isinstance(part, MoE)
-
-
-def is_built_in(part: nn.Module) -> bool:
-    """Whether calling the module runs only the library's code."""
-    ours = type(part) is nn.ModuleDict or type(part).__module__.startswith("parallel_core.")
-    return ours and _torch.runs_plainly(part)
+    native = getattr(part, "_backend", NATIVE) is NATIVE
+    return _torch.runs_only_ours(part) and native and not isinstance(part, MoE)
 
 
 class ReplayedDecoder:
