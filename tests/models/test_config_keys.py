@@ -164,3 +164,27 @@ def test_nulls_and_ignored_keys_give_the_numbers_of_transformers_or_are_refused(
             (tmp_path / "config.json").write_text(json.dumps(values))
             assert_relative(logits(models.from_pretrained(tmp_path), kind), found, 1e-4)
     assert compared > 5
+
+
+@pytest.mark.parametrize("scaling", ["linear", "llama3", "yarn"])
+def test_each_key_of_a_rope_scaling_that_transformers_reads_is_honoured_or_refused(scaling):
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    class Recorded(dict):
+        def __getitem__(self, key):
+            return names.add(key) or super().__getitem__(key)
+
+        def get(self, key, default=None):
+            return names.add(key) or super().get(key, default)
+
+    rope = {"rope_type": scaling, "factor": 4.0}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if scaling == "llama3" else {}
+    rope |= {"mscale": 1.0, "mscale_all_dim": 0.5} if scaling == "yarn" else {}
+    values, names = tiny("llama") | {"rope_parameters": rope}, set()
+    config = their_config(values)
+    config.rope_parameters = Recorded(config.rope_parameters)
+    ROPE_INIT_FUNCTIONS[scaling](config)
+    assert {"factor", "rope_theta"} < names
+    assert our_reading(values) is not None
+    for key in names - {"type"}:  # The older spelling, which rope_type overrides.
+        assert our_reading(values | {"rope_parameters": rope | {key: 3}}) != our_reading(values), key

@@ -186,6 +186,20 @@ def test_what_changes_no_result_is_exported(tmp_path):
 
 
 @pytest.mark.world(2)
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_model_that_has_run_under_fsdp2_still_matches_its_config(make_mesh, shared_path, name):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, ranks = random_model(name, make_mesh()).train(), init_device_mesh("cpu", (2,))
+    for part in (*model.layers.values(), model):
+        fully_shard(part, mesh=ranks)
+    model(IDS, targets=IDS).loss_sum.backward()
+    models.save_pretrained(model, shared_path, dtype=torch.float16)
+    assert_relative(logits(models.from_pretrained(shared_path), name), logits(random_model(name), name), 1e-2)
+
+
+@pytest.mark.world(2)
 def test_what_is_wrong_on_one_rank_is_refused_on_all(make_mesh, shared_path):
     model = models.build(LLAMA, mesh=make_mesh(pp=2))
     if model.norm is not None:
