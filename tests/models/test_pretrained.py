@@ -337,6 +337,13 @@ def test_a_damaged_folder_is_refused(tmp_path, name, content, message):
 
 
 @pytest.mark.world(2)
+def test_ranks_that_change_the_config_differently_are_refused(mesh, shared_path):
+    save_small("gpt2", shared_path, mesh.world)
+    with pytest.raises(pc.CommError, match="norm_eps"):
+        models.from_pretrained(shared_path, mesh=mesh, norm_eps=0.1 + mesh.world.rank)
+
+
+@pytest.mark.world(2)
 def test_a_folder_that_one_rank_can_not_see_raises_on_all(mesh, shared_path):
     save_small("gpt2", shared_path, mesh.world)
     with pytest.raises(pc.CheckpointError, match="elsewhere is no folder"):

@@ -200,6 +200,15 @@ def test_a_model_that_has_run_under_fsdp2_still_matches_its_config(make_mesh, sh
 
 
 @pytest.mark.world(2)
+def test_copies_that_differ_between_ranks_are_refused(make_mesh, shared_path):
+    model = models.build(LLAMA, mesh=make_mesh())
+    model.norm.weight.data[3] += model.mesh.world.rank
+    with pytest.raises(pc.CommError, match=r"norm\.weight"):
+        models.save_pretrained(model, shared_path)
+    assert not os.listdir(shared_path)
+
+
+@pytest.mark.world(2)
 def test_what_is_wrong_on_one_rank_is_refused_on_all(make_mesh, shared_path):
     model = models.build(LLAMA, mesh=make_mesh(pp=2))
     if model.norm is not None:

@@ -3,33 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from parallel_core.errors import ConfigError
 from parallel_core.models.families._registry import FAMILIES
+from parallel_core.models.generation.settings import UNSUPPORTED, Settings
 
 TOKENS = ("eos_token_id", "pad_token_id", "decoder_start_token_id")
 # Folders from before `generation_config.json` hold these in `config.json`.
 GENERATION_KEYS = {
-    *(*TOKENS, "bos_token_id", "forced_bos_token_id", "forced_eos_token_id"),
-    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_return_sequences", "stop_strings"),
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
-    *(
-        "num_beams",
-        "num_beam_groups",
-        "early_stopping",
-        "length_penalty",
-        "diversity_penalty",
-        "penalty_alpha",
-    ),
-    *(
-        "repetition_penalty",
-        "encoder_repetition_penalty",
-        "exponential_decay_length_penalty",
-        "sequence_bias",
-    ),
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "remove_invalid_values"),
-    *("suppress_tokens", "begin_suppress_tokens"),
+    *(*TOKENS, "bos_token_id", *(field.name for field in fields(Settings)), *UNSUPPORTED),
+    *("do_sample", "max_length", "max_new_tokens"),
+    *("num_beam_groups", "early_stopping", "length_penalty", "diversity_penalty"),
 }
 
 

@@ -90,6 +90,8 @@ def from_pretrained(
     seed_dropout(model, seed)
     model.special_tokens = tokens
     model._source_files = {CONFIG: values, GENERATION: generation}
+    model._checks.seed = seed
+    model._checks.after_build()
     return model.eval()
 
 

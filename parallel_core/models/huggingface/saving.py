@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from parallel_core import _storage as storage
 from parallel_core._torch import tree_leaves
+from parallel_core._weights.drift import require_equal_copies
 from parallel_core._weights.gathering import Gatherer, parts_of, require_values
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.state import summarize
@@ -64,6 +65,7 @@ class _Export:
             for entry in held:
                 for box in entry.sharding.boxes:
                     require_range(box.name, box.view(entry.local), dtype)
+        require_equal_copies(core, core.mesh)
         self._places, stored_shapes = TensorTable(family, config).lay_out(shapes)
         self._names: dict[str, list[str]] = defaultdict(list)
         self.tensors = {}
