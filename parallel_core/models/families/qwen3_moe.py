@@ -5,7 +5,6 @@ from typing import Any
 from parallel_core.errors import ConfigError
 from parallel_core.models.config import DecoderConfig, MoEConfig
 from parallel_core.models.families import ConfigKey, Converter, Settings, get_family, register_family
-from parallel_core.moe.router import renormalizes
 
 _MAX_LAYERS = 10_000
 
@@ -43,7 +42,7 @@ def _write_experts(config: DecoderConfig) -> dict[str, Any]:
         "num_experts_per_tok": moe.top_k,
         "moe_intermediate_size": moe.ffn_hidden or config.ffn_hidden,
         "mlp_only_layers": [index for index in range(config.layers) if index not in sparse],
-        "norm_topk_prob": renormalizes(moe.renormalize, moe.top_k),
+        "norm_topk_prob": moe.top_k > 1 if moe.renormalize is None else moe.renormalize,
         "router_aux_loss_coef": moe.balance_loss * len(sparse) / moe.top_k,
     }
 
