@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from parallel_core._weights.logical import held_tensors
 from parallel_core.comm.values import gather_values
-from parallel_core.errors import InputError
+from parallel_core.errors import InputError, LayoutError
+from parallel_core.models import description
 from parallel_core.models.output import ModelOutput
+from parallel_core.models.own_loss import own_loss
 from parallel_core.pipeline_parallel import Pipeline
 
 StageState: TypeAlias = dict[str, Tensor]
@@ -39,20 +41,45 @@ class Stage(NamedTuple):
 
 def pipeline_of(model: Any, loss_fn: LossFn | None, *, batched: bool) -> Pipeline:
     """Collective. What `StagedModel.pipeline` returns."""
-    stages = {stage: StageModule(model, stage, loss_fn) for stage in model._stage_ids}
-    users = Counter(part for stage in range(len(model._cut)) for part in model._parts(stage))
-    mine = [
-        f"{path}.{box.name}"
-        for path, module in model._modules_at(part for part in model._held if users[part] > 1).items()
-        for entry in held_tensors(module)
-        for box in entry.sharding.boxes
-    ]
-    tied = {name for theirs in gather_values(mine, model.mesh.pp) for name in theirs}
-    kind = Pipeline if loss_fn else _ModelPipeline
-    options: dict[str, Any] = {"schedule": model._options.schedule, "batched": batched, "tied": tied}
-    if next(model.parameters(), None) is None:
-        options["device"] = model.mesh.device
-    return kind(stages, group=model.mesh.pp, global_names=True, **options)
+    return _ModelPipeline(model, loss_fn, batched=batched)
+
+
+class _Parts(MutableMapping[str, "nn.Module | None"]):
+    """A stage's children, looked up in the model at each use, so that it holds what it runs after any replacement.
+
+    The last stage also gets the modules that were added to the model, such as a head on a tied model.
+    """
+
+    def __init__(self, model: Any, stage: int) -> None:
+        self.model, self.last = model, stage == len(model._cut) - 1
+        self.planned = {path.replace(".", "_"): path for path in model._parts(stage)}
+        self.known = {path.partition(".")[0] for unit in model._units for path in unit}
+
+    def paths(self) -> dict[str, str]:
+        children = self.model._modules.items() if self.last else ()
+        added = {name: name for name, child in children if child is not None and name not in self.known}
+        return self.planned | added
+
+    def _place(self, name: str) -> tuple[nn.Module, str]:
+        parent, _, child = (self.planned.get(name) or self.paths()[name]).rpartition(".")
+        return self.model.get_submodule(parent), child
+
+    def __getitem__(self, name: str) -> nn.Module | None:
+        parent, child = self._place(name)
+        return parent._modules.get(child)
+
+    def __setitem__(self, name: str, module: nn.Module | None) -> None:
+        parent, child = self._place(name) if name in self.planned else (self.model, name)
+        parent.add_module(child, module)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(*self._place(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.paths())
+
+    def __len__(self) -> int:
+        return len(self.paths())
 
 
 class StageModule(nn.Module):
@@ -60,16 +87,22 @@ class StageModule(nn.Module):
 
     def __init__(self, model: Any, stage: int, loss_fn: LossFn | None) -> None:
         super().__init__()
-        self.__dict__["model"] = model  # Not a child: the other stages' layers are no part of this one.
-        self.__dict__["loss_fn"] = loss_fn
         self.units, self.last = model._cut[stage], stage == len(model._cut) - 1
         self.keywords = inspect.signature(model.forward).parameters.keys() - {"self", "_stage"}
-        self.paths = {path.replace(".", "_"): path for path in model._parts(stage)}
-        for name, path in self.paths.items():
-            self.add_module(name, model.get_submodule(path))
+        # The model is not a child: the other stages' layers are no part of this one.
+        vars(self).update(model=model, loss_fn=loss_fn, _modules=_Parts(model, stage))
+        if self.last:
+            for name in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+                vars(self)[name] = vars(model)[name]
 
     def logical_names(self) -> dict[str, str]:
-        return self.paths
+        return vars(self)["_modules"].paths()
+
+    def checkpoint_config(self) -> dict[str, Any]:
+        return description.checkpoint_config(self.model)
+
+    def config_changes(self, stored: Any) -> dict[str, tuple[Any, Any]]:
+        return description.config_changes(self.model, stored)
 
     def forward(self, previous: StageState | None, microbatch: Mapping[str, Any]) -> Any:
         model: Any = self.model
@@ -84,13 +117,13 @@ class StageModule(nn.Module):
         if not self.units:
             return previous
         layers = range(max(self.units.start - 1, 0), self.units.stop - 1 - self.last)
-        output = model.forward(
-            **arguments, _stage=Stage(layers, self.units.start == 0, self.last, previous or {})
-        )
+        stage = Stage(layers, self.units.start == 0, self.last, previous or {})
+        # This runs the model's hooks, as FSDP2's are, but not its checks, which the pipeline makes once a run.
+        output = nn.Module.__call__(model, **arguments, _stage=stage)
         if not self.last:
             return output
         if loss_fn:
-            return loss_fn(output, microbatch)
+            return own_loss(model, loss_fn, output, microbatch)
         fields = {name: value for name, value in output._asdict().items() if value is not None}
         if not torch.is_grad_enabled():
             return fields
@@ -101,5 +134,44 @@ class StageModule(nn.Module):
 
 
 class _ModelPipeline(Pipeline):
-    def evaluate(self, microbatches: Iterable[Any], *, broadcast: bool = False) -> list[Any]:
-        return [ModelOutput(**fields) for fields in super().evaluate(microbatches, broadcast=broadcast)]
+    def __init__(self, model: Any, loss_fn: LossFn | None, *, batched: bool) -> None:
+        mine = _shared_tensors(model)
+        super().__init__(
+            {stage: StageModule(model, stage, loss_fn) for stage in model._stage_ids},
+            group=model.mesh.pp,
+            schedule=model._options.schedule,
+            batched=batched,
+            global_names=True,
+            tied={name for theirs in gather_values(mine, model.mesh.pp) for name in theirs},
+            device=model.mesh.device if next(model.parameters(), None) is None else None,
+        )
+        vars(self).update(_model=model, _own_loss=loss_fn is not None, _shared=mine)
+
+    def evaluate(
+        self, microbatches: Iterable[Any], *, broadcast: bool = True, keep_mode: bool = False
+    ) -> list[Any]:
+        outputs = super().evaluate(microbatches, broadcast=broadcast, keep_mode=keep_mode)
+        return outputs if self._own_loss else [ModelOutput(**fields) for fields in outputs]
+
+    def _check_stages(self, training: bool) -> None:
+        super()._check_stages(training)
+        if (
+            self.group.size > 1
+            and training
+            and (changed := {*_shared_tensors(self._model)} ^ {*self._shared})
+        ):
+            raise LayoutError(
+                f"A module that several stages share was changed after the pipeline was made, in {min(changed)!r}. "
+                "Call model.pipeline() again."
+            )
+
+
+def _shared_tensors(model: Any) -> list[str]:
+    """The logical names of this rank's tensors that several stages use."""
+    users = Counter(part for stage in range(len(model._cut)) for part in model._parts(stage))
+    return [
+        f"{path}.{box.name}"
+        for path, module in model._modules_at(part for part in model._held if users[part] > 1).items()
+        for entry in held_tensors(module)
+        for box in entry.sharding.boxes
+    ]

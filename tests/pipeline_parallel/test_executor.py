@@ -40,7 +40,7 @@ def test_any_count_and_changing_shapes_equal_one_process(group, name, chunks):
         batch = microbatches(count, seed=count)
         assert_step_matches(pipeline, stages, batch)
         expected = [through(stages, item) for item in batch] if group.rank == last_rank else []
-        assert_exact(pipeline.evaluate(batch), expected)
+        assert_exact(pipeline.evaluate(batch, broadcast=False), expected)
 
 
 class Mixed(Link):
@@ -141,7 +141,7 @@ def test_own_schedules_and_searched_ones_run(group):
     own = pp.Schedule(["0F1 0F0 2F0 2B0 2F1 2I1 0B1 0I0 2W1 0W0", "1F0 1F1 1I1 1B0 1W1"])
     pipeline = pipeline_of(stages, group, own)
     assert_step_matches(pipeline, stages, microbatches(2))
-    assert len(pipeline.evaluate(microbatches(5))) == (0 if group.rank else 5)
+    assert len(pipeline.evaluate(microbatches(5))) == 5
     with pytest.raises(pc.InputError, match="step got 3 microbatches"):
         pipeline.step(microbatches(3))
     found = pp.search_schedule(ranks=2, microbatches=5, max_activations=1.5, forward=[1, 2], transfer=0.3)
@@ -267,3 +267,14 @@ def test_a_step_keeps_nothing_alive():
     refs = [weakref.ref(batch[0]), weakref.ref(pipeline.stages["0"])]
     del pipeline, batch
     assert [ref() for ref in refs] == [None, None]
+
+
+def test_evaluate_moves_no_running_statistics_and_restores_each_mode():
+    class Stage(nn.Sequential):
+        def forward(self, previous, microbatch):
+            return super().forward(microbatch)
+
+    stage, x = Stage(nn.BatchNorm1d(2, eps=1e-12), nn.Dropout().eval()), torch.rand(4, 2)
+    torch.testing.assert_close(pp.Pipeline({0: stage}, group=None).evaluate([x]), [x])
+    assert stage[0].num_batches_tracked == 0
+    assert [part.training for part in stage] == [True, False]

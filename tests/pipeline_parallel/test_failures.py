@@ -156,11 +156,37 @@ def test_what_a_stage_may_not_return(group, first, last, message):
 
 
 @pytest.mark.world(2)
-def test_outputs_that_can_not_be_broadcast(group):
-    pipeline = pp.Pipeline({group.rank: Returning(({}, "text")[group.rank])}, group=group)
-    assert pipeline.evaluate([None]) == ["text"] * group.rank
-    with pytest.raises(pc.ParallelCoreError, match="but gave str"):
-        pipeline.evaluate([None], broadcast=True)
+def test_outputs_reach_every_rank_or_are_refused(group):
+    def evaluate(value, **options):
+        pipeline = pp.Pipeline({group.rank: Returning(({}, value)[group.rank])}, group=group)
+        return pipeline.evaluate([None], **options)
+
+    plain = {"text": "a", 3: [None, (1, 0.5, True)]}
+    ((first, second),) = evaluate((plain, pp.StepResult(torch.arange(6).view(2, 3).t(), {})))
+    assert (first, second.loss.tolist()) == (plain, [[0, 3], [1, 4], [2, 5]])
+    assert evaluate({1}, broadcast=False) == [{1}] * group.rank
+    with pytest.raises(pc.ParallelCoreError, match=r"gave a set, .*broadcast=False"):
+        evaluate({1})
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("where", ["stage 0", "stage 1", "iterator"])
+def test_an_interrupt_that_one_rank_outlives_reaches_the_others(group, kind, call, where):
+    def interrupt(*_):
+        raise kind
+
+    stages, culprit = chain(2), group.rank == (where == "stage 1")
+    pipeline = pipeline_of(stages, group)
+    batch = map(interrupt, [0]) if culprit and where == "iterator" else microbatches(3)
+    with (
+        pipeline.stages[str(group.rank)].register_forward_hook(interrupt if culprit else lambda *_: None),
+        pytest.raises(kind) if culprit else pytest.raises(pc.CommError, match=f"raised {kind.__name__}"),
+    ):
+        getattr(pipeline, call)(batch)
+    pipeline.zero_grad()
+    assert_step_matches(pipeline, stages, microbatches(2))
 
 
 @pytest.mark.world(2)

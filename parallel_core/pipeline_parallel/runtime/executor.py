@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 from torch import Tensor
 
@@ -12,9 +13,9 @@ from parallel_core import _devices as devices
 from parallel_core._autograd.grad_owners import release_grads
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import CommError
-from parallel_core.pipeline_parallel.runtime import boundary
 from parallel_core.pipeline_parallel.runtime.passes import Passes
 from parallel_core.pipeline_parallel.runtime.recording import Recording
+from parallel_core.pipeline_parallel.runtime.results import describe
 from parallel_core.pipeline_parallel.schedules.actions import Action
 from parallel_core.pipeline_parallel.schedules.program import Program, Step
 
@@ -28,14 +29,14 @@ def execute(
     final: Mapping[Action, Sequence[Tensor]],
     share: bool,
     recording: Recording | None,
-) -> list[boundary.Layout]:
+) -> list[Any]:
     """Run the program. If any rank fails, all raise.
 
     Args:
         program: This rank's.
         passes: Does the computing, and has the mailbox.
         final: The parameters whose gradients are final after each action.
-        share: Return the layouts of the last stage's results, on every rank.
+        share: Return a description of each of the last stage's results, on every rank.
         recording: Takes the time of each step.
     """
     mail, steps = passes.mailbox, iter(program)
@@ -48,19 +49,19 @@ def execute(
                 try:
                     passes.run(step)
                     release_grads(final.get(step, ()))
-                except Exception as error:
+                except BaseException as error:  # This rank may outlive a KeyboardInterrupt.
                     _fail(error, rank, _describe(step), steps, passes)
                     raise
     try:
         results = passes.results() if share and not mail.broken else []
-        summary = [boundary.to_json(boundary.flatten(value, training=False)[0]) for value in results]
-    except Exception as error:
+        summary = [describe(value, []) if mail.group.size > 1 else None for value in results]
+    except BaseException as error:
         _fail(error, rank, "while sharing the outputs of the last stage", steps, passes)
         raise
     reports = gather_values([None, summary], mail.side)
     if failures := [failure for failure, _ in reports if failure]:
         raise CommError("\n".join(failures))
-    return [boundary.from_json(rows) for _, theirs in reports for rows in theirs]
+    return [description for _, theirs in reports for description in theirs]
 
 
 def _describe(action: Action) -> str:
@@ -77,7 +78,7 @@ def _communicate(step: Step, passes: Passes) -> None:
         raise CommError(f"The pipeline could not pass {'; '.join(moves)}. {error}") from error
 
 
-def _fail(error: Exception, rank: int, where: str, rest: Iterator[Action | Step], passes: Passes) -> None:
+def _fail(error: BaseException, rank: int, where: str, rest: Iterator[Action | Step], passes: Passes) -> None:
     """Go through the rest of the communication with no computing, and then tell the others what happened.
 
     That takes moments, unless the error has left some rank stuck on another axis. It is done on a thread

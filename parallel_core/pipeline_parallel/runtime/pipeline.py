@@ -21,7 +21,7 @@ from parallel_core.comm.point_to_point import warm_up
 from parallel_core.comm.side_groups import side_group
 from parallel_core.comm.values import agreeing
 from parallel_core.errors import ConfigError, InputError, require_positive
-from parallel_core.pipeline_parallel.runtime import boundary, validation
+from parallel_core.pipeline_parallel.runtime import boundary, results, validation
 from parallel_core.pipeline_parallel.runtime.boundary import Layout, Value
 from parallel_core.pipeline_parallel.runtime.executor import execute
 from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox, Place
@@ -95,7 +95,7 @@ class Pipeline(nn.Module):
         super().__init__()
         self.group, self.schedule = Group.of(group), schedule
         self._side = side_group(self.group, "headers")
-        self._shapes, self._batched, self._device = shapes, batched, device
+        self._shapes, self._batched, self._given_device = shapes, batched, device
         self._recording: Recording | None = None
         self._started = False
         with agreeing(self._side, who="The pipeline's ranks") as facts:
@@ -144,22 +144,31 @@ class Pipeline(nn.Module):
             microbatches: The same on every pipeline rank. Each is handed to every stage as it is.
             scale: Usually 1 over the number of targets in the global batch.
         """
-        sums, layouts = self._run(microbatches, scale, training=True, share=True)
-        if not layouts:
+        sums = self._run(microbatches, scale, training=True, share=True)
+        if not sums:
             return StepResult(torch.zeros((), device=self._message_device()), {})
-        metrics = self._share(layouts, sums)[0]
-        return StepResult(metrics.pop("loss"), metrics)
+        return StepResult(sums[0].pop("loss"), sums[0])
 
-    def evaluate(self, microbatches: Iterable[Any], *, broadcast: bool = False) -> list[Any]:
-        """Collective. Run forward alone, with no gradients, and return the last stage's output for each.
+    def evaluate(
+        self, microbatches: Iterable[Any], *, broadcast: bool = True, keep_mode: bool = False
+    ) -> list[Any]:
+        """Collective. Run forward alone, in eval mode with no gradients, and return the last stage's output for each.
 
         Args:
             microbatches: As for `step`.
-            broadcast: Give every rank the outputs, which must then be tensors or dicts of tensors. Otherwise
-                ranks that do not hold the last stage get an empty list.
+            broadcast: Give every rank the outputs, which are tensors, numbers and strings, alone or in dicts,
+                lists and tuples. With `False` they may be anything, and ranks that do not hold the last stage get
+                an empty list.
+            keep_mode: Leave modules that are in training mode so. Dropout then applies, and running statistics move.
         """
-        outputs, layouts = self._run(microbatches, None, training=False, share=broadcast)
-        return self._share(layouts, outputs) if broadcast else outputs
+        training = [] if keep_mode else [part for part in self.modules() if part.training]
+        try:
+            for part in training:
+                part.training = False
+            return self._run(microbatches, None, training=False, share=broadcast)
+        finally:
+            for part in training:
+                part.training = True
 
     @contextmanager
     def record(self) -> Iterator[Recording]:
@@ -198,15 +207,17 @@ class Pipeline(nn.Module):
 
     def _run(
         self, given: Iterable[Any], scale: float | Tensor | None, *, training: bool, share: bool
-    ) -> tuple[list[Any], list[Layout]]:
-        """Returns the last stage's results, on its rank; and with `share`, their layouts, on every rank."""
-        rank, copies = self.group.rank, self._ties.copies()
+    ) -> list[Any]:
+        """Returns the last stage's results: on its rank, or with `share` on every rank."""
+        rank = self.group.rank
         with (
             agreeing(self._side, who="The pipeline's ranks", advice=self._advice) as facts,
             agreeing(*self._expert_groups, who="Ranks that share experts", advice=_FILL_UP) as expert_facts,
         ):
             if training:
                 validation.check_step(scale)
+            self._check_stages(training)
+            copies = self._ties.copies()
             if isinstance(given, Tensor | Mapping | str) or not (
                 isinstance(given, Iterable) or hasattr(given, "__getitem__")
             ):
@@ -219,12 +230,13 @@ class Pipeline(nn.Module):
             facts[_COUNT] = expert_facts[_COUNT] = len(microbatches)
             facts |= _shape_facts(declared)
             facts |= {f"whether {name} needs a gradient": t.requires_grad for name, (t, _) in copies.items()}
+        self._check_microbatches(microbatches, training)
         if not self._started:
             warm_up(self.group, device)
             self._ties.equalize()
             self._started = True
         if not microbatches:
-            return [], []
+            return []
         source, headers = self.schedule if training else None, self._shapes is None
         count, stages = len(microbatches), self._stages_by_id()
         # Asked at every step, since a layer's recompute may be changed at any time.
@@ -240,9 +252,16 @@ class Pipeline(nn.Module):
         final = _last_actions(stages, schedule.actions[rank], tied) if training else {}
         hold_grads(self.parameters() if training else ())
         with self._ties.summing() if training else nullcontext(), reuse_if_safe(self):
-            layouts = execute(program, passes, final=final, share=share, recording=self._recording)
+            descriptions = execute(program, passes, final=final, share=share, recording=self._recording)
         release_grads(tied)
-        return passes.results(), layouts
+        return self._share(descriptions, passes.results()) if share else passes.results()
+
+    def _check_stages(self, training: bool) -> None:
+        """Refuse what has been done to the stages since construction. If one rank raises, all do."""
+        self._ties.check_current(self.stages)
+
+    def _check_microbatches(self, microbatches: list[Any], training: bool) -> None:
+        """Collective. A model compares them between ranks. Stages of a user's own may each read something else."""
 
     def _stages_by_id(self) -> dict[int, nn.Module]:
         return {int(stage): module for stage, module in self.stages.items()}
@@ -269,19 +288,27 @@ class Pipeline(nn.Module):
             for index, item in enumerate(microbatches)
         }
 
-    def _share(self, layouts: list[Layout], values: list[Any]) -> list[Any]:
+    def _share(self, descriptions: list[Any], values: list[Any]) -> list[Any]:
         """The last stage's values, on every rank."""
-        source, device, shared = self._placement[-1], self._message_device(), []
-        for index, layout in enumerate(layouts):
-            if self.group.rank == source:
-                tensors = [
-                    t.to(device).contiguous() for t in boundary.flatten(values[index], training=False)[1]
-                ]
-            else:
-                tensors = boundary.allocate(layout, device)
-            arriving = [broadcast_tensor(tensor, self.group, source=source) for tensor in tensors]
-            shared.append(boundary.unflatten(layout, [pending.wait() for pending in arriving]))
-        return shared
+        if self.group.size == 1:
+            return values
+        source, device, pending = self._placement[-1], self._message_device(), []
+
+        def move(tensor: Tensor) -> Tensor:
+            group = self.group if tensor.device.type == device.type else self._side
+            pending.append(broadcast_tensor(tensor, group, source=source))
+            return tensor
+
+        if self.group.rank == source:
+            tensors: list[Tensor] = []
+            results.describe(values, tensors)
+            for tensor in tensors:
+                move(tensor.to(tensor.device if tensor.is_cpu else device).contiguous())
+        else:
+            values = [results.rebuild(description, move, device) for description in descriptions]
+        for each in pending:
+            each.wait()
+        return values
 
     def _message_device(self) -> torch.device:
         tensor = next(self.parameters(), None)
@@ -289,8 +316,8 @@ class Pipeline(nn.Module):
             raise ConfigError(
                 "The stages are on the meta device. Call pc.initialize(pipeline, seed=...) first."
             )
-        if self._device is not None:
-            return torch.device(self._device)
+        if self._given_device is not None:
+            return torch.device(self._given_device)
         if tensor is not None:
             return tensor.device
         on_gpus = "nccl" in self.group._backends.values()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._autograd.grad_owners import accumulated_grad, owner_of
-from parallel_core._weights.dtensors import is_dtensor
+from parallel_core._weights.dtensors import is_dtensor, under_fsdp
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
 from parallel_core.comm.group import Group
 from parallel_core.comm.point_to_point import exchange
@@ -55,6 +55,16 @@ class Ties:
     def copies(self) -> dict[str, tuple[Tensor, list[int]]]:
         """This rank's copies by name, each with the ranks that hold one."""
         return {name: (getattr(*place), holders) for name, (place, holders) in self._copies.items()}
+
+    def check_current(self, stages: nn.Module) -> None:
+        """Refuse copies that have left the stages or been sharded, whose gradients would no longer be summed."""
+        parts = set(stages.modules()) if self._copies else set()
+        for name, (place, _) in self._copies.items():
+            if place[0] not in parts or under_fsdp(place[0]):
+                raise LayoutError(
+                    f"{name!r} is tied between ranks, and its module was replaced or sharded after the pipeline "
+                    "was made. Make the pipeline again."
+                )
 
     def equalize(self) -> None:
         """Give every copy the values of the first."""
