@@ -42,7 +42,7 @@ def _check(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
         )
     differing = [(group, "different layers") for group in spread_groups(model)]
     for (owner, attribute), record in declared_shardings(model).items():
-        if (path := reduced.get(owner._parameters.get(attribute))) and not record.expert:  # type: ignore[arg-type]
+        if path := reduced.get(owner._parameters.get(attribute)):  # type: ignore[arg-type]
             differing += [(group, f"different parts of {path}") for group in record.split_over]
     ranks = set(dist.get_process_group_ranks(ddp.process_group))
     for group, what in differing:

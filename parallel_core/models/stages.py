@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._weights.logical import held_tensors
+from parallel_core.comm.group import Group
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import InputError, LayoutError
 from parallel_core.models import description
@@ -136,6 +137,7 @@ class StageModule(nn.Module):
 class _ModelPipeline(Pipeline):
     def __init__(self, model: Any, loss_fn: LossFn | None, *, batched: bool) -> None:
         mine = _shared_tensors(model)
+        vars(self).update(_model=model, _own_loss=loss_fn is not None, _shared=mine)
         super().__init__(
             {stage: StageModule(model, stage, loss_fn) for stage in model._stage_ids},
             group=model.mesh.pp,
@@ -145,13 +147,15 @@ class _ModelPipeline(Pipeline):
             tied={name for theirs in gather_values(mine, model.mesh.pp) for name in theirs},
             device=model.mesh.device if next(model.parameters(), None) is None else None,
         )
-        vars(self).update(_model=model, _own_loss=loss_fn is not None, _shared=mine)
 
     def evaluate(
         self, microbatches: Iterable[Any], *, broadcast: bool = True, keep_mode: bool = False
     ) -> list[Any]:
         outputs = super().evaluate(microbatches, broadcast=broadcast, keep_mode=keep_mode)
         return outputs if self._own_loss else [ModelOutput(**fields) for fields in outputs]
+
+    def _lockstep_groups(self) -> list[Group]:
+        return [*super()._lockstep_groups(), self._model.mesh.tp, self._model.mesh.cp]
 
     def _check_stages(self, training: bool) -> None:
         super()._check_stages(training)

@@ -158,4 +158,30 @@ def test_a_model_under_fsdp2_steps_as_plain_torch(make_mesh, config, pp, schedul
         outputs = pipeline.evaluate(mine)
     reference_loss(weights, config, batch).backward()
     assert_exact(sum(output.loss_sum for output in outputs), reference_loss(weights, config, mine))
-    assert_exact(pc.full_grads(pipeline), {name: weight.grad for name, weight in weights.items()})
+    assert_exact(pc.full_grads(model), {name: weight.grad for name, weight in weights.items()})
+
+
+@pytest.mark.world(2)
+@pytest.mark.lenient
+@pytest.mark.parametrize("axis", ["tp", "cp", "ep"])
+def test_a_failure_frees_the_ranks_of_other_axes_and_a_shared_one_is_survived(monkeypatch, axis):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    mesh, batch = pc.init_mesh(**{axis: 2}, device="cpu"), microbatches(1)  # Its own, since it is ruined.
+    model = build(SPARSE, mesh)
+    pipeline, culprit = model.pipeline(), mesh.world.rank == 0
+    with model.layers["1"].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        pipeline.step(batch)
+    assert_exact(
+        pipeline.evaluate([{"input_ids": batch[0]["input_ids"]}])[0].logits,
+        build(SPARSE)(batch[0]["input_ids"]).logits,
+    )
+
+    monkeypatch.setattr("parallel_core.pipeline_parallel.runtime.lockstep._PATIENCE", 0.1)
+    if culprit:
+        model.layers["1"].register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt if culprit else pc.CommError):
+        pipeline.step(batch)
+    with pytest.raises(pc.CommError, match="Restart the job" if culprit else None):
+        pipeline.step(batch)

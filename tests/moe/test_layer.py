@@ -258,13 +258,13 @@ def test_one_seed_gives_the_same_experts_where_a_rank_has_none(make_mesh):
 @pytest.mark.world(2)
 def test_ddp_serves_copies_of_the_experts_and_is_refused_for_different_ones(make_mesh):
     mesh = make_mesh()
-    copies, spread = (torch.nn.parallel.DistributedDataParallel(build(m, 4)) for m in (mesh, make_mesh(ep=2)))
+    copies = torch.nn.parallel.DistributedDataParallel(build(mesh, 4))
     weights, x = randomize(copies), tokens(6)
     (mixture(weights, x, 2)[0].sum() / 2).backward()
     copies(x.chunk(2)[mesh.dp.rank]).output.sum().backward()
     assert_exact(pc.full_grads(copies), {name: weight.grad for name, weight in weights.items()})
     with pytest.raises(pc.LayoutError, match="DistributedOptimizer"):
-        spread(x)
+        torch.nn.parallel.DistributedDataParallel(build(make_mesh(ep=2), 4))
 
 
 @pytest.mark.world(2)

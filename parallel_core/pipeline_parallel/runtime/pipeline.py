@@ -24,6 +24,7 @@ from parallel_core.errors import ConfigError, InputError, require_positive
 from parallel_core.pipeline_parallel.runtime import boundary, results, validation
 from parallel_core.pipeline_parallel.runtime.boundary import Layout, Value
 from parallel_core.pipeline_parallel.runtime.executor import execute
+from parallel_core.pipeline_parallel.runtime.lockstep import Lockstep
 from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox, Place
 from parallel_core.pipeline_parallel.runtime.passes import Passes
 from parallel_core.pipeline_parallel.runtime.recomputed import Deferral, plan_deferral
@@ -121,6 +122,7 @@ class Pipeline(nn.Module):
             {str(i): m for i, m in ordered.items()}
         )
         self._expert_groups = _expert_groups(self.stages)
+        self._lockstep = Lockstep(self._lockstep_groups())
 
     def logical_names(self) -> dict[str, str]:
         """Global names leave the stages out."""
@@ -144,7 +146,8 @@ class Pipeline(nn.Module):
             microbatches: The same on every pipeline rank. Each is handed to every stage as it is.
             scale: Usually 1 over the number of targets in the global batch.
         """
-        sums = self._run(microbatches, scale, training=True, share=True)
+        with self._lockstep.guarding():
+            sums = self._run(microbatches, scale, training=True, share=True)
         if not sums:
             return StepResult(torch.zeros((), device=self._message_device()), {})
         return StepResult(sums[0].pop("loss"), sums[0])
@@ -165,7 +168,8 @@ class Pipeline(nn.Module):
         try:
             for part in training:
                 part.training = False
-            return self._run(microbatches, None, training=False, share=broadcast)
+            with self._lockstep.guarding():
+                return self._run(microbatches, None, training=False, share=broadcast)
         finally:
             for part in training:
                 part.training = True
@@ -214,6 +218,7 @@ class Pipeline(nn.Module):
             agreeing(self._side, who="The pipeline's ranks", advice=self._advice) as facts,
             agreeing(*self._expert_groups, who="Ranks that share experts", advice=_FILL_UP) as expert_facts,
         ):
+            self._lockstep.check()
             if training:
                 validation.check_step(scale)
             self._check_stages(training)
@@ -259,6 +264,9 @@ class Pipeline(nn.Module):
     def _check_stages(self, training: bool) -> None:
         """Refuse what has been done to the stages since construction. If one rank raises, all do."""
         self._ties.check_current(self.stages)
+
+    def _lockstep_groups(self) -> list[Group]:
+        return [group for entry in held_tensors(self.stages) for group in entry.sharding.split_over]
 
     def _check_microbatches(self, microbatches: list[Any], training: bool) -> None:
         """Collective. A model compares them between ranks. Stages of a user's own may each read something else."""
