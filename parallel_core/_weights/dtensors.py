@@ -53,8 +53,10 @@ def local_part(tensor: Tensor) -> Tensor:
 def reshard(module: nn.Module) -> None:
     """After a forward with no backward, FSDP2 leaves gathered copies in place of the real parameters."""
     for part in module.modules():
-        if _is_instance(part, "torch.distributed.fsdp", "FSDPModule"):
-            part.reshard()  # type: ignore[operator]
+        # A pipeline's stage holds parts of a model that is not its child, and may be FSDP2's root.
+        for each in (part, vars(part).get("model")):
+            if _is_instance(each, "torch.distributed.fsdp", "FSDPModule"):
+                each.reshard()  # type: ignore[operator, union-attr]
 
 
 def shard_of(name: str, tensor: Any) -> tuple[list[range], tuple[Group, ...]]:

@@ -12,7 +12,9 @@ import parallel_core as pc
 from parallel_core import data_parallel, metrics, moe
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core import tensor_parallel as tp
+from parallel_core.comm import side_groups
 from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.values import gather_values
 from tests.conftest import WORLD
 from tests.harness.compare import assert_exact, randomize
 from tests.harness.configs import GPT2, LLAMA
@@ -153,8 +155,10 @@ def test_a_model_under_fsdp2_steps_as_plain_torch(make_mesh, config, pp, schedul
     for module in (*model.layers.values(), model):
         fully_shard(module, mesh=data_ranks)
     pipeline, mine = model.pipeline(), batch[mesh.dp.rank :: 2]
-    for _ in range(2):
-        pipeline.step(mine, scale=1.0)  # FSDP2 takes the mean of the two ranks.
+    with pytest.raises(pc.InputError, match="same number of microbatches"):
+        pipeline.step(mine[mesh.dp.rank :])
+    for _ in range(2):  # FSDP2 takes the mean of the two ranks, so it takes two steps to get their sum.
+        pipeline.step(mine)
         outputs = pipeline.evaluate(mine)
     reference_loss(weights, config, batch).backward()
     assert_exact(sum(output.loss_sum for output in outputs), reference_loss(weights, config, mine))
@@ -164,7 +168,7 @@ def test_a_model_under_fsdp2_steps_as_plain_torch(make_mesh, config, pp, schedul
 @pytest.mark.world(2)
 @pytest.mark.lenient
 @pytest.mark.parametrize("axis", ["tp", "cp", "ep"])
-def test_a_failure_frees_the_ranks_of_other_axes_and_a_shared_one_is_survived(monkeypatch, axis):
+def test_a_failure_frees_the_ranks_of_other_axes_and_a_shared_one_is_survived(make_mesh, monkeypatch, axis):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -173,10 +177,8 @@ def test_a_failure_frees_the_ranks_of_other_axes_and_a_shared_one_is_survived(mo
     pipeline, culprit = model.pipeline(), mesh.world.rank == 0
     with model.layers["1"].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         pipeline.step(batch)
-    assert_exact(
-        pipeline.evaluate([{"input_ids": batch[0]["input_ids"]}])[0].logits,
-        build(SPARSE)(batch[0]["input_ids"]).logits,
-    )
+    ids = batch[0]["input_ids"]
+    assert_exact(pipeline.evaluate([{"input_ids": ids}])[0].logits, build(SPARSE)(ids).logits)
 
     monkeypatch.setattr("parallel_core.pipeline_parallel.runtime.lockstep._PATIENCE", 0.1)
     if culprit:
@@ -185,3 +187,5 @@ def test_a_failure_frees_the_ranks_of_other_axes_and_a_shared_one_is_survived(mo
         pipeline.step(batch)
     with pytest.raises(pc.CommError, match="Restart the job" if culprit else None):
         pipeline.step(batch)
+    gather_values(None, make_mesh().world)
+    side_groups.destroy(getattr(mesh, axis).process_group)

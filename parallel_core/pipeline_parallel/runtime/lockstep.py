@@ -73,7 +73,5 @@ def _disconnect(group: Group) -> None:
     process_group: Any = group.process_group
     if group._backends.get("cpu") == "gloo":
         with suppress(RuntimeError):
-            never_sent = process_group.recv(
-                [torch.empty(1, device="cpu")], group.rank - 1 if group.rank else 1, _UNUSED_TAG
-            )
-            never_sent.wait(timedelta(milliseconds=1))
+            peer = (group.rank + 1) % group.size
+            process_group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

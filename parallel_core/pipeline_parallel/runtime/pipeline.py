@@ -230,6 +230,7 @@ class Pipeline(nn.Module):
                     f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one."
                 )
             microbatches, device = list(given), self._message_device()
+            validation.check_fsdp_count(self.stages, len(microbatches), device)
             declared = self._declared_layouts(microbatches, training)
             facts["the call"] = "step" if training else f"evaluate(broadcast={share})"
             facts[_COUNT] = expert_facts[_COUNT] = len(microbatches)

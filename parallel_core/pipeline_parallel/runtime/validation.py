@@ -7,6 +7,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from parallel_core import _torch
+from parallel_core._devices import to_device
+from parallel_core._weights.dtensors import fsdp_groups
+from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.pipeline_parallel.schedules.named import placement_of
@@ -18,6 +22,20 @@ def check_step(scale: object) -> None:
         raise InputError(f"scale must be a number or a scalar tensor, but is {scale!r}.")
     if torch.is_inference_mode_enabled():
         raise InputError("step can make no gradients in inference mode. Leave that mode, or use evaluate().")
+
+
+def check_fsdp_count(stages: nn.Module, microbatches: int, device: torch.device) -> None:
+    """Collective. FSDP2 gathers and reduces for each microbatch, so one more would pair with another rank's next step."""
+    if not (groups := fsdp_groups(stages)):
+        return
+    bounds = to_device(torch.tensor([microbatches, -microbatches], device="cpu"), device)
+    for group in groups:
+        bounds = all_reduce(bounds, group, op="max").wait()
+    message = "Under FSDP2 all data ranks need the same number of microbatches. Fill up with ones of no rows."
+    try:
+        _torch.assert_async(bounds.sum() == 0, message)
+    except RuntimeError as error:
+        raise InputError(message) from error
 
 
 def check_stages(stages: Mapping[int, nn.Module], schedule: str | Schedule, group: Group) -> tuple[int, ...]:
