@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from parallel_core._weights.logical import held_tensors
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import InputError, LayoutError
 from parallel_core.models import description
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.own_loss import own_loss
-from parallel_core.pipeline_parallel import Pipeline
+from parallel_core.pipeline_parallel import Pipeline, StepResult
 
 StageState: TypeAlias = dict[str, Tensor]
 LossFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor | Mapping[str, Any]]
@@ -135,8 +133,11 @@ class StageModule(nn.Module):
 
 
 class _ModelPipeline(Pipeline):
+    _model: Any
+    _shared: list[str]
+
     def __init__(self, model: Any, loss_fn: LossFn | None, *, batched: bool) -> None:
-        mine = _shared_tensors(model)
+        mine = model._tied()
         vars(self).update(_model=model, _own_loss=loss_fn is not None, _shared=mine)
         super().__init__(
             {stage: StageModule(model, stage, loss_fn) for stage in model._stage_ids},
@@ -147,6 +148,11 @@ class _ModelPipeline(Pipeline):
             tied={name for theirs in gather_values(mine, model.mesh.pp) for name in theirs},
             device=model.mesh.device if next(model.parameters(), None) is None else None,
         )
+
+    def step(self, microbatches: Iterable[Any], *, scale: float | Tensor = 1.0) -> StepResult:
+        result = super().step(microbatches, scale=scale)
+        self._model._checks.after_backward(self._model)
+        return result
 
     def evaluate(
         self, microbatches: Iterable[Any], *, broadcast: bool = True, keep_mode: bool = False
@@ -159,23 +165,16 @@ class _ModelPipeline(Pipeline):
 
     def _check_stages(self, training: bool) -> None:
         super()._check_stages(training)
-        if (
-            self.group.size > 1
-            and training
-            and (changed := {*_shared_tensors(self._model)} ^ {*self._shared})
-        ):
+        if self.group.size > 1 and training and (changed := {*self._model._tied()} ^ {*self._shared}):
             raise LayoutError(
                 f"A module that several stages share was changed after the pipeline was made, in {min(changed)!r}. "
                 "Call model.pipeline() again."
             )
 
+    def _check_microbatches(self, microbatches: list[Any], training: bool) -> None:
+        # `generate` compares its own arguments.
+        if not any(isinstance(item, Mapping) and "_decoding" in item for item in microbatches):
+            self._model._check_microbatches(microbatches, training=training)
 
-def _shared_tensors(model: Any) -> list[str]:
-    """The logical names of this rank's tensors that several stages use."""
-    users = Counter(part for stage in range(len(model._cut)) for part in model._parts(stage))
-    return [
-        f"{path}.{box.name}"
-        for path, module in model._modules_at(part for part in model._held if users[part] > 1).items()
-        for entry in held_tensors(module)
-        for box in entry.sharding.boxes
-    ]
+    def _tied(self) -> Iterable[str]:
+        return self._shared

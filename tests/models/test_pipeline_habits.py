@@ -162,7 +162,7 @@ def test_a_model_under_fsdp2_steps_as_plain_torch(make_mesh, config, pp, schedul
         outputs = pipeline.evaluate(mine)
     reference_loss(weights, config, batch).backward()
     assert_exact(sum(output.loss_sum for output in outputs), reference_loss(weights, config, mine))
-    assert_exact(pc.full_grads(model), {name: weight.grad for name, weight in weights.items()})
+    assert_exact(pc.full_grads(pipeline), {name: weight.grad for name, weight in weights.items()})
 
 
 @pytest.mark.world(2)
@@ -189,3 +189,17 @@ def test_a_failure_frees_the_ranks_of_other_axes_and_a_shared_one_is_survived(ma
         pipeline.step(batch)
     gather_values(None, make_mesh().world)
     side_groups.destroy(getattr(mesh, axis).process_group)
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("key", ["input_ids", "targets", "length"])
+def test_stages_that_get_different_microbatches_are_refused(make_mesh, key):
+    mesh, batch = make_mesh(pp=2), microbatches(2)
+    if mesh.pp.rank and key == "length":
+        batch[1] = {name: value[:, :2] for name, value in batch[1].items()}
+    elif mesh.pp.rank:
+        batch[1][key] = batch[1][key].flip(1)
+    pipeline = build(LLAMA, mesh).pipeline()
+    with pytest.raises(pc.CommError, match=f"{'input_ids' if key == 'length' else key} of microbatch 1"):
+        pipeline.step(batch)
+    assert pipeline.step(microbatches(2)).loss > 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -26,6 +26,7 @@ def execute(
     program: Program,
     passes: Passes,
     *,
+    check: Callable[[], None],
     final: Mapping[Action, Sequence[Tensor]],
     share: bool,
     recording: Recording | None,
@@ -35,12 +36,18 @@ def execute(
     Args:
         program: This rank's.
         passes: Does the computing, and has the mailbox.
+        check: Runs first, and may fail as an action may.
         final: The parameters whose gradients are final after each action.
         share: Return a description of each of the last stage's results, on every rank.
         recording: Takes the time of each step.
     """
     mail, steps = passes.mailbox, iter(program)
     rank = mail.group.ranks[mail.group.rank]
+    try:
+        check()
+    except BaseException as error:
+        _fail(error, rank, "before its first pass", steps, passes)
+        raise
     for step in steps:
         with recording._span(step) if recording else nullcontext():
             if isinstance(step, Step):

@@ -74,4 +74,6 @@ def _disconnect(group: Group) -> None:
     if group._backends.get("cpu") == "gloo":
         with suppress(RuntimeError):
             peer = (group.rank + 1) % group.size
-            process_group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            process_group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(
+                timedelta(milliseconds=1)
+            )

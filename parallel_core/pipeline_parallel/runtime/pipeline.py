@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from parallel_core.comm.collectives import broadcast as broadcast_tensor
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.point_to_point import warm_up
 from parallel_core.comm.side_groups import side_group
-from parallel_core.comm.values import agreeing
+from parallel_core.comm.values import agreeing, fail_together
 from parallel_core.errors import ConfigError, InputError, require_positive
 from parallel_core.pipeline_parallel.runtime import boundary, results, validation
 from parallel_core.pipeline_parallel.runtime.boundary import Layout, Value
@@ -236,12 +236,15 @@ class Pipeline(nn.Module):
             facts[_COUNT] = expert_facts[_COUNT] = len(microbatches)
             facts |= _shape_facts(declared)
             facts |= {f"whether {name} needs a gradient": t.requires_grad for name, (t, _) in copies.items()}
-        self._check_microbatches(microbatches, training)
         if not self._started:
             warm_up(self.group, device)
             self._ties.equalize()
             self._started = True
+        # Not within the agreement: it would wait for a rank that has already failed there.
+        check = partial(self._check_microbatches, microbatches, training)
         if not microbatches:
+            with fail_together(self._side):
+                check()
             return []
         source, headers = self.schedule if training else None, self._shapes is None
         count, stages = len(microbatches), self._stages_by_id()
@@ -258,13 +261,19 @@ class Pipeline(nn.Module):
         final = _last_actions(stages, schedule.actions[rank], tied) if training else {}
         hold_grads(self.parameters() if training else ())
         with self._ties.summing() if training else nullcontext(), reuse_if_safe(self):
-            descriptions = execute(program, passes, final=final, share=share, recording=self._recording)
+            descriptions = execute(
+                program, passes, check=check, final=final, share=share, recording=self._recording
+            )
         release_grads(tied)
         return self._share(descriptions, passes.results()) if share else passes.results()
 
     def _check_stages(self, training: bool) -> None:
         """Refuse what has been done to the stages since construction. If one rank raises, all do."""
         self._ties.check_current(self.stages)
+
+    def _tied(self) -> Iterable[str]:
+        """The logical names whose copies on other ranks should equal this rank's, for the checks of drift."""
+        return self._ties.equalized
 
     def _lockstep_groups(self) -> list[Group]:
         return [group for entry in held_tensors(self.stages) for group in entry.sharding.split_over]

@@ -45,5 +45,5 @@ def rebuild(description: Any, receive: Callable[[Tensor], Tensor], device: torch
         )
     items = [rebuild(part, receive, device) for part in parts]
     if detail:
-        return namedtuple(*detail)(*items)  # type: ignore[misc]
+        return namedtuple(*detail)(*items)
     return {"dict": dict, "list": list, "tuple": tuple}[kind](items)

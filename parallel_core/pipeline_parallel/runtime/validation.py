@@ -25,7 +25,7 @@ def check_step(scale: object) -> None:
 
 
 def check_fsdp_count(stages: nn.Module, microbatches: int, device: torch.device) -> None:
-    """Collective. FSDP2 gathers and reduces for each microbatch, so one more would pair with another rank's next step."""
+    """Collective. FSDP2 communicates for each microbatch, so one more would pair with the others' next step."""
     if not (groups := fsdp_groups(stages)):
         return
     bounds = to_device(torch.tensor([microbatches, -microbatches], device="cpu"), device)
