@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from parallel_core import _torch
-from parallel_core._devices import HOST, host_list, on_host
+from parallel_core._devices import HOST, capturing, host_list, on_host
 from parallel_core.errors import InputError
 
 
@@ -62,6 +62,25 @@ def _checked_on_device(bounds: Tensor, shape: tuple[int, int] | None) -> Tensor 
         valid = valid & (bounds[-1] == rows * length) & (ends[:, None] == bounds).any(1).all()
     _torch.assert_async(valid, "cu_seqlens must start at 0, never fall, and hold the end of every row.")
     return of_any_size(bounds)
+
+
+@_torch.disable_dynamo
+def bounds_of_positions(positions: Tensor) -> Tensor | None:
+    """`cu_seqlens` on the host for `[batch, seq]` positions, or `None` if each row is one document.
+
+    Positions on a device are read. With no count of the documents, kernels would have to allow one for each token.
+    """
+    if positions.is_meta:
+        return None
+    begins = positions.diff() != 1
+    if capturing() and not on_host(begins):
+        _torch.assert_async(~begins.any(), "In a CUDA graph, packed documents need cu_seqlens.")
+        return None
+    length = positions.shape[1]
+    if not (inner := host_list(begins.nonzero())):
+        return None
+    bounds = [*range(0, positions.numel() + 1, length), *(row * length + at + 1 for row, at in inner)]
+    return torch.tensor(sorted(bounds), device=HOST)
 
 
 def of_any_size(x: Tensor) -> Tensor:

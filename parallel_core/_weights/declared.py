@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from parallel_core._weights.initialization import fill
 from parallel_core._weights.randomness import derive_key, draw_seed
-from parallel_core._weights.sharding import Sharding
+from parallel_core._weights.sharding import Sharding, is_for_one_rank
 from parallel_core.comm.group import Group
 from parallel_core.errors import CheckpointError, ConfigError, InputError
 
@@ -43,7 +43,8 @@ class DeclaredModule(nn.Module):
     ) -> None:
         super().__init__()
         self._records = {name: record for name, record in records.items() if record is not None}
-        self._copies = copies
+        self._copies, self._declared_count = copies, len(records)
+        self._for_one_rank = is_for_one_rank(self._records.values())
         unfilled = [name for name, record in self._records.items() if record.init is None]
         if unfilled and type(self).reset_parameters is DeclaredModule.reset_parameters:
             raise ConfigError(f"Nothing would fill {unfilled}. Give each record an init, such as Normal().")
@@ -67,6 +68,11 @@ class DeclaredModule(nn.Module):
         seed = draw_seed(self._copies)
         for name, record in self._records.items():
             fill(getattr(self, name), record, derive_key(seed, name))
+
+    def _is_as_declared(self, split_tokens: bool) -> bool:
+        """A quick test that its records say all there is to say of it, in a place where tokens are split or not."""
+        grown = self._modules or len(self._parameters) != self._declared_count
+        return not grown and not (split_tokens and self._for_one_rank)
 
     def _shards(self) -> dict[str, list[Any]]:
         """For each parameter that ranks split, its local shape and its boxes, as plain values that any loader takes."""

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import parallel_kernels as kernels
 from parallel_core import _torch
+from parallel_core._autograd.splits import origin
 from parallel_core._devices import host_list, refuse_capture
 from parallel_core._torch import disable_current_modes
 from parallel_core._weights.logical import logical_modules
 from parallel_core._weights.randomness import derive_key, draw_seed, fold
 from parallel_core.comm.group import Group, GroupLike
+from parallel_core.comm.values import gather_values
 from parallel_core.errors import ConfigError, InputError
 
 _TICKETS = 1024  # How many forward passes of one site may await their recomputation.
@@ -66,7 +69,8 @@ class Dropout(nn.Module):
 
     Args:
         p: The probability of zeroing an element.
-        group: The tensor-parallel group.
+        group: The tensor-parallel group. With none, it takes that of the layers around it: in a block or a model,
+            from `initialize`, or from the parallel layer that its first input came through.
         sequence_parallel: Dimension 0 of the input is split over the group.
     """
 
@@ -77,7 +81,23 @@ class Dropout(nn.Module):
         self.p = p
         self.group = Group.of(group)
         self.sequence_parallel = sequence_parallel
+        self._lacks_group = self._lacks_split = group is None
         self._reseed(draw_seed(self.group))
+
+    def _join(self, group: Group, sequence_parallel: bool, *, share_key: bool = False) -> None:
+        """Take the group of the layers around this one. With `share_key`, it is collective."""
+        self.group, self.sequence_parallel, self._lacks_group = group, sequence_parallel, False
+        if share_key:
+            self.key, self._counter[0] = gather_values([self.key, self._calls], group)[0]
+
+    def _follow(self, x: Tensor) -> None:
+        """Learn from an input whether other ranks have copies of it, which must get the same mask."""
+        found = origin(x)
+        self._lacks_split = found is None and x.grad_fn is None
+        if found is not None and self._lacks_group:
+            self._join(found[0], found[1] != "whole", share_key=True)
+        elif found is not None and found[0].ranks == self.group.ranks:
+            self.sequence_parallel = found[1] != "whole"
 
     def _reseed(self, key: int, *, calls: int = 0) -> None:
         self.key = key
@@ -116,6 +136,12 @@ class Dropout(nn.Module):
         """
         if not self._active:
             return x if residual is None else residual + x
+        # A recomputation must repeat the mask of its forward pass, whatever that knew.
+        unsure = not torch.compiler.is_compiling() and (
+            self._lacks_split if keys is None else self._lacks_group
+        )
+        if unsure and self._lacks_split and not _torch.in_backward():
+            self._follow(x)
         if keys is None:
             rows = math.prod(x.shape[:-1])
             first = self.group.rank * rows if self.sequence_parallel else 0
@@ -126,8 +152,16 @@ class Dropout(nn.Module):
         return f"p={self.p}"
 
 
+def _is_tensor_parallel(module: nn.Module) -> bool:
+    group = vars(module).get("group")
+    return isinstance(group, Group) and group.size > 1 and "sequence_parallel" in vars(module)
+
+
 def seed_dropout(module: nn.Module, seed: int) -> None:
     """Start every dropout site's stream from the seed and the site's logical name."""
+    layers: list[Any] = [part for part in module.modules() if _is_tensor_parallel(part)]
     for name, part in logical_modules(module):
         if isinstance(part, Dropout):
+            if part._lacks_group and len({layer.group.ranks for layer in layers}) == 1:
+                part._join(layers[0].group, any(layer.sequence_parallel for layer in layers))
             part._reseed(derive_key(seed, f"{name}/dropout"))

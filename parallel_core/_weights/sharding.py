@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -140,6 +140,13 @@ def box_along(shape: Sequence[int], dim: int, held: range, **options: Any) -> Bo
     start, size = [0] * len(shape), list(shape)
     start[dim], size[dim] = held.start, len(held)
     return Box(tuple(shape), tuple(start), tuple(size), **options)
+
+
+def is_for_one_rank(records: Collection[Sharding]) -> bool:
+    """Whether these are the records of a layer that takes a group, and was given none."""
+    sizes = [group.size for record in records for group in record.split_over]
+    sizes += [box.partial_over.size for each in records for box in each.boxes if box.partial_over is not None]
+    return bool(sizes) and max(sizes) == 1 and not any(record.expert for record in records)
 
 
 def sum_partial_boxes(parts: Sequence[tuple[Box, Tensor]]) -> None:

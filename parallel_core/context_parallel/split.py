@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from parallel_core._devices import to_device
-from parallel_core._geometry.packing import read_bounds
+from parallel_core._geometry.packing import bounds_of_positions, read_bounds
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.differentiable import gather_tokens
 from parallel_core.comm.group import Group, GroupLike
@@ -153,7 +153,8 @@ def shard_batch(
         input_ids: `[batch, seq]`, of any size.
         targets: `[batch, seq]`, already shifted: a token's successor may be on another rank.
         group: The ranks that share the sequences.
-        position_ids: `[batch, seq]`. By default each row, or each packed document, counts from 0.
+        position_ids: `[batch, seq]`. By default each row, or each packed document, counts from 0. With no
+            `cu_seqlens`, a document begins wherever a position is not one more than the last.
         cu_seqlens: For packed rows: 0, and where each document ends, counting through the rows in turn.
         multiple: As for `Split`.
         ignore_index: The target of the alignment padding.
@@ -166,6 +167,8 @@ def shard_batch(
             )
     rows, length = input_ids.shape
     lengths = [length] * rows
+    if cu_seqlens is None and position_ids is not None:
+        cu_seqlens = bounds_of_positions(position_ids)
     if cu_seqlens is not None:
         lengths = [end - start for start, end in pairwise(read_bounds(cu_seqlens, (rows, length)))]
     split = Split(lengths, group=group, multiple=multiple)

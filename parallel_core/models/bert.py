@@ -14,11 +14,13 @@ from parallel_core._devices import host_list, on_host, to_device
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Constant
 from parallel_core._weights.sharding import Sharding
+from parallel_core._weights.undeclared import Region
 from parallel_core.backends.activation import activate
 from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig
 from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.replaced import embedded, run_stage
 from parallel_core.models.small_layers import Dense, dropped, learned_positions
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
@@ -45,6 +47,7 @@ class Bert(StagedModel):
         hidden, std = config.hidden, config.init_std
         dense = {"std": std, **options.placed}
         bias = Sharding.split((config.vocab_size,), 0, options.mesh.tp, init=Constant(0))
+        self._region = Region(options.mesh.tp, options.shards > 1)
         self._build_held(
             embedding=lambda: tp.VocabParallelEmbedding(
                 config.vocab_size, hidden, padding_idx=config.pad_id, **options.weights(std)
@@ -87,9 +90,9 @@ class Bert(StagedModel):
             attention_mask: `[batch, seq]`, 1 at real tokens.
             token_type_ids: `[batch, seq]`; by default 0.
             targets: `[batch, seq]`: the original token at masked positions, and -100 elsewhere.
-            pair_targets: 0, 1 or -100 for each row or packed document. `aux_loss_sum` is then the sum of each
-                one's loss times its number of `targets` (or 1, with no `targets`), so that one division by
-                the global count gives the mean of both losses.
+            pair_targets: 0, 1 or -100 for each row, or each document of `cu_seqlens`. `aux_loss_sum` is then
+                the sum of each one's loss times its number of `targets` (or 1, with no `targets`), so that one
+                division by the global count gives the mean of both losses.
             position_ids: As for `Decoder`.
             cu_seqlens: As for `Decoder`.
             sample_ids: As for `Decoder`.
@@ -114,7 +117,17 @@ class Bert(StagedModel):
             raise InputError("pair_targets needs a pair head. Make the model with pair_head=True.")
         if config.pooler:
             _require_first_tokens(tokens)
+        return run_stage(self, stage, self._run, tokens, token_type_ids, pair_targets, hidden_states)
 
+    def _run(
+        self,
+        stage: Stage,
+        tokens: Tokens,
+        token_type_ids: Tensor | None,
+        pair_targets: Tensor | None,
+        hidden_states: bool,
+    ) -> ModelOutput:
+        config = self.config
         hidden = self._embed(tokens, token_type_ids) if stage.first else stage.inputs["hidden"]
         for index in stage.layers:
             hidden = self.layers[str(index)](hidden, tokens.sequences)
@@ -129,7 +142,8 @@ class Bert(StagedModel):
             types = tokens.sequences._per_token("token_type_ids", token_type_ids, types.shape, types.device)
             check_ids(types, self.config.token_types, what="token_type_ids")
         positions = learned_positions(tokens, self.config.max_positions)
-        hidden = self.embedding(tokens.ids) + self.token_types(local_share(types, self.dropout))
+        hidden = embedded(self.embedding, tokens.ids, self._options)
+        hidden = hidden + self.token_types(local_share(types, self.dropout))
         hidden = hidden + self.positions(local_share(positions, self.dropout))
         return dropped(self.embedding_norm(hidden) if self.config.post_norm else hidden, self.dropout, tokens)
 
@@ -139,9 +153,8 @@ class Bert(StagedModel):
         config, output = self.config, ModelOutput()
         if config.mlm_head:
             features = self.transform_norm(activate(config.activation, False, self.transform(hidden)))
-            head = self.embedding if config.tie_embeddings else self.head
             keywords = {"bias": self.logits(), "vocab_size": config.vocab_size, **self._options.split}
-            output = predict(features, head, tokens, **keywords)
+            output = predict(features, self.head, self.embedding, tokens, **keywords)
         if hidden_states:
             whole = tp.gather_tokens(hidden, self._options.token_group)
             output = _torch.replaced(output, hidden_states=tokens.unflatten(whole))
@@ -155,13 +168,13 @@ class Bert(StagedModel):
         if tokens.targets is None:
             return _torch.replaced(output, loss_sum=loss.new_zeros(()), aux_loss_sum=loss.sum())
         wanted = F.pad(tokens.targets.flatten() != IGNORED, (0, tokens.padding))
-        counts = tokens.sequences._count(wanted, wanted.shape)
+        counts = tokens.samples._count(wanted, wanted.shape)
         return _torch.replaced(output, aux_loss_sum=(loss * counts).sum())
 
     def _first_tokens(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         """`[sequences, hidden]` on every rank. Only those rows are sent."""
         first, group = (
-            tokens.sequences._bounds(tokens.ids.shape, hidden.device)[:-1],
+            tokens.samples._bounds(tokens.ids.shape, hidden.device)[:-1],
             self._options.token_group,
         )
         if group is None:

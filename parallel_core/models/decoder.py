@@ -10,11 +10,13 @@ from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
+from parallel_core._weights.undeclared import Region
 from parallel_core.context_parallel.heads import require_heads
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.decoder_layers import make_layer
 from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.replaced import embedded, run_stage
 from parallel_core.models.small_layers import dropped, learned_positions
 from parallel_core.models.split_tokens import SplitTokens
 from parallel_core.models.staged import StagedModel
@@ -46,6 +48,7 @@ class Decoder(StagedModel):
         hidden, std = config.hidden, config.init_std
         # A tied model has no second parameter, so no cast, copy or move can untie it. Its last stage holds
         # the embedding too.
+        self._region = Region(options.mesh.tp, options.shards > 1)
         self._build_held(
             embedding=lambda: tp.VocabParallelEmbedding(
                 config.vocab_size, hidden, padding_idx=config.pad_id, **options.weights(std)
@@ -79,7 +82,9 @@ class Decoder(StagedModel):
                 four dimensions. Causality applies as well.
             targets: `[batch, seq]`: the token that each position should predict, or -100. Nothing shifts them.
                 With targets the logits take no more memory than twice the output layer's gradient in fp32.
-            position_ids: `[batch, seq]`. By default each row, or each packed document, counts from 0.
+            position_ids: `[batch, seq]`. By default each row, or each packed document, counts from 0. With no
+                `attention_mask` and no `cu_seqlens`, a document begins wherever a position is not one more than
+                the last, as in `transformers`. Finding that out waits for the device, unless they are on the host.
             cu_seqlens: For packed rows: 0, and where each document ends, counting through the rows in turn.
             prefix_lengths: For each row or document, how many tokens at its start all see each other.
             sample_ids: int64 `[batch]`, never repeated in a run; they fix the dropout masks.
@@ -97,6 +102,9 @@ class Decoder(StagedModel):
             log_probs=log_probs,
             _decoding=_decoding,
         )
+        return run_stage(self, stage, self._run, tokens)
+
+    def _run(self, stage: Stage, tokens: Tokens) -> ModelOutput:
         statistics = dict(stage.inputs)
         hidden = self._embed(tokens) if stage.first else statistics.pop("hidden")
         layers = [self.layers[str(index)] for index in stage.layers]
@@ -109,9 +117,15 @@ class Decoder(StagedModel):
             )
         if not stage.last:
             return {"hidden": hidden, **statistics}  # type: ignore[return-value]
-        head = self.embedding if self.head is None else self.head
         hidden, _ = norm_and_sum(self.norm, hidden)
-        output = predict(hidden, head, tokens, vocab_size=self.config.vocab_size, **self._options.split)
+        output = predict(
+            hidden,
+            self.head,
+            self.embedding,
+            tokens,
+            vocab_size=self.config.vocab_size,
+            **self._options.split,
+        )
         return _torch.replaced(output, **statistics)
 
     def _prepare(self, **arguments: Any) -> Tokens:
@@ -120,7 +134,7 @@ class Decoder(StagedModel):
         return Tokens(**arguments, shards=self._options.shards, device=self._weights_device())
 
     def _embed(self, tokens: Tokens) -> Tensor:
-        hidden = self.embedding(tokens.ids)
+        hidden = embedded(self.embedding, tokens.ids, self._options)
         if self.positions is not None:
             positions = learned_positions(tokens, self.config.max_positions)
             hidden = hidden + self.positions(local_share(positions, self.dropout))

@@ -10,12 +10,10 @@ from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
-from parallel_core._autograd.linear import Settings, apply_linear
-from parallel_core._geometry.partition import split_ranges
+from parallel_core._autograd.linear import Settings
 from parallel_core.comm.group import Group
+from parallel_core.models.output_layer import OutputLayer
 from parallel_core.models.tokens import IGNORED, Tokens
-from parallel_core.tensor_parallel.linear import gather_features
-from parallel_core.transformer.mlp import is_untouched
 
 
 class ModelOutput(NamedTuple):
@@ -46,7 +44,8 @@ class ModelOutput(NamedTuple):
 
 def predict(
     hidden: Tensor,
-    head: nn.Module,
+    head: nn.Module | None,
+    embedding: nn.Module | None,
     tokens: Tokens,
     *,
     vocab_size: int,
@@ -54,24 +53,10 @@ def predict(
     sequence_parallel: bool,
     bias: Tensor | None = None,
 ) -> ModelOutput:
-    """Apply the output layer, which is a column-parallel linear or the embedding that it is tied to."""
-    # An adapter around a tied embedding changes the lookup, and leaves the output layer its table.
-    for part in head.modules():
-        if isinstance(part, tp.VocabParallelEmbedding) and part.embedding_dim == hidden.shape[-1]:
-            head = part
-            break
-    # An adapter or a hook on the output layer must see its call, at the price of holding local logits.
-    fused = isinstance(head, tp.VocabParallelEmbedding) or is_untouched(head, tp.ColumnParallelLinear)
-    weight: Tensor = head.weight if fused else hidden  # type: ignore[assignment]
-
-    def local_logits(x: Tensor) -> Tensor:
-        if fused:
-            return apply_linear("column", x, weight, bias, Settings(group, sequence_parallel))
-        return head(x) if bias is None else head(x) + bias
-
-    def logits(x: Tensor) -> Tensor:
-        return gather_features(local_logits(x), [split_ranges(vocab_size, group.size)], group)
-
+    """Apply the head or, if there is none, the embedding's table. `bias` is split by the vocabulary."""
+    layer = OutputLayer(
+        head, embedding, hidden.shape[-1], vocab_size, Settings(group, sequence_parallel), bias
+    )
     output = ModelOutput()
     if tokens.last is not None:
         (rows, length), shards = tokens.shape, group if sequence_parallel else Group()
@@ -79,23 +64,13 @@ def predict(
             torch.arange(rows, device=hidden.device) * length + tokens.last
         ]
         picked = tp.scatter_tokens(F.pad(picked, (0, 0, 0, -rows % shards.size)), shards)
-        output = ModelOutput(logits=logits(picked)[:rows])
+        output = ModelOutput(logits=layer.logits(picked)[:rows])
     elif tokens.targets is None:
-        output = ModelOutput(logits=tokens.unflatten(logits(hidden)))
+        output = ModelOutput(logits=tokens.unflatten(layer.logits(hidden)))
     if tokens.targets is None:
         return output
 
     targets = tokens.flatten(tokens.targets, IGNORED)
-    options: dict = {
-        "vocab_size": vocab_size,
-        "group": group,
-        "reduction": "none" if tokens.log_probs else "sum",
-    }
-    if fused:
-        loss = tp.linear_cross_entropy(
-            hidden, weight, targets, bias=bias, sequence_parallel=sequence_parallel, **options
-        )
-    else:
-        loss = tp.cross_entropy(local_logits(hidden), targets, **options)
+    loss = layer.loss(hidden, targets, reduction="none" if tokens.log_probs else "sum")
     log_probs = tokens.unflatten(0 - loss) if tokens.log_probs else None
     return _torch.replaced(output, loss_sum=loss.sum(), aux_loss_sum=loss.new_zeros(()), log_probs=log_probs)

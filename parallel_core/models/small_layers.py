@@ -46,6 +46,9 @@ class Dense(DeclaredModule):
             "bias": Sharding.replicated((outputs,), partial_over=group, init=Constant(0)),
         }
         super().__init__(records, **placed)
+        # What an adapter asks of a parallel linear. The features of this one are not split.
+        self.in_features, self.out_features, self.ranges = inputs, outputs, (range(inputs),)
+        self.group, self.sequence_parallel = Group(), False
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self._with_grad_reduction("weight"), self._with_grad_reduction("bias"))

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from parallel_core import tensor_parallel as tp
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Normal
+from parallel_core._weights.undeclared import Region
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import T5Config
 from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.replaced import embedded, run_stage
 from parallel_core.models.small_layers import dropped
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
@@ -62,6 +64,7 @@ class T5(StagedModel):
             partial(options.dropout, config.hidden_dropout),
         )
         block = partial(_block, config, options)
+        self._region = Region(options.mesh.tp, options.shards > 1)
         self._build_held(
             embedding=lambda: tp.VocabParallelEmbedding(config.vocab_size, hidden, **options.weights(1.0)),
             encoder_input_dropout=dropout,
@@ -116,7 +119,7 @@ class T5(StagedModel):
             raise InputError(
                 f"Cross attention reads attention_mask too, so it must be [batch, seq]: {attention_mask.shape}."
             )
-        stage, config = _stage or self._whole(), self.config
+        stage = _stage or self._whole()
         shared: dict[str, Any] = {
             "shards": self._options.shards,
             "device": self._weights_device(),
@@ -129,7 +132,10 @@ class T5(StagedModel):
             raise InputError(
                 f"input_ids has {source.shape[0]} rows, but decoder_input_ids has {target.shape[0]}."
             )
+        return run_stage(self, stage, self._run, source, target)
 
+    def _run(self, stage: Stage, source: Tokens, target: Tokens) -> ModelOutput:
+        config = self.config
         if (cache := target.sequences.cache) is not None and cache.length:
             memory: Any = source.ids[:0]  # Each layer has cached what it reads of the encoder.
         else:
@@ -148,11 +154,12 @@ class T5(StagedModel):
             return {name: x for name, x in state.items() if x is not None}  # type: ignore[return-value]
         hidden = _leave(hidden, self.decoder_norm, self.decoder_dropout, target)
         hidden = hidden * config.hidden**-0.5 if config.scale_output else hidden
-        head = self.embedding if config.tie_embeddings else self.head
-        return predict(hidden, head, target, vocab_size=config.vocab_size, **self._options.split)
+        return predict(
+            hidden, self.head, self.embedding, target, vocab_size=config.vocab_size, **self._options.split
+        )
 
     def _embed(self, tokens: Tokens, dropout: Dropout) -> Tensor:
-        hidden = dropped(self.embedding(tokens.ids), dropout, tokens)
+        hidden = dropped(embedded(self.embedding, tokens.ids, self._options), dropout, tokens)
         return hidden.float() if hidden.dtype == torch.float16 else hidden  # The residuals outgrow fp16.
 
     def _encode(self, layers: list[int], hidden: Any, source: Tokens) -> Any:

@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core import _torch
 from parallel_core._devices import host_list, on_host, to_device
+from parallel_core._geometry.packing import bounds_of_positions
 from parallel_core.attention import Sequences
 from parallel_core.attention.cache import Cache
 from parallel_core.attention.mask import Packing
@@ -37,6 +39,10 @@ class Tokens:
 
     Rows are laid end to end, and padded so that the tokens divide among `shards` ranks. That pads less than
     padding every row would, and attention sees each row as a view.
+
+    Attributes:
+        sequences: What attention sees.
+        samples: The rows, or the documents of `cu_seqlens`. Documents that only positions mark don't count here.
     """
 
     def __init__(
@@ -69,6 +75,13 @@ class Tokens:
         self.ids = F.pad(to_device(input_ids, device).flatten(), (0, self.padding))
         self.targets = None if targets is None else to_device(targets, device)
         self.log_probs = log_probs
+        marked = attention_mask is None and cu_seqlens is None and _decoding is None
+        if marked and position_ids is not None and position_ids.shape in _position_shapes(*self.shape):
+            positions = position_ids.expand(self.shape)
+            if _torch.exporting():  # A graph has no place for a number of documents.
+                attention_mask = _same_document(positions)
+            else:
+                cu_seqlens = bounds_of_positions(positions)
         if (
             attention_mask is not None
             and attention_mask.shape == input_ids.shape
@@ -92,6 +105,9 @@ class Tokens:
             _prompt_lengths=None if _decoding is None else _decoding.prompt_lengths,
             _padding_unread=not dense and _decoding is None and _ignores_padding(targets, attention_mask),
         )
+        self.samples = (
+            Sequences("thd", shape=self.shape) if marked and cu_seqlens is not None else self.sequences
+        )
         self.last = None if _decoding is None else _decoding.last
 
     @property
@@ -105,6 +121,17 @@ class Tokens:
     def unflatten(self, x: Tensor) -> Tensor:
         """`[tokens, ...]` as `[batch, seq, ...]`."""
         return (x[: -self.padding] if self.padding else x).unflatten(0, self.shape)
+
+
+def _position_shapes(rows: int, length: int) -> tuple[tuple[int, ...], ...]:
+    return (rows, length), (1, length), (length,)
+
+
+def _same_document(positions: Tensor) -> Tensor:
+    """Boolean `[batch, 1, seq, seq]`."""
+    index = torch.arange(positions.shape[1], device=positions.device)
+    documents = (positions - positions[:, (index - 1).clamp(min=0)] != 1).long().cumsum(1)
+    return documents[:, None, :, None] == documents[:, None, None]
 
 
 def _hides_nothing(mask: Tensor) -> bool:

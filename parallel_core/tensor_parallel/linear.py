@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core._autograd.linear import WHOLE, Overlap, Settings, apply_linear
+from parallel_core._autograd.splits import note_origin
 from parallel_core._geometry.partition import check_ranges, split_ranges
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Uniform
@@ -267,4 +268,7 @@ class RowParallelLinear(_Linear):
         advice = " It takes this rank's share of them, as a ColumnParallelLinear with the same unit gives."
         self._check_width(x, self._width, advice if self.group.size > 1 else "")
         weight, bias = self._with_grad_reduction("weight"), self._with_grad_reduction("bias")
-        return apply_linear("row", x, weight, bias, self._settings())
+        out = apply_linear("row", x, weight, bias, self._settings())
+        if self.group.size > 1 and not torch.compiler.is_compiling() and not out.requires_grad:
+            note_origin(out, self.group, "tokens" if self.sequence_parallel else "whole")
+        return out

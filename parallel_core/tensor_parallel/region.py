@@ -11,11 +11,8 @@ from torch import Tensor, nn
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.logical import declared_shardings
 from parallel_core._weights.sharding import Sharding
+from parallel_core._weights.undeclared import NOT_TOKEN_WISE, mixes_tokens
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import ConfigError
-
-# These would give another answer on a share of the tokens than on all of them.
-_NOT_TOKEN_WISE = (nn.modules.batchnorm._BatchNorm, nn.MultiheadAttention, nn.RNNBase)
 
 
 class SequenceParallel(nn.Module):
@@ -65,13 +62,10 @@ class SequenceParallel(nn.Module):
 
     def _adopt(self, parts: dict[str, nn.Module], parameters: dict[str, Tensor]) -> None:
         for part in parts.values():
-            if isinstance(part, _NOT_TOKEN_WISE):
-                raise ConfigError(
-                    f"{type(part).__name__} mixes tokens, so it can't run on a share of them. Call "
-                    "gather_tokens before it and scatter_tokens after it instead."
-                )
+            if isinstance(part, NOT_TOKEN_WISE):
+                raise mixes_tokens(part)
             if isinstance(part, Dropout) and self._splits_tokens:
-                part.group, part.sequence_parallel = self.group, True
+                part._join(self.group, True)
         declared = declared_shardings(self.module)
         parallel = {
             owner

@@ -14,6 +14,7 @@ from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Constant, Init
 from parallel_core._weights.sharding import Sharding, box_along
+from parallel_core._weights.undeclared import Region
 from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.core import checked_options
 from parallel_core.backends.native import NATIVE, HasBackend
@@ -151,6 +152,7 @@ class Attention(nn.Module, HasBackend):
         # Each rank sees only its own heads, so these gradients are partial with or without sequence parallelism.
         self.q_norm = tp.SequenceParallelRMSNorm(head_dim, qk_norm_eps, **placed) if qk_norm else None
         self.k_norm = tp.SequenceParallelRMSNorm(head_dim, qk_norm_eps, **placed) if qk_norm else None
+        self._heads_region = Region(self.group, True)
         self.dropout = Dropout(dropout, group=group)
         self.sink_logits = _Sinks(heads, self.local_heads, **placed) if sinks else None
         self.out = tp.RowParallelLinear(widths["out"], hidden, out_bias, ranges=ranges["out"], **linear)
@@ -231,7 +233,7 @@ class Attention(nn.Module, HasBackend):
             )
         else:
             q, k, v = self._split_heads(qkv, self._head_counts)
-            q, k = _normed(self.q_norm, q), _normed(self.k_norm, k)
+            q, k = self._normed(self.q_norm, q), self._normed(self.k_norm, k)
             if rotary is not None:
                 q, k, v = rotary.rotate(q, k, v, sequences, training=self.training)
         if sequences.cache is not None:
@@ -245,19 +247,26 @@ class Attention(nn.Module, HasBackend):
         if q_norm is None and k_norm is None:
             return {}
         for norm in (q_norm, k_norm):
-            if not is_untouched(norm, tp.SequenceParallelRMSNorm) or norm._backend is not NATIVE:
+            ours = is_untouched(norm, tp.SequenceParallelRMSNorm) and norm.group.size == self.group.size
+            if not ours or norm._backend is not NATIVE:
                 return None
         weights = q_norm._with_grad_reduction("weight"), k_norm._with_grad_reduction("weight")
         return {"norm_weights": weights, "eps": q_norm.eps} if q_norm.eps == k_norm.eps else None
+
+    def _normed(self, norm: nn.Module | None, x: Tensor) -> Tensor:
+        if norm is None:
+            return x
+        region = self._heads_region
+        return (region.run(norm, norm, x) if region.has_undeclared(norm) else norm(x)).to(x.dtype)
 
     def _project_across(
         self, x: Tensor, sequences: Sequences, memory: Memory
     ) -> tuple[Tensor, Tensor, Tensor]:
         def project() -> tuple[Tensor, Tensor]:
             k, v = self._split_heads(self.kv(memory.hidden), self._head_counts[1:])
-            return _normed(self.k_norm, k), v
+            return self._normed(self.k_norm, k), v
 
-        q = _normed(self.q_norm, self.q(x).unflatten(-1, (self._head_counts[0], self.head_dim)))
+        q = self._normed(self.q_norm, self.q(x).unflatten(-1, (self._head_counts[0], self.head_dim)))
         k, v = project() if sequences.cache is None else sequences.cache.entry(self, project)
         return q, k, v
 
@@ -281,10 +290,6 @@ class _Sinks(DeclaredModule):
 
     def forward(self) -> Tensor:
         return self.sinks.clone()  # Backward reads it, when FSDP2 may have freed the parameter.
-
-
-def _normed(norm: nn.Module | None, x: Tensor) -> Tensor:
-    return x if norm is None else norm(x).to(x.dtype)
 
 
 def _merge_heads(heads: Tensor) -> Tensor:

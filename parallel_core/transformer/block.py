@@ -15,6 +15,7 @@ from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
 from parallel_core._weights.dropout import Dropout
+from parallel_core._weights.undeclared import Region
 from parallel_core.attention import Cache, Memory, Sequences
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.group import Group
@@ -150,7 +151,7 @@ class Block(nn.Module):
                         "sequence_parallel."
                     )
         like = next(chain(attention.parameters(), mlp.parameters()))
-        self._context_parallel = getattr(attention, "context_parallel", False)
+        self._region = Region(Group.of(group), sequence_parallel)
         norms = partial(make_norm, norm, attention.hidden, norm_eps, group, sequence_parallel)
         dropouts = partial(Dropout, dropout, group=group, sequence_parallel=sequence_parallel)
         self.attention_norm = norms(device=like.device, dtype=like.dtype)
@@ -164,6 +165,36 @@ class Block(nn.Module):
         self.mlp = mlp
         self.mlp_dropout = dropouts()
         self.post_norm, self.recompute = post_norm, recompute
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("attention", "cross_attention", "mlp") and isinstance(value, nn.Module):
+            self._check_part(name, value)
+        super().__setattr__(name, value)
+
+    def _check_part(self, name: str, part: nn.Module) -> None:
+        """Refuse a part that would take a share of the tokens for all of them, or the reverse."""
+        inside = [each for each in part.modules() if not isinstance(each, Dropout)]
+        if name == "attention":  # A mixer speaks for itself. A wrapper is as good as the mixer in it.
+            speakers = [part] if hasattr(part, "sequence_parallel") else inside
+            self._context_parallel = any(getattr(each, "context_parallel", False) for each in speakers)
+        split, kind = self._region.split_tokens, type(part).__name__
+        if self._region.group.size == 1:
+            return
+        if split and name != "mlp" and not any(getattr(each, "sequence_parallel", False) for each in inside):
+            raise LayoutError(
+                f"As this block's {name}, {kind} would see only this rank's share of the tokens. Gather them in "
+                "it and set its sequence_parallel = True, or build the model with sequence_parallel=False."
+            )
+        for each in part if isinstance(part, nn.Sequential) else [part]:
+            if isinstance(each, MLP | MoE | Attention | tp.ColumnParallelLinear | tp.RowParallelLinear):
+                group = each.tp_group if isinstance(each, MoE) else each.group
+                if group.size > 1 and each.sequence_parallel != split:
+                    raise LayoutError(
+                        f"This block has sequence_parallel={split}. Give the same to the {type(each).__name__} "
+                        f"that is its {name}."
+                    )
+            elif isinstance(part, nn.Sequential) and not type(each).__module__.startswith("torch."):
+                break  # It may gather the tokens for what follows.
 
     @property
     def recompute(self) -> Recompute:
@@ -186,9 +217,12 @@ class Block(nn.Module):
         memory: Memory | None = None,
         _keys: tuple[Tensor | None] | None = None,
         _leave_sum: bool = False,
+        _in_region: bool = False,
     ) -> Tensor | MoEOutput:
         """Apply the layer. `sequences` and `memory` are as for `Attention`."""
         sequences, mode = sequences or Sequences(), self._recompute
+        if not _in_region and self._region.has_undeclared(self):
+            return self._region.run(self, self._in_region, x, sequences, memory)
         self._check_call(sequences._is_split, memory)
         (keys,) = _keys or (self._dropout_keys(x.residual if isinstance(x, Unsummed) else x, sequences),)
         if mode == "full" and _keys is None:
@@ -212,6 +246,13 @@ class Block(nn.Module):
             out, statistics = self._feed_forward(normed, sequences, keys)
         hidden: Any = _joined(self.mlp_dropout, out, x, keys, now=not _leave_sum)
         return MoEOutput(hidden, *statistics) if statistics else hidden
+
+    _forward_in_region = (
+        forward  # A region around this block leaves it to itself, unless a subclass has another.
+    )
+
+    def _in_region(self, x: Tensor, sequences: Sequences, memory: Memory | None) -> Any:
+        return Block.forward(self, x, sequences, memory=memory, _in_region=True)
 
     def _post_norm(
         self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None
@@ -256,7 +297,7 @@ class Block(nn.Module):
         return sequences._keys_for(self.attention_dropout, whole_tokens(x, self.attention_dropout), x.device)
 
     def _recomputed(self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None) -> Any:
-        return Block.forward(self, x, sequences, memory=memory, _keys=(keys,))
+        return Block.forward(self, x, sequences, memory=memory, _keys=(keys,), _in_region=True)
 
     def _cast(self, norm: nn.Module, normed: Tensor) -> Tensor:
         """Under autocast, the 16-bit copy is the tensor that the next linear will save."""
