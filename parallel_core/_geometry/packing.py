@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,23 +65,24 @@ def _checked_on_device(bounds: Tensor, shape: tuple[int, int] | None) -> Tensor 
     return of_any_size(bounds)
 
 
-@_torch.disable_dynamo
 def bounds_of_positions(positions: Tensor) -> Tensor | None:
     """`cu_seqlens` on the host for `[batch, seq]` positions, or `None` if each row is one document.
 
     Positions on a device are read. With no count of the documents, kernels would have to allow one for each token.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(bounds_of_positions)(positions)
     if positions.is_meta:
         return None
     begins = positions.diff() != 1
     if capturing() and not on_host(begins):
         _torch.assert_async(~begins.any(), "In a CUDA graph, packed documents need cu_seqlens.")
         return None
-    length = positions.shape[1]
-    if not (inner := host_list(begins.nonzero())):
+    flags = _torch.uncounted_numpy(begins) if on_host(begins) else begins.cpu().numpy()
+    if not flags.any():
         return None
-    bounds = [*range(0, positions.numel() + 1, length), *(row * length + at + 1 for row, at in inner)]
-    return torch.tensor(sorted(bounds), device=HOST)
+    starts = np.flatnonzero(np.pad(flags, ((0, 0), (1, 0)), constant_values=True))
+    return torch.from_numpy(np.append(starts, positions.numel()))
 
 
 def of_any_size(x: Tensor) -> Tensor:

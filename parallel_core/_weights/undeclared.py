@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core._autograd.splits import Split, uses
-from parallel_core._devices import capturing, gpu_generator_state, to_device
+from parallel_core._devices import HOST, capturing, gpu_generator_state, to_device
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.dtensors import is_dtensor
@@ -236,7 +236,10 @@ class _SumParts(torch.autograd.Function):
         flat = torch.zeros(sum(sizes) + len(chosen), dtype=dtype, device=device)
         *parts, users = flat.split([*sizes, len(chosen)])
         present = [results[i] is not None for i in chosen]
-        users.fill_(1) if all(present) else users.copy_(to_device(torch.tensor(present), device))
+        if all(present):
+            users.fill_(1)
+        else:
+            users.copy_(to_device(torch.tensor(present, device=HOST), device))
         for i, part in zip(chosen, parts, strict=True):
             if (grad := results[i]) is not None:
                 part.view(grad.shape).copy_(grad.detach().to_dense())
