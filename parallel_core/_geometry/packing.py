@@ -70,10 +70,10 @@ def bounds_of_positions(positions: Tensor) -> Tensor | None:
 
     Positions on a device are read. With no count of the documents, kernels would have to allow one for each token.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(bounds_of_positions)(positions)
-    if positions.is_meta:
+    if positions.is_meta or not positions.numel():
         return None
+    if torch.compiler.is_compiling():
+        return _traced_bounds(positions)
     begins = positions.diff() != 1
     if capturing() and not on_host(begins):
         _torch.assert_async(~begins.any(), "In a CUDA graph, packed documents need cu_seqlens.")
@@ -82,7 +82,21 @@ def bounds_of_positions(positions: Tensor) -> Tensor | None:
     if not flags.any():
         return None
     starts = np.flatnonzero(np.pad(flags, ((0, 0), (1, 0)), constant_values=True))
-    return torch.from_numpy(np.append(starts, positions.numel()))
+    return of_any_size(torch.from_numpy(np.append(starts, positions.numel())))
+
+
+@torch.library.custom_op("parallel_core::bounds_of_positions", mutates_args=())
+def _traced_bounds(positions: Tensor) -> Tensor:
+    bounds = bounds_of_positions(positions)
+    return (
+        torch.arange(0, positions.numel() + 1, positions.shape[1], device=HOST) if bounds is None else bounds
+    )
+
+
+@_traced_bounds.register_fake
+def _(positions: Tensor) -> Tensor:
+    count = torch.library.get_ctx().new_dynamic_size(min=2)
+    return torch.empty(count, dtype=torch.int64, device=HOST)
 
 
 def of_any_size(x: Tensor) -> Tensor:

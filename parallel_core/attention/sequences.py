@@ -80,6 +80,7 @@ class Sequences:
         _cache: Cache | None = None,
         _prompt_lengths: Tensor | None = None,
         _padding_unread: bool = False,
+        _checked_bounds: Tensor | None = None,
     ) -> None:
         require_choice("layout", layout, ("bshd", "sbhd", "thd"))
         if layout != "thd" and (cu_seqlens is not None or shape is not None):
@@ -107,7 +108,7 @@ class Sequences:
             if prefix_lengths is None
             else of_any_size(torch.as_tensor(prefix_lengths).to(torch.int64, copy=True))
         )
-        self._cu_seqlens = None if cu_seqlens is None else checked_bounds(cu_seqlens, shape)
+        self._cu_seqlens = _checked_bounds if cu_seqlens is None else checked_bounds(cu_seqlens, shape)
         self._prompt_lengths = _prompt_lengths  # In generation, each row's number of real prompt tokens.
         self._padding_unread = _padding_unread  # The model reads no output at padding.
         given = (cu_seqlens, padding_mask, prefix_lengths, positions, sample_ids)

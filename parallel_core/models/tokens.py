@@ -75,13 +75,13 @@ class Tokens:
         self.ids = F.pad(to_device(input_ids, device).flatten(), (0, self.padding))
         self.targets = None if targets is None else to_device(targets, device)
         self.log_probs = log_probs
-        marked = attention_mask is None and cu_seqlens is None and _decoding is None
+        bounds, marked = None, attention_mask is None and cu_seqlens is None and _decoding is None
         if marked and position_ids is not None and position_ids.shape in _position_shapes(*self.shape):
             positions = position_ids.expand(self.shape)
             if _torch.exporting():  # A graph has no place for a number of documents.
                 attention_mask = _same_document(positions)
             else:
-                cu_seqlens = bounds_of_positions(positions)
+                bounds = bounds_of_positions(positions)
         if (
             attention_mask is not None
             and attention_mask.shape == input_ids.shape
@@ -103,11 +103,10 @@ class Tokens:
             targets=self.targets,
             _cache=None if _decoding is None else _decoding.cache,
             _prompt_lengths=None if _decoding is None else _decoding.prompt_lengths,
+            _checked_bounds=bounds,
             _padding_unread=not dense and _decoding is None and _ignores_padding(targets, attention_mask),
         )
-        self.samples = (
-            Sequences("thd", shape=self.shape) if marked and cu_seqlens is not None else self.sequences
-        )
+        self.samples = self.sequences if bounds is None else Sequences("thd", shape=self.shape)
         self.last = None if _decoding is None else _decoding.last
 
     @property

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
@@ -141,8 +142,9 @@ def test_a_plain_norm_trains_as_in_one_process(mesh, how):
             for layer in model.layers.values():
                 layer.compile(backend="aot_eager")
         if layout is mesh and how == "fsdp":
+            alone, _ = torch.distributed.new_subgroups(1)
             for part in (*model.layers.values(), model):
-                fully_shard(part, mesh=mesh.device_mesh["dp"])
+                fully_shard(part, mesh=DeviceMesh.from_group(alone, "cpu"))
         if layout is mesh and how in ("distributed", "put in later"):
             optimizer = DistributedOptimizer(model, torch.optim.SGD, mesh=mesh, lr=0.1)
         else:

@@ -81,5 +81,5 @@ def test_compiled_and_exported_models_find_the_documents():
     logits = Logits().requires_grad_(False)
     randomize(logits)
     expected = logits(POSITIONS, cu_seqlens=BOUNDS)
-    assert_exact(torch.compile(logits, backend="eager")(POSITIONS), expected)
+    assert_exact(torch.compile(logits, backend="eager", fullgraph=True)(POSITIONS), expected)
     assert_exact(torch.export.export(logits, (torch.arange(7).repeat(2, 1),)).module()(POSITIONS), expected)

@@ -1,5 +1,7 @@
 """What a user writes from public names alone, and what the checker says when they get it wrong."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch import nn
 import parallel_core as pc
 from parallel_core import models, testing, transformer
 from parallel_core import tensor_parallel as tp
-from tests.harness.configs import QWEN
+from tests.harness.configs import BERT, QWEN
 
 
 class Bilinear(nn.Module):
@@ -89,8 +91,8 @@ class LoRA(nn.Module):
         }
 
         def whole(*sizes):
-            linear = nn.Linear(*sizes, **placed)
-            return tp.SequenceParallel(linear, group=base.group) if base.sequence_parallel else linear
+            group = base.group if base.sequence_parallel else None
+            return tp.SequenceParallel(nn.Linear(*sizes, **placed), group=group)
 
         if isinstance(base, tp.ColumnParallelLinear):
             self.a, self.b = (
@@ -129,6 +131,22 @@ def test_lora_on_column_row_and_fused_linears_matches_one_process(mesh, sequence
     ids = torch.randint(37, (2, 5))
     testing.assert_matches_single_process(build, {"input_ids": ids, "targets": ids.roll(1)}, mesh=mesh)
     assert "layers.1.attention.b.k.weight" in pc.full_grads(build(mesh))
+
+
+@pytest.mark.world(2)
+def test_the_manuals_lora_starts_and_trains_on_every_linear_of_bert(mesh):
+    def build(layout):
+        config = replace(BERT, layers=1, mlm_head=True, pooler=True, pair_head=True, tie_embeddings=False)
+        model = models.build(config, mesh=layout, dtype=torch.float64).requires_grad_(False)
+        for path in [path for path, part in model.named_modules() if hasattr(part, "in_features")]:
+            model.set_submodule(path, layer := LoRA(model.get_submodule(path)))
+            pc.initialize(layer.a, seed=1)
+            nn.init.normal_(layer.b.weight)
+        assert sum(isinstance(part, LoRA) for part in model.modules()) == 8
+        return model
+
+    ids = torch.randint(37, (2, 5))
+    testing.assert_matches_single_process(build, {"input_ids": ids, "targets": ids.roll(1)}, mesh=mesh)
 
 
 def test_an_adapter_on_a_linear_with_a_fused_bias_is_not_bypassed():
