@@ -47,8 +47,9 @@ def _change(node: Any) -> tuple[Group, Split, Split] | None:
 
 def mark_split_features(x: Tensor) -> None:
     """Say that each rank has some of the features of `x`, where what reads it next does not show that."""
-    if not torch.compiler.is_compiling() and x.grad_fn is not None:
-        x.grad_fn.metadata["split"] = "features"
+    node: Any = None if torch.compiler.is_compiling() else x.grad_fn
+    if node is not None:
+        node.metadata["split"] = "features"
 
 
 def uses(
@@ -76,6 +77,8 @@ def uses(
             continue
         seen.add((node, split))
         name = node.name()
+        first: Split
+        rest: Split
         first = rest = "whole" if name in _SUMS else node.metadata.get("split", split)
         if (change := _change(node)) is not None and change[0].ranks == group.ranks:
             first, rest = change[1], "whole"  # A linear looks after the gradients of its weight and bias.

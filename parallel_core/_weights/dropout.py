@@ -74,6 +74,8 @@ class Dropout(nn.Module):
         sequence_parallel: Dimension 0 of the input is split over the group.
     """
 
+    key: int
+
     def __init__(self, p: float = 0.5, *, group: GroupLike = None, sequence_parallel: bool = False) -> None:
         super().__init__()
         if not 0 <= p <= 1:
@@ -88,7 +90,8 @@ class Dropout(nn.Module):
         """Take the group of the layers around this one. With `share_key`, it is collective."""
         self.group, self.sequence_parallel, self._lacks_group = group, sequence_parallel, False
         if share_key:
-            self.key, self._counter[0] = gather_values([self.key, self._calls], group)[0]
+            key, calls = gather_values([self.key, self._calls], group)[0]
+            self._reseed(key, calls=calls)
 
     def _follow(self, x: Tensor) -> None:
         """Learn from an input whether other ranks have copies of it, which must get the same mask."""

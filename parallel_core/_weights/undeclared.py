@@ -52,12 +52,12 @@ class Region:
     """
 
     def __init__(self, group: Group, split_tokens: bool) -> None:
-        self.group, self.split_tokens = group, split_tokens
+        self.group, self.split_tokens, self._running = group, split_tokens, False
         self._tried: set[type] = {nn.ModuleDict, nn.ParameterDict}  # Their random draws have been looked at.
 
     def has_undeclared(self, module: nn.Module) -> bool:
-        """Whether `module` must be called through `run`."""
-        if self.group.size == 1:
+        """Whether `module` must be called through `run`. Inside `run` it need not."""
+        if self.group.size == 1 or self._running:
             return False
         compiling = torch.compiler.is_compiling()
         if compiling and not self.split_tokens:
@@ -119,7 +119,11 @@ class Region:
         watched = kinds and split == "whole" and not capturing() and not self.group._simulated
         before = _generator_digest() if watched else None
         named = [each for each in found if each.name and torch.is_grad_enabled()]
-        result = self._completing(module, named, split, function, args)
+        self._running = True
+        try:
+            result = self._completing(module, named, split, function, args)
+        finally:
+            self._running = False
         if before is not None and before != _generator_digest():
             self._require_equal_draws(before, result, kinds)
         return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,7 @@ from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig
 from parallel_core.models.output import ModelOutput, predict
-from parallel_core.models.replaced import embedded, run_stage
+from parallel_core.models.replaced import embedded, run_in_region
 from parallel_core.models.small_layers import Dense, dropped, learned_positions
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
@@ -117,7 +118,8 @@ class Bert(StagedModel):
             raise InputError("pair_targets needs a pair head. Make the model with pair_head=True.")
         if config.pooler:
             _require_first_tokens(tokens)
-        return run_stage(self, stage, self._run, tokens, token_type_ids, pair_targets, hidden_states)
+        run = partial(self._run, stage, tokens, token_type_ids, pair_targets, hidden_states)
+        return run_in_region(self, stage, run) if self._region.has_undeclared(self) else run()
 
     def _run(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.decoder_layers import make_layer
 from parallel_core.models.output import ModelOutput, predict
-from parallel_core.models.replaced import embedded, run_stage
+from parallel_core.models.replaced import embedded, run_in_region
 from parallel_core.models.small_layers import dropped, learned_positions
 from parallel_core.models.split_tokens import SplitTokens
 from parallel_core.models.staged import StagedModel
@@ -91,20 +92,20 @@ class Decoder(StagedModel):
             log_probs: Also return each target's log-probability.
         """
         stage = _stage or self._whole()
-        tokens = self._prepare(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            targets=targets,
-            position_ids=position_ids,
-            cu_seqlens=cu_seqlens,
-            prefix_lengths=prefix_lengths,
-            sample_ids=sample_ids,
-            log_probs=log_probs,
-            _decoding=_decoding,
-        )
-        return run_stage(self, stage, self._run, tokens)
-
-    def _run(self, stage: Stage, tokens: Tokens) -> ModelOutput:
+        arguments: dict[str, Any] = {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "targets": targets,
+            "position_ids": position_ids,
+            "cu_seqlens": cu_seqlens,
+            "prefix_lengths": prefix_lengths,
+            "sample_ids": sample_ids,
+            "log_probs": log_probs,
+            "_decoding": _decoding,
+        }
+        if self._region.has_undeclared(self):
+            return run_in_region(self, stage, partial(Decoder.forward, self, **arguments, _stage=stage))
+        tokens = self._prepare(**arguments)
         statistics = dict(stage.inputs)
         hidden = self._embed(tokens) if stage.first else statistics.pop("hidden")
         layers = [self.layers[str(index)] for index in stage.layers]

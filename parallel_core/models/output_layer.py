@@ -48,12 +48,13 @@ class OutputLayer:
     ) -> None:
         self._vocab_size, self._settings, self._bias = vocab_size, settings, bias
         tied = head is None or head is embedding or isinstance(head, tp.VocabParallelEmbedding)
-        self._module: Any = _table_in(embedding if head is None else head, width) if tied else head
+        module: Any = _table_in(embedding if head is None else head, width) if tied else head
+        self._module = module
         # An adapter or a hook on the head must see its call, at the price of holding local logits.
         self._fused = tied or (
-            is_untouched(self._module, tp.ColumnParallelLinear)
-            and self._module.group.size == settings.group.size
-            and _is_even(self._module)
+            is_untouched(module, tp.ColumnParallelLinear)
+            and module.group.size == settings.group.size
+            and _is_even(module)
         )
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core import _torch
 from parallel_core._autograd.tables import lookup
 from parallel_core._devices import on_host
 from parallel_core._weights.declared import DeclaredModule
@@ -31,7 +31,7 @@ class Table(DeclaredModule):
 
     def forward(self, ids: Tensor) -> Tensor:
         weight = self._with_grad_reduction("weight")
-        if torch.compiler.is_exporting():
+        if _torch.exporting():
             # ONNX drops the callers' checks. Unclamped, an id past the table makes the runtime raise.
             return F.embedding(ids, weight)
         return lookup(ids.clamp(0, self.count - 1), weight)

@@ -18,7 +18,7 @@ from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import T5Config
 from parallel_core.models.output import ModelOutput, predict
-from parallel_core.models.replaced import embedded, run_stage
+from parallel_core.models.replaced import embedded, run_in_region
 from parallel_core.models.small_layers import dropped
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
@@ -132,7 +132,8 @@ class T5(StagedModel):
             raise InputError(
                 f"input_ids has {source.shape[0]} rows, but decoder_input_ids has {target.shape[0]}."
             )
-        return run_stage(self, stage, self._run, source, target)
+        run = partial(self._run, stage, source, target)
+        return run_in_region(self, stage, run) if self._region.has_undeclared(self) else run()
 
     def _run(self, stage: Stage, source: Tokens, target: Tokens) -> ModelOutput:
         config = self.config

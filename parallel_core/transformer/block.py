@@ -217,12 +217,11 @@ class Block(nn.Module):
         memory: Memory | None = None,
         _keys: tuple[Tensor | None] | None = None,
         _leave_sum: bool = False,
-        _in_region: bool = False,
     ) -> Tensor | MoEOutput:
         """Apply the layer. `sequences` and `memory` are as for `Attention`."""
         sequences, mode = sequences or Sequences(), self._recompute
-        if not _in_region and self._region.has_undeclared(self):
-            return self._region.run(self, self._in_region, x, sequences, memory)
+        if _keys is None and self._region.has_undeclared(self):
+            return self._region.run(self, self._again, x, sequences, memory)
         self._check_call(sequences._is_split, memory)
         (keys,) = _keys or (self._dropout_keys(x.residual if isinstance(x, Unsummed) else x, sequences),)
         if mode == "full" and _keys is None:
@@ -251,8 +250,8 @@ class Block(nn.Module):
         forward  # A region around this block leaves it to itself, unless a subclass has another.
     )
 
-    def _in_region(self, x: Tensor, sequences: Sequences, memory: Memory | None) -> Any:
-        return Block.forward(self, x, sequences, memory=memory, _in_region=True)
+    def _again(self, x: Tensor, sequences: Sequences, memory: Memory | None) -> Any:
+        return Block.forward(self, x, sequences, memory=memory)
 
     def _post_norm(
         self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None
@@ -297,7 +296,7 @@ class Block(nn.Module):
         return sequences._keys_for(self.attention_dropout, whole_tokens(x, self.attention_dropout), x.device)
 
     def _recomputed(self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None) -> Any:
-        return Block.forward(self, x, sequences, memory=memory, _keys=(keys,), _in_region=True)
+        return Block.forward(self, x, sequences, memory=memory, _keys=(keys,))
 
     def _cast(self, norm: nn.Module, normed: Tensor) -> Tensor:
         """Under autocast, the 16-bit copy is the tensor that the next linear will save."""

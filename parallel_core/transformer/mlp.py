@@ -81,6 +81,10 @@ class MLP(nn.Module):
         """Fusing is no part of a name."""
         return {"up": ""} if self.gated else {}
 
+    def checkpoint_config(self) -> dict[str, Any]:
+        """What the weights' shapes don't show, and a load must find unchanged."""
+        return {"activation": self.activation}
+
     def forward(self, x: Tensor, *, dropout_keys: Tensor | None = None) -> Tensor:
         """Apply the MLP. `dropout_keys` has a key for every token, also those of other ranks."""
         keys = dropout_keys

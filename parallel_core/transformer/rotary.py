@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
+from parallel_core import _torch
 from parallel_core.attention import Sequences
 from parallel_core.errors import ConfigError, require_choice, require_positive
 
@@ -124,7 +125,7 @@ class Rotary:
             )
             pairs = torch.arange(head_dim // 2, dtype=torch.float64, device=positions.device)
             frequencies = frequencies * stretch.double() ** (-2 * pairs / max(head_dim - 2, 1))
-        if torch.compiler.is_exporting():  # Few ONNX runtimes have a float64 cosine.
+        if _torch.exporting():  # Few ONNX runtimes have a float64 cosine.
             frequencies = frequencies.to(torch.promote_types(dtype, torch.float32))
         angles = positions[..., None] * frequencies
         magnitude = self.magnitude or (1 + 0.1 * math.log(max(self.factor, 1)) * (self.scaling == "yarn"))

@@ -228,7 +228,7 @@ def test_what_can_not_be_made_right_is_refused(mesh):
     model = models.build(LLAMA, mesh=mesh)
     model.head = nn.Linear(14, 37, bias=False)
     model.head.weight = model.embedding.weight
-    with pytest.raises(pc.LayoutError, match="share of the embedding"):
+    with pytest.raises(pc.LayoutError, match="shard it differently"):
         model(IDS)
 
 
