@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import Dataset
 from xxhash import xxh3_64_hexdigest
 
-from parallel_core.data.objective import sample_of
+from parallel_core.data.objective import outer_epoch, sample_of
 from parallel_core.data.token_file import checked_weights
 from parallel_core.errors import ConfigError
 
@@ -30,6 +30,8 @@ class Blend(Dataset[Mapping[str, Any]]):
             schedule says from how many of the run's samples on each list applies, as in
             `{0: [9, 1], 10_000: [1, 1]}`.
     """
+
+    _as_released = False
 
     def __init__(
         self,
@@ -52,7 +54,8 @@ class Blend(Dataset[Mapping[str, Any]]):
         return self._length
 
     def __getitem__(self, index: int) -> Mapping[str, Any]:
-        source, position = self._mixture.locate(range(len(self))[index])
+        before = 0 if self._as_released else outer_epoch.get() * len(self)
+        source, position = self._mixture.locate(before + range(len(self))[index])
         dataset = self._mixture.sources[source]
         epoch, index = divmod(position, len(dataset))
         return sample_of(dataset, index, epoch)

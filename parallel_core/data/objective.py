@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +17,8 @@ from parallel_core.errors import ConfigError, require_positive
 
 IGNORED = -100
 Sample = dict[str, np.ndarray]
+# Indexing has no place for the epoch, so this carries it through a user's dataset to an objective or blend inside.
+outer_epoch = ContextVar("outer_epoch", default=0)
 
 
 class Objective(Dataset[Sample]):
@@ -26,6 +29,7 @@ class Objective(Dataset[Sample]):
     """
 
     _windows: Windows
+    _as_released = False
 
     def __init__(self, tokens: TokenFile, *, length: int, packed: bool, seed: int) -> None:
         if not isinstance(tokens, TokenFile):
@@ -41,7 +45,7 @@ class Objective(Dataset[Sample]):
         return self._windows.count
 
     def __getitem__(self, index: int) -> Sample:
-        return self.sample(index)
+        return self.sample(index, epoch=0 if self._as_released else outer_epoch.get())
 
     def sample(self, index: int, *, epoch: int = 0) -> Sample:
         """The sample of this index. In another epoch it has the same text and other masks."""
@@ -60,7 +64,14 @@ class Objective(Dataset[Sample]):
 
 
 def sample_of(dataset: Any, index: int, epoch: int) -> Mapping[str, Any]:
-    return dataset.sample(index, epoch=epoch) if isinstance(dataset, Objective) else dataset[index]
+    if isinstance(dataset, Objective) and dataset._as_released:
+        return dataset.sample(index, epoch=epoch)
+    token = outer_epoch.set(epoch)
+    try:
+        sample: Mapping[str, Any] = dataset[index]
+    finally:
+        outer_epoch.reset(token)
+    return sample
 
 
 def check_seed(seed: int) -> None:

@@ -14,16 +14,21 @@ from parallel_core.data.windows import Piece, Windows, equal_piece
 
 
 def with_released_cutting(dataset: Any, _outer: tuple[int, ...] = ()) -> Any:
-    """A copy in which every objective cuts as the release did, or the dataset itself if it holds none."""
+    """A copy in which every objective cuts as the release did, or the dataset itself if it holds none.
+
+    As in the release, an objective or a blend inside a user's dataset then gives its first epoch each time.
+    """
     if isinstance(dataset, Objective):
         twin = copy.copy(dataset)
-        twin._windows = _ReleasedWindows(dataset._windows, packed=dataset.packed)
+        twin._windows, twin._as_released = _ReleasedWindows(dataset._windows, packed=dataset.packed), True
         return twin
     outer = (*_outer, id(dataset))
     if isinstance(dataset, Blend):
-        return with_sources(
+        blend = with_sources(
             dataset, (with_released_cutting(part, outer) for part in Mixture(dataset).sources)
         )
+        blend._as_released = True
+        return blend
     if type(dataset) is ConcatDataset:
         return ConcatDataset([with_released_cutting(part, outer) for part in dataset.datasets])
     wrapped = {

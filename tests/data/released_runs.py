@@ -1,6 +1,6 @@
 """The runs in `fixtures/release-0.1`, which the first release made. Never write those files again.
 
-`loaders.json.gz` has, for each run, its batches and its loader's state before each of them and at the end.
+The `.json.gz` files have, for each run, its batches and its loader's state before each of them and at the end.
 """
 
 from pathlib import Path
@@ -56,6 +56,16 @@ RUNS = {
     "a list": (lambda: rows(9), {"batch_size": 3, "epochs": 2}),
     "a subset": (lambda: Subset(causal(), range(2, 8)), {"batch_size": 3, "epochs": 2}),
     "a concatenation": (lambda: ConcatDataset([causal(), causal("gaps")]), {"batch_size": 5}),
+    "a subset with masks": (
+        lambda: Subset(OBJECTIVES["bert"](file()), range(4)),
+        {"batch_size": 2, "epochs": 2},
+    ),
+    "a subset of a blend": (
+        lambda: Subset(
+            data.Blend([OBJECTIVES["bert"](file(name)) for name in ("text", "gaps")], [3, 1]), range(6)
+        ),
+        {"batch_size": 2, "epochs": 2},
+    ),
     "a blend": (
         lambda: data.Blend([rows(7), rows(11, 100)], [0.7, 0.3]),
         {"batch_size": RAMP, "samples": 60, "seed": 1},

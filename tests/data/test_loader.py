@@ -61,6 +61,21 @@ def test_each_loop_is_the_next_epoch(corpus, loop, length):
     assert [(b.step, rows(b)) for batches in loops for b in batches] == [(b.step, rows(b)) for b in unbroken]
 
 
+def test_an_objective_or_a_blend_inside_a_users_dataset_goes_on_to_its_next_epoch(corpus):
+    class Weighted(data.MaskedLM):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"weight": 2.0}
+
+    def run(dataset):
+        batches = list(data.Loader(dataset, group=None, batch_size=len(dataset), epochs=2, shuffle=False))
+        return [*map(rows, batches)], batches[0].microbatches[0].keys()
+
+    masked = data.MaskedLM(corpus, vocabulary(), length=48)
+    for dataset in (masked, data.Blend([numbered(3), numbered(9, 100)], [2, 1])):
+        assert run(torch.utils.data.Subset(dataset, range(len(dataset)))) == run(dataset)
+    assert run(Weighted(corpus, vocabulary(), length=48)) == (run(masked)[0], run(masked)[1] | {"weight"})
+
+
 def test_a_loop_that_is_left_open_at_its_last_batch_has_ended():
     loader = data.Loader(numbered(4), group=None, batch_size=2)
     held = iter(loader)
@@ -327,6 +342,16 @@ def test_data_ranks_that_differ_are_refused_at_the_first_step(make_mesh, other, 
     loader.load_state_dict(state)
     with pytest.raises(pc.ConfigError, match=f"data ranks disagree on {fact}"):
         next(iter(loader))
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("axis", ["tp", "cp", "pp"])
+def test_an_axis_that_is_not_the_data_ranks_is_refused(make_mesh, axis):
+    mesh, data_only = make_mesh(**{axis: 2}), make_mesh()
+    for group in (mesh.world, getattr(mesh, axis), getattr(data_only, axis), *[mesh.dp_cp] * (axis == "cp")):
+        with pytest.raises(pc.LayoutError, match=r"Pass group=mesh\.dp"):
+            data.Loader(numbered(4), group=group, batch_size=4)
+    assert len(flat(data.Loader(numbered(4), group=data_only.world, batch_size=4))) == 2
 
 
 @settings(max_examples=40)

@@ -14,7 +14,8 @@ from tests.data.released_runs import FOLDER, RUNS, causal, file, make_loader, pl
 
 @pytest.fixture(scope="module")
 def runs():
-    return json.loads(gzip.decompress((FOLDER / "loaders.json.gz").read_bytes()))
+    files = (json.loads(gzip.decompress(path.read_bytes())) for path in FOLDER.glob("*.json.gz"))
+    return {name: run for runs in files for name, run in runs.items()}
 
 
 def test_its_token_files_open():
