@@ -85,9 +85,8 @@ run = metrics.RunMetrics(mesh=mesh)
 
 
 def held_out_loss() -> float:
-    model.eval()
     (batch,) = held_out
-    loss = sum(output.loss_sum for output in pipeline.evaluate(batch.microbatches, broadcast=True))
+    loss = sum(output.loss_sum for output in pipeline.evaluate(batch.microbatches))
     return run.report(sums={"loss": loss / batch.num_targets})["loss"]
 
 

@@ -31,7 +31,7 @@ validation = data.Loader(held_out, steps=2, shuffle=False, **sizes)
 
 # 2. The model. The rows of the new tokens start near the mean of the others.
 model = models.from_pretrained(args.model, mesh=mesh, vocab_size=vocabulary.size)
-pipeline = model.pipeline()
+pipeline = model.train().pipeline()
 optimizer = data_parallel.DistributedOptimizer(
     model, torch.optim.AdamW, mesh=mesh, max_grad_norm=1.0, lr=2e-4, fused=True
 )

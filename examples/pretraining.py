@@ -77,11 +77,9 @@ def start_metrics(mesh: pc.Mesh, loader: data.Loader, *sinks: metrics.JsonLinesS
 
 def validate(pipeline: Pipeline, loader: data.Loader, run: metrics.RunMetrics) -> None:
     """Report the mean loss over the loader's targets."""
-    pipeline.eval()
     loss, targets = 0.0, 0
     for batch in loader:
         with run.validation_step():
-            loss += sum(output.loss_sum for output in pipeline.evaluate(batch.microbatches, broadcast=True))
+            loss += sum(output.loss_sum for output in pipeline.evaluate(batch.microbatches))
         targets += batch.num_targets
-    pipeline.train()
     run.report(sums={"validation_loss": loss / targets})
