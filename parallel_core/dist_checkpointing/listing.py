@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from parallel_core import _storage as storage
-from parallel_core.dist_checkpointing.ancestry import descends
+from parallel_core.dist_checkpointing.ancestry import Ancestry, descends
 from parallel_core.dist_checkpointing.folders import has_checkpoint_files, has_finished_shards
 from parallel_core.dist_checkpointing.manifest import (
     MANIFEST,
@@ -67,9 +67,16 @@ class _Root:
         """The complete checkpoints. It raises on reaching one in a newer format."""
         times = {folder: summary.saved_at for folder, summary in self.summaries.items()}
         times |= {folder: claimed_time(folder) or MAX_TIME for folder in self._newer}
-        for folder in sorted(times, key=lambda path: (times[path], path), reverse=True):
+        waiting = sorted(times, key=lambda path: (times[path], path))
+        while waiting:
+            folder = waiting[-1]
             if folder in self._newer:
                 raise self._newer[folder]
+            # A save can't put its time past one that is still being written, but its ancestry tells.
+            for other in waiting:
+                if other in self.summaries and descends(self._past(other), self._past(folder)):
+                    folder = other
+            waiting.remove(folder)
             try:
                 Shards(folder).check_sizes()
             except CheckpointError as error:
@@ -77,23 +84,27 @@ class _Root:
                 continue
             yield folder
 
+    def _past(self, folder: Path) -> Ancestry:
+        return self.summaries[folder].ancestry
+
     def latest(self) -> Path | None:
         complete = self.newest_first()
         newest = next(complete, None)
         if newest is None or self.summaries[newest].finite is not False:
             return newest
-        past = self.summaries[newest].ancestry
-        for folder in complete:
-            earlier = self.summaries[folder]
-            if earlier.finite is not False and (
-                descends(past, earlier.ancestry) or (not past and not earlier.run)
-            ):
-                self._report(f"Passing over {newest}, whose weights are not finite, for {folder}.")
-                return folder
-        self._report(
-            f"The weights in {newest} are not finite, and its run has no checkpoint whose weights are."
-        )
-        return newest
+        spoiled = self.summaries[newest]
+        sound = [
+            folder
+            for folder in complete
+            if self.summaries[folder].finite is not False and self.summaries[folder].run == spoiled.run
+        ]
+        if not sound:
+            self._report(f"{newest} is not finite, and its run has no checkpoint that is.")
+            return newest
+        # Another branch of the run may have been left on purpose, by a rollback.
+        folder = next((path for path in sound if descends(spoiled.ancestry, self._past(path))), sound[0])
+        self._report(f"Passing over {newest}, which is not finite, for {folder}.")
+        return folder
 
     def other_runs(self, folder: Path) -> list[Path]:
         """One checkpoint of each. Those of version 1, which records no run, count as one."""
@@ -121,8 +132,8 @@ def list_checkpoints(root: str | os.PathLike[str]) -> list[Path]:
 def latest(root: str | os.PathLike[str]) -> Path | None:
     """The checkpoint to resume from, or `None` if there is none or `root` does not exist.
 
-    It is the last of `list_checkpoints(root)` or, if that one's weights are not finite, its newest ancestor whose
-    weights are. A warning says what was passed over, and whether the root holds other runs.
+    It is the last of `list_checkpoints(root)` or, if that one's weights are not finite, the newest of its run
+    whose weights are. A warning says what was passed over, and whether the root holds other runs.
     """
     reports: list[str] = []
     found = _Root(storage.as_path(root), reports.append)
