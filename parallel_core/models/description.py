@@ -57,7 +57,10 @@ def _plain(value: Any) -> Any:
 
 
 def is_model_record(record: Any) -> bool:
-    return isinstance(record, dict) and record.keys() >= {"kind", "config", "special_tokens", "source_files"}
+    parts = ("config", "special_tokens", "source_files")
+    return (
+        isinstance(record, dict) and "kind" in record and all(isinstance(record.get(p), dict) for p in parts)
+    )
 
 
 def stored_config(record: Mapping[str, Any], *, known_fields_only: bool = False) -> Config:

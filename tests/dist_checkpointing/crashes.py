@@ -6,10 +6,12 @@ Each case forks its ranks from this process, so that torch is imported once. The
 """
 
 import json
+import multiprocessing
 import os
 import resource
 import signal
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,9 +19,11 @@ import torch
 import torch.distributed as dist
 
 import parallel_core as pc
+from parallel_core import _storage
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core.comm.pending import Pending
 from parallel_core.comm.values import gather_values
+from parallel_core.dist_checkpointing import background, folders
 
 DISK_CALLS = ("mkdir", "open", "pwrite", "fsync", "replace", "unlink", "rmdir")
 
@@ -62,12 +66,17 @@ def fill_disk(_):
     resource.setrlimit(resource.RLIMIT_FSIZE, (8192, resource.RLIM_INFINITY))
 
 
-def work(folder, rank, case, harm):
+def join(folder, rank):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=30))
     world = pc.Group(dist.group.WORLD, name="world")
     mesh = pc.Mesh(**vars(pc.Mesh.single()) | {"world": world, "dp": world})
     gather_values(None, world)
+    return mesh
+
+
+def work(folder, rank, case, harm):
+    mesh = join(folder, rank)
     if rank == case["victim"]:
         harm(case["number"])
     try:
@@ -105,18 +114,78 @@ def run(root, harm, **case):
     return case | {"harm": harm.__name__, "outcomes": outcomes, "root": str(folder / "run")}
 
 
+def start(target, *arguments):
+    """A process that ends as a program does: it waits for its threads."""
+    process = multiprocessing.get_context("fork").Process(target=target, args=arguments)
+    process.start()
+    return process
+
+
+def end_without_waiting(folder, delay):
+    """Both programs end during a background save. Rank 1's write takes `delay` seconds, or with `None` kills it."""
+
+    def program(rank):
+        def write(done, total):
+            if rank and done == total:
+                os.kill(os.getpid(), signal.SIGKILL) if delay is None else time.sleep(delay)
+
+        background._SILENCE, background._START_DELAY = 0.6, 0.2
+        ckpt.AsyncSaver(mesh=join(folder, rank)).save(folder / "run", state(2), progress=write)
+
+    folder.mkdir()
+    ranks = [start(program, rank) for rank in range(2)]
+    for process in ranks:
+        process.join(20)
+        process.kill()
+    return [ranks[0].exitcode, len(os.listdir(folder / "run"))]
+
+
+def rival_writers(root):
+    """A job stops just after its commit, with a forked worker beside it. Another saves, before and after its death."""
+    (stopped, stopping), (ended, ending) = os.pipe(), os.pipe()
+
+    def first():
+        def pause(folder, manifest):
+            if manifest is not None:
+                if os.fork() == 0:
+                    os.read(ended, 1)
+                    os._exit(0)
+                os.write(stopping, b".")
+                signal.pause()
+
+        folders._remove_leftovers = pause
+        ckpt.save(root / "step-3", state(1), mesh=None, keep=1)
+
+    def second():
+        try:
+            ckpt.save(root / "step-3", state(2), mesh=None, keep=1)
+        except pc.CheckpointError as error:
+            return str(error)
+        return "saved"
+
+    _storage._PATIENCE, process = 0.1, start(first)
+    os.read(stopped, 1)
+    outcomes = [second(), ckpt.Checkpoint(root / "step-3").values()["step"]]
+    process.kill()
+    os.waitpid(process.pid, 0)
+    outcomes += [second(), ckpt.Checkpoint(root / "step-3").values()["step"]]
+    os.write(ending, b".")
+    return outcomes
+
+
 def main(root):
     torch.set_num_threads(1)
     results = []
-    for name, background in (("step-1", False), ("step-2", True)):
+    for name, in_background in (("step-1", False), ("step-2", True)):
         for victim in (0, 1):
-            case = {"name": name, "background": background, "victim": victim}
+            case = {"name": name, "background": in_background, "victim": victim}
             results.append(run(root, fill_disk, **case, number=0))
             for number in range(1, 100):
                 results.append(run(root, die_at, **case, number=number))
                 if results[-1]["outcomes"][victim] != "SIGKILL":
                     break
-    print(json.dumps(results))
+    ends = {"dead": end_without_waiting(root / "dead", None), "slow": end_without_waiting(root / "slow", 1.5)}
+    print(json.dumps({"cases": results, "rivals": rival_writers(root / "rivals"), **ends}))
 
 
 if __name__ == "__main__":

@@ -13,12 +13,28 @@ from tests.harness.launch import ROOT
 
 
 @pytest.fixture(scope="module")
-def cases(tmp_path_factory):
+def outcomes(tmp_path_factory):
     command = [sys.executable, "-m", "tests.dist_checkpointing.crashes", tmp_path_factory.mktemp("crashes")]
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")])}
     run = subprocess.run(command, capture_output=True, text=True, timeout=240, env=env, check=False)
     assert run.returncode == 0, run.stderr
     return json.loads(run.stdout.splitlines()[-1])
+
+
+@pytest.fixture
+def cases(outcomes):
+    return outcomes["cases"]
+
+
+def test_a_program_that_ends_waits_for_a_slow_rank_and_not_for_a_dead_one(outcomes):
+    assert outcomes["dead"] == [0, 0]  # Rank 0's exit code, and the files that are left.
+    assert outcomes["slow"] == [0, 3]
+
+
+def test_a_second_job_is_refused_while_the_first_lives_and_no_longer(outcomes):
+    refusal, *rest = outcomes["rivals"]
+    assert refusal.startswith("Another job is saving to")
+    assert rest == [1, "saved", 2]
 
 
 def latest_step(case):
