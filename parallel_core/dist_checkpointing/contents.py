@@ -20,7 +20,7 @@ from parallel_core.errors import CheckpointError
 
 DOCUMENT = "/state"  # No key of a state is empty or has a slash, so no other tensor can have this name.
 MAX_DOCUMENT_BYTES = 128 << 20
-TABLES = ("streams", "aliases", "frozen", "extras", "groups", "fields", "magnitudes", "configs")
+TABLES = ("streams", "aliases", "frozen", "extras", "groups", "fields", "magnitudes", "configs", "forwards")
 _DIGESTS = "digests"  # A table that is compared between ranks, and not stored.
 
 
@@ -201,8 +201,8 @@ def _merge_row(
             # Each rank has seen its own shards and tokens. The largest is safe at every layout.
             largest = list(map(max, known[2], row[2]))
             rows[name] = canonical(largest), known[1], largest
-        elif table == "configs":
-            continue  # The first rank's is kept. It may name a path, which can differ between machines.
+        elif table in ("configs", "forwards"):
+            continue  # The first rank's is kept. A config may name a path, which can differ between machines.
         elif table == _DIGESTS:
             raise _unequal(name, (known[1], "one tensor"), (row[1], "another"))
         else:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from parallel_core._weights.drift import require_equal_copies
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, spread_groups
 from parallel_core._weights.optimizer_state import ShardedOptimizer
 from parallel_core.comm.group import Group
+from parallel_core.comm.mesh import Mesh
 from parallel_core.dist_checkpointing.contents import Contents
 from parallel_core.dist_checkpointing.modules import describe_module
 from parallel_core.dist_checkpointing.optimizers import OwnedParameter, describe_optimizer
@@ -83,6 +85,13 @@ def _require_all_parts(key: str, groups: list[Group], world: Group) -> None:
                 f"{key} is divided over {group.name}, and ranks {absent[:8]} take no part in this save, which "
                 "would lack what they hold. Call save on every rank, with the mesh that the model was built on."
             )
+
+
+def require_one_model(state: Mapping[str, Any], mesh: Mesh) -> None:
+    """Collective, once the ranks are known to have the same keys. Each writes a part of a weight that all hold."""
+    for key in sorted(state):
+        if kind_of(state[key]) == "module":
+            require_equal_copies(state[key], mesh)
 
 
 def describe(state: Mapping[str, Any], world: Group, *, trainable_only: bool = False) -> Contents:

@@ -177,7 +177,7 @@ def size_fault(data: bytes) -> str | None:
     # One wide character makes Python keep a whole string at 4 bytes each.
     needed = len(data) * (5 if data.isascii() and b"\\u" not in data and b"\0" not in data else 20)
     needed += sum(
-        cost * data.count(mark) for mark, cost in ((b"[", 120), (b"{", 200), (b",", 80), (b":", 250))
+        cost * data.count(mark) for mark, cost in ((b"[", 120), (b"{", 200), (b",", 100), (b":", 250))
     )
     if needed > MAX_PARSED_BYTES:
         return f"could take {needed >> 20:,} MiB to parse, and the limit is {MAX_PARSED_BYTES >> 20:,} MiB"

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from parallel_core._geometry.regions import Region
 from parallel_core._weights.dropout import Dropout
+from parallel_core._weights.fingerprints import may_drift
 from parallel_core._weights.initialization import materialize
 from parallel_core._weights.logical import ShardedTensorInfo, logical_modules, without_wrappers
 from parallel_core._weights.sharding import Box
@@ -31,12 +32,23 @@ from parallel_core.dist_checkpointing.values import Encoder
 from parallel_core.errors import CheckpointError, ConfigError
 
 
-def _parts(key: str, module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[tuple[str, Any]]:
-    seen = set()
+def _named(key: str, module: nn.Module) -> dict[nn.Module, str]:
+    """Each submodule once, under its first name."""
+    named: dict[nn.Module, str] = {}
     for name, part in logical_modules(module):
-        if wanted(part) and part not in seen:
-            seen.add(part)
-            yield f"{key}/{name}", part
+        named.setdefault(part, f"{key}/{name}")
+    return named
+
+
+def _parts(named: Mapping[nn.Module, str], wanted: Callable[[nn.Module], bool]) -> Iterator[tuple[str, Any]]:
+    return ((name, part) for part, name in named.items() if wanted(part))
+
+
+def own_forward(part: nn.Module) -> str | None:
+    """The name of a module's `forward`, unless that is torch's or ours."""
+    forward = type(part).forward
+    ours = str(getattr(forward, "__module__", "")).partition(".")[0] in ("torch", "parallel_core")
+    return None if ours else getattr(forward, "__qualname__", type(part).__name__)
 
 
 def _is_stream(part: nn.Module) -> bool:
@@ -70,7 +82,8 @@ def describe_module(
 ) -> None:
     contents.entries[key] = {"kind": "module"}
     contents.owners += _owners(held)
-    left_out = []
+    contents.copies_differ |= any(map(may_drift, _owners(held)))
+    named, left_out = _named(key, module), []
     for entry in held:
         if not entry.persistent:
             continue
@@ -87,14 +100,18 @@ def describe_module(
             contents.add(f"{key}/{box.name}", box.shape, box.start, box.view(local))
             names.add(f"{key}/{box.name}")
     contents.frozen |= fingerprints([part for part in left_out if not part[1].tensor.is_meta], reuse=True)
-    for name, part in dict(_parts(key, module, _has_config)).items():
+    for name, part in dict(_parts(named, _has_config)).items():
         config = Encoder(contents, key).encode(part.checkpoint_config(), f"{name}/extra/config")
         contents.note(key, "configs", [name], config)
-    for name, site in _parts(key, module, _is_stream):
+    # Of a wrapper and what it wraps, which share a name, the inner one counts.
+    for name, part in {name: part for part, name in named.items()}.items():
+        if forward := own_forward(part):
+            contents.note(key, "forwards", [name], forward)
+    for name, site in _parts(named, _is_stream):
         contents.note(key, "streams", [name], {"key": site.key, "calls": site._calls})
-    for name, part in _parts(key, module, _is_scaled):
+    for name, part in _parts(named, _is_scaled):
         contents.note(key, "magnitudes", [name], part._backend.magnitudes())
-    for name, part in _parts(key, module, _has_extra):
+    for name, part in _parts(named, _has_extra):
         contents.note(
             key, "extras", [name], Encoder(contents, key).encode(part.get_extra_state(), f"{name}/extra")
         )
@@ -148,7 +165,7 @@ def restore_module(
     frozen = dict(rows_of(stored, "frozen"))
     aliases = dict(rows_of(stored, "aliases"))
     known = options.renamed([*tensors, *frozen, *aliases])
-    found, left_out = {}, []
+    named, found, left_out = _named(key, module), {}, []
     for entry in held:
         filled = entry.persistent
         for box in entry.declared.boxes if entry.persistent else ():
@@ -178,17 +195,17 @@ def restore_module(
         parts = fingerprints(left_out, reuse=False)
         plan.problems += map(other_base, differing(frozen, parts))
         plan.frozen |= parts
-    _check_configs(plan, stored, dict(_parts(key, module, _has_config)).items(), options)
+    _check_configs(plan, stored, dict(_parts(named, _has_config)).items(), options)
     # Weights that are partly loaded descend from nothing, and the weights alone begin a new run.
     plan.prepare += [partial(materialize, held, options.device), partial(set_ancestry, _owners(held), {})]
     if not options.modules_only:
         plan.finish.append(partial(set_ancestry, _owners(held), plan.source.ancestry))
-    for _, part, node in _match(plan, stored, "extras", _parts(key, module, _has_extra), options):
+    for _, part, node in _match(plan, stored, "extras", _parts(named, _has_extra), options):
         plan.finish.append(partial(part.set_extra_state, plan.decode(node)))
-    for name, part, node in _match(plan, stored, "magnitudes", _parts(key, module, _is_scaled), options):
+    for name, part, node in _match(plan, stored, "magnitudes", _parts(named, _is_scaled), options):
         plan.finish.append(partial(part._backend.restore_magnitudes, _magnitudes(name, node)))
     if not options.modules_only:
-        for name, site, node in _match(plan, stored, "streams", _parts(key, module, _is_stream), options):
+        for name, site, node in _match(plan, stored, "streams", _parts(named, _is_stream), options):
             plan.finish.append(
                 partial(site._reseed, _int64(name, node["key"]), calls=_int64(name, node["calls"]))
             )

@@ -84,10 +84,10 @@ class Checkpoint:
         self._shards.read(plan.requests, lambda count: None)
         return found
 
-    def _left_out(self) -> list[str]:
-        """The parameters that `trainable_only` left out."""
-        entries = {} if self.whole else LoadPlan(self._shards, 0, 0).entries
-        return [name for entry in entries.values() for name, _ in rows_of(entry, "frozen")]
+    def _table(self, table: str) -> dict[str, Any]:
+        """A table of plain JSON, over all the keys."""
+        entries = LoadPlan(self._shards, 0, 0).entries
+        return dict(row for entry in entries.values() for row in rows_of(entry, table))
 
     def verify(self, *, progress: Report | None = None) -> None:
         """Read every byte and check it, in a few MiB of memory. Raises `CheckpointError` at the first fault."""

@@ -22,7 +22,7 @@ from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing import ancestry, folders, frozen
 from parallel_core.dist_checkpointing.contents import DOCUMENT, Contents, merge_notes, rows_of
-from parallel_core.dist_checkpointing.entries import describe
+from parallel_core.dist_checkpointing.entries import describe, require_one_model
 from parallel_core.dist_checkpointing.listing import next_time
 from parallel_core.dist_checkpointing.manifest import Index, Manifest, Piece, Summary
 from parallel_core.dist_checkpointing.planning import plan
@@ -166,6 +166,7 @@ def prepare_save(
         job.identity, place = json.loads(begun)
         ancestry.record_save(contents.owners, *place)
         with fail_together(world):
+            require_one_model(state, mesh)
             folders.require_shared(job.folder, job.identity)
             job.allows_infinity = contents.allows_infinity()
             job.pieces = stage({piece_key(*piece): contents.view(*piece) for piece in share})

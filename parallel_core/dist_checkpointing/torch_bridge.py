@@ -16,7 +16,7 @@ from parallel_core._geometry.regions import Region
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing.ancestry import Ancestry
-from parallel_core.dist_checkpointing.entries import describe
+from parallel_core.dist_checkpointing.entries import describe, require_one_model
 from parallel_core.dist_checkpointing.loading import Loaded, Rename, renamer, restore
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.modules import LoadOptions
@@ -80,6 +80,7 @@ def to_torch(
     with fail_together(world):
         contents = describe(state, world, trainable_only=trainable_only)
     share, index, _ = divide_work(contents, world)
+    require_one_model(state, check_mesh(mesh))
     views: dict[str, dict[Region, Tensor]] = defaultdict(dict)
     for name, region in share:
         views[name][region] = contents.view(name, region)

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from parallel_core._weights.dropout import seed_dropout
+from parallel_core._weights.logical import logical_modules
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing import Checkpoint, load
+from parallel_core.dist_checkpointing.modules import own_forward
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.models.building import Model, skeleton
 from parallel_core.models.config import Config
@@ -53,7 +55,7 @@ def from_checkpoint(
         stored = Checkpoint(path)
         name, record = _find_model(stored, key)
         prefix = name if name.endswith("/") else f"{name}."
-        if any(frozen.startswith(prefix) for frozen in stored._left_out()):
+        if not stored.whole and any(frozen.startswith(prefix) for frozen in stored._table("frozen")):
             raise CheckpointError(
                 f"{stored.path} was saved with trainable_only=True, and lacks weights. {_ADVICE}"
             )
@@ -65,6 +67,14 @@ def from_checkpoint(
     model = skeleton(
         dataclasses.replace(config, **changed), mesh, dtype or types[f"{prefix}embedding.weight"], options
     )
+    with fail_together(mesh.world):
+        forwards = stored._table("forwards")
+        for inner, part in logical_modules(model):
+            if (saved := forwards.get(prefix + inner if inner else name)) != own_forward(part):
+                raise CheckpointError(
+                    f"The model in {stored.path} is not the one that its config builds: {inner or 'it'} ran "
+                    f"{saved or 'our forward'}. {_ADVICE}"
+                )
     seed_dropout(model, seed)
     state_key = name.partition("/")[0]
     # What lies around the model, under the same key, gets names that nothing wants.
@@ -91,6 +101,7 @@ def from_checkpoint(
             + _ADVICE
         )
     model.special_tokens, model._source_files = record["special_tokens"], record["source_files"]
+    model._checks.after_build()
     return model.eval()
 
 

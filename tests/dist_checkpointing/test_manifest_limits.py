@@ -75,7 +75,7 @@ COSTLY = {
 
 @pytest.mark.parametrize("kind", COSTLY)
 def test_the_limit_bounds_the_memory(monkeypatch, kind):
-    monkeypatch.setattr(manifest, "MAX_PARSED_BYTES", limit := 4 << 20)
+    monkeypatch.setattr(manifest, "MAX_PARSED_BYTES", limit := 2 << 20)
     count = 16
     while manifest.size_fault(COSTLY[kind](larger := count * 5 // 4)) is None:
         count = larger

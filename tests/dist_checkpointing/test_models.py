@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -97,9 +98,9 @@ def test_weights_are_refused_by_a_model_that_would_read_them_otherwise(tmp_path,
 
 
 def test_attention_alone_refuses_another_number_of_heads(tmp_path):
-    ckpt.save(tmp_path, {"model": nn.Sequential(Attention(16, heads=2))}, mesh=None)
+    ckpt.save(tmp_path, {"model": nn.Sequential(Attention(16, heads=2, group=None))}, mesh=None)
     with pytest.raises(pc.CheckpointError, match="model/0 was saved with heads=2, not 4"):
-        load(tmp_path, nn.Sequential(Attention(16, heads=4)))
+        load(tmp_path, nn.Sequential(Attention(16, heads=4, group=None)))
 
 
 def test_changes_that_training_makes_on_purpose_load(tmp_path, caplog):
@@ -184,10 +185,18 @@ def test_what_a_config_cannot_build_is_refused(tmp_path):
     class Mine(models.DecoderConfig):
         gain: float = 1.0
 
+    class Doubled(nn.RMSNorm):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
     extended, mine, swapped = (models.build(TINY) for _ in range(3))
     extended.value_head, mine.config = nn.Linear(16, 1), Mine(**SIZES)
-    swapped.layers["1"].mlp.activation = "gelu"
-    for model, message in ((extended, "value_head"), (mine, "your own class, 'Mine'")):
+    swapped.norm = Doubled(16)
+    for model, message in (
+        (extended, "value_head"),
+        (mine, "your own class, 'Mine'"),
+        (swapped, "norm ran .*Doubled"),
+    ):
         ckpt.save(tmp_path, {"model": model}, mesh=None)
         with pytest.raises(pc.CheckpointError, match=message):
             models.from_checkpoint(tmp_path)
@@ -197,3 +206,34 @@ def test_what_a_config_cannot_build_is_refused(tmp_path):
         load(tmp_path, mine)
     with pytest.raises(pc.CheckpointError, match="version 1"):
         models.from_checkpoint(Path(__file__).parent / "version-1")
+
+
+@pytest.mark.world(2)
+def test_copies_that_differ_are_refused_or_stored_as_the_first_ranks(make_mesh, shared_path):
+    mesh = make_mesh()
+
+    def trained(rank):
+        torch.manual_seed(rank)
+        model = nn.Sequential(*(nn.Linear(9, 9) for _ in range(4)), nn.BatchNorm1d(9))
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.randn(3, 9)).square().sum().backward()
+        optimizer.step()
+        return {"model": model, "optimizer": optimizer}
+
+    def assert_stored(expected):
+        ckpt.load(shared_path, (state := trained(7)), mesh=mesh)
+        assert_same(state["model"].state_dict(), expected["model"].state_dict())
+        assert_same(state["optimizer"].state_dict()["state"], expected["optimizer"].state_dict()["state"])
+
+    state = trained(0)
+    for statistic in state["model"].buffers():
+        statistic += mesh.world.rank
+    ckpt.save(shared_path, state, mesh=mesh)
+    state = trained(mesh.world.rank)
+    for save in (partial(ckpt.save, shared_path), ckpt.to_torch):
+        with pytest.raises(pc.CommError, match=r"copies differ in 0\.weight"):
+            save(state, mesh=mesh)
+    assert_stored(trained(0))
+    pc.allow_drift(state["model"])
+    ckpt.save(shared_path, state, mesh=mesh)
+    assert_stored(trained(0))

@@ -1,9 +1,9 @@
-"""The states in the folders version-1, which 2 ranks saved, and version-1-plain, which one did.
+"""The states in the folders version-N, which 2 ranks saved, and version-N-plain and -model, which one did.
 
 Every release must load them, so never save them again. A new format version gets folders of its own:
 
     torchrun --nproc-per-node 2 -m tests.dist_checkpointing.version_1 PATH
-    python -m tests.dist_checkpointing.version_1 PATH-plain
+    python -m tests.dist_checkpointing.version_1 PATH
 """
 
 import math
@@ -17,6 +17,7 @@ from torch import nn
 
 import parallel_core as pc
 from parallel_core import dist_checkpointing as ckpt
+from parallel_core import models
 from parallel_core import tensor_parallel as tp
 from parallel_core.data_parallel import DistributedOptimizer
 
@@ -70,6 +71,21 @@ def build_plain(*, filled):
     return {"model": model, "optimizer": optimizer}
 
 
+def build_model():
+    """From version 2 on: a model with a config, special tokens and a source file."""
+    values = {
+        "model_type": "llama",
+        "vocab_size": 5,
+        "hidden_size": 4,
+        "intermediate_size": 3,
+        "rope_theta": 50.0,
+    }
+    model = models.build(values | {"num_hidden_layers": 1, "num_attention_heads": 2, "eos_token_id": 3})
+    whole = pc.full_state_dict(model)
+    pc.load_full_state_dict(model, {k: torch.arange(v.numel()).view_as(v) / 8 for k, v in whole.items()})
+    return model
+
+
 def save_sharded(path):
     mesh = pc.init_mesh(tp=2, device="cpu")
     state = build(mesh)
@@ -86,4 +102,5 @@ if __name__ == "__main__":
     if "RANK" in os.environ:
         save_sharded(sys.argv[1])
     else:
-        ckpt.save(sys.argv[1], build_plain(filled=True), mesh=None, trainable_only=True)
+        ckpt.save(f"{sys.argv[1]}-plain", build_plain(filled=True), mesh=None, trainable_only=True)
+        ckpt.save(f"{sys.argv[1]}-model", {"model": build_model()}, mesh=None)
