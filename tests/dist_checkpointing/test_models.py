@@ -194,8 +194,8 @@ def test_what_a_config_cannot_build_is_refused(tmp_path):
     swapped.norm = Doubled(16)
     for model, message in (
         (extended, "value_head"),
-        (mine, "your own class, 'Mine'"),
         (swapped, "norm ran .*Doubled"),
+        (mine, "your own class, 'Mine'"),
     ):
         ckpt.save(tmp_path, {"model": model}, mesh=None)
         with pytest.raises(pc.CheckpointError, match=message):
