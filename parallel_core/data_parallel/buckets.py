@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from parallel_core._weights.sharding import sum_partial_boxes
 from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatter
 from parallel_core.comm.pending import Pending
 from parallel_core.data_parallel.copies import Placement
+from parallel_core.data_parallel.grad_edits import GradEdits, StepEdits, VisibleGrad
 from parallel_core.data_parallel.markers import Marker
 from parallel_core.errors import ConfigError, InputError
 from parallel_kernels.optimizers import ALIGNMENT  # GPU matmuls leave their fast paths without it, too.
@@ -41,9 +42,11 @@ class Bucket:
         late: Its gradients are not complete until the last backward has ended.
     """
 
-    def __init__(self, placements: Sequence[Placement], position: int, *, sharded: bool) -> None:
+    def __init__(
+        self, placements: Sequence[Placement], position: int, edits: StepEdits, *, sharded: bool
+    ) -> None:
         like, self.group = placements[0].held.tensor, placements[0].data_group
-        self.position, self.sharded = position, sharded
+        self.position, self.sharded, self.edits = position, sharded, edits
         rooms, size = [], 0
         for each in placements:
             rooms.append(range(size, size + each.extent))
@@ -89,12 +92,14 @@ class Bucket:
             self.gather = all_gather(self.owned_values, self.group, out=self.values)
 
 
-def make_buckets(placements: Sequence[Placement], *, limit: int, sharded: bool) -> list[Bucket]:
-    """Buckets of about `limit` bytes of gradients, in the order in which backward should complete them."""
+def make_buckets(
+    placements: Mapping[int, Placement], edits: StepEdits, *, limit: int, sharded: bool
+) -> list[Bucket]:
+    """Buckets of about `limit` bytes of gradients, for parameters that are keyed by their index in the model."""
     filling: dict[object, list[int]] = {}
     room: dict[object, int] = {}
     full = []
-    for index, each in reversed(list(enumerate(placements))):
+    for index, each in reversed(list(placements.items())):
         tensor, record = each.held.tensor, each.held.sharding
         kind = (record.expert, tensor.dtype, tensor.device, bool(record._partial_boxes), *each.sharers)
         filling.setdefault(kind, []).insert(0, index)
@@ -102,11 +107,10 @@ def make_buckets(placements: Sequence[Placement], *, limit: int, sharded: bool) 
         if room[kind] <= 0:
             full.append(filling.pop(kind))
             del room[kind]
-    buckets = [
-        Bucket([placements[index] for index in members], members[0], sharded=sharded)
+    return [
+        Bucket([placements[index] for index in members], members[0], edits, sharded=sharded)
         for members in (*full, *filling.values())
     ]
-    return sorted(buckets, key=lambda bucket: (bucket.late, -bucket.position))
 
 
 class BucketView:
@@ -114,7 +118,7 @@ class BucketView:
 
     `parameter.grad` says whether there is a gradient, so `model.zero_grad()` and assignments to it keep their
     meaning. It is the bucket's own memory where that holds the gradient in the parameter's dtype. Elsewhere it
-    is a marker that reads as NaN and can be zeroed as a whole, but not edited.
+    is a marker that reads as NaN and can be zeroed or scaled as a whole, but not edited.
 
     Attributes:
         room: Its elements in the bucket, with the padding around them, which is zeros that nothing writes to.
@@ -144,12 +148,16 @@ class BucketView:
         # The pipeline sums a tied weight's buffer across stages, so all of its gradient must be in there.
         self.partial_boxes = [] if placement.tied else placement.held.sharding._partial_boxes
         self._partials: list[Tensor] = []
-        self._marker = Marker(self.values)
+        self.edits = GradEdits(self, bucket.group, bucket.edits)
+        self._marker = Marker(self.values, self.edits)
         self._visible = self.grad.dtype == self.values.dtype and not self.partial_boxes
+        # `.data` has a version counter of its own, which tells this parameter's writes from its neighbours'.
+        self._watched = VisibleGrad.of(self.grad.data, self.edits) if self._visible else None
         self._holds = 0
         self._hook: RemovableHandle | None = None
         self.final = self.used = False
         self.on_finish: Callable[[BucketView], None] = lambda view: None
+        self.on_hold: Callable[[], None] = lambda: None
         self.close_optimizer: Callable[[], object] = lambda: None
 
     def attach(self) -> None:
@@ -178,7 +186,7 @@ class BucketView:
         """Whether other values were assigned to `parameter.data`. A parameter that has left is refused."""
         parameter, values = self.parameter, self.values
         if any(owner._parameters.get(name) is not parameter for owner, name in self.placement.held.places):
-            change = "was replaced by another Parameter, as load_state_dict(assign=True) does"
+            change = "was replaced by another Parameter, as FSDP2 and load_state_dict(assign=True) do,"
         elif (parameter.dtype, parameter.device, parameter.shape) != (
             values.dtype,
             values.device,
@@ -189,7 +197,7 @@ class BucketView:
             return parameter.data_ptr() != values.data_ptr() or not parameter.is_contiguous()
         raise ConfigError(
             f"{self.name} {change} after the optimizer was built. Cast, move and wrap the model first, and "
-            "load weights in place."
+            "load weights in place. With FSDP2, use a plain optimizer."
         )
 
     def unpadded(self, state: Tensor) -> Tensor:
@@ -201,7 +209,10 @@ class BucketView:
         grad = self.parameter.grad
         if grad is None:
             self._partials = []
+            self.edits.reset()
             return False
+        if grad is self._watched and not self.final:
+            return True
         marked = grad is self._marker.tensor
         if marked and not self._marker.touched:
             return True
@@ -217,13 +228,28 @@ class BucketView:
         if marked or grad.is_sparse or not grad.is_set_to(self.grad):
             self._require_open()
             self._partials = []
+            self.edits.reset() if marked else self.edits.assigned()
             self.grad.zero_() if marked else self.grad.copy_(grad.detach().to_dense())
             self._show()
         return True
 
     def _show(self) -> None:
-        # An alias, so that an assignment to `.grad.data` can't lead this view away from its bucket.
-        self.parameter.grad = self.grad.detach() if self._visible else self._marker.fresh()
+        shared = (
+            self.bucket.edits
+        )  # In one process and with no scale, every edit means what it does in torch.
+        if self._watched is not None and (shared.distributed or shared.scaled):
+            shown: Tensor = self._watched
+        else:  # An alias, so that an assignment to `.grad.data` can't lead this view away from its bucket.
+            shown = self.grad.detach() if self._visible else self._marker.fresh()
+        try:
+            self.parameter.grad = shown
+        except RuntimeError:
+            self.is_displaced()  # If the parameter was cast or moved, this says so and what to do.
+            raise
+
+    def parts(self) -> list[Tensor]:
+        """The tensors that hold the gradient so far, for a caller that scales it."""
+        return [self.grad, *self._partials] if self.sync_grad() else []
 
     def buffer(self) -> Tensor:
         self._require_open()
@@ -242,6 +268,7 @@ class BucketView:
     def hold(self) -> None:
         self._require_open()
         self._holds += 1
+        self.on_hold()
 
     def release(self) -> None:
         self._holds = max(self._holds - 1, 0)
@@ -292,6 +319,7 @@ class BucketView:
 
     def clear(self) -> None:
         self.parameter.grad = None
+        self.edits.reset()
         self._partials, self._holds, self.final = [], 0, False
 
     def _after_backward(self, grads: tuple[Tensor | None, ...]) -> tuple[None]:

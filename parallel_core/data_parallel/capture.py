@@ -9,11 +9,38 @@ import torch
 from torch import Tensor
 
 from parallel_core._torch import tree_leaves
+from parallel_core.data_parallel.buckets import Bucket
+from parallel_core.data_parallel.shards import ShardedState
 from parallel_core.data_parallel.update import Groups, settings_of
 from parallel_core.errors import ConfigError
 
 
-def check_settings(groups: Groups, device: torch.device) -> None:
+def check_step(sharded: ShardedState, groups: Groups, *, dynamic_scale: bool) -> None:
+    """Refuse to capture a step that depends on the host."""
+    if dynamic_scale:
+        raise ConfigError(
+            "A dynamic loss scale is read and changed on the host, so a CUDA graph can't capture the step. "
+            "Train in bf16, or pass a constant loss_scale."
+        )
+    if sharded.shards and not sharded.fused:
+        raise ConfigError(
+            f"With these options, {type(sharded.inner).__name__} waits for the device to learn whether to "
+            "skip, so a CUDA graph can't capture the step. Use torch's AdamW, Adam or SGD, with no amsgrad "
+            "or dampening."
+        )
+    if sharded.shards:
+        _check_settings(groups, next(iter(sharded.shards)).device)
+
+
+def check_uncaptured(buckets: list[Bucket]) -> None:
+    if any(bucket.captured for bucket in buckets):
+        raise ConfigError(
+            "A CUDA graph has captured a backward pass without step(), and its replays would not tell the "
+            "optimizer of their gradients. Capture all of the step's passes and step() in one graph."
+        )
+
+
+def _check_settings(groups: Groups, device: torch.device) -> None:
     """A graph holds a number for good, and reads a tensor anew only if it is on the device."""
     for group in groups:
         for name, value in settings_of(group).items():

@@ -16,6 +16,7 @@ from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together
 from parallel_core.data_parallel.copies import LayoutSurvey
+from parallel_core.data_parallel.validation import check_stages
 
 T = TypeVar("T")
 
@@ -59,6 +60,7 @@ def map_counted(module: nn.Module, mesh: Mesh, read: Callable[[ShardedTensorInfo
 
     _serials[mesh] = serial = _serials.get(mesh, 0) + 1
     placements = LayoutSurvey(module, mesh).placements
+    check_stages(module, mesh)
     held, counted = [each.held for each in placements], [each.counted for each in placements]
     surveys[module] = _Survey(serial, _records(module, held), counted)
     with fail_together(mesh.world):

@@ -10,24 +10,25 @@ from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core._torch import tree_leaves
+from parallel_core.data_parallel.grad_edits import GradEdits, Watched
 
 _ZEROING = (Tensor.zero_, _torch.foreach_zero_)
 _ALIASING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
-class _Hidden(Tensor):
+class _Hidden(Watched):
     """All its elements are one, so only the operation tells `grad.zero_()` from `grad[0].zero_()`."""
 
     zeroed_at = -1
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _run(cls, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _ALIASING:
             return args[0]  # A write through a real `.data` would leave no trace.
         with _torch.DisableTorchFunctionSubclass():
             if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
                 return None if args[1] is args[0] else torch.autograd.graph.increment_version(args[0])
-            result = func(*args, **(kwargs or {}))
+            result = func(*args, **kwargs)
             if func in _ZEROING:
                 for tensor in tree_leaves(args):
                     if isinstance(tensor, cls):
@@ -38,9 +39,10 @@ class _Hidden(Tensor):
 class Marker:
     """A tensor that reads as NaN, takes one element of memory, and remembers what was done to it."""
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, like: Tensor, edits: GradEdits) -> None:
         self._value = like.new_full((), math.nan)
         self.tensor = self._value.expand(like.shape).as_subclass(_Hidden)
+        self.tensor.edits = edits
         self._version = self._value._version
 
     @property

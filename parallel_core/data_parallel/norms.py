@@ -116,9 +116,11 @@ class CountedShare:
         return [*self._runs, *(torch.where(mask, grads, 0) for grads, mask in self._masked)]
 
 
-def norm_of_shares(shares: Sequence[CountedShare], mesh: Mesh) -> Tensor:
-    """Collective. The norm of the reduced gradients in all ranks' buckets."""
+def norm_of_shares(shares: Sequence[CountedShare], mesh: Mesh, *, sound: bool) -> Tensor:
+    """Collective. The norm of the reduced gradients in all ranks' buckets; NaN unless they are `sound` on all."""
     pieces = [piece for share in shares for piece in share.pieces()]
+    if not sound:
+        pieces.append(torch.full((1,), math.nan, device=mesh.device))
     return global_norm(pieces, mesh, copies=[copy for share in shares for copy in share.copies])
 
 

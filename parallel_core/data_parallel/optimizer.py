@@ -13,13 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core import _devices as devices
-from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.optimizer_state import ParameterState
+from parallel_core._weights.wrappers import refuse_rank_zero_save, unwrap
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together, gather_values
-from parallel_core.data_parallel import capture, validation
-from parallel_core.data_parallel.buckets import Bucket, BucketView, make_buckets, reattach
+from parallel_core.data_parallel import capture, takeover, validation
+from parallel_core.data_parallel.agreement import Agreement, Settings
+from parallel_core.data_parallel.autocast import AutocastWatch
+from parallel_core.data_parallel.buckets import Bucket, make_buckets, reattach
 from parallel_core.data_parallel.copies import LayoutSurvey
+from parallel_core.data_parallel.grad_edits import StepEdits
 from parallel_core.data_parallel.norms import CountedShare, clip_factor, mesh_or_single, norm_of_shares
 from parallel_core.data_parallel.outcomes import StepOutcomes
 from parallel_core.data_parallel.param_gather import (
@@ -28,9 +31,10 @@ from parallel_core.data_parallel.param_gather import (
     wait_param_gather,
 )
 from parallel_core.data_parallel.reduction import Reducer
-from parallel_core.data_parallel.scaling import DynamicLossScale, LossScaler
+from parallel_core.data_parallel.scaling import DynamicLossScale, LossScaler, ScaleUse
 from parallel_core.data_parallel.shards import ShardedState, make_update
-from parallel_core.errors import ConfigError, require_positive
+from parallel_core.data_parallel.update import Groups, without
+from parallel_core.errors import ConfigError, InputError, ParallelCoreError, require_positive
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -44,7 +48,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     Gradients are summed, never averaged: divide the loss by the global count of targets. Construction is
     collective, and overwrites every copy of a parameter or buffer with the first rank's. It takes the
-    parameters over from any earlier `DistributedOptimizer`.
+    parameters, with their master weights, over from any earlier `DistributedOptimizer`.
 
     Args:
         model: Any module or pipeline, already cast and on its device.
@@ -53,7 +57,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         mesh: The model's layout, or `None` for one process.
         param_groups: Parameters or groups of them, as a torch optimizer takes. By default, all of the model's.
         max_grad_norm: Clip the global gradient norm to this.
-        loss_scale: A constant, or a `DynamicLossScale`. By default dynamic if any parameter is fp16, else 1.
+        loss_scale: A constant, or a `DynamicLossScale`. By default dynamic for fp16 parameters and under fp16
+            autocast, and else 1. It is 1 too if a `torch.amp.GradScaler` takes the steps.
         shard_state: With `False` every data rank keeps all the state, and steps whole tensors after an
             all-reduce. Optimizers that are not element-wise need that.
         overlap_gather: Return from `step` with the parameters still in flight. Each is waited for when it is
@@ -61,6 +66,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         bucket_bytes: How many bytes of gradients close a bucket.
         **options: For `optimizer_class`, such as `lr`.
     """
+
+    # A GradScaler then calls `step` on every rank, with its scale in the attribute `grad_scale`.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -76,63 +84,98 @@ class DistributedOptimizer(torch.optim.Optimizer):
         bucket_bytes: int = 32 << 20,
         **options: Any,
     ) -> None:
-        self._mesh = mesh = mesh_or_single(mesh, model)
-        require_positive(bucket_bytes=bucket_bytes)
+        self._model, self._mesh = model, (mesh := mesh_or_single(mesh, model))
+        dtypes = {parameter.dtype for parameter in model.parameters()}
+        fp16_weights = any(gather_values(torch.float16 in dtypes, mesh.pp))
         self._captured = False
-        self.max_grad_norm = max_grad_norm
-        validation.check_options(shard_state=shard_state, overlap_gather=overlap_gather)
-        if loss_scale is None:
-            half = any(parameter.dtype == torch.float16 for parameter in model.parameters())
-            loss_scale = DynamicLossScale() if any(gather_values(half, mesh.pp)) else 1.0
-        self._scaler = LossScaler(loss_scale)
-        self._outcomes = StepOutcomes(self._scaler, mesh.device)
-        self._overlap_gather = overlap_gather
-
-        survey = LayoutSurvey(model, mesh)
+        self._max_grad_norm: float | None = None
         with fail_together(mesh.world):
+            require_positive(bucket_bytes=bucket_bytes)
+            self.max_grad_norm = max_grad_norm
+            validation.check_options(shard_state=shard_state, overlap_gather=overlap_gather)
+            self._scaler = LossScaler(loss_scale, fp16_weights=fp16_weights)
             validation.check_groups(param_groups)
             # A pipeline rank may have nothing to train, and torch accepts an empty group but no empty list.
             groups = list(model.parameters() if param_groups is None else param_groups)
             super().__init__(groups or [{"params": []}], {})  # type: ignore[arg-type]
-            chosen = [parameter for group in self.param_groups for parameter in group["params"]]
-            validation.check_model(model, survey.placements, chosen)
-            trained = {parameter for parameter in chosen if parameter.requires_grad}
-            placements = [each for each in survey.placements if each.held.tensor in trained]
-            validation.check_no_shared_memory(placements)
-            validation.check_experts(model, placements, mesh)
-            validation.check_optimizer(optimizer_class, placements, shard_state=shard_state)
-            buckets = make_buckets(placements, limit=bucket_bytes, sharded=shard_state)
-            make = partial(make_update, optimizer_class, options, buckets)
-            self._sharded = ShardedState(make, self.param_groups, buckets)
-            validation.check_update(self._sharded.update, placements, shard_state=shard_state)
-        survey.compare_data_ranks(trained)
-        if not any(gather_values(param_groups is None or bool(chosen), mesh.world)):
+        chosen = param_groups is None or any(group["params"] for group in self.param_groups)
+        if not any(gather_values(chosen, mesh.world)):
             raise ConfigError(
                 "param_groups is empty on every rank. If it was a generator, it has been used up."
             )
-
-        for parameter in trained:
-            if isinstance(earlier := owner_of(parameter), BucketView):
-                earlier.close_optimizer()
-        survey.equalize(mesh.device)
-        frozen = set(chosen) - trained
-        self._frozen = [each.held for each in survey.placements if each.held.tensor in frozen]
-        self._take_gradients(buckets)
+        self._rule, self._options = optimizer_class, options
+        self._shard_state, self._bucket_bytes, self._overlap_gather = (
+            shard_state,
+            bucket_bytes,
+            overlap_gather,
+        )
+        self._outcomes = StepOutcomes(self._scaler, mesh.device)
+        self._edits = StepEdits(distributed=mesh.world.size > 1, scaled=self._scaler.scale != 1)
+        self._agreement, self._autocast = Agreement(mesh), AutocastWatch(mesh.device)
+        self._reducer = Reducer()
+        self._close = weakref.finalize(self, _hand_back, self._reducer, self._autocast)
+        self._close.atexit = False
+        self._take_parameters(self.param_groups)
+        self._sharded.write_to(self)
         if overlap_gather:
             wait_before_compiled_modules(model)
-        self.defaults = self._sharded.inner.defaults
-        self._sharded.write_to(self)
+        if loss_scale is None and not dtypes & {torch.float16, torch.bfloat16}:
+            self._autocast.hook(model)
 
-    def _take_gradients(self, buckets: list[Bucket]) -> None:
-        """Move the parameters into the buckets, until this optimizer is closed or dropped."""
-        self._reducer = Reducer(buckets)
-        self._buckets = sorted(buckets, key=lambda bucket: bucket.position)
+    def _take_parameters(self, groups: Groups) -> None:
+        """Collective. Make `groups` this optimizer's, with buckets for the parameters that have none.
+
+        Whatever is refused is refused before anything changes.
+        """
+        model, mesh, shard_state = self._model, self._mesh, self._shard_state
+        survey = LayoutSurvey(model, mesh)
+        validation.check_stages(model, mesh)
+        with fail_together(mesh.world):
+            chosen = [parameter for group in groups for parameter in group["params"]]
+            validation.check_model(model, survey.placements, chosen)
+            validation.check_context(model, mesh)
+            taken = {view.parameter for view in self._reducer.views}
+            trained = taken | {parameter for parameter in chosen if parameter.requires_grad}
+            placements = [each for each in survey.placements if each.held.tensor in trained]
+            validation.check_no_shared_memory(placements)
+            validation.check_experts(model, placements, mesh)
+            validation.check_optimizer(self._rule, placements, shard_state=shard_state)
+            fresh = trained - taken
+            new = {at: each for at, each in enumerate(survey.placements) if each.held.tensor in fresh}
+            added = make_buckets(new, self._edits, limit=self._bucket_bytes, sharded=shard_state)
+            buckets = sorted(self._reducer.buckets + added, key=lambda bucket: bucket.position)
+            sharded = ShardedState(partial(make_update, self._rule, self._options, buckets), groups, buckets)
+            validation.check_update(sharded.update, placements, shard_state=shard_state)
+        survey.compare_data_ranks(trained)
+        self._agreement.start(
+            self._settings(sharded), {"shard_state": shard_state, "bucket_bytes": self._bucket_bytes}
+        )
+
+        earlier = takeover.close_earlier(fresh)
+        survey.equalize(mesh.device)
+        self._reducer.add(added)
+        for bucket in added:
+            bucket.refresh_masters()
+            for view in bucket.views:
+                view.close_optimizer, view.on_hold = self._close, self._autocast.look
+        takeover.carry_masters(earlier, added)
+        if taken:
+            sharded.inherit(self._sharded)
+        frozen = set(chosen) - trained
+        self._frozen = [each.held for each in survey.placements if each.held.tensor in frozen]
+        self._known = {each.held.tensor for each in survey.placements}
+        self._sharded: ShardedState = sharded
+        self._buckets: list[Bucket] = buckets
         self._counted = [CountedShare(bucket) for bucket in buckets]
-        self._close = weakref.finalize(self, _hand_back, self._reducer)
-        self._close.atexit = False
-        for view in self._reducer.views:
-            view.close_optimizer = self._close
-        self._refresh_masters()
+        self.defaults = sharded.inner.defaults
+
+    def _settings(self, sharded: ShardedState) -> Settings:
+        return Settings(
+            sharded, self.max_grad_norm, self._scaler, self._edits.unscale, vars(self).get("grad_scale")
+        )
+
+    def _has_gradients(self) -> bool:
+        return any(view.parameter.grad is not None for view in self._reducer.views)
 
     @property
     def optimizer_class(self) -> type[torch.optim.Optimizer]:
@@ -141,8 +184,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @property
     def loss_scale(self) -> float:
-        """What to multiply the loss by before backward. `step` divides the gradients by it."""
-        return self._scaler.scale
+        """What to multiply the loss by before backward. `step` divides the gradients by it.
+
+        Read it anew in every step. `step` refuses to divide by a dynamic scale that nobody has read.
+        """
+        if self._scaler.undecided:
+            self._autocast.look()
+        scale = self._scaler.tell(fp16=self._autocast.seen, has_gradients=self._has_gradients)
+        self._edits.scaled = scale != 1
+        return scale
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -155,7 +205,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             validation.require_max_norm("max_grad_norm", value)
         if self._captured and value != self._max_grad_norm:
             raise capture.refuse_change("max_grad_norm")
-        self._max_grad_norm: float | None = value
+        unwrap(self)._max_grad_norm = value
 
     @property
     def grad_norm(self) -> float | None:
@@ -179,7 +229,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def last_backward(self) -> AbstractContextManager[None]:
         """A context for the step's last backward pass, or its pipeline step, that reduces while it runs.
 
-        Without it, `step` does the reduction. Every rank must enter it, or none.
+        Without it, `step` does the reduction. An error in it loses the step's gradients: if only some ranks
+        catch one, or call `zero_grad` after it, all ranks skip that step.
         """
         self._require_open()
         return self._reducer.overlapping()
@@ -190,24 +241,40 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        try:
+            self._step()
+        except BaseException:
+            for name in (
+                "grad_scale",
+                "found_inf",
+            ):  # A GradScaler would multiply its next scale by this one.
+                vars(self).pop(name, None)
+            raise
+        return loss
+
+    def _step(self) -> None:
         self._adopt_outside_changes()
         validation.check_frozen(self._frozen)
         if capturing := devices.capturing():
-            self._check_capture()
-        elif any(bucket.captured for bucket in self._buckets):
-            raise ConfigError(
-                "A CUDA graph has captured a backward pass without step(), and its replays would not tell the "
-                "optimizer of their gradients. Capture all of the step's passes and step() in one graph."
-            )
-        self._reducer.complete()
-        norm = norm_of_shares(self._counted, self._mesh) / self.loss_scale
+            capture.check_step(self._sharded, self.param_groups, dynamic_scale=self._scaler.dynamic)
+        else:
+            capture.check_uncaptured(self._buckets)
+        sound, error = self._reduce(capturing=capturing)
+        divisor: Tensor | float = self._scaler.scale
+        if (scale := vars(self).get("grad_scale")) is not None:
+            divisor = divisor * devices.to_device(scale, self._mesh.device).double()
+        elif self._edits.unscale is not None:
+            divisor = divisor / devices.to_device(self._edits.unscale, self._mesh.device).double()
+        norm = norm_of_shares(self._counted, self._mesh, sound=sound) / divisor
         skip = ~norm.isfinite()
         self._outcomes.record(norm, skip)
+        for flag in self._edits.overflow_flags:
+            flag.copy_(skip)
         # The host needs the next dynamic scale before the next backward. With a constant one, only the device knows.
         overflowed = self._scaler.dynamic and not math.isfinite(norm.item())
         if not overflowed:
-            self._update(clip_factor(norm, self.max_grad_norm or math.inf) / self.loss_scale, skip)
-        self._reducer.clear()
+            self._update(clip_factor(norm, self.max_grad_norm or math.inf) / divisor, skip)
+        self._end_round()
         for bucket in self._buckets:  # A graph can't end with work in flight.
             (wait_on_first_use if self._overlap_gather and not capturing else wait_param_gather)(bucket)
         if capturing:
@@ -219,9 +286,35 @@ class DistributedOptimizer(torch.optim.Optimizer):
             ]
         elif self._scaler.dynamic:
             self._scaler.skipped() if overflowed else self._scaler.stepped()
-        else:
+        elif error is None:
             self._outcomes.poll()
-        return loss
+        if error is not None:  # The ranks that do not know of it have skipped the step too.
+            raise error
+
+    def _reduce(self, *, capturing: bool) -> tuple[bool, Exception | None]:
+        """Finish the sums. In a step that is checked, all ranks raise what any of them has found."""
+        scaler, settings = self._scaler, self._settings(self._sharded)
+        scaler.external = "found_inf" in vars(self)
+        due = self._agreement.before_step(self._model, settings)
+        sound, error = self._reducer.complete(settings.digest(), settings.facts_of_data_ranks)
+        if not capturing and (due or scaler.undecided or scaler.changed):
+            try:
+                placements = [view.placement for view in self._reducer.views]
+                error = error or validation.find_replaced(self._model, self._known, placements)
+                use = scaler.use(fp16=self._autocast.seen, trained=self._has_gradients())
+                use = ScaleUse(*self._agreement.share(error, use))
+                sound &= scaler.settle(use, pipelined=self._mesh.pp.size > 1)
+            except ParallelCoreError:
+                self._end_round()
+                raise
+            if not scaler.undecided:
+                self._autocast.unhook()
+        return sound, error
+
+    def _end_round(self) -> None:
+        self._reducer.clear()
+        self._edits.reset()
+        self._edits.read_device = self._agreement.checks_next_step
 
     def _update(self, grad_scale: Tensor, skip: Tensor) -> None:
         """Run the update rule on this rank's shards, and start to gather the new weights."""
@@ -236,28 +329,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for bucket in self._buckets:
             bucket.start_gather()
 
-    def _check_capture(self) -> None:
-        if self._scaler.dynamic:
-            raise ConfigError(
-                "A dynamic loss scale is read and changed on the host, so a CUDA graph can't capture the step. "
-                "Train in bf16, or pass a constant loss_scale."
-            )
-        if self._buckets and not self._sharded.fused:
-            raise ConfigError(
-                f"With these options, {self.optimizer_class.__name__} waits for the device to learn whether to "
-                "skip, so a CUDA graph can't capture the step. Use torch's AdamW, Adam or SGD, with no amsgrad "
-                "or dampening."
-            )
-        for bucket in self._buckets[:1]:
-            capture.check_settings(self.param_groups, bucket.values.device)
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients, also those that `last_backward` has begun to reduce."""
         self._require_open()
         kept = (
             [] if set_to_none else [s for s in self._reducer.views if s.used or s.parameter.grad is not None]
         )
-        self._reducer.clear()
+        self._reducer.discard()
+        self._edits.reset()
         for view in kept:
             view.buffer()
         for held in self._frozen:
@@ -273,15 +352,39 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._close()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Refused once the buckets are laid out: pass all the groups to the constructor."""
-        if hasattr(self, "_sharded"):
-            raise ConfigError(
-                "The buckets are laid out already. Build a new optimizer with all of param_groups."
-            )
-        super().add_param_group(param_group)
+        """Collective. Train more of the model's parameters, and keep all the state of the others.
+
+        A parameter that was frozen moves here from the group that listed it. A rank that holds none of the new
+        parameters passes an empty list.
+        """
+        self = unwrap(self)
+        if not hasattr(self, "_sharded"):  # torch's constructor calls this.
+            return super().add_param_group(param_group)
+        with fail_together(self._mesh.world):
+            if self._captured:
+                raise capture.refuse_change("group")
+            if self._reducer.begun:
+                raise InputError(
+                    "last_backward() has begun to send the gradients. Add the group after step()."
+                )
+            self._adopt_outside_changes()
+            # torch checks the group, and brings its `params` into the usual form.
+            (group,) = torch.optim.Optimizer([dict(param_group)], {}).param_groups
+            added = set(group["params"])
+            for view in (view for view in self._reducer.views if view.parameter in added):
+                raise ConfigError(
+                    f"{view.name} is trained in another group already. Change that group's settings."
+                )
+        kept = [without(each, added) for each in self.param_groups]
+        self._take_parameters([*kept, group])
+        for each, rest in zip(self.param_groups, kept, strict=True):
+            each.update(rest)
+        self.param_groups.append(group)
+        return self._sharded.write_to(self)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, for the same rank of the same layout. `dist_checkpointing` saves for any layout."""
+        refuse_rank_zero_save(self, [self._mesh.world])
         self._adopt_outside_changes(saving=True)
         self._refresh_masters()
         return {**self._sharded.state_dict(), "extra": self._extra_state()}
@@ -349,7 +452,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._refresh_masters()
 
 
-def _hand_back(reducer: Reducer) -> None:
+def _hand_back(reducer: Reducer, autocast: AutocastWatch) -> None:
+    autocast.unhook()
     for bucket in reducer.buckets:
         wait_param_gather(bucket)
     reducer.close()

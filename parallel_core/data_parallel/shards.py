@@ -74,6 +74,13 @@ class ShardedState:
         masters = [[self.shards[p].master for p in group["params"] if p in self.shards] for group in groups]
         self.update = make([{**settings_of(g), "params": m} for g, m in zip(groups, masters, strict=True)])
 
+    def inherit(self, earlier: ShardedState) -> None:
+        """Keep the state of a rule that had some of the same shards."""
+        for master in (shard.master for shard in earlier.shards.values()):
+            self.inner.state[master] = earlier.inner.state.get(master, {})
+        if isinstance(self.update, FusedUpdate):
+            self.update.adopt_state()
+
     @property
     def inner(self) -> torch.optim.Optimizer:
         return self.update.optimizer

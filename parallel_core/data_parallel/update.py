@@ -17,6 +17,13 @@ def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
+def without(group: Mapping[str, Any], parameters: set[Tensor]) -> dict[str, Any]:
+    """A copy of a group that lists none of these parameters."""
+    kept = [index for index, parameter in enumerate(group["params"]) if parameter not in parameters]
+    lists = {key: [group[key][index] for index in kept] for key in ("params", "param_names") if key in group}
+    return {**group, **lists}
+
+
 class Shard(NamedTuple):
     """What this rank steps of a parameter: a flat part that may be empty, or all of it with `shard_state=False`.
 

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._weights.dtensors import is_dtensor
-from parallel_core._weights.logical import ShardedTensorInfo
+from parallel_core._weights.logical import ShardedTensorInfo, spread_groups
+from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
+from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel.copies import Placement
 from parallel_core.data_parallel.torch_update import TorchUpdate, needs_matrices_by_name
 from parallel_core.data_parallel.update import Update
@@ -54,6 +56,42 @@ def check_model(model: nn.Module, placements: Sequence[Placement], chosen: Seque
             )
 
 
+def _meshes(model: nn.Module) -> list[Mesh]:
+    """Those that the models in a module were built on. A pipeline's stage refers to a model that is not its child."""
+    parts = [each for part in model.modules() for each in (part, vars(part).get("model"))]
+    built = (part for part in parts if isinstance(part, nn.Module) and hasattr(type(part), "spread_over"))
+    return [mesh for part in built if isinstance(mesh := vars(part).get("mesh"), Mesh)]
+
+
+def check_stages(model: nn.Module, mesh: Mesh) -> None:
+    """Collective. A whole model on every pipeline rank would be counted once for each."""
+    if mesh.pp.size > 1 and all(gather_values(bool(_meshes(model)) and not spread_groups(model), mesh.pp)):
+        raise LayoutError(
+            f"The mesh has pp={mesh.pp.size}, but the model was built without it, so every pipeline rank holds all "
+            "of it and the gradient norm would be too large. Pass the same mesh= where you build the model."
+        )
+
+
+def check_context(model: nn.Module, mesh: Mesh) -> None:
+    """Gradients are summed over cp. A module of the user's may divide its own tokens, but our models must be told."""
+    meshes = _meshes(model)
+    for built in meshes:
+        if not set(built.cp.ranks) <= set(mesh.dp_cp.ranks):
+            raise LayoutError(
+                f"The model divides its tokens over ranks {list(built.cp.ranks)}, but {mesh} would not sum their "
+                "gradients. Pass the mesh that the model was built on."
+            )
+    # One of ours may be a whole part, such as an image encoder, of a module that divides the tokens itself.
+    held = [*meshes, *(value for part in model.modules() for value in vars(part).values())]
+    groups = [each.cp if isinstance(each, Mesh) else each for each in held if isinstance(each, Mesh | Group)]
+    if meshes and mesh.cp.size > 1 and not any(set(mesh.cp.ranks) <= set(each.ranks) for each in groups):
+        raise LayoutError(
+            f"The mesh has cp={mesh.cp.size}, but the model was built without it, so every cp rank runs all the "
+            f"tokens and the gradients would be {mesh.cp.size} times too large. Pass the same mesh= where you "
+            "build the model."
+        )
+
+
 def check_groups(param_groups: object) -> None:
     if isinstance(param_groups, Tensor | Mapping):
         raise ConfigError(
@@ -67,8 +105,21 @@ def check_frozen(frozen: Sequence[ShardedTensorInfo]) -> None:
         if held.tensor.grad is not None:
             raise ConfigError(
                 f"{held.name} has a gradient, but was frozen when the optimizer was built and has no state. "
-                "Build a new optimizer after changing requires_grad."
+                "After unfreezing it, call optimizer.add_param_group({'params': [...]}) with it on every rank."
             )
+
+
+def find_replaced(model: nn.Module, known: set[Tensor], trained: Sequence[Placement]) -> ConfigError | None:
+    """The error for a part that was swapped for a new one, which would run and never be trained."""
+    now = {parameter: name for name, parameter in model.named_parameters()}
+    gone = next((each.held.name for each in trained if each.held.tensor not in now), None)
+    new = next((name for each, name in now.items() if each.requires_grad and each not in known), None)
+    if gone is None or new is None:
+        return None
+    return ConfigError(
+        f"{gone} has left the model since the optimizer was built, and the new {new} would never be trained. "
+        "Replace modules first, or build a new optimizer."
+    )
 
 
 def check_no_shared_memory(trained: Sequence[Placement]) -> None:

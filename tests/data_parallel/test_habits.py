@@ -1,16 +1,19 @@
 """Habits from plain torch either keep their meaning or are refused. None changes a gradient silently."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
 import parallel_core as pc
-from parallel_core import moe, testing
+from parallel_core import models, moe, testing
 from parallel_core import tensor_parallel as tp
 from parallel_core.data_parallel import DistributedOptimizer, grad_norm
 from parallel_core.moe.experts import Experts
-from tests.data_parallel.training import assert_same_weights, mlp, pair, rows, train
+from tests.data_parallel.training import assert_same_weights, backward, decoder, mlp, pair, rows, train
 from tests.harness.compare import assert_exact
+from tests.harness.configs import CONFIGS
 
 SGD, BF16 = torch.optim.SGD, torch.bfloat16
 
@@ -201,6 +204,49 @@ def test_two_optimizers_overlap_one_backward_when_a_rank_skips_a_branch(make_mes
     for optimizer in (first, second, SGD(twin.parameters())):
         optimizer.step()
     assert_same_weights(model, twin)
+
+
+@pytest.mark.world(4)
+@pytest.mark.filterwarnings("ignore:.*step was skipped")
+def test_a_replica_that_fails_in_backward_costs_one_step_with_tp_and_experts(make_mesh):
+    def run(model, optimizer, steps):
+        for step in steps:
+            backward(model, optimizer, mesh, step, overlap=True)
+            optimizer.step()
+
+    def fail(grad):
+        if mesh.dp.rank and ours._reducer.begun:
+            raise MemoryError
+
+    mesh, config = (
+        make_mesh(tp=2, ep=2),
+        replace(CONFIGS["qwen"], moe=models.MoEConfig(num_experts=4, top_k=2, ffn_hidden=8)),
+    )
+    (model, _), (twin, _) = decoder(config, mesh), decoder(config, mesh)
+    ours, other = (DistributedOptimizer(m, SGD, mesh=mesh, bucket_bytes=1) for m in (model, twin))
+    with model.embedding.weight.register_hook(fail):
+        try:
+            backward(model, ours, mesh, 7, overlap=True)
+        except MemoryError:
+            ours.zero_grad()
+    ours.step()
+    assert ours.step_skipped
+    run(model, ours, [0])
+    run(twin, other, [0])
+    assert_exact(pc.full_state_dict(model), pc.full_state_dict(twin))
+
+
+@pytest.mark.world(4)
+def test_other_ids_on_one_rank_stop_the_other_replica_in_its_step(make_mesh):
+    def step():
+        backward(model, optimizer, mesh, int(mesh.world.rank == 3), microbatches=1)
+        optimizer.step()
+
+    mesh = make_mesh(tp=2)
+    model, _ = decoder(CONFIGS["qwen"], mesh)
+    optimizer = DistributedOptimizer(model, SGD, mesh=mesh)
+    with pytest.raises(pc.CommError, match="disagree on input_ids"):
+        step()
 
 
 @pytest.mark.world(2)

@@ -11,11 +11,17 @@ import parallel_core as pc
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.optimizer_state import ShardedOptimizer
+from parallel_core.comm.collectives import all_reduce
 from parallel_core.data_parallel import DistributedOptimizer, DynamicLossScale, clip_grad_norm_
 from tests.data_parallel.training import ADAM, assert_same_weights, mlp, pair, rows, train
 from tests.harness.compare import assert_exact
 
 AdamW = torch.optim.AdamW
+
+
+def fail_to_show(model):
+    """As our layers do in backward, after a framework has cast the model."""
+    owner_of(model.float()[0].weight).buffer()
 
 
 def through_data(model, weights):
@@ -141,6 +147,66 @@ def test_a_second_optimizer_takes_over_and_a_dropped_one_lets_go(make_mesh):
     assert_same_weights(model, twin)
 
 
+def whole_masters(model, optimizer, mesh):
+    wholes = []
+    for parameter in model.parameters():
+        state, whole = optimizer._parameter_states()[parameter], torch.zeros(parameter.numel())
+        whole[state.span.start : state.span.stop] = state.master
+        wholes.append(all_reduce(whole, mesh.dp).wait())
+    return torch.cat(wholes)
+
+
+@pytest.mark.world(1, 2)
+def test_the_master_weights_pass_to_a_new_optimizer(make_mesh):
+    mesh, model = make_mesh(), mlp(torch.bfloat16)
+    optimizer = DistributedOptimizer(model, AdamW, mesh=mesh, lr=1e-4, overlap_gather=True)
+    train(model, optimizer, mesh, range(2))
+    with torch.no_grad():
+        model[0].bias.fill_(1)
+    masters = whole_masters(model, optimizer, mesh)
+    assert not torch.equal(masters, masters.bfloat16().float())
+    optimizer = DistributedOptimizer(model, AdamW, mesh=mesh, shard_state=False)
+    optimizer = DistributedOptimizer(model, torch.optim.SGD, mesh=mesh, bucket_bytes=1)
+    assert torch.equal(whole_masters(model, optimizer, mesh), masters)
+    optimizer = DistributedOptimizer(model.float(), AdamW, mesh=mesh)
+    assert torch.equal(nn.utils.parameters_to_vector(model.parameters()), masters)
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("kind", [AdamW, torch.optim.Adagrad])
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_group_can_be_added_to_unfreeze(make_mesh, kind, listed):
+    mesh, model, twin = make_mesh(), mlp(), mlp()
+    model[0].requires_grad_(False), twin[0].requires_grad_(False)
+    groups = None if listed else model[2].parameters()
+    ours = DistributedOptimizer(model, kind, mesh=mesh, param_groups=groups, overlap_gather=True, **ADAM)
+    for module, optimizer, on in ((model, ours, mesh), (twin, AdamW(twin[2].parameters(), **ADAM), None)):
+        if kind is not AdamW and on is None:  # torch's Adagrad makes state only in its constructor.
+            optimizer = kind(
+                [{"params": twin[2].parameters()}, {"params": twin[0].parameters(), "lr": 0.1}], **ADAM
+            )
+        train(module, optimizer, on, range(2))
+        module[0].requires_grad_()
+        module(rows(7, on)).sum().backward()
+        if len(optimizer.param_groups) == 1:
+            optimizer.add_param_group({"params": module[0].parameters(), "lr": 0.1})
+        train(module, optimizer, on, range(2, 4))
+    assert [(len(group["params"]), group["lr"], group["eps"]) for group in ours.param_groups] == [
+        (2, 0.01, 1e-3),
+        (2, 0.1, 1e-3),
+    ]
+    assert_same_weights(model, twin)
+
+
+def test_an_added_group_leaves_the_other_masters():
+    model, mesh = mlp(torch.bfloat16), pc.Mesh.single()
+    optimizer = DistributedOptimizer(model, AdamW, mesh=mesh, param_groups=model[2].parameters(), lr=1e-4)
+    train(model, optimizer, mesh, range(2))
+    masters = whole_masters(model[2], optimizer, mesh)
+    optimizer.add_param_group({"params": model[0].parameters()})
+    assert torch.equal(whole_masters(model[2], optimizer, mesh), masters)
+
+
 def test_a_graph_from_before_the_step_is_noticed():
     model, ours, _, _ = pair(None)
     stale = model(rows(0)).sum()
@@ -234,12 +300,15 @@ def test_what_cannot_work_is_refused_before_the_model_is_touched(options, messag
     ("change", "message"),
     [
         (lambda model, _: model.float(), "became torch.float32"),
+        (lambda model, _: fail_to_show(model), "became torch.float32"),
         (lambda model, _: model.load_state_dict(mlp().state_dict(), assign=True), "replaced by another"),
         (
             lambda model, _: model.requires_grad_()(rows(0)).sum().backward(),
             "0.bias has a gradient, but was frozen",
         ),
-        (lambda _, ours: ours.add_param_group({"params": [torch.ones(1)]}), "laid out already"),
+        (lambda _, ours: ours.add_param_group({"params": [torch.ones(1)]}), "no parameter of the model"),
+        (lambda model, ours: ours.add_param_group({"params": model[2].bias}), "in another group already"),
+        (lambda model, _: model.__setitem__(2, nn.Linear(7, 3)), "new 2.weight would never be trained"),
         (lambda model, _: clip_grad_norm_(model, 1.0, mesh=None), "Give it max_grad_norm"),
     ],
 )

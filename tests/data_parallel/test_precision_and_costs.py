@@ -77,7 +77,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(mesh, make_mesh):
 def test_an_overflow_in_a_copy_that_the_norm_leaves_out_skips_the_step_too(mesh):
     model = mlp(torch.float16)
     optimizer = DistributedOptimizer(model, AdamW, mesh=mesh)
-    (model[0].weight.float().sum() * (1e6 if mesh.tp.rank else 1)).backward()
+    (model[0].weight.float().sum() * (1e6 if mesh.tp.rank else 0.1) * optimizer.loss_scale).backward()
     optimizer.step()
     assert optimizer.step_skipped
     testing.assert_copies_equal(model, mesh=mesh)
