@@ -1,6 +1,7 @@
 """A model's pipeline under what users bring: their own losses, validation, replaced parts and wrappers."""
 
 import copy
+import threading
 from dataclasses import replace
 
 import pytest
@@ -203,3 +204,31 @@ def test_stages_that_get_different_microbatches_are_refused(make_mesh, key):
     with pytest.raises(pc.CommError, match=f"{'input_ids' if key == 'length' else key} of microbatch 1"):
         pipeline.step(batch)
     assert pipeline.step(microbatches(2)).loss > 0
+
+
+@pytest.mark.world(2)
+def test_a_model_taken_out_of_ddp_evaluates_and_refuses_to_step(make_mesh):
+    wrapped, batch = nn.parallel.DistributedDataParallel(build(LLAMA, make_mesh())), microbatches(1)
+    assert_exact(wrapped.module.pipeline().evaluate(batch)[0].loss_sum, build(LLAMA)(**batch[0]).loss_sum)
+    with pytest.raises(pc.ConfigError, match="would reduce no gradient"):
+        wrapped.module.pipeline().step(batch)
+
+
+@pytest.mark.world(4)
+@pytest.mark.lenient
+def test_a_failure_on_one_rank_of_a_grid_reaches_all(make_mesh, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    mesh = pc.init_mesh(tp=2, pp=2, device="cpu")
+    model, culprit = build(LLAMA, mesh), mesh.world.rank == 3
+    pipeline = model.pipeline(interrupt if culprit else lambda output, _: output.loss_sum)
+    monkeypatch.setattr("parallel_core.pipeline_parallel.runtime.lockstep._PATIENCE", 0.1)
+    monkeypatch.setattr("parallel_core.pipeline_parallel.runtime.executor._GRACE", 0.5)
+    with pytest.raises(KeyboardInterrupt if culprit else pc.CommError):
+        pipeline.step(microbatches(3))
+    for thread in threading.enumerate():
+        if "wind_down" in thread.name:
+            thread.join()
+    gather_values(None, make_mesh().world)
+    mesh.close()

@@ -1,3 +1,4 @@
+import signal
 import threading
 import time
 
@@ -185,6 +186,24 @@ def test_an_interrupt_that_one_rank_outlives_reaches_the_others(group, kind, cal
         pytest.raises(kind) if culprit else pytest.raises(pc.CommError, match=f"raised {kind.__name__}"),
     ):
         getattr(pipeline, call)(batch)
+    pipeline.zero_grad()
+    assert_step_matches(pipeline, stages, microbatches(2))
+
+
+@pytest.mark.world(2)
+def test_a_ctrl_c_during_communication_reaches_the_others(group, monkeypatch):
+    def interrupted(mailbox, messages):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        mailbox.post(messages)
+
+    stages = chain(2)
+    pipeline, before = pipeline_of(stages, group), signal.signal(signal.SIGINT, signal.default_int_handler)
+    if group.rank:
+        monkeypatch.setattr("parallel_core.pipeline_parallel.runtime.mailbox.Mailbox.post", interrupted)
+    with pytest.raises(KeyboardInterrupt) if group.rank else pytest.raises(pc.CommError, match="Interrupt"):
+        pipeline.step(microbatches(3))
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     pipeline.zero_grad()
     assert_step_matches(pipeline, stages, microbatches(2))
 

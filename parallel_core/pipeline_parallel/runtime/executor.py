@@ -13,6 +13,7 @@ from parallel_core import _devices as devices
 from parallel_core._autograd.grad_owners import release_grads
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import CommError
+from parallel_core.pipeline_parallel.runtime.interrupts import Interrupts
 from parallel_core.pipeline_parallel.runtime.passes import Passes
 from parallel_core.pipeline_parallel.runtime.recording import Recording
 from parallel_core.pipeline_parallel.runtime.results import describe
@@ -27,6 +28,7 @@ def execute(
     passes: Passes,
     *,
     check: Callable[[], None],
+    interrupts: Interrupts,
     final: Mapping[Action, Sequence[Tensor]],
     share: bool,
     recording: Recording | None,
@@ -37,6 +39,7 @@ def execute(
         program: This rank's.
         passes: Does the computing, and has the mailbox.
         check: Runs first, and may fail as an action may.
+        interrupts: Lets a Ctrl-C through during actions.
         final: The parameters whose gradients are final after each action.
         share: Return a description of each of the last stage's results, on every rank.
         recording: Takes the time of each step.
@@ -54,7 +57,8 @@ def execute(
                 _communicate(step, passes)
             elif not mail.broken:
                 try:
-                    passes.run(step)
+                    with interrupts.allowed():
+                        passes.run(step)
                     release_grads(final.get(step, ()))
                 except BaseException as error:  # This rank may outlive a KeyboardInterrupt.
                     _fail(error, rank, _describe(step), steps, passes)

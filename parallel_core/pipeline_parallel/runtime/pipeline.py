@@ -24,6 +24,7 @@ from parallel_core.errors import ConfigError, InputError, require_positive
 from parallel_core.pipeline_parallel.runtime import boundary, results, validation
 from parallel_core.pipeline_parallel.runtime.boundary import Layout, Value
 from parallel_core.pipeline_parallel.runtime.executor import execute
+from parallel_core.pipeline_parallel.runtime.interrupts import Interrupts
 from parallel_core.pipeline_parallel.runtime.lockstep import Lockstep
 from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox, Place
 from parallel_core.pipeline_parallel.runtime.passes import Passes
@@ -146,8 +147,7 @@ class Pipeline(nn.Module):
             microbatches: The same on every pipeline rank. Each is handed to every stage as it is.
             scale: Usually 1 over the number of targets in the global batch.
         """
-        with self._lockstep.guarding():
-            sums = self._run(microbatches, scale, training=True, share=True)
+        sums = self._run(microbatches, scale, training=True, share=True)
         if not sums:
             return StepResult(torch.zeros((), device=self._message_device()), {})
         return StepResult(sums[0].pop("loss"), sums[0])
@@ -168,8 +168,7 @@ class Pipeline(nn.Module):
         try:
             for part in training:
                 part.training = False
-            with self._lockstep.guarding():
-                return self._run(microbatches, None, training=False, share=broadcast)
+            return self._run(microbatches, None, training=False, share=broadcast)
         finally:
             for part in training:
                 part.training = True
@@ -213,6 +212,17 @@ class Pipeline(nn.Module):
         self, given: Iterable[Any], scale: float | Tensor | None, *, training: bool, share: bool
     ) -> list[Any]:
         """Returns the last stage's results: on its rank, or with `share` on every rank."""
+        with Interrupts(enabled=self.group.size > 1) as interrupts, self._lockstep.guarding():
+            return self._run_guarded(given, scale, training, share, interrupts)
+
+    def _run_guarded(
+        self,
+        given: Iterable[Any],
+        scale: float | Tensor | None,
+        training: bool,
+        share: bool,
+        interrupts: Interrupts,
+    ) -> list[Any]:
         rank = self.group.rank
         with (
             agreeing(self._side, who="The pipeline's ranks", advice=self._advice) as facts,
@@ -229,7 +239,8 @@ class Pipeline(nn.Module):
                 raise InputError(
                     f"microbatches must be a list, but is a {type(given).__name__}. Wrap it in one."
                 )
-            microbatches, device = list(given), self._message_device()
+            with interrupts.allowed():
+                microbatches, device = list(given), self._message_device()
             validation.check_fsdp_count(self.stages, len(microbatches), device)
             declared = self._declared_layouts(microbatches, training)
             facts["the call"] = "step" if training else f"evaluate(broadcast={share})"
@@ -262,7 +273,13 @@ class Pipeline(nn.Module):
         hold_grads(self.parameters() if training else ())
         with self._ties.summing() if training else nullcontext(), reuse_if_safe(self):
             descriptions = execute(
-                program, passes, check=check, final=final, share=share, recording=self._recording
+                program,
+                passes,
+                check=check,
+                interrupts=interrupts,
+                final=final,
+                share=share,
+                recording=self._recording,
             )
         release_grads(tied)
         return self._share(descriptions, passes.results()) if share else passes.results()
@@ -270,6 +287,8 @@ class Pipeline(nn.Module):
     def _check_stages(self, training: bool) -> None:
         """Refuse what has been done to the stages since construction. If one rank raises, all do."""
         self._ties.check_current(self.stages)
+        if training:
+            validation.refuse_ddp(self.stages.modules())
 
     def _tied(self) -> Iterable[str]:
         """The logical names whose copies on other ranks should equal this rank's, for the checks of drift."""

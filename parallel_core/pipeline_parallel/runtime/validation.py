@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core._devices import to_device
+from parallel_core._weights.ddp import wrapped_in_ddp
 from parallel_core._weights.dtensors import fsdp_groups
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.pipeline_parallel.schedules.named import placement_of
 from parallel_core.pipeline_parallel.schedules.schedule import Schedule
+
+_NO_DDP = (
+    "DistributedDataParallel needs each forward to be followed by its own backward, which a pipeline does not do, so "
+    "it would reduce no gradient. Use data_parallel.DistributedOptimizer in its place."
+)
 
 
 def check_step(scale: object) -> None:
@@ -53,9 +59,13 @@ def check_stages(stages: Mapping[int, nn.Module], schedule: str | Schedule, grou
             f"Under {schedule!r}, pipeline rank {group.rank} of {group.size} holds stages {mine}, but it was given "
             f"{list(stages)}. Build those that stage_ids lists."
         )
-    if any(isinstance(m, nn.parallel.DistributedDataParallel) for s in stages.values() for m in s.modules()):
-        raise ConfigError(
-            "DistributedDataParallel needs each forward to be followed by its own backward, which a pipeline does "
-            "not do. Use data_parallel.DistributedOptimizer."
-        )
+    parts = (part for stage in stages.values() for part in stage.modules())
+    if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in parts):
+        raise ConfigError(_NO_DDP)
     return placement
+
+
+def refuse_ddp(parts: Iterable[nn.Module]) -> None:
+    """A DDP around the stages' modules is never called, so it would reduce nothing."""
+    if any(map(wrapped_in_ddp, parts)):
+        raise ConfigError(_NO_DDP)
