@@ -273,7 +273,7 @@ def lay_out(
             made[key] = join(rows)
         return kind(made[key], name=name)
 
-    return Mesh(
+    mesh = Mesh(
         device,
         tp=axis("tp", grid, 3, traffic="tensor"),
         cp=axis("cp", grid, 2, traffic="context"),
@@ -285,3 +285,6 @@ def lay_out(
         expert_dp=axis("expert_dp", experts, 1, traffic="data"),
         world=axis("world", grid, 0, 1, 2, 3, traffic="world"),
     )
+    for name in _AXES:
+        getattr(mesh, name)._data_ranks = mesh.dp.ranks
+    return mesh

@@ -344,6 +344,16 @@ def test_data_ranks_that_differ_are_refused_at_the_first_step(make_mesh, other, 
         next(iter(loader))
 
 
+@pytest.mark.world(2)
+@pytest.mark.parametrize("axis", ["tp", "cp", "pp"])
+def test_an_axis_that_is_not_the_data_ranks_is_refused(make_mesh, axis):
+    mesh, data_only = make_mesh(**{axis: 2}), make_mesh()
+    for group in (mesh.world, getattr(mesh, axis), getattr(data_only, axis), *[mesh.dp_cp] * (axis == "cp")):
+        with pytest.raises(pc.LayoutError, match=r"Pass group=mesh\.dp"):
+            data.Loader(numbered(4), group=group, batch_size=4)
+    assert len(flat(data.Loader(numbered(4), group=data_only.world, batch_size=4))) == 2
+
+
 @settings(max_examples=40)
 @given(st.integers(1, 30), st.integers(1, 5), st.integers(1, 5))
 def test_all_ranks_get_as_many_microbatches_and_together_the_whole_batch(size, micro, ranks):
