@@ -24,7 +24,8 @@ _IN_ORDER = ""  # The row that has rank 0's lists whole, for a load that has no 
 
 
 def is_scheduler(value: Any) -> bool:
-    return isinstance(unwrap(value), LRScheduler)
+    scheduler = unwrap(value)
+    return isinstance(scheduler, LRScheduler) and hasattr(scheduler, "optimizer")
 
 
 def _places(state: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -56,7 +57,7 @@ def stored_value(plan: LoadPlan, entry: Mapping[str, Any], like: Any = None) -> 
 def _names(scheduler: Any, owners: Mapping[int, OwnedParameter]) -> list[list[str]] | None:
     """The logical names in each group, or `None` if the state lacks the module that has them."""
     groups = [group["params"] for group in scheduler.optimizer.param_groups]
-    if not owners or any(id(parameter) not in owners for group in groups for parameter in group):
+    if any(id(parameter) not in owners for group in groups for parameter in group):
         return None
     return [[name for parameter in group for name in owners[id(parameter)].names] for group in groups]
 
@@ -66,16 +67,15 @@ def describe_scheduler(
 ) -> None:
     scheduler, encoder = unwrap(scheduler), Encoder(contents, key)
     state, groups = _copy(scheduler.state_dict()), _names(scheduler, owners)
-    if groups is not None:
-        lists = {}
-        for path, holder, name in list(_places(state)):
-            if len(holder[name]) == len(groups):
-                lists[path], holder[name] = list(map(as_number, holder[name])), []
-        for index, names in enumerate(groups):
-            row = {path: items[index] for path, items in lists.items()}
-            contents.note(key, "groups", names, encoder.encode(row, f"{key}/group"))
-        if contents.rank == 0:
-            contents.note(key, "fields", [_IN_ORDER], encoder.encode(lists, f"{key}/lists"))
+    lists = {}
+    for path, holder, name in list(_places(state)):
+        if len(holder[name]) == len(scheduler.optimizer.param_groups):
+            lists[path], holder[name] = list(map(as_number, holder[name])), []
+    for index, names in enumerate(groups or ()):
+        row = {path: items[index] for path, items in lists.items()}
+        contents.note(key, "groups", names, encoder.encode(row, f"{key}/group"))
+    if contents.rank == 0 or groups is None:  # With no names, the lists must be equal on all ranks.
+        contents.note(key, "fields", [_IN_ORDER], encoder.encode(lists, f"{key}/lists"))
     contents.entries[key] = {"kind": "object", "value": encoder.encode(state, key)}
 
 

@@ -8,6 +8,7 @@ from torch.optim.swa_utils import AveragedModel
 import parallel_core as pc
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core import models
+from parallel_core._weights import logical
 from parallel_core.data_parallel import DistributedOptimizer
 from tests.harness.compare import assert_exact
 from tests.harness.configs import BERT, LLAMA, T5
@@ -26,7 +27,12 @@ def test_fabric_runs_our_models_and_overwrites_none_of_their_attributes(make_fab
         # Fabric sets an attribute of its own on the model too, if that has one of the name.
         fabrics = set(dir(wrapped)) - set(dir(nn.Module()))
         assert "_device" in fabrics
-        assert not [name for part in model.modules() for name in fabrics if hasattr(part, name)]
+        assert not [
+            name
+            for part in (*model.modules(), *model.pipeline().modules())
+            for name in fabrics
+            if hasattr(part, name)
+        ]
 
 
 def small():
@@ -68,6 +74,15 @@ def test_a_wrapper_adds_its_own_tensors_and_renames_none(wrap, tmp_path):
     )
     weights = pc.full_state_dict(wrapped)
     assert_exact(dict(plain.state_dict()), {name: weights[name] for name in plain.state_dict()})
+
+
+def test_a_checkpoint_whose_names_include_the_wrappers_still_loads(wrap, tmp_path, monkeypatch):
+    first, second = wrap(small()), wrap(small())
+    with monkeypatch.context() as format_1:
+        format_1.setattr(logical, "child_names", lambda _: {})
+        ckpt.save(tmp_path, {"model": first}, mesh=None)
+    ckpt.load(tmp_path, {"model": second}, mesh=None)
+    assert_exact(pc.full_state_dict(second), pc.full_state_dict(first))
 
 
 @pytest.fixture(params=["fabric", "accelerate"])
