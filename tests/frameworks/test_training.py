@@ -1,5 +1,6 @@
 """Under Fabric, accelerate and transformers' Trainer, a habit gives one process's result or is refused."""
 
+import gc
 import math
 from functools import partial
 
@@ -14,6 +15,7 @@ import parallel_core as pc
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core import models
 from parallel_core import tensor_parallel as tp
+from parallel_core._weights.ddp import wrapped_in_ddp
 from parallel_core.data_parallel import DistributedOptimizer
 from tests.harness.compare import assert_exact, assert_relative
 from tests.harness.configs import LLAMA
@@ -101,6 +103,15 @@ def test_ddp_may_span_shards_that_it_is_told_to_ignore(mesh):
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
     before = model[1][0].weight.clone()
     assert torch.equal(DistributedDataParallel(model).module[1][0].weight, before)
+
+
+def test_a_module_is_known_to_be_under_ddp_for_as_long_as_that_exists():
+    model = nn.Sequential(nn.Linear(2, 2))
+    wrapped = DistributedDataParallel(model)
+    assert wrapped_in_ddp(model[0])
+    del wrapped
+    gc.collect()
+    assert not wrapped_in_ddp(model[0])
 
 
 class FabricLoop:
