@@ -11,8 +11,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from parallel_core.backends.activation import Activation
 from parallel_core.errors import ConfigError, require_choice, require_positive
-from parallel_core.moe.dispatcher import check_capacity
-from parallel_core.moe.router import Scoring, check_routing
+from parallel_core.models.moe_config import MoEConfig as MoEConfig
 from parallel_core.transformer.rotary import Rotary
 
 
@@ -34,51 +33,6 @@ def _check_fields(config: Config) -> None:
             most = 1 if name.endswith("dropout") else math.inf
             if not isinstance(value, int | float) or not 0 <= value <= most or value == math.inf:
                 raise ConfigError(f"{name} must be a number from 0 to {most}, but is {value!r}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class MoEConfig:
-    """A decoder's experts. They share its `activation`, `gated` and `mlp_bias`.
-
-    Fields that are not listed mean what they do for `moe.MoE`. The losses' weights apply to each layer.
-
-    Attributes:
-        ffn_hidden: Each expert's inner width; by default the decoder's.
-        shared_ffn_hidden: The inner width of all the shared experts together, if there are any.
-        layer_ids: The indices of the layers that have experts; by default all. The others have an MLP.
-    """
-
-    num_experts: int
-    top_k: int
-    ffn_hidden: int | None = None
-    shared_ffn_hidden: int | None = None
-    layer_ids: tuple[int, ...] | None = None
-    scoring: Scoring = "softmax"
-    renormalize: bool | None = None
-    balance_loss: float = 0.01
-    z_loss: float = 0.0
-    bias_rate: float = 0.0
-    capacity: int | None = None
-    capacity_factor: float | None = None
-
-    def __post_init__(self) -> None:
-        rates = {name: getattr(self, name) for name in ("balance_loss", "z_loss", "bias_rate")}
-        check_routing(self.num_experts, self.top_k, self.scoring, **rates)
-        check_capacity(self.capacity, self.capacity_factor)
-        require_choice("renormalize", self.renormalize, (None, False, True))
-        widths = {"ffn_hidden": self.ffn_hidden, "shared_ffn_hidden": self.shared_ffn_hidden}
-        require_positive(**{name: width for name, width in widths.items() if width is not None})
-        if self.layer_ids is not None:
-            listed = isinstance(self.layer_ids, tuple | list | range)
-            if not (
-                listed
-                and self.layer_ids
-                and all(type(index) is int and index >= 0 for index in self.layer_ids)
-            ):
-                raise ConfigError(
-                    f"layer_ids must hold one or more indices from 0 up, but is {self.layer_ids!r}."
-                )
-            object.__setattr__(self, "layer_ids", tuple(sorted(set(self.layer_ids))))
 
 
 @dataclass(frozen=True, kw_only=True)

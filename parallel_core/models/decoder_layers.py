@@ -7,11 +7,10 @@ from typing import Any
 
 from parallel_core.errors import ConfigError
 from parallel_core.models.build_options import BuildOptions
-from parallel_core.models.config import DecoderConfig, MoEConfig
-from parallel_core.moe import MoE
-from parallel_core.transformer import MLP, Attention, Block, Mixer, Rotary
+from parallel_core.models.config import DecoderConfig
+from parallel_core.models.feed_forward import make_feed_forward
+from parallel_core.transformer import Attention, Block, Mixer, Rotary
 
-_ROUTING = ("scoring", "renormalize", "balance_loss", "z_loss", "bias_rate", "capacity", "capacity_factor")
 _mixers: dict[str, Callable[..., Mixer]] = {}
 
 
@@ -42,11 +41,6 @@ def _attention(config: DecoderConfig, **keywords: Any) -> Attention:
 register_mixer("attention", _attention)
 
 
-def experts_at(config: DecoderConfig, index: int) -> MoEConfig | None:
-    moe = config.moe
-    return moe if moe is not None and (moe.layer_ids is None or index in moe.layer_ids) else None
-
-
 def make_layer(config: DecoderConfig, options: BuildOptions, index: int) -> Block:
     spec = config.layer(index)
     if spec.mixer not in _mixers:
@@ -63,36 +57,10 @@ def make_layer(config: DecoderConfig, options: BuildOptions, index: int) -> Bloc
         ) from error
     return Block(
         mixer,
-        _feed_forward(config, options, index),
+        make_feed_forward(config, options, index),
         post_norm=spec.norm_order == "post",
         norm=spec.norm or config.norm,
         norm_eps=config.norm_eps,
         dropout=config.hidden_dropout,
         recompute=options.mode(index),
     )
-
-
-def _feed_forward(config: DecoderConfig, options: BuildOptions, index: int) -> MLP | MoE:
-    spec, moe, mesh = config.layer(index), experts_at(config, index), options.mesh
-    keywords: dict[str, Any] = options.weights(config.init_std)
-    keywords |= {
-        "activation": spec.activation or config.activation,
-        "gated": config.gated,
-        "bias": config.mlp_bias,
-    }
-    if moe is None:
-        return MLP(config.hidden, spec.ffn_hidden or config.ffn_hidden, **keywords)
-    if spec.ffn_hidden is not None:
-        raise ConfigError(
-            f"Layer {index} has experts, so its spec's ffn_hidden has no use. Set that of MoEConfig."
-        )
-    shared = MLP(config.hidden, moe.shared_ffn_hidden, **keywords) if moe.shared_ffn_hidden else None
-    keywords |= {
-        "group": mesh.ep,
-        "tp_group": mesh.tp,
-        "cp_group": mesh.cp,
-        "expert_tp_group": mesh.expert_tp,
-    }
-    keywords |= {name: getattr(moe, name) for name in _ROUTING}
-    width = moe.ffn_hidden or config.ffn_hidden
-    return MoE(config.hidden, width, moe.num_experts, moe.top_k, shared=shared, **keywords)
