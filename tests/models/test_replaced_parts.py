@@ -164,7 +164,7 @@ def test_a_plain_norm_trains_as_in_one_process(mesh, how):
 @pytest.mark.world(4)
 def test_plain_norms_in_a_pipeline_with_several_chunks(make_mesh):
     def build(layout):
-        options = {"schedule": "zbv", "stage_layers": [1, 0, 1, 0]} if layout.pp.size > 1 else {}
+        options = {"schedule": "zero_bubble_v", "stage_layers": [1, 0, 1, 0]} if layout.pp.size > 1 else {}
         model = models.build(GPT2, mesh=layout, **options)
         for name, plain in (("norm", nn.LayerNorm(15)), ("positions", nn.Embedding(16, 15))):
             if getattr(model, name) is not None:
