@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import parallel_core as pc
@@ -107,6 +107,41 @@ def test_stacked_experts_and_a_routers_bias_are_stored(make_mesh, shared_path):
     assert torch.equal(files["model.1.up"][2], torch.cat([gate, up]).T)
     assert torch.equal(files["model.1.down"][2], down)
     assert files["model.1.correction"].tolist() == [0, 1, 2]
+    narrow = dict(models.pretrained_weights(model, dtype=torch.bfloat16))
+    assert (narrow["model.1.up"].dtype, narrow["model.1.correction"].dtype) == (torch.bfloat16, torch.float32)
+
+
+@pytest.mark.world(1, 3)
+def test_rows_that_interleave_in_groups_are_stored(mesh, shared_path):
+    by_head, by_row = {"groups": lambda config: config.kv_heads}, {"groups": 23, "transposed": True}
+    tensors = {
+        "layers.{}.attention." + n: Stored("model.{}.qkv", part=i, **by_head) for i, n in enumerate("qkv")
+    }
+    tensors |= {
+        "layers.{}.mlp." + n: Stored("model.{}.up", part=i, **by_row) for i, n in enumerate(("gate", "up"))
+    }
+    register(tensors=tensors)
+    # Three ranks have two query heads each, so their rows begin and end inside the groups of three.
+    model = random_model(dataclasses.replace(CONFIG, hidden=24, heads=6, mlp_bias=True, family="mine"), mesh)
+    whole, (files, _) = pc.full_state_dict(model), stored(model, shared_path, mesh)
+    q, k, v = (whole[f"layers.1.attention.{name}.weight"].chunk(2) for name in "qkv")
+    assert torch.equal(files["model.1.qkv.weight"], torch.cat([q[0], k[0], v[0], q[1], k[1], v[1]]))
+    assert torch.equal(files["model.1.up.weight"][:, 0::2], whole["layers.1.mlp.gate.weight"].T)
+    assert torch.equal(files["model.1.up.bias"][1::2], whole["layers.1.mlp.up.bias"])
+
+
+def test_a_module_is_dropped_whole_only_if_one_of_its_keys_marks_it(tmp_path):
+    register(ignored_tensors=(r"^(?P<module>model\.layers\.\d+\.)eh_proj",))
+    files, _ = stored(random_model(CONFIG), tmp_path, model_type="mine")
+    files = {key: tensor.clone() for key, tensor in files.items()}
+    files["model.layers.2.input_layernorm.weight"] = torch.ones(16)
+    save_file(files, tmp_path / "model.safetensors")
+    with pytest.raises(pc.CheckpointError, match=r"layers\.2\.input_layernorm\.weight has no place"):
+        models.from_pretrained(tmp_path)
+    save_file(files | {"model.layers.2.eh_proj.weight": torch.ones(2)}, tmp_path / "model.safetensors")
+    assert_exact(
+        models.from_pretrained(tmp_path, dtype=torch.float64)(IDS).logits, random_model(CONFIG)(IDS).logits
+    )
 
 
 class Extra(nn.Module):

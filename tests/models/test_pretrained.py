@@ -200,10 +200,10 @@ def test_a_load_needs_no_transformers_and_the_memory_of_the_weights_and_one_tens
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "model_type='mamba'.*'llama'"),
+        ({"model_type": "mamba"}, r"model_type='mamba'.*'llama'.*docs/extending\.md"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"use_sliding_window": True}, "use_sliding_window=True"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method='awq'.*'fp8', 'mxfp4'"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "linear"}}, "no 'factor'"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_theta=50.0 in rope_parameters"),

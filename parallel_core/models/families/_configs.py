@@ -16,7 +16,8 @@ from typing import Any
 from parallel_core.errors import ConfigError, require_choice
 from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Config
 from parallel_core.models.families._family import ConfigKey, Converter, Family
-from parallel_core.models.families._registry import FAMILIES, PRIORITIES
+from parallel_core.models.families._quantization import read_quantization
+from parallel_core.models.families._registry import FAMILIES, PRIORITIES, family_of, text_config
 from parallel_core.models.families._settings import Settings, is_inert
 from parallel_core.models.families._tensors import TensorTable
 from parallel_core.models.families._tokens import GENERATION_KEYS, with_default_tokens
@@ -29,7 +30,7 @@ _TRAINING_ONLY |= {"moe.balance_loss", "moe.z_loss"}
 _STALE = ("_", "transformers", "torch_dtype", "reorder_and_upcast_attn", "n_ctx")
 # transformers obeys these keys in every model. A family that does not read one supports only this value.
 _NEUTRAL = {
-    **dict.fromkeys(("quantization_config", "pruned_heads", "per_layer_config", "fusion_config")),
+    **dict.fromkeys(("pruned_heads", "per_layer_config", "fusion_config")),
     **dict.fromkeys(("configuration_files", "transformers_weights")),  # They name other files to read.
     **dict.fromkeys(("sliding_window", "attention_chunk_size", "kv_sharing_modes")),
     **dict.fromkeys(("text_config", "decoder", "generator")),  # Generation would take its sizes from these.
@@ -39,8 +40,9 @@ _NEUTRAL = {
 
 def read_config(values: object) -> tuple[Config, Family]:
     """Our config for the contents of a `config.json`."""
-    settings = Settings(values)
-    family: Family = settings.pick("model_type", None, FAMILIES)
+    settings = Settings(text_config(values))
+    family = family_of(settings.values)
+    read_quantization(settings)
     config = _read(family, settings)
     known = {*family.ignored_keys, *family.synonyms, *GENERATION_KEYS}
     if unknown := [key for key in settings.unread() if not is_inert(key) and key not in known]:
@@ -147,6 +149,8 @@ def _effective_fields(config: Config) -> dict[str, Any]:
     del fields["family"]
     if not isinstance(config, DecoderConfig):
         return fields
+    if config.layer_specs:
+        fields["layer_specs"] = tuple(map(config.layer, range(config.layers)))
     rotary, moe = config.rotary, config.moe
     fields |= {"rotary": rotary and "Rotary(...)", "moe": moe and "MoEConfig(...)"}
     if rotary is not None:

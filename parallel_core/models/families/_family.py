@@ -67,6 +67,8 @@ class Stored:
     Attributes:
         key: The name in the files, with `{}` for each index of the logical name.
         part: Tensors that share a key are blocks of its rows, of any sizes, in the order of their `part`.
+        groups: The rows form this many groups, such as one for each head, and each group has an equal share of
+            every part. A number, or a function of the config.
         transposed: The files hold a matrix as `[in, out]`, so that its parts are blocks of columns.
         stacked: The name's last index, such as an expert's, is not in the key: it indexes a new dimension 0.
     """
@@ -74,6 +76,7 @@ class Stored:
     key: str
     _: KW_ONLY
     part: int = 0
+    groups: int | Callable[[Any], int] = 1
     transposed: bool = False
     stacked: bool = False
 
@@ -91,14 +94,19 @@ class Family:
             The others keep their defaults. If two entries write one key, the first wins.
         tensors: The key or `Stored` of each logical tensor or persistent buffer, with `{}` for an index, as in
             `"layers.{}.attention.q.weight"`. An entry for a module covers the tensors directly in it.
+        alternatives: Entries like those of `tensors`, which are loaded in their place from files that have the
+            key. They are never written.
         config: The class of our config.
+        multimodal: The `model_type` of folders that hold this model as their `text_config`, beside a vision
+            tower. Their text model is loaded.
         defaults: Values for absent keys of `config.json`, token ids too. They override the defaults in `fields`.
         synonyms: Other spellings of keys of `config.json`, and the key that each overrides.
         fixed: Keys of `config.json` for which only this value is supported.
         ignored_keys: Keys of `config.json` that change no result. Other unread keys cause a warning.
         prefix: What the tensors' keys begin with, except in files of a model that has no output layer.
         body: Stored keys that begin so must all be used; others are heads, which may be left. By default `prefix`.
-        ignored_tensors: Patterns of stored keys that hold no weights, such as causal masks.
+        ignored_tensors: Patterns of stored keys that may be left unread, such as causal masks. With a group
+            `(?P<module>...)`, so may every key that begins with what the group matched.
         renames: Patterns of older stored keys, and what replaces them.
         aliases: Stored keys that repeat another, and stand in for it where they are present.
         fields_from_keys: From the config and the stored keys, the fields that only those keys reveal.
@@ -110,7 +118,9 @@ class Family:
     _: KW_ONLY
     fields: Mapping[str, Any]
     tensors: Mapping[str, str | Stored]
+    alternatives: Mapping[str, str | Stored] = field(default_factory=dict)
     config: type = DecoderConfig
+    multimodal: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     synonyms: Mapping[str, str] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
@@ -127,7 +137,7 @@ class Family:
         known = tuple(entry.name for entry in dataclasses.fields(self.config) if entry.name != "family")
         for name in self.fields:
             require_choice(f"A field of {self.model_type}", name, known)
-        for name, entry in self.tensors.items():
+        for name, entry in (*self.tensors.items(), *self.alternatives.items()):
             stored = Stored(entry) if isinstance(entry, str) else entry
             if name.count("{}") != stored.key.count("{}") + stored.stacked:
                 raise ConfigError(
@@ -135,7 +145,11 @@ class Family:
                 )
 
     def derive(self, model_type: str, architecture: str | Callable[[Any], str], **changes: Any) -> Family:
-        """A family like this one. A mapping in `changes` updates this family's; any other value replaces it."""
+        """A family like this one. A mapping in `changes` updates this family's; any other value replaces it.
+
+        `multimodal` is not inherited.
+        """
+        changes.setdefault("multimodal", None)
         for name, change in changes.items():
             if isinstance(change, Mapping):
                 changes[name] = {**getattr(self, name), **change}

@@ -44,6 +44,10 @@ MIXTRAL = get_family("llama").derive(
         "layers.{}.mlp.experts.{}.up": "model.layers.{}.block_sparse_moe.experts.{}.w3",
         "layers.{}.mlp.experts.{}.down": "model.layers.{}.block_sparse_moe.experts.{}.w2",
     },
+    alternatives={
+        **get_family("qwen3_moe").alternatives,
+        "layers.{}.mlp.router.weight": "model.layers.{}.mlp.gate.weight",
+    },
     defaults={
         **{"intermediate_size": 14336, "num_key_value_heads": 8},
         **{"max_position_embeddings": 131_072, "rope_theta": 1e6, "rms_norm_eps": 1e-5},

@@ -4,7 +4,7 @@ from typing import Any
 
 from parallel_core.errors import ConfigError
 from parallel_core.models.config import DecoderConfig, MoEConfig
-from parallel_core.models.families import ConfigKey, Converter, Settings, get_family, register_family
+from parallel_core.models.families import ConfigKey, Converter, Settings, Stored, get_family, register_family
 
 _MAX_LAYERS = 10_000
 
@@ -56,6 +56,15 @@ QWEN3_MOE = get_family("qwen3").derive(
         "layers.{}.mlp.experts.{}.gate": "model.layers.{}.mlp.experts.{}.gate_proj",
         "layers.{}.mlp.experts.{}.up": "model.layers.{}.mlp.experts.{}.up_proj",
         "layers.{}.mlp.experts.{}.down": "model.layers.{}.mlp.experts.{}.down_proj",
+    },
+    alternatives={  # As transformers holds them in memory.
+        "layers.{}.mlp.experts.{}.gate.weight": Stored(
+            "model.layers.{}.mlp.experts.gate_up_proj", stacked=True
+        ),
+        "layers.{}.mlp.experts.{}.up.weight": Stored(
+            "model.layers.{}.mlp.experts.gate_up_proj", part=1, stacked=True
+        ),
+        "layers.{}.mlp.experts.{}.down.weight": Stored("model.layers.{}.mlp.experts.down_proj", stacked=True),
     },
     defaults={
         "hidden_size": 2048,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,16 +23,20 @@ from parallel_core.comm.values import agreeing, fail_together
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.models.building import Model, check_mesh, skeleton
 from parallel_core.models.config import Config
-from parallel_core.models.families import Family
+from parallel_core.models.families import Family, Settings
 from parallel_core.models.families._configs import read_config
+from parallel_core.models.families._quantization import Quantization, read_quantization
+from parallel_core.models.families._registry import text_config
 from parallel_core.models.families._tensors import TensorTable
 from parallel_core.models.families._tokens import generation_settings, special_tokens
 from parallel_core.models.huggingface.folder import CONFIG, GENERATION, Folder
 from parallel_core.models.huggingface.hub import open_folder
+from parallel_core.models.huggingface.quantized import Quantized, dequantized
 from parallel_core.models.huggingface.ranges import require_range
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _BY_TOKEN = ("embedding.weight", "head.weight", "logits.bias")
+_DECODED_VALUES = 1 << 20  # Quantised weights pass through fp32, so many at a time.
 
 
 def from_pretrained(
@@ -54,7 +57,8 @@ def from_pretrained(
     Args:
         name_or_folder: A hub name, or a folder with `config.json` and one safetensors file or several.
         mesh: The layout, or `None` for one process.
-        dtype: The weights' type: by default torch's, and with `"auto"` that of the files.
+        dtype: The weights' type: by default torch's, and with `"auto"` that of the stored embedding.
+            Block-scaled FP8 and MXFP4 weights are turned into this type.
         device: By default the mesh's, or the CPU with no mesh.
         revision: A branch, tag or commit on the hub.
         seed: Fixes the dropout masks, and the rows of added tokens.
@@ -72,7 +76,7 @@ def from_pretrained(
         facts["the settings of generation"] = generation = generation_settings(values, stored_generation)
     folder.fetch_weights()
     with fail_together(mesh.world):
-        files = _Files(folder, *described)
+        files = _Files(folder, *described, read_quantization(Settings(text_config(values))))
         stored_config = files.config
         fields = {field.name for field in dataclasses.fields(stored_config)}
         config = dataclasses.replace(
@@ -106,10 +110,13 @@ def _naming(folder: Folder, name: str) -> Iterator[None]:
 class _Files:
     """A folder's tensors, seen under our logical names."""
 
-    def __init__(self, folder: Folder, config: Config, family: Family) -> None:
-        self.source, self.family, self.table = folder.source, family, TensorTable(family, config)
-        stored = folder.tensors()
-        self.tensors = self.table.rename(stored)
+    def __init__(
+        self, folder: Folder, config: Config, family: Family, quantization: Quantization | None
+    ) -> None:
+        self.source, self.family = folder.source, family
+        stored = dequantized(folder.tensors(), quantization)
+        self.tensors = TensorTable(family, config).rename(stored)
+        self.table = TensorTable(family, config, self.tensors)
         found = family.fields_from_keys(config, self.tensors) if family.fields_from_keys else {}
         self.config = config = dataclasses.replace(config, **found)
         # Tied weights are stored under either name, or both.
@@ -127,8 +134,11 @@ class _Files:
         """Set `places` for the whole model, and compare its shapes and types with the files' before any is read."""
         layers = config.layers + getattr(config, "decoder_layers", 0)
         experts = getattr(getattr(config, "moe", None), "num_experts", 0)
-        for count, what in ((layers, "layers"), (experts, "experts")):
-            if count > len(self.tensors):
+        stacked = max(
+            (tensor.shape[0] for tensor in self.tensors.values() if len(tensor.shape) > 2), default=0
+        )
+        for count, what, most in ((layers, "layers", 0), (experts, "experts", stacked)):
+            if count > max(most, len(self.tensors)):
                 raise CheckpointError(
                     f"{self.source} has {len(self.tensors)} tensors, too few for {count} {what}."
                 )
@@ -150,14 +160,15 @@ class _Files:
             elif tensor.shape != list(shape):
                 problems.append(f"{key} has shape {tensor.shape}, not {list(shape)}")
             elif tensor.dtype not in _DTYPES and key not in integers:
-                problems.append(f"{key} is {tensor.dtype}, and quantised weights are not supported")
-        used, ignored = (
-            {*needed, self.head if self.config.tie_embeddings else ""},
-            self.family.ignored_tensors,
-        )
-        extra = [
-            key for key in self.tensors if key not in used and not any(re.search(p, key) for p in ignored)
-        ]
+                problems.append(
+                    f"{key} is {tensor.dtype}, with no scales that a quantization_config explains"
+                )
+        settled = {
+            *needed,
+            self.head if self.config.tie_embeddings else "",
+            *self.table.ignored(self.tensors),
+        }
+        extra = [key for key in self.tensors if key not in settled]
         problems += [
             f"{key} has no place in the model"
             for key in extra
@@ -171,7 +182,7 @@ class _Files:
             warnings.warn(f"{self.source} has heads that are not loaded: {summarize(extra)}.", stacklevel=3)
 
     def _read(self, name: str, index: tuple[slice, ...]) -> Tensor:
-        return self.places[name].select(self.tensors[self.places[name].key], index)
+        return self.places[name].read(self.tensors[self.places[name].key], index)
 
     def fill(self, model: Model, device: torch.device | str, seed: int) -> None:
         """Load this rank's boxes. Buffers that the family does not store start as in a new model."""
@@ -190,21 +201,30 @@ class _Files:
 
     def _load(self, box: Box, target: Tensor, seed: int) -> None:
         if box.name not in _BY_TOKEN:
-            if target.numel():
-                values = self._read(box.name, box.slices)
-                require_range(self.places[box.name].key, values, target.dtype)
-                target.copy_(values)
+            self._copy(box.name, box.slices, target)
             return
         rows = max(0, min(box.size[0], self.config.vocab_size - box.start[0]))
         index = (slice(box.start[0], box.start[0] + rows), *box.slices[1:])
-        if rows and target.numel():
-            values = self._read(box.name, index)
-            require_range(self.places[box.name].key, values, target.dtype)
-            target[:rows] = values
-            if box.name == "embedding.weight":
-                self._check_repeats(values, index)
+        self._copy(box.name, index, target[:rows])
         if rows < box.size[0]:
             self._add_tokens(box, target[rows:], rows, seed)
+
+    def _copy(self, name: str, index: tuple[slice, ...], target: Tensor) -> None:
+        if not target.numel():
+            return
+        key, pieces = self.places[name].key, [(index, target)]
+        if isinstance(self.tensors[key], Quantized):
+            step, first = max(1, _DECODED_VALUES // target[0].numel()), index[0].start
+            pieces = [
+                ((slice(first + at, first + min(at + step, len(target))), *index[1:]), target[at : at + step])
+                for at in range(0, len(target), step)
+            ]
+        for box, piece in pieces:
+            values = self._read(name, box)
+            require_range(key, values, target.dtype)
+            piece.copy_(values)
+            if name == "embedding.weight":
+                self._check_repeats(values, box)
 
     def _check_repeats(self, embedding: Tensor, index: tuple[slice, ...]) -> None:
         """Where tables that should be one differ, transformers keeps them apart."""

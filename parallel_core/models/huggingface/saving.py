@@ -11,7 +11,7 @@ import secrets
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from parallel_core._weights.gathering import Gatherer, parts_of, require_values
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.state import summarize
 from parallel_core.comm.coordinator import announce
-from parallel_core.comm.values import fail_together
+from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunks
@@ -68,13 +68,17 @@ class _Export:
         require_equal_copies(core, core.mesh)
         self._places, stored_shapes = TensorTable(family, config).lay_out(shapes)
         self._names: dict[str, list[str]] = defaultdict(list)
+        # A router's bias chooses between experts whose scores differ by less than 16 bits can hold.
+        mine = [box.name for e in held if not isinstance(e.tensor, nn.Parameter) for box in e.declared.boxes]
+        buffers = {name for names in gather_values(mine, core.mesh.pp) for name in names}
         self.tensors = {}
         for name, place in self._places.items():
             own = self._gatherer.dtypes[name]
             self._names[place.key].append(name)
-            self.tensors[place.key] = TensorInfo(
-                dtype if dtype and own.is_floating_point else own, stored_shapes[place.key]
-            )
+            kind = dtype if dtype and own.is_floating_point else own
+            if name in buffers and own.itemsize >= 4 > kind.itemsize:
+                kind = torch.float32
+            self.tensors[place.key] = TensorInfo(kind, stored_shapes[place.key])
         for alias, key in family.aliases.items():
             # transformers ties the two names of an output bias only in a model whose embeddings are tied.
             if alias.endswith(".bias") and key in self._names and not core.config.tie_embeddings:
@@ -87,10 +91,9 @@ class _Export:
             torch.empty(shape, dtype=dtype, device=self._device) if to in (None, self.world.rank) else None
         )
         for name in self._names[key]:
-            index = tuple(slice(0, size) for size in self._gatherer.shapes[name])
-            self._gatherer.gather(
-                name, None if whole is None else self._places[name].select(whole, index), to=to
-            )
+            place, shape = self._places[name], self._gatherer.shapes[name]
+            with nullcontext() if whole is None else place.writing(whole, shape) as values:
+                self._gatherer.gather(name, values, to=to)
         return whole
 
 
@@ -154,7 +157,7 @@ def save_pretrained(
     Args:
         model: One from `build` or `from_pretrained`, also compiled, wrapped or as its `Pipeline`.
         folder: A folder that every rank sees.
-        dtype: The type to store; by default the model's.
+        dtype: The type to store; by default the model's. Buffers, such as a router's bias, keep fp32.
         model_type: The family, such as `"qwen2"`. By default the one that was loaded, or the first that fits.
         eos_token_id: The token or tokens that end a text; by default those of `model.special_tokens`.
         max_file_bytes: Start a new file before one grows past this.

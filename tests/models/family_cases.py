@@ -1,0 +1,68 @@
+"""A small `config.json` for each family of decoders. `test_every_family.py` runs all its checks on each entry.
+
+Texts have 29 tokens, so windows must be shorter, and caps low enough to change the result.
+"""
+
+import copy
+
+import torch
+
+SIZES = {
+    **{"vocab_size": 37, "hidden_size": 24, "intermediate_size": 23, "num_hidden_layers": 2},
+    **{"num_attention_heads": 6, "num_key_value_heads": 3, "max_position_embeddings": 64},
+    **{"initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": None, "pad_token_id": None},
+}
+STRETCHED = {"rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 16}
+
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+CASES = {
+    "gpt2": {
+        "model_type": "gpt2",
+        **{"vocab_size": 37, "n_embd": 15, "n_head": 3, "n_layer": 2, "n_positions": 64},
+        **{"bos_token_id": 0, "eos_token_id": None, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "attn_pdrop": 0.0},
+    },
+    "llama": {
+        "model_type": "llama",
+        **SIZES,
+        **{"attention_bias": True, "mlp_bias": True, "head_dim": 6, "pad_token_id": 20},
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "low_freq_factor": 0.5,
+            "high_freq_factor": 2.0,
+            **STRETCHED,
+        },
+    },
+    "mixtral": {"model_type": "mixtral", **SIZES, "num_local_experts": 3, "num_experts_per_tok": 2},
+    "qwen2": {
+        "model_type": "qwen2",
+        **SIZES,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "yarn", "beta_slow": 0.2, **STRETCHED},
+    },
+    "qwen3": {
+        "model_type": "qwen3",
+        **SIZES,
+        **{"head_dim": 10, "num_key_value_heads": 1, "pad_token_id": -1},
+        "rope_parameters": {"rope_type": "linear", "factor": 3.0},
+    },
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        **SIZES,
+        **{"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "head_dim": 6},
+        **{"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    },
+}
+
+
+def their_model(values, task="CausalLM"):
+    """A random `transformers` model with eager attention, whose gains, biases and sinks have no special values."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(values))
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config, **EAGER).eval()
+    for tensor in {tensor.data_ptr(): tensor for tensor in model.state_dict().values()}.values():
+        if tensor.is_floating_point():
+            tensor += 0.1 * torch.randn_like(tensor)
+    return model
