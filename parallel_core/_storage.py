@@ -324,8 +324,6 @@ def _take_lock(folder: Path, parents: list[Path], deadline: float) -> int | None
             if os.path.samestat(os.fstat(descriptor), os.stat(folder / LOCK_FILE)):
                 return descriptor
         except OSError as error:
-            if descriptor is None and error.errno != errno.ENOENT:
-                raise
             if descriptor is not None and error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
                 warnings.warn(
                     "The checkpoints' file system has no locks, so nothing keeps a second job from saving to "
@@ -333,7 +331,12 @@ def _take_lock(folder: Path, parents: list[Path], deadline: float) -> int | None
                     stacklevel=1,
                 )
                 return descriptor
-        if descriptor is not None:
+            busy = () if descriptor is None else (errno.EACCES, errno.EAGAIN, errno.ESTALE)
+            if descriptor is not None:
+                os.close(descriptor)
+            if error.errno not in (errno.ENOENT, *busy):
+                raise
+        else:
             os.close(descriptor)
         if time.monotonic() >= deadline:
             return None

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import re
 import stat
@@ -206,6 +207,20 @@ def test_a_file_system_that_cannot_sync_folders_takes_checkpoints(tmp_path, monk
     with pytest.raises(pc.CheckpointError, match="could not be written"):
         save(tmp_path / "step-2")
     assert ckpt.latest(tmp_path).name == "step-1"
+
+
+def test_a_file_system_with_no_locks_takes_checkpoints_and_says_so(tmp_path, monkeypatch):
+    def lockf(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "lockf", lockf)
+    code = errno.EIO
+    with pytest.raises(pc.CheckpointError, match="could not be written: Input/output"):
+        save(tmp_path / "step-1")
+    code = errno.ENOSYS
+    with pytest.warns(UserWarning, match="has no locks"):
+        save(tmp_path / "step-1"), save(tmp_path / "step-2", keep=1)
+    assert os.listdir(tmp_path) == ["step-2"]
 
 
 def test_a_damaged_time_in_one_manifest_does_not_spoil_the_next(tmp_path):

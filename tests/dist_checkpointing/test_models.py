@@ -120,9 +120,10 @@ def test_changes_that_training_makes_on_purpose_load(tmp_path, caplog):
 def test_a_model_is_built_from_its_checkpoint_at_another_layout(mesh, make_mesh, shared_path, name):
     saved = models.build(CONFIGS[name], mesh=make_mesh(pp=mesh.world.size), seed=3, dtype=torch.float64)
     ckpt.save(shared_path, {"net": saved.pipeline(), "step": 1}, mesh=saved.mesh)
-    model = models.from_checkpoint(shared_path, mesh=mesh, recompute="full")
-    assert (type(model), model.config, model.training) == (type(saved), saved.config, False)
-    assert_same(pc.full_state_dict(model), pc.full_state_dict(saved))
+    for layout in dict.fromkeys([mesh, saved.mesh]):
+        model = models.from_checkpoint(shared_path, mesh=layout, recompute="full")
+        assert (type(model), model.config, model.training) == (type(saved), saved.config, False)
+        assert_same(pc.full_state_dict(model), pc.full_state_dict(saved))
 
 
 def test_a_rebuilt_model_generates_and_exports_as_the_saved_one(tmp_path):
