@@ -65,7 +65,7 @@ class StepEdits:
     """
 
     distributed: bool
-    scaled: bool
+    scaled: bool = False
     read_device: bool = True
     overflow_flags: list[Tensor] = field(default_factory=list)
     unscale: Tensor | None = None

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,23 +15,19 @@ from parallel_core._weights.optimizer_state import ParameterState
 from parallel_core._weights.wrappers import refuse_rank_zero_save, unwrap
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together, gather_values
-from parallel_core.data_parallel import capture, takeover, validation
+from parallel_core.data_parallel import capture, validation
 from parallel_core.data_parallel.agreement import Agreement, Settings
-from parallel_core.data_parallel.autocast import AutocastWatch
-from parallel_core.data_parallel.buckets import Bucket, make_buckets, reattach
-from parallel_core.data_parallel.copies import LayoutSurvey
-from parallel_core.data_parallel.grad_edits import StepEdits
-from parallel_core.data_parallel.norms import CountedShare, clip_factor, mesh_or_single, norm_of_shares
+from parallel_core.data_parallel.norms import clip_factor, mesh_or_single, norm_of_shares
 from parallel_core.data_parallel.outcomes import StepOutcomes
 from parallel_core.data_parallel.param_gather import (
     wait_before_compiled_modules,
     wait_on_first_use,
     wait_param_gather,
 )
-from parallel_core.data_parallel.reduction import Reducer
 from parallel_core.data_parallel.scaling import DynamicLossScale, LossScaler, ScaleUse
-from parallel_core.data_parallel.shards import ShardedState, make_update
-from parallel_core.data_parallel.update import Groups, without
+from parallel_core.data_parallel.shards import ShardedState
+from parallel_core.data_parallel.trained import TrainedParameters
+from parallel_core.data_parallel.update import without
 from parallel_core.errors import ConfigError, InputError, ParallelCoreError, require_positive
 
 
@@ -84,7 +78,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         bucket_bytes: int = 32 << 20,
         **options: Any,
     ) -> None:
-        self._model, self._mesh = model, (mesh := mesh_or_single(mesh, model))
+        self._mesh = mesh = mesh_or_single(mesh, model)
         dtypes = {parameter.dtype for parameter in model.parameters()}
         fp16_weights = any(gather_values(torch.float16 in dtypes, mesh.pp))
         self._captured = False
@@ -103,84 +97,32 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise ConfigError(
                 "param_groups is empty on every rank. If it was a generator, it has been used up."
             )
-        self._rule, self._options = optimizer_class, options
-        self._shard_state, self._bucket_bytes, self._overlap_gather = (
-            shard_state,
-            bucket_bytes,
-            overlap_gather,
+        self._overlap_gather = overlap_gather
+        self._outcomes, self._agreement = StepOutcomes(self._scaler, mesh.device), Agreement(mesh)
+        self._trained = trained = TrainedParameters(
+            model, mesh, optimizer_class, options, shard_state=shard_state, bucket_bytes=bucket_bytes
         )
-        self._outcomes = StepOutcomes(self._scaler, mesh.device)
-        self._edits = StepEdits(distributed=mesh.world.size > 1, scaled=self._scaler.scale != 1)
-        self._agreement, self._autocast = Agreement(mesh), AutocastWatch(mesh.device)
-        self._reducer = Reducer()
-        self._close = weakref.finalize(self, _hand_back, self._reducer, self._autocast)
-        self._close.atexit = False
-        self._take_parameters(self.param_groups)
-        self._sharded.write_to(self)
+        trained.edits.scaled = self._scaler.scale != 1
+        trained.take(self.param_groups, self._compare)
+        self.defaults = trained.sharded.inner.defaults
+        trained.sharded.write_to(self)
         if overlap_gather:
             wait_before_compiled_modules(model)
         if loss_scale is None and not dtypes & {torch.float16, torch.bfloat16}:
-            self._autocast.hook(model)
+            trained.autocast.hook(model)
 
-    def _take_parameters(self, groups: Groups) -> None:
-        """Collective. Make `groups` this optimizer's, with buckets for the parameters that have none.
-
-        Whatever is refused is refused before anything changes.
-        """
-        model, mesh, shard_state = self._model, self._mesh, self._shard_state
-        survey = LayoutSurvey(model, mesh)
-        validation.check_stages(model, mesh)
-        with fail_together(mesh.world):
-            chosen = [parameter for group in groups for parameter in group["params"]]
-            validation.check_model(model, survey.placements, chosen)
-            validation.check_context(model, mesh)
-            taken = {view.parameter for view in self._reducer.views}
-            trained = taken | {parameter for parameter in chosen if parameter.requires_grad}
-            placements = [each for each in survey.placements if each.held.tensor in trained]
-            validation.check_no_shared_memory(placements)
-            validation.check_experts(model, placements, mesh)
-            validation.check_optimizer(self._rule, placements, shard_state=shard_state)
-            fresh = trained - taken
-            new = {at: each for at, each in enumerate(survey.placements) if each.held.tensor in fresh}
-            added = make_buckets(new, self._edits, limit=self._bucket_bytes, sharded=shard_state)
-            buckets = sorted(self._reducer.buckets + added, key=lambda bucket: bucket.position)
-            sharded = ShardedState(partial(make_update, self._rule, self._options, buckets), groups, buckets)
-            validation.check_update(sharded.update, placements, shard_state=shard_state)
-        survey.compare_data_ranks(trained)
-        self._agreement.start(
-            self._settings(sharded), {"shard_state": shard_state, "bucket_bytes": self._bucket_bytes}
-        )
-
-        earlier = takeover.close_earlier(fresh)
-        survey.equalize(mesh.device)
-        self._reducer.add(added)
-        for bucket in added:
-            bucket.refresh_masters()
-            for view in bucket.views:
-                view.close_optimizer, view.on_hold = self._close, self._autocast.look
-        takeover.carry_masters(earlier, added)
-        if taken:
-            sharded.inherit(self._sharded)
-        frozen = set(chosen) - trained
-        self._frozen = [each.held for each in survey.placements if each.held.tensor in frozen]
-        self._known = {each.held.tensor for each in survey.placements}
-        self._sharded: ShardedState = sharded
-        self._buckets: list[Bucket] = buckets
-        self._counted = [CountedShare(bucket) for bucket in buckets]
-        self.defaults = sharded.inner.defaults
+    def _compare(self, sharded: ShardedState) -> None:
+        layout = {"shard_state": self._trained.shard_state, "bucket_bytes": self._trained.bucket_bytes}
+        self._agreement.start(self._settings(sharded), layout)
 
     def _settings(self, sharded: ShardedState) -> Settings:
-        return Settings(
-            sharded, self.max_grad_norm, self._scaler, self._edits.unscale, vars(self).get("grad_scale")
-        )
-
-    def _has_gradients(self) -> bool:
-        return any(view.parameter.grad is not None for view in self._reducer.views)
+        unscale, grad_scale = self._trained.edits.unscale, vars(self).get("grad_scale")
+        return Settings(sharded, self.max_grad_norm, self._scaler, unscale, grad_scale)
 
     @property
     def optimizer_class(self) -> type[torch.optim.Optimizer]:
         """The class of the optimizer that steps this rank's share."""
-        return type(self._sharded.inner)
+        return type(self._trained.sharded.inner)
 
     @property
     def loss_scale(self) -> float:
@@ -188,10 +130,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         Read it anew in every step. `step` refuses to divide by a dynamic scale that nobody has read.
         """
-        if self._scaler.undecided:
-            self._autocast.look()
-        scale = self._scaler.tell(fp16=self._autocast.seen, has_gradients=self._has_gradients)
-        self._edits.scaled = scale != 1
+        self._trained.autocast.look()
+        scale = self._scaler.tell(fp16=self._trained.autocast.seen, has_gradients=self._trained.has_gradients)
+        self._trained.edits.scaled = scale != 1
         return scale
 
     @property
@@ -232,8 +173,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         Without it, `step` does the reduction. An error in it loses the step's gradients: if only some ranks
         catch one, or call `zero_grad` after it, all ranks skip that step.
         """
-        self._require_open()
-        return self._reducer.overlapping()
+        self._trained.require_open()
+        return self._trained.reducer.overlapping()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. Finish the reduction, clip, step and share the new weights. It uses the gradients up."""
@@ -244,42 +185,41 @@ class DistributedOptimizer(torch.optim.Optimizer):
         try:
             self._step()
         except BaseException:
-            for name in (
-                "grad_scale",
-                "found_inf",
-            ):  # A GradScaler would multiply its next scale by this one.
-                vars(self).pop(name, None)
+            vars(self).pop("grad_scale", None)  # A GradScaler would multiply its next scale by this one.
+            vars(self).pop("found_inf", None)
             raise
         return loss
 
     def _step(self) -> None:
+        trained = self._trained
         self._adopt_outside_changes()
-        validation.check_frozen(self._frozen)
+        validation.check_frozen(trained.frozen)
         if capturing := devices.capturing():
-            capture.check_step(self._sharded, self.param_groups, dynamic_scale=self._scaler.dynamic)
+            capture.check_step(trained.sharded, self.param_groups, dynamic_scale=self._scaler.dynamic)
         else:
-            capture.check_uncaptured(self._buckets)
+            capture.check_uncaptured(trained.buckets)
         sound, error = self._reduce(capturing=capturing)
         divisor: Tensor | float = self._scaler.scale
         if (scale := vars(self).get("grad_scale")) is not None:
             divisor = divisor * devices.to_device(scale, self._mesh.device).double()
-        elif self._edits.unscale is not None:
-            divisor = divisor / devices.to_device(self._edits.unscale, self._mesh.device).double()
-        norm = norm_of_shares(self._counted, self._mesh, sound=sound) / divisor
+        elif trained.edits.unscale is not None:
+            divisor = divisor / devices.to_device(trained.edits.unscale, self._mesh.device).double()
+        norm = norm_of_shares(trained.counted, self._mesh, sound=sound) / divisor
         skip = ~norm.isfinite()
         self._outcomes.record(norm, skip)
-        for flag in self._edits.overflow_flags:
+        for flag in trained.edits.overflow_flags:
             flag.copy_(skip)
         # The host needs the next dynamic scale before the next backward. With a constant one, only the device knows.
         overflowed = self._scaler.dynamic and not math.isfinite(norm.item())
         if not overflowed:
-            self._update(clip_factor(norm, self.max_grad_norm or math.inf) / divisor, skip)
+            trained.update(clip_factor(norm, self.max_grad_norm or math.inf) / divisor, skip)
+            trained.sharded.write_to(self)
         self._end_round()
-        for bucket in self._buckets:  # A graph can't end with work in flight.
+        for bucket in trained.buckets:  # A graph can't end with work in flight.
             (wait_on_first_use if self._overlap_gather and not capturing else wait_param_gather)(bucket)
         if capturing:
             self._captured = True
-            for bucket in self._buckets:
+            for bucket in trained.buckets:
                 bucket.captured = False
             self.param_groups[:] = [
                 capture.CapturedGroup(group, self.defaults) for group in self.param_groups
@@ -293,63 +233,40 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _reduce(self, *, capturing: bool) -> tuple[bool, Exception | None]:
         """Finish the sums. In a step that is checked, all ranks raise what any of them has found."""
-        scaler, settings = self._scaler, self._settings(self._sharded)
+        trained = self._trained
+        scaler, settings = self._scaler, self._settings(trained.sharded)
         scaler.external = "found_inf" in vars(self)
-        due = self._agreement.before_step(self._model, settings)
-        sound, error = self._reducer.complete(settings.digest(), settings.facts_of_data_ranks)
+        due = self._agreement.before_step(trained.model, settings)
+        sound, error = trained.reducer.complete(settings.digest(), settings.facts_of_data_ranks)
         if not capturing and (due or scaler.undecided or scaler.changed):
             try:
-                placements = [view.placement for view in self._reducer.views]
-                error = error or validation.find_replaced(self._model, self._known, placements)
-                use = scaler.use(fp16=self._autocast.seen, trained=self._has_gradients())
+                error = error or trained.find_replaced()
+                use = scaler.use(fp16=trained.autocast.seen, trained=trained.has_gradients())
                 use = ScaleUse(*self._agreement.share(error, use))
                 sound &= scaler.settle(use, pipelined=self._mesh.pp.size > 1)
             except ParallelCoreError:
                 self._end_round()
                 raise
             if not scaler.undecided:
-                self._autocast.unhook()
+                trained.autocast.unhook()
         return sound, error
 
     def _end_round(self) -> None:
-        self._reducer.clear()
-        self._edits.reset()
-        self._edits.read_device = self._agreement.checks_next_step
-
-    def _update(self, grad_scale: Tensor, skip: Tensor) -> None:
-        """Run the update rule on this rank's shards, and start to gather the new weights."""
-        if not self._sharded.fused:
-            self._refresh_masters()
-        used = [view.parameter for view in self._reducer.views if view.used]
-        shards = [self._sharded.shards[parameter] for parameter in used]
-        self._sharded.update.step(shards, grad_scale=grad_scale, skip=skip)
-        self._sharded.write_to(self)
-        # The parameters change through the buckets, which autograd and caches of weights would not notice.
-        torch.autograd.graph.increment_version(used)
-        for bucket in self._buckets:
-            bucket.start_gather()
+        self._trained.reducer.clear()
+        self._trained.edits.reset()
+        self._trained.edits.read_device = self._agreement.checks_next_step
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients, also those that `last_backward` has begun to reduce."""
-        self._require_open()
-        kept = (
-            [] if set_to_none else [s for s in self._reducer.views if s.used or s.parameter.grad is not None]
-        )
-        self._reducer.discard()
-        self._edits.reset()
-        for view in kept:
-            view.buffer()
-        for held in self._frozen:
-            held.tensor.grad = None
+        self._trained.zero_grad(set_to_none=set_to_none)
 
     def synchronize(self) -> None:
         """Wait for parameters that `overlap_gather` left in flight. Using them from Python does so too."""
-        for bucket in self._buckets:
-            wait_param_gather(bucket)
+        self._trained.synchronize()
 
     def close(self) -> None:
         """Hand the parameters back to autograd, as dropping the optimizer does. Gradients are discarded."""
-        self._close()
+        self._trained.close()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective. Train more of the model's parameters, and keep all the state of the others.
@@ -358,12 +275,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
         parameters passes an empty list.
         """
         self = unwrap(self)
-        if not hasattr(self, "_sharded"):  # torch's constructor calls this.
+        if not hasattr(self, "_trained"):  # torch's constructor calls this.
             return super().add_param_group(param_group)
         with fail_together(self._mesh.world):
             if self._captured:
                 raise capture.refuse_change("group")
-            if self._reducer.begun:
+            if self._trained.reducer.begun:
                 raise InputError(
                     "last_backward() has begun to send the gradients. Add the group after step()."
                 )
@@ -371,44 +288,45 @@ class DistributedOptimizer(torch.optim.Optimizer):
             # torch checks the group, and brings its `params` into the usual form.
             (group,) = torch.optim.Optimizer([dict(param_group)], {}).param_groups
             added = set(group["params"])
-            for view in (view for view in self._reducer.views if view.parameter in added):
+            for view in (view for view in self._trained.reducer.views if view.parameter in added):
                 raise ConfigError(
                     f"{view.name} is trained in another group already. Change that group's settings."
                 )
         kept = [without(each, added) for each in self.param_groups]
-        self._take_parameters([*kept, group])
+        self._trained.take([*kept, group], self._compare)
         for each, rest in zip(self.param_groups, kept, strict=True):
             each.update(rest)
         self.param_groups.append(group)
-        return self._sharded.write_to(self)
+        return self._trained.sharded.write_to(self)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, for the same rank of the same layout. `dist_checkpointing` saves for any layout."""
         refuse_rank_zero_save(self, [self._mesh.world])
         self._adopt_outside_changes(saving=True)
-        self._refresh_masters()
-        return {**self._sharded.state_dict(), "extra": self._extra_state()}
+        self._trained.refresh_masters()
+        return {**self._trained.sharded.state_dict(), "extra": self._extra_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what `state_dict` gave on this rank. The model's weights are loaded separately."""
         self._before_loading()
-        self._sharded.load_state_dict(state_dict)
+        self._trained.sharded.load_state_dict(state_dict)
         self._load_extra_state(state_dict["extra"])
-        self._sharded.write_to(self)
+        self._trained.sharded.write_to(self)
 
     def _parameter_states(self) -> dict[Tensor, ParameterState]:
         """For checkpoints: views of this rank's share of each parameter's state."""
         self._adopt_outside_changes(saving=True)
-        self._refresh_masters()
+        self._trained.refresh_masters()
         return {
-            parameter: self._sharded.parameter_state(view) for parameter, view in self._sharded.views.items()
+            parameter: self._trained.sharded.parameter_state(view)
+            for parameter, view in self._trained.sharded.views.items()
         }
 
     def _allocate_state(self, parameters: Iterable[Tensor]) -> None:
         """For checkpoints: forget all moments, and make room for those of `parameters`."""
         self._before_loading()
-        self._sharded.allocate(parameters)
-        self._sharded.write_to(self)
+        self._trained.sharded.allocate(parameters)
+        self._trained.sharded.write_to(self)
 
     def _extra_state(self) -> dict[str, Any]:
         """For checkpoints: the loss scale and its counts."""
@@ -425,35 +343,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
             "A DistributedOptimizer can't be copied or pickled. Build another, and give it this one's state_dict()."
         )
 
-    def _require_open(self) -> None:
-        if not self._close.alive:
-            raise ConfigError(
-                "This optimizer was closed, or a newer DistributedOptimizer has taken its parameters. Use that one."
-            )
-
     def _adopt_outside_changes(self, *, saving: bool = False) -> None:
         """Take in whatever the caller has assigned to the parameters' `.data`, `param_groups` and `state`."""
-        self._require_open()
-        self.synchronize()
-        displaced = [view for view in self._reducer.views if view.is_displaced()]
-        # EMA code may assign averaged weights to `.data` just for a save. Adopting them would lose the real ones.
-        if not saving:
-            reattach(displaced)
-        self._sharded.read_from(self)
-
-    def _refresh_masters(self) -> None:
-        for bucket in self._buckets:
-            bucket.refresh_masters()
+        self._trained.adopt_values(saving=saving)
+        self._trained.sharded.read_from(self)
 
     def _before_loading(self) -> None:
         if self._captured:
             raise capture.refuse_change("state")
         self._adopt_outside_changes()
-        self._refresh_masters()
-
-
-def _hand_back(reducer: Reducer, autocast: AutocastWatch) -> None:
-    autocast.unhook()
-    for bucket in reducer.buckets:
-        wait_param_gather(bucket)
-    reducer.close()
+        self._trained.refresh_masters()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -30,18 +31,23 @@ def carry_masters(earlier: dict[Tensor, BucketView], buckets: Sequence[Bucket]) 
     The shares of the two optimizers need not line up. So each rank writes the remainders that it has into the
     idle gradient buffer, and a sum over the ranks brings each to its new owner. Both steps are exact.
     """
-    for bucket in buckets:
-        pairs = [
+    pairs = {
+        bucket: [
             (view, old)
             for view in bucket.views
             if (old := earlier.get(view.parameter)) is not None
             and (old.bucket.group.ranks, old.values.shape) == (bucket.group.ranks, view.values.shape)
         ]
+        for bucket in buckets
+    }
+    wanted: list[Bucket] = []
+    for group in dict.fromkeys(bucket.group for bucket in buckets):
         # An optimizer that was dropped may have been collected on some ranks only.
-        wanted = torch.tensor([bool(pairs)], dtype=torch.uint8, device=HOST)
-        if not host_list(all_reduce(wanted, bucket.group, op="max").wait())[0]:
-            continue
-        for view, old in pairs:
+        members = [bucket for bucket in buckets if bucket.group == group]
+        flags = torch.tensor([bool(pairs[bucket]) for bucket in members], dtype=torch.uint8, device=HOST)
+        wanted += compress(members, host_list(all_reduce(flags, group, op="max").wait()))
+    for bucket in wanted:
+        for view, old in pairs[bucket]:
             _write_remainders(view, old)
         all_reduce(bucket.grads, bucket.group).wait()
         bucket.masters.add_(bucket.owned_grads)

@@ -215,7 +215,7 @@ def test_a_replica_that_fails_in_backward_costs_one_step_with_tp_and_experts(mak
             optimizer.step()
 
     def fail(grad):
-        if mesh.dp.rank and ours._reducer.begun:
+        if mesh.dp.rank and ours._trained.reducer.begun:
             raise MemoryError
 
     mesh, config = (

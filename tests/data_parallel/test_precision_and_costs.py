@@ -9,8 +9,11 @@ from torch import nn
 
 import parallel_core as pc
 from parallel_core import comm, testing, transformer
+from parallel_core.comm.checks import Checks
 from parallel_core.data_parallel import DistributedOptimizer, DynamicLossScale
-from tests.data_parallel.training import ADAM, backward, decoder, mlp, rows
+from parallel_core.data_parallel.agreement import Agreement
+from parallel_core.data_parallel.grad_edits import Watched
+from tests.data_parallel.training import ADAM, backward, decoder, mlp, rows, train
 from tests.harness.configs import CONFIGS
 
 AdamW = torch.optim.AdamW
@@ -163,6 +166,27 @@ def test_a_step_sends_each_gradient_and_parameter_once_with_no_host_sync(make_me
     once = sum(p.numel() for p in model.parameters()) * (4 + 2) * (mesh.dp.size - 1) / mesh.dp.size
     assert once <= trace.bytes_sent() <= 1.01 * once
     assert not syncs
+
+
+@pytest.mark.world(2)
+def test_a_steady_step_has_one_vote_and_one_norm_and_no_check(make_mesh, monkeypatch):
+    mesh, model = make_mesh(), mlp(torch.float32)
+    optimizer = DistributedOptimizer(model, AdamW, mesh=mesh, max_grad_norm=1.0)
+    train(model, optimizer, mesh, range(3))
+    monkeypatch.setattr(Checks, "compare", None)
+    monkeypatch.setattr(Agreement, "share", None)
+    monkeypatch.setattr(
+        Watched, "__torch_function__", classmethod(lambda *_: pytest.fail("An edit was seen."))
+    )
+    with comm.trace() as trace, comm.count_host_syncs() as syncs:
+        train(model, optimizer, mesh, range(12))
+    assert (trace.count("all_reduce"), trace.count("reduce_scatter"), trace.count("all_gather")) == (
+        24,
+        12,
+        12,
+    )
+    assert not syncs
+    assert not model._forward_pre_hooks
 
 
 @pytest.mark.world(2)

@@ -36,14 +36,14 @@ def step_costs(make_model, kind=AdamW, **options):
         model = make_model(mesh)
         optimizer = DistributedOptimizer(model, kind, mesh=mesh, max_grad_norm=1.0, **options)
         for _ in range(2):
-            for view in optimizer._reducer.views:
+            for view in optimizer._trained.reducer.views:
                 view.claim()
             optimizer.param_groups[0]["lr"] /= 2
             with counting() as traffic, comm.count_host_syncs() as syncs:
                 optimizer.step()
                 optimizer.zero_grad()
         assert not syncs
-        buckets = len(optimizer._buckets)
+        buckets = len(optimizer._trained.buckets)
         optimizer.close()
     return traffic, sum(p.numel() for p in model.parameters()), buckets
 
@@ -93,7 +93,7 @@ def test_no_gradient_is_cleared_and_the_padding_stays_zero():
     )
     model = nn.Sequential(*layers).bfloat16()
     optimizer = DistributedOptimizer(model, AdamW, mesh=None, max_grad_norm=0.1)
-    (bucket,), graph = optimizer._buckets, Graph()
+    (bucket,), graph = optimizer._trained.buckets, Graph()
     for step in range(3):
         for view in bucket.views:
             view.grad.fill_(torch.nan)
