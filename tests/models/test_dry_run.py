@@ -201,6 +201,7 @@ def test_the_optimizer_may_be_chosen():
         return report.optimizer_bytes / report.parameter_bytes
 
     assert state(optimizer_options={"fused": True}) == 2 / 4
+    assert state(dtype=torch.float16) == 6 / 4
     assert (
         state(optimizer_class=torch.optim.SGD, optimizer_options={"momentum": 0.9, "shard_state": False}) == 1
     )

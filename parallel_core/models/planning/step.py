@@ -156,7 +156,7 @@ class _Job:
             pipeline.step([])  # What only the first step sends goes now.
             if reported:
                 return self._measure(model, pipeline, optimizer, microbatches, meter, bubble)
-            pipeline.step(microbatches)
+            pipeline.step(microbatches, scale=optimizer.loss_scale)
             return None
         finally:
             optimizer.close()
@@ -193,7 +193,7 @@ class _Job:
         meter.peak = resident = meter.held
         with comm.trace() as trace:
             with optimizer.last_backward():
-                pipeline.step(microbatches)
+                pipeline.step(microbatches, scale=optimizer.loss_scale)
             activation_bytes = meter.peak - resident
             for settings in optimizer.param_groups:
                 settings["fused"] = None  # The meta device has no such step. The state is the same.
