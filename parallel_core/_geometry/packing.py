@@ -72,8 +72,10 @@ def bounds_of_positions(positions: Tensor) -> Tensor | None:
     """
     if positions.is_meta or not positions.numel():
         return None
-    if torch.compiler.is_compiling():
-        return _traced_bounds(positions)
+    return _traced_bounds(positions) if torch.compiler.is_compiling() else _read_positions(positions)
+
+
+def _read_positions(positions: Tensor) -> Tensor | None:
     begins = positions.diff() != 1
     if capturing() and not on_host(begins):
         _torch.assert_async(~begins.any(), "In a CUDA graph, packed documents need cu_seqlens.")
@@ -87,7 +89,7 @@ def bounds_of_positions(positions: Tensor) -> Tensor | None:
 
 @torch.library.custom_op("parallel_core::bounds_of_positions", mutates_args=())
 def _traced_bounds(positions: Tensor) -> Tensor:
-    bounds = bounds_of_positions(positions)
+    bounds = _read_positions(positions)
     return (
         torch.arange(0, positions.numel() + 1, positions.shape[1], device=HOST) if bounds is None else bounds
     )

@@ -8,6 +8,7 @@ import transformers
 
 import parallel_core as pc
 from parallel_core import comm, context_parallel, models
+from parallel_core._geometry.packing import bounds_of_positions
 from tests.harness.cards import on_device, pretending
 from tests.harness.compare import assert_exact, assert_relative, randomize
 from tests.harness.configs import LLAMA
@@ -83,3 +84,17 @@ def test_compiled_and_exported_models_find_the_documents():
     expected = logits(POSITIONS, cu_seqlens=BOUNDS)
     assert_exact(torch.compile(logits, backend="eager", fullgraph=True)(POSITIONS), expected)
     assert_exact(torch.export.export(logits, (torch.arange(7).repeat(2, 1),)).module()(POSITIONS), expected)
+
+
+def test_positions_that_can_not_be_read_mark_nothing_and_a_cuda_graph_asserts_that(monkeypatch):
+    assert bounds_of_positions(POSITIONS.to("meta")) is None
+    monkeypatch.setattr("parallel_core._geometry.packing.capturing", lambda: True)
+    assert bounds_of_positions(on_device(torch.arange(7)[None])) is None
+    with pytest.raises(RuntimeError, match="need cu_seqlens"):
+        bounds_of_positions(on_device(POSITIONS))
+
+
+def test_the_compilers_operator_gives_bounds_even_for_plain_rows():
+    operator = torch.ops.parallel_core.bounds_of_positions
+    assert operator(POSITIONS).tolist() == BOUNDS
+    assert operator(torch.arange(7).repeat(2, 1)).tolist() == [0, 7, 14]
