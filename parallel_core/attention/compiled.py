@@ -29,6 +29,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, call: Call) -> Tensor:
         *mask.queries[1:],
         *mask.keys[1:],
         mask.window or 0,
+        mask.chunk or 0,
         dropout.key,
         dropout.first_head,
         dropout.rank,
@@ -57,9 +58,9 @@ def _unpacked(
     """The inverse of what `attend` does to its arguments."""
     cu_queries, cu_keys, padding, prefix_lengths, allowed, token_keys, stream = tensors
     queries, keys = Packing(cu_queries, *sizes[:3]), Packing(cu_keys, *sizes[3:6])
-    (window, key, first_head, rank), (scale, p, *mods) = sizes[6:], numbers
+    (window, chunk, key, first_head, rank), (scale, p, *mods) = sizes[6:], numbers
     *mask_flags, explicit, bias_grad = flags
-    mask = Mask(queries, keys, padding, prefix_lengths, allowed, window or None, *mask_flags)
+    mask = Mask(queries, keys, padding, prefix_lengths, allowed, window or None, chunk or None, *mask_flags)
     dropout = WeightDropout(p, key, first_head, token_keys, stream, rank) if p else None
     call = Call(scale, ScoreMods(*mods), explicit, dropout, bias, bias_grad, sinks)
     return function.Local.of(mask, q, k, v, call), call

@@ -16,7 +16,7 @@ from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import compiled, exported, function, vendor
 from parallel_core.attention.call import Call, ScoreMods, WeightDropout
 from parallel_core.attention.dense import dense_parts
-from parallel_core.attention.mask import Mask, Packing
+from parallel_core.attention.mask import Mask, cached_keys
 from parallel_core.attention.sequences import Memory, Sequences
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.backends.native import NATIVE, Backend
@@ -39,6 +39,7 @@ def attention(
     causal: bool | None = None,
     scale: float | None = None,
     window: int | None = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout: Dropout | None = None,
@@ -64,6 +65,8 @@ def attention(
         scale: Multiplies the scores; by default `width ** -0.5`.
         window: A query sees only keys that are less than so many tokens away: a causal one sees `window` keys, its
             own among them. Padding counts as tokens.
+        chunk: A query sees only keys in its own run of so many tokens. These count from the first real token of each
+            row or document. It is for causal attention with no window, prefix or dense mask.
         softcap: Scaled scores become `softcap * tanh(score / softcap)`, before any mask or bias.
         sinks: `[heads]`: for each head, a logit that takes part in every softmax and has no value.
         dropout: The site that drops attention weights, when it is in training mode.
@@ -85,7 +88,13 @@ def attention(
 
     def plan() -> Plan:
         mods = checked_options(
-            window=window, softcap=softcap, scale=scale, scores=scores, cross=cross, causal=causal
+            window=window,
+            chunk=chunk,
+            softcap=softcap,
+            scale=scale,
+            scores=scores,
+            cross=cross,
+            causal=causal,
         )
         _check_operands(q, k, v, sinks)
         heads = Group.of(group), first_head, total_heads or q.shape[-2]
@@ -101,8 +110,10 @@ def attention(
             None if sinks is None else sinks.to(wide_dtype(q)),
         )
         if sequences._is_split:
-            return sequences._attend, (call, causal, window, heads, _backend)  # type: ignore[attr-defined]
-        mask = describe(sequences, memory, tuple(q.shape[:-2]), tuple(k.shape[:-2]), causal, window, allowed)
+            return sequences._attend, (call, causal, window, chunk, heads, _backend)  # type: ignore[attr-defined]
+        mask = describe(
+            sequences, memory, tuple(q.shape[:-2]), tuple(k.shape[:-2]), causal, window, chunk, allowed
+        )
         theirs = sequences if memory is None else memory.sequences
         return route(*_end_to_end(q, k, v, sequences, theirs, cross), sequences, theirs, mask, call, _backend)
 
@@ -112,7 +123,7 @@ def attention(
     if plain and not cross and not sequences._is_split and not torch.compiler.is_compiling():
         operands = (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device)
         attend, rest = sequences._remember(
-            (*operands, causal, scale, window, softcap, scores, _backend), plan
+            (*operands, causal, scale, window, chunk, softcap, scores, _backend), plan
         )
     else:
         attend, rest = plan()
@@ -174,6 +185,7 @@ def describe(
     key_tokens: tuple[int, ...],
     causal: bool,
     window: int | None,
+    chunk: int | None,
     allowed: Tensor | None,
 ) -> Mask:
     """The mask of a call, in which `allowed` stands for a dense boolean mask."""
@@ -190,11 +202,8 @@ def describe(
             raise ConfigError(
                 "Attention that is not causal can't generate from a cache: earlier tokens would not see later ones."
             )
-        if key_tokens != (cache.rows, cache.capacity):
-            raise InputError(
-                "In generation, attention reads all keys so far: k, v = sequences.cache.extend(self, k, v)."
-            )
-        keys, padding = Packing(None, cache.rows, cache.length + queries.length, cache.capacity), cache._valid
+        biased = sequences.mask is not None or sequences.position_bias is not None
+        keys, padding = cached_keys(cache, key_tokens, queries.length, None if biased else window or chunk)
     elif key_tokens != tokens:
         raise InputError(
             f"q has tokens of shape {tokens} and k of {key_tokens}. For cross attention, pass a memory."
@@ -204,20 +213,38 @@ def describe(
     prefixes = None if cross else sequences._per_sequence("prefix_lengths", sequences.prefix_lengths, queries)
     if prefixes is not None and not causal:
         raise InputError("prefix_lengths opens part of a causal mask, but this attention is not causal.")
+    if chunk is not None and (prefixes is not None or sequences.mask is not None):
+        raise InputError(
+            "Chunked attention takes no prefix_lengths, and no dense mask, which would hide where documents begin. "
+            "Use a padding mask or cu_seqlens."
+        )
     unread, generating, dense = (
         sequences._padding_unread,
         cache is not None,
         not cross and sequences.mask is not None,
     )
-    return Mask(queries, keys, padding, prefixes, allowed, window, causal, cross, unread, generating, dense)
+    return Mask(
+        queries, keys, padding, prefixes, allowed, window, chunk, causal, cross, unread, generating, dense
+    )
 
 
 def checked_options(
-    *, window: int | None, softcap: float | None, scale: float | None, scores: str, cross: bool, causal: bool
+    *,
+    window: int | None,
+    chunk: int | None = None,
+    softcap: float | None,
+    scale: float | None,
+    scores: str,
+    cross: bool,
+    causal: bool,
 ) -> ScoreMods:
     require_choice("scores", scores, ("auto", "fused", "explicit"))
     if window is not None:
         require_positive(window=window)
+    if chunk is not None:
+        require_positive(chunk=chunk)
+        if window is not None or not causal:
+            raise ConfigError(f"chunk={chunk} is for causal attention with no window.")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ConfigError(f"softcap must be a positive number, or None for no cap, but is {softcap}.")
     if scale is not None and (isinstance(scale, Tensor) or not -math.inf < scale < math.inf):

@@ -29,6 +29,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, call: Call) -> Tensor:
         limits.append(valid.reshape(rows, 1, 1, key.shape[0]))
     if mask.window is not None:
         limits.append((key - query).abs() < mask.window)
+    if mask.chunk is not None:
+        counted = key[None]
+        if mask.padding is not None:  # Chunks count from a sequence's first real token.
+            same = sequence[:, None] == theirs if packed else torch.ones_like(key <= query)
+            begun = (same & (key <= query) & valid.reshape(rows, 1, -1)).long().sum(-1) > 0
+            counted = counted - (same & ~begun[:, None]).long().sum(-1)
+        chunks = counted.clamp(min=0) // mask.chunk
+        limits.append((chunks[:, :, None] == chunks[:, None])[:, None])
     flag = mask.causal and mask.prefix_lengths is None and not limits and call.bias is None
     if mask.prefix_lengths is not None:
         prefixes = mask.prefix_lengths.to(q.device)

@@ -16,7 +16,7 @@ from parallel_core.attention import kernels
 from parallel_core.attention.blocks import Block
 from parallel_core.attention.cache import Cache
 from parallel_core.attention.call import Call, Saved
-from parallel_core.attention.mask import Mask, decoding_block, to_blocks
+from parallel_core.attention.mask import Mask, decoding_block, to_blocks, with_filled_slots
 from parallel_core.attention.sums import Gradient, Softmax, add_gradients
 from parallel_core.backends.matmul import first_order, no_autocast
 from parallel_core.errors import InputError
@@ -50,9 +50,11 @@ class Local(NamedTuple):
             and narrow
             and mask.allowed is None
         ):
-            return Local([decoding_block(cache, mask.window)])
+            return Local([decoding_block(cache, mask)])
         if cache is not None:
             cache._host_reads += 1
+            if cache.length and mask.keys.stride != cache.capacity:
+                mask = with_filled_slots(mask, cache)
         blocks = to_blocks(mask, q, k, narrow=narrow)
         if call.bias is not None and not mask.dense:
             _check_corners(call.bias, blocks)

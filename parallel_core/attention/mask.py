@@ -64,6 +64,7 @@ class Mask(NamedTuple):
         prefix_lengths: One for each sequence.
         allowed: Boolean, and broadcasts to `[sequences, heads, queries, keys]`.
         window: A query sees only the keys that are less than so many tokens away.
+        chunk: A query sees only its own run of so many keys, counted from its sequence's first real one.
         causal: No query sees a later key, except within a prefix.
         cross: Queries and keys are different sequences.
         padding_unread: Nothing reads the outputs at padding.
@@ -77,11 +78,29 @@ class Mask(NamedTuple):
     prefix_lengths: Tensor | None
     allowed: Tensor | None
     window: int | None
+    chunk: int | None
     causal: bool
     cross: bool
     padding_unread: bool
     generating: bool
     dense: bool
+
+
+def cached_keys(
+    cache: Cache, shape: tuple[int, ...], new: int, last: int | None
+) -> tuple[Packing, Tensor | None]:
+    """`keys` and `padding` of a `Mask`, for what `cache.extend` returned. `last` is the window or the chunk."""
+    if shape == (cache.rows, cache.capacity):
+        return Packing(None, cache.rows, cache.length + new, cache.capacity), cache._valid
+    slots = cache._slots(last)
+    if slots == cache.capacity or shape != (cache.rows, slots if cache.length else new):
+        raise InputError(
+            "In generation, attention reads all keys so far: k, v = sequences.cache.extend(self, k, v). With a "
+            "window or a chunk, you may pass its size as last=."
+        )
+    if not cache.length:
+        return Packing(None, cache.rows, new, new), None if cache._valid is None else cache._valid[:, :new]
+    return Packing(None, cache.rows, slots, slots), None
 
 
 class Padding(NamedTuple):
@@ -131,6 +150,16 @@ def read_padding(mask: Mask, tokens: int, *, narrow: bool) -> Padding:
     return Padding(None, first, last, prefixes) if narrow and lined_up else masked
 
 
+def first_real_keys(padding: Padding) -> Tensor:
+    """That of each sequence, or the key past its last if it has none."""
+    if padding.key_mask is None:
+        return padding.starts
+    device = padding.starts.device if on_host(padding.key_mask) else padding.key_mask.device
+    real, starts, stops = (to_device(x, device) for x in padding[:3])  # type: ignore[arg-type]
+    before = F.pad(real.cumsum(0), (1, 0))
+    return (torch.searchsorted(before, before[starts] + 1) - 1).minimum(stops)
+
+
 def to_blocks(mask: Mask, q: Tensor, k: Tensor, *, narrow: bool) -> list[Block]:
     """One block, or two with prefixes. `narrow` is for a kernel that takes any lengths in one call."""
     mask.queries.check_total()
@@ -145,6 +174,9 @@ def to_blocks(mask: Mask, q: Tensor, k: Tensor, *, narrow: bool) -> list[Block]:
     padding = read_padding(mask, k.shape[0], narrow=narrow)
     ends = [*mask.queries.ends(), mask.keys.ends()[0], padding.starts, padding.stops]
     ends += [] if padding.prefix_lengths is None else [padding.prefix_lengths.long()]
+    chunk = mask.chunk if mask.chunk is not None and mask.chunk < mask.keys.longest() else None
+    if chunk is not None:
+        ends[3] = first_real_keys(padding)
     readable = all(map(on_host, ends))
     if not readable:
         ends = [to_device(x, q.device) for x in ends]
@@ -173,6 +205,8 @@ def to_blocks(mask: Mask, q: Tensor, k: Tensor, *, narrow: bool) -> list[Block]:
 
     if mask.causal and mask.queries.length == 1:  # A decoding step: the band is a range.
         first = k_start if reach is None else k_start.maximum(k_stop - reach - 1)
+        if chunk is not None:
+            first = first + (k_stop - 1 - first).clamp(min=0) // chunk * chunk
         only = block((q_start, q_stop), (first, k_stop), FULL, False)
     elif mask.causal:  # A query that comes before the first real key sees nothing.
         first = q_start.maximum(q_stop - (k_stop - k_start))
@@ -180,22 +214,61 @@ def to_blocks(mask: Mask, q: Tensor, k: Tensor, *, narrow: bool) -> list[Block]:
     else:
         only = block((q_start, q_stop), (k_start, k_stop), Band(reach, reach), same and reach is not None)
     narrowed = (
-        mask.padding is not None and key_mask is None and not _all(k_stop - k_start == q_stop - q_start)
+        mask.padding is not None
+        and (key_mask is None or chunk is not None)
+        and not _all(k_stop - k_start == q_stop - q_start)
     )
     only.gapless = same and not narrowed and mask.queries.rows * mask.queries.length == len(q) == len(k)
     only.generating = mask.generating
+    if chunk is not None and mask.queries.length > 1:
+        _cut_into_chunks(only, chunk, len(k))
     return [only]
 
 
-def decoding_block(cache: Cache, window: int | None) -> Block:
+def _cut_into_chunks(block: Block, chunk: int, tokens: int) -> None:
+    """Make a sequence of each chunk of a causal block, so that a kernel sees only finer documents."""
+    ranges = block.ranges
+    counts = (ranges[:, 4] - ranges[:, 3] + chunk - 1) // chunk
+    ends = counts.cumsum(0)
+    # On a device only a bound on their number is known. The spare ones come last, and are empty.
+    total = max(host_list(ends[-1]), 1) if block.on_host else len(ranges) + tokens // chunk
+    index = torch.arange(total, device=ranges.device)
+    sequence = torch.searchsorted(ends, index, right=True).clamp(max=len(ranges) - 1)
+    q_start, q_stop, q_offset, k_start, k_stop, k_offset = ranges[sequence].unbind(1)
+    first = (k_start + (index - (ends - counts)[sequence]) * chunk).minimum(k_stop)
+    stop = (first + chunk).minimum(k_stop)
+    q_first, q_last = ((x + q_stop - k_stop).maximum(q_start) for x in (first, stop))
+    sides = [q_first, q_last, q_offset + q_first - q_start, first, stop, k_offset + first - k_start]
+    block.ranges, block.longest = torch.stack(sides, 1), (min(block.longest[0], chunk), chunk)
+
+
+def decoding_block(cache: Cache, mask: Mask) -> Block:
     """One new token in each row. Its keys are found on the device, so every step is the same calls."""
     rows = torch.arange(cache.rows, device=cache._position.device)
-    origins, stops = rows * cache.capacity, cache._position + 1
-    starts = cache._padding if window is None else cache._padding.maximum(stops - window)
+    starts, stops = _visible(mask, cache, cache._padding, cache._position + 1)
+    origins, slots = rows * mask.keys.stride, mask.keys.stride
     ranges = torch.stack(
         [rows, rows + 1, torch.zeros_like(rows), origins + starts, origins + stops, starts], 1
     )
-    return Block(ranges, FULL, False, (1, cache.capacity), generating=True, decoding=True)
+    return Block(ranges, FULL, False, (1, slots), generating=True, decoding=True)
+
+
+def with_filled_slots(mask: Mask, cache: Cache) -> Mask:
+    """For a decoding step on a rolling buffer: the same mask, as padding that the host can read."""
+    stops = _visible(mask, cache, cache._host_padding, torch.full((1,), cache.length + 1, device=HOST))[1]
+    keys = mask.keys._replace(length=max(host_list(stops), default=1))
+    padding = torch.arange(keys.stride, device=HOST) < stops[:, None]
+    return mask._replace(keys=keys, padding=padding, window=None, chunk=None)
+
+
+def _visible(mask: Mask, cache: Cache, padding: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+    """The first slot that each row's newest token sees, and the slot past the last."""
+    if mask.window is None and mask.chunk is None:
+        return padding, length
+    counts = length - padding
+    counts = counts.clamp(max=mask.window) if mask.chunk is None else (counts - 1) % mask.chunk + 1
+    rolling = mask.keys.stride != cache.capacity
+    return (torch.zeros_like(counts), counts) if rolling else (length - counts, length)
 
 
 def _all(flags: Tensor) -> bool:

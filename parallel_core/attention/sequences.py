@@ -273,6 +273,13 @@ class Sequences:
             counts = self._bounds(tokens, device).diff()
         return self._unflatten(counts[self._places(self._packing(tokens), tokens, device)[0]], tokens)
 
+    def _token_extents(self, tokens: Sequence[int], device: torch.device) -> Tensor:
+        """For each token, one more than the largest position of a real token in its sequence."""
+        sequence, count, real = self._membership(tokens, device)
+        ends = self._token_positions(tokens, device).long() + 1
+        ends = ends if real is None else ends * real
+        return ends.new_zeros(count).scatter_reduce(0, sequence.flatten(), ends.flatten(), "amax")[sequence]
+
     def _membership(self, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, int, Tensor | None]:
         """Each token's sequence, the number of sequences, and which tokens are real (`None` if all are)."""
         packing, real = self._packing(tokens), None

@@ -87,6 +87,7 @@ class SplitSequences(Sequences):
         call: Call,
         causal: bool,
         window: int | None,
+        chunk: int | None,
         heads: tuple[Group, int, int],
         backend: Backend,
     ) -> Tensor:
@@ -95,8 +96,10 @@ class SplitSequences(Sequences):
             self._check_mine(x.shape[:-2])
         whole, dropout, (group, first_head, total_heads) = self.whole, call.dropout, heads
         if self.method == "ring":
-            mask = describe(whole, None, self._all, self._all, causal, window, None)
-            key = (causal, window, dropout is None, q.dtype, q.device)
+            if chunk is not None:
+                raise InputError("The ring takes no chunks. Attend by 'all_to_all'.")
+            mask = describe(whole, None, self._all, self._all, causal, window, chunk, None)
+            key = (causal, window, chunk, dropout is None, q.dtype, q.device)
             blocks = self._remember(key, lambda: RingBlocks(self.split, mask, call, q.device))
             return Attend.apply(q, k, v, None, call.sinks, Ring(blocks), call)
         if dropout is not None and dropout.token_keys is not None:
@@ -110,7 +113,7 @@ class SplitSequences(Sequences):
                 bias_grad=bias is not None and bias.requires_grad,
                 sinks=None if call.sinks is None else call.sinks[mine.start : mine.stop],
             )
-            mask = describe(whole, None, self._all, self._all, causal, window, allowed)
+            mask = describe(whole, None, self._all, self._all, causal, window, chunk, allowed)
             function, rest = route(q, k, v, whole, whole, mask, share, backend)
             return function(q, k, v, *rest)
 
@@ -136,6 +139,9 @@ class SplitSequences(Sequences):
 
     def _token_lengths(self, tokens: Sequence[int], device: torch.device) -> Tensor:
         return self._mine(self.whole._token_lengths(self._all, device), tokens)
+
+    def _token_extents(self, tokens: Sequence[int], device: torch.device) -> Tensor:
+        return self._mine(self.whole._token_extents(self._all, device), tokens)
 
     def _membership(self, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, int, Tensor | None]:
         ids, count, real = self.whole._membership(self._all, device)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+import math
+from collections.abc import Iterable
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +21,12 @@ from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.core import checked_options
 from parallel_core.backends.native import NATIVE, HasBackend
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import ConfigError, InputError, require_positive
+from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
+from parallel_core.transformer.head_norm import Gain, HeadNorm
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.mlp import is_untouched
-from parallel_core.transformer.rotary import Rotary
+from parallel_core.transformer.rotary import Rotary, amplified
+from parallel_kernels.rows import wide_dtype
 
 
 class Attention(nn.Module, HasBackend):
@@ -31,7 +35,8 @@ class Attention(nn.Module, HasBackend):
     Input and output are whole on every rank, or split on dimension 0 under sequence parallelism. Each rank
     attends over all tokens with its own heads, and the linears do all the sending. Key/value heads are split
     when there are enough for the ranks, and copied when the group's size is a multiple of their number.
-    The logical tensors are `q`, `k`, `v` and `out`, each with `.weight` and `.bias`, and `sinks`.
+    The logical tensors are `q`, `k`, `v`, `gate` and `out`, each with `.weight` and `.bias`; `q_norm.weight`,
+    `k_norm.weight` and `sinks`.
 
     Args:
         hidden: The width of input and output.
@@ -43,13 +48,23 @@ class Attention(nn.Module, HasBackend):
         cross: Take keys and values from a `Memory`, such as an encoder's output, and not from the input.
         causal: By default, unless `cross` is set: no token sees a later one, whatever masks are or are not passed.
         rotary: Rotary positions, if any.
-        qk_norm: Put each head's queries and keys through an RMSNorm, whose weights all heads share.
+        qk_norm: Put queries and keys through an RMSNorm each.
         qk_norm_eps: That norm's epsilon.
-        qkv_bias: Whether the query, key and value projections have a bias.
+        qk_norm_over: `"head"` normalises each head, with a weight that all heads share. `"all_heads"` takes one mean
+            over all of a token's heads, for which each norm all-reduces a number for each token, in both directions.
+        qk_norm_gain: `"weight"`, `"one_plus_weight"` with a weight that starts at 0, or `"none"`.
+        qk_norm_after_rotary: The norms follow the rotation. By default they come before it.
+        output_gate: Multiply the heads' output by the sigmoid of one more projection of the input.
+        qkv_bias: Whether the query, key, value and gate projections have a bias.
         out_bias: Whether the output projection has one.
         scale: Multiplies the scores; by default `head_dim ** -0.5`.
+        position_scale: Llama 4's rule: the query at position i, counted from 1, is multiplied by
+            `1 + position_scale * ln(1 + i // position_scale_length)`.
+        position_scale_length: See above.
         window: A query sees only keys that are less than so many tokens away: a causal one sees `window` keys, its
             own among them.
+        chunk: A query sees only keys in its own run of so many tokens. These count from the first real token of each
+            row or document.
         softcap: Scaled scores become `softcap * tanh(score / softcap)`, before any mask or bias.
         sinks: Give each head a learned logit, at first 0, that takes part in every softmax and has no value.
         dropout: The probability of dropping an attention weight.
@@ -78,10 +93,17 @@ class Attention(nn.Module, HasBackend):
         rotary: Rotary | None = None,
         qk_norm: bool = False,
         qk_norm_eps: float = 1e-6,
+        qk_norm_over: Literal["head", "all_heads"] = "head",
+        qk_norm_gain: Gain = "weight",
+        qk_norm_after_rotary: bool = False,
+        output_gate: bool = False,
         qkv_bias: bool = True,
         out_bias: bool = True,
         scale: float | None = None,
+        position_scale: float = 0.0,
+        position_scale_length: int = 8192,
         window: int | None = None,
+        chunk: int | None = None,
         softcap: float | None = None,
         sinks: bool = False,
         dropout: float = 0.0,
@@ -96,7 +118,13 @@ class Attention(nn.Module, HasBackend):
         require_positive(hidden=hidden, heads=heads, kv_heads=kv_heads)
         causal = not cross if causal is None else causal
         checked_options(
-            window=window, softcap=softcap, scale=scale, scores=scores, cross=cross, causal=causal
+            window=window,
+            chunk=chunk,
+            softcap=softcap,
+            scale=scale,
+            scores=scores,
+            cross=cross,
+            causal=causal,
         )
         if head_dim is None:
             if hidden % heads:
@@ -104,10 +132,15 @@ class Attention(nn.Module, HasBackend):
             head_dim = hidden // heads
         value_dim = head_dim if value_dim is None else value_dim
         require_positive(head_dim=head_dim, value_dim=value_dim)
-        if rotary is not None and head_dim % 2:
-            raise ConfigError(
-                f"Rotary positions turn pairs of features, so head_dim={head_dim} must be even."
-            )
+        require_positive(position_scale_length=position_scale_length)
+        require_choice("qk_norm_over", qk_norm_over, ("head", "all_heads"))
+        require_choice("qk_norm_gain", qk_norm_gain, get_args(Gain))
+        if not 0 <= position_scale < math.inf:
+            raise ConfigError(f"position_scale must be a finite number from 0 up, but is {position_scale}.")
+        if rotary is not None:
+            rotary.width(head_dim)
+        if cross and (output_gate or position_scale):
+            raise ConfigError("Cross attention takes no output_gate and no position_scale.")
         if cross and rotary:
             raise ConfigError("Cross attention relates two sequences, so it can't have rotary positions.")
         self.group, self.sequence_parallel = Group.of(group), sequence_parallel
@@ -119,7 +152,9 @@ class Attention(nn.Module, HasBackend):
             window,
             softcap,
         )
-        self.rotary, self.scores = rotary, scores
+        self.rotary, self.scores, self.chunk, self.output_gate = rotary, scores, chunk, output_gate
+        self.position_scale, self.position_scale_length = position_scale, position_scale_length
+        self.qk_norm_after_rotary = qk_norm_after_rotary
         self.scale = head_dim**-0.5 if scale is None else scale
         queries, keys = split_heads(heads, kv_heads, self.group.size)
         self.local_heads, self.local_kv_heads = queries[self.group.rank], keys[self.group.rank]
@@ -128,6 +163,7 @@ class Attention(nn.Module, HasBackend):
             "q": (queries, head_dim),
             "k": (keys, head_dim),
             "v": (keys, value_dim),
+            "gate": (queries, value_dim),
             "out": (queries, value_dim),
         }
         ranges = {name: [scaled(part, width) for part in parts] for name, (parts, width) in shares.items()}
@@ -140,7 +176,7 @@ class Attention(nn.Module, HasBackend):
             **placed,
         }
 
-        def fused(names: str) -> tp.ColumnParallelLinear:
+        def fused(names: Iterable[str]) -> tp.ColumnParallelLinear:
             sizes, parts = {name: widths[name] for name in names}, {name: ranges[name] for name in names}
             return tp.ColumnParallelLinear(hidden, sizes, qkv_bias, ranges=parts, **linear)
 
@@ -148,10 +184,17 @@ class Attention(nn.Module, HasBackend):
             self.q = tp.ColumnParallelLinear(hidden, widths["q"], qkv_bias, ranges=ranges["q"], **linear)
             self.kv = fused("kv")
         else:
-            self.qkv = fused("qkv")
-        # Each rank sees only its own heads, so these gradients are partial with or without sequence parallelism.
-        self.q_norm = tp.SequenceParallelRMSNorm(head_dim, qk_norm_eps, **placed) if qk_norm else None
-        self.k_norm = tp.SequenceParallelRMSNorm(head_dim, qk_norm_eps, **placed) if qk_norm else None
+            self.qkv = fused([*"qkv", "gate"] if output_gate else "qkv")
+
+        def norm(name: str) -> nn.Module:
+            if (qk_norm_over, qk_norm_gain) == ("head", "weight"):
+                # Each rank sees only its own heads, so the gradient is partial with or without sequence parallelism.
+                return tp.SequenceParallelRMSNorm(head_dim, qk_norm_eps, **placed)
+            features = None if qk_norm_over == "head" else ranges[name]
+            return HeadNorm(head_dim, qk_norm_eps, qk_norm_gain, features, **placed)
+
+        self.q_norm = norm("q") if qk_norm else None
+        self.k_norm = norm("k") if qk_norm else None
         self._heads_region = Region(self.group, True)
         self.dropout = Dropout(dropout, group=group)
         self.sink_logits = _Sinks(heads, self.local_heads, **placed) if sinks else None
@@ -182,8 +225,9 @@ class Attention(nn.Module, HasBackend):
         if self.cross != (memory is not None):
             raise InputError("Cross attention needs a memory, and self-attention takes none.")
         sequences = sequences or Sequences()
+        gate = None
         if memory is None:
-            q, k, v = self._project(x, sequences)
+            q, k, v, gate = self._project(x, sequences)
         else:
             q, k, v = self._project_across(x, sequences, memory)
         heads = attention(
@@ -195,6 +239,7 @@ class Attention(nn.Module, HasBackend):
             causal=self.causal,
             scale=self.scale,
             window=self.window,
+            chunk=self.chunk,
             softcap=self.softcap,
             sinks=None if self.sink_logits is None else self.sink_logits(),
             dropout=self.dropout,
@@ -206,52 +251,75 @@ class Attention(nn.Module, HasBackend):
             _backend=self._backend,
         )
         merged = _merge_heads(heads)
+        if gate is not None:
+            return self.out(merged * gate.sigmoid())
         # Attention keeps its own output. Where merging had to copy that, do not keep the copy as well.
         with recompute.discard_output(sequences.layout == "sbhd", merged, _merge_heads, heads):
             return self.out(merged)
 
     def flops(self, length: float, memory_length: float | None = None) -> float:
-        """Those of forward's matrix products for one sequence, on all ranks together. Only a window saves any."""
+        """Those of forward's matrix products for one sequence, on all ranks together. Windows and chunks save some."""
         keys = length if memory_length is None else memory_length
-        seen, width = min(keys, self.window or keys), self.head_dim + self.value_dim
-        return (
-            2
-            * width
-            * (self.hidden * (length * self.heads + keys * self.kv_heads) + length * seen * self.heads)
-        )
+        seen, width = min(keys, self.window or self.chunk or keys), self.head_dim + self.value_dim
+        gate = self.output_gate * self.hidden * length * self.heads * self.value_dim
+        projections = self.hidden * (length * self.heads + keys * self.kv_heads)
+        return 2 * (width * (projections + length * seen * self.heads) + gate)
 
-    def _project(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor]:
-        qkv, rotary, (heads, kv_heads, _) = self.qkv(x), self.rotary, self._head_counts
+    def _project(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        qkv, gate, rotary, (heads, kv_heads, _) = self.qkv(x), None, self.rotary, self._head_counts
+        if self.output_gate:
+            qkv, gate = tp.split(qkv, [qkv.shape[-1] - heads * self.value_dim, heads * self.value_dim], -1)
+        late = self.qk_norm_after_rotary
         if (
             type(rotary) is Rotary
             and not _torch.is_patched(Rotary, Rotary.rotate)
             and self.value_dim == self.head_dim
-            and (norms := self._norms()) is not None
+            and (norms := {} if late else self._norms()) is not None
         ):
             q, k, v = rotary.rotate_qkv(
                 qkv, sequences, heads=heads, kv_heads=kv_heads, training=self.training, **norms
             )
         else:
             q, k, v = self._split_heads(qkv, self._head_counts)
-            q, k = self._normed(self.q_norm, q), self._normed(self.k_norm, k)
+            if not late:
+                q, k = self._normed(self.q_norm, q), self._normed(self.k_norm, k)
             if rotary is not None:
                 q, k, v = rotary.rotate(q, k, v, sequences, training=self.training)
+        if late:
+            q, k = self._normed(self.q_norm, q), self._normed(self.k_norm, k)
+        if self.position_scale:
+            q = amplified(q, self._query_gain(q, sequences))
         if sequences.cache is not None:
-            k, v = sequences.cache.extend(self, k, v)
-        return q, k, v
+            # A position bias finds a key by its place in the buffer.
+            last = (self.window or self.chunk) if sequences.position_bias is None else None
+            k, v = sequences.cache.extend(self, k, v, last=last)
+        return q, k, v, gate
+
+    def _query_gain(self, q: Tensor, sequences: Sequences) -> Tensor:
+        tokens, scale, length = tuple(q.shape[:-2]), self.position_scale, self.position_scale_length
+
+        def derive() -> Tensor:
+            steps = (sequences._token_positions(tokens, q.device) + 1) // length
+            return 1 + scale * (steps + 1).to(wide_dtype(q)).log()
+
+        return sequences._remember(("query gain", scale, length, tokens, q.dtype, q.device), derive)
 
     def _norms(self) -> dict[str, Any] | None:
         """The heads' norms as the rotary kernel takes them, or `None` if they must run as modules."""
-        q_norm: Any = self.q_norm
-        k_norm: Any = self.k_norm
-        if q_norm is None and k_norm is None:
+        norms: tuple[Any, Any] = self.q_norm, self.k_norm
+        if norms[0] is None and norms[1] is None:
             return {}
-        for norm in (q_norm, k_norm):
-            ours = is_untouched(norm, tp.SequenceParallelRMSNorm) and norm.group.size == self.group.size
-            if not ours or norm._backend is not NATIVE:
+        for norm in norms:
+            if is_untouched(norm, HeadNorm):
+                fusable = not norm.all_heads and norm.gain != "none"
+            else:
+                fusable = is_untouched(norm, tp.SequenceParallelRMSNorm) and norm._backend is NATIVE
+            if not fusable or norm.group.size != self.group.size:
                 return None
-        weights = q_norm._with_grad_reduction("weight"), k_norm._with_grad_reduction("weight")
-        return {"norm_weights": weights, "eps": q_norm.eps} if q_norm.eps == k_norm.eps else None
+        if norms[0].eps != norms[1].eps or self.head_dim % 2:
+            return None
+        weights = [x.multiplier() if type(x) is HeadNorm else x._with_grad_reduction("weight") for x in norms]
+        return {"norm_weights": tuple(weights), "eps": norms[0].eps}
 
     def _normed(self, norm: nn.Module | None, x: Tensor) -> Tensor:
         if norm is None:

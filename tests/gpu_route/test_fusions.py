@@ -87,15 +87,18 @@ def test_a_module_that_the_user_changed_is_called_with_plain_tensors(path, how, 
     assert not torch.allclose(found, before)
 
 
-@pytest.mark.parametrize("leading", [(), (2, 3), (2, 1, 3)])
+@pytest.mark.parametrize(
+    ("leading", "pairs", "interleaved"),
+    [((), 3, False), ((2, 3), 1, False), ((2, 1, 3), 3, True), ((2,), 2, True)],
+)
 @pytest.mark.parametrize("normed", [False, True])
-def test_qkv_rope_takes_any_leading_dimensions_and_shared_tables(leading, normed):
+def test_qkv_rope_takes_any_leading_dimensions_and_shared_tables(leading, pairs, interleaved, normed):
     qkv, weights = torch.randn(*leading, 5 * 6, requires_grad=True), torch.randn(2, 6, requires_grad=True)
-    angles = torch.randn(*leading[-1:], 3)
+    angles = torch.randn(*leading[-1:], pairs)
 
     def results(function):
         options = {"heads": 3, "kv_heads": 1, "norm_weights": tuple(weights) if normed else None, "eps": 0.0}
-        out = torch.cat(function(qkv, angles.cos(), angles.sin(), **options), -2)
+        out = torch.cat(function(qkv, angles.cos(), angles.sin(), interleaved=interleaved, **options), -2)
         return out, torch.autograd.grad(out.sin().sum(), [qkv, weights][: 1 + normed])
 
     expected = results(reference_qkv_rope)
@@ -105,10 +108,10 @@ def test_qkv_rope_takes_any_leading_dimensions_and_shared_tables(leading, normed
 
 
 def test_qkv_rope_refuses_what_it_can_not_fuse():
-    qkv, table, weights = torch.ones(2, 24), torch.ones(2, 2), (torch.ones(8), torch.ones(8))
+    qkv, table, weights = torch.ones(2, 21), torch.ones(2, 2), (torch.ones(7), torch.ones(7))
     with pytest.raises(pc.InputError, match="equal heads"):
         kernels.qkv_rope(qkv, table, table, heads=3, kv_heads=1)
-    with pytest.raises(pc.ConfigError, match="partial rotation"):
+    with pytest.raises(pc.ConfigError, match="even width"):
         kernels.qkv_rope(qkv, table, table, heads=1, kv_heads=1, norm_weights=weights)
 
 

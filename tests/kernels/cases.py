@@ -56,7 +56,14 @@ def reference_mask(row_keys, width, p, key, offset=0):
     return torch.tensor(rows, dtype=torch.bool, device=row_keys.device).view(*row_keys.shape, width)
 
 
-def reference_rope(q, k, v, cos, sin):
+def reference_rope(q, k, v, cos, sin, interleaved=False):
+    if interleaved:
+        pairs = cos.shape[-1]
+        order = torch.tensor(
+            [*range(0, 2 * pairs, 2), *range(1, 2 * pairs, 2), *range(2 * pairs, q.shape[-1])]
+        )
+        q, k, _ = reference_rope(q[..., order], k[..., order], v, cos, sin)
+        return q[..., order.argsort()], k[..., order.argsort()], v
     cos, sin = (torch.cat([table, table], -1).unsqueeze(-2).to(q.dtype) for table in (cos, sin))
     pairs = cos.shape[-1] // 2
 
@@ -67,7 +74,7 @@ def reference_rope(q, k, v, cos, sin):
     return turn(q), turn(k), v
 
 
-def reference_qkv_rope(qkv, cos, sin, *, heads, kv_heads, norm_weights=None, eps=1e-6):
+def reference_qkv_rope(qkv, cos, sin, *, heads, kv_heads, norm_weights=None, eps=1e-6, interleaved=False):
     parts = qkv.unflatten(-1, (heads + 2 * kv_heads, qkv.shape[-1] // (heads + 2 * kv_heads)))
     q, k, v = parts.split([heads, kv_heads, kv_heads], -2)
     if norm_weights is not None:
@@ -75,7 +82,7 @@ def reference_qkv_rope(qkv, cos, sin, *, heads, kv_heads, norm_weights=None, eps
             x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * w
             for x, w in zip((q, k), norm_weights, strict=True)
         )
-    return reference_rope(q, k, v, cos, sin)
+    return reference_rope(q, k, v, cos, sin, interleaved)
 
 
 def reference_softmax(scores, mask=None, *, scale=1.0, causal=False, bias=None):

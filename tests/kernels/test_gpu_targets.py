@@ -145,6 +145,22 @@ def test_rare_options_and_widths_compile(width):
     assert len(compile_launches(case, "sm_90", width, torch.float16)) == 12
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_partial_rotation_with_norms_compiles_with_wide_loads(interleaved, tmp_path):
+    def turn(qkv, weight):
+        table = torch.empty(16, device=qkv.device)
+        options = {"norm_weights": (weight, weight), "interleaved": interleaved}
+        return torch.cat(kernels.qkv_rope(qkv, table, table, heads=16, kv_heads=8, **options), -2)
+
+    case = CASES[0]._replace(shapes=lambda rows, width: [(rows, width), (128,)], kernel=turn)
+    compiled = [x for x in compile_launches(case, "sm_90", 4096, torch.bfloat16) if "rotate" in x.name]
+    assert len(compiled) == 2
+    for kernel in compiled:
+        assert spilled_bytes(kernel, tmp_path) == 0, kernel.name
+        assert re.search(WIDE_LOAD, kernel.asm["ptx"]), kernel.name
+        assert "ld.global.b16" not in kernel.asm["ptx"], kernel.name
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_optimizers_pass_compiles_with_wide_loads_and_stores(target, tmp_path):
     flat, segments = torch.empty(4096, device="meta"), optimizers.Segments.of([range(4096)], 0, "meta")

@@ -204,7 +204,7 @@ def test_a_load_needs_no_transformers_and_the_memory_of_the_weights_and_one_tens
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"use_sliding_window": True}, "use_sliding_window=True"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method='awq'.*'fp8', 'mxfp4'"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
         ({"rope_scaling": {"type": "linear"}}, "no 'factor'"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_theta=50.0 in rope_parameters"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "their own RoPE"),

@@ -9,12 +9,14 @@ from parallel_kernels._twins.blocks import leading_blocks, widen
 from parallel_kernels.rows import wide_dtype
 
 
-def rotate(fused: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, inverse: bool) -> None:
+def rotate(
+    fused: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, inverse: bool, interleaved: bool
+) -> None:
     cos, sin = _tables(cos, -sin if inverse else sin, q)
     *outs, v_out = _parts(fused, q, k)
     for x, out in zip((q, k), outs, strict=True):
         for heads, cos_rows, sin_rows, block in leading_blocks(x, cos, sin, out, inner=2):
-            block.copy_(_rotated(widen(heads), cos_rows, sin_rows))
+            block.copy_(_rotated(widen(heads), cos_rows, sin_rows, interleaved))
     v_out.copy_(v)
 
 
@@ -28,13 +30,14 @@ def norm_and_rotate(
     q_weight: Tensor,
     k_weight: Tensor,
     eps: float,
+    interleaved: bool,
 ) -> None:
     cos, sin = _tables(cos, sin, q)
     *outs, v_out = _parts(fused, q, k)
     for x, weight, out in zip((q, k), (q_weight, k_weight), outs, strict=True):
         for heads, cos_rows, sin_rows, block in leading_blocks(x, cos, sin, out, inner=2):
             heads = widen(heads)
-            block.copy_(_rotated((heads * _rstd(heads, eps)).mul_(weight), cos_rows, sin_rows))
+            block.copy_(_rotated((heads * _rstd(heads, eps)).mul_(weight), cos_rows, sin_rows, interleaved))
     v_out.copy_(v)
 
 
@@ -51,6 +54,7 @@ def norm_and_rotate_backward(
     q_weight: Tensor,
     k_weight: Tensor,
     eps: float,
+    interleaved: bool,
 ) -> None:
     cos, sin = _tables(cos, -sin, q)
     *outs, v_out = _parts(fused_grad, q, k)
@@ -59,7 +63,7 @@ def norm_and_rotate_backward(
     )
     for x, x_grad, weight, out, weight_grad in sides:
         for heads, grad, cos_rows, sin_rows, block in leading_blocks(x, x_grad, cos, sin, out, inner=2):
-            heads, grad = widen(heads), _rotated(widen(grad), cos_rows, sin_rows)
+            heads, grad = widen(heads), _rotated(widen(grad), cos_rows, sin_rows, interleaved)
             rstd = _rstd(heads, eps)
             normed = heads * rstd
             weight_grad += (grad * normed).flatten(0, -2).sum(0)
@@ -82,8 +86,12 @@ def _rstd(x: Tensor, eps: float) -> Tensor:
     return x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     pairs = cos.shape[-1]
+    if interleaved:
+        first, second = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+        turned = torch.stack([first * cos - second * sin, second * cos + first * sin], -1)
+        return torch.cat([turned.flatten(-2), x[..., 2 * pairs :]], -1)
     first, second, rest = x.split_with_sizes((pairs, pairs, x.shape[-1] - 2 * pairs), -1)
     return torch.cat(
         [(first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin), rest], -1

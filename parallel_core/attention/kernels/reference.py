@@ -16,6 +16,7 @@ from parallel_core.attention.call import Call, Gradients, Output, Saved
 from parallel_kernels.rows import wide_dtype
 
 TILE_SCORES = 2**21
+_FEWEST_ROWS = 64
 
 
 class Reference:
@@ -64,6 +65,9 @@ def _tiles(block: Block, heads: int) -> Iterator[Run]:
         queries, keys = run.queries.length, run.keys.length
         height = min(queries, max(math.isqrt(budget), budget // keys))
         width = min(keys, budget // height)
+        if left is not None and right is not None:  # A taller tile would lie mostly outside the band.
+            height = min(height, max(left + right + 1, _FEWEST_ROWS))
+            width = min(keys, budget // height, height + left + right)
         for batch in _pieces(0, run.queries.batch, budget // (height * width)):
             for rows in _pieces(0, queries, height):
                 first = 0 if left is None else max(rows.start + run.shift - left, 0)

@@ -157,7 +157,7 @@ def _effective_fields(config: Config) -> dict[str, Any]:
         rope = dataclasses.asdict(rotary) | {"fast_turns": rotary._fast_turns}
         if rotary.scaling not in ("llama3", "yarn"):
             del rope["slow_turns"], rope["fast_turns"]
-            if not (rotary.dynamic_ntk or rotary.log_n):
+            if not (rotary.dynamic_ntk or rotary.log_n or rotary.scaling == "longrope"):
                 del rope["original_length"]
         fields |= {f"rotary.{name}": value for name, value in rope.items()}
     if moe is not None:

@@ -51,6 +51,10 @@ class ReplayedDecoder:
 
     def __call__(self, **arguments: Any) -> ModelOutput:
         cache: Cache = arguments["_decoding"].cache
+        if (
+            not cache.length and self._output is not None
+        ):  # The graph would write to the cache before this one.
+            self._graph, self._output = devices.Graph(self._model._weights_device()), None
         if not cache.length or self._repeatable is False:
             return self._model(**arguments)
         if self._repeatable is None:
@@ -67,7 +71,7 @@ class ReplayedDecoder:
                     self._output = self._model(**self._arguments)
             except torch.OutOfMemoryError:  # A capture can't use the memory that the allocator has cached.
                 self._repeatable = False
-                cache._extended.clear()
+                cache._begin_pass()
                 return self._model(**arguments)
         else:
             for name in _CHANGING:

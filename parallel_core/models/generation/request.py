@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_core._devices import HOST, to_device
+from parallel_core._devices import HOST, host_list, to_device
 from parallel_core.attention.cache import Cache
 from parallel_core.errors import InputError
 from parallel_core.models.config import DecoderConfig
@@ -69,6 +69,12 @@ class Request:
         self._columns_so_far = [ids.gather(1, self.order)]
         self.last = torch.full_like(self.lengths, ids.shape[1] - 1)
         self.prefix_columns = None if prefixes is None else self._columns(torch.as_tensor(prefixes).to(HOST))
+        # When a row outgrows LongRoPE's short factors, all that the layers made of its earlier tokens changes.
+        rotaries = _rotaries(model.config) if isinstance(model, Decoder) else []
+        limits = {rotary.original_length for rotary in rotaries if rotary.scaling == "longrope"}
+        self._switches = {
+            ids.shape[1] - n + limit + 1 for limit in limits for n in host_list(self.host_lengths)
+        }
 
     def _columns(self, prefixes: Tensor) -> Tensor:
         """How many columns, padding included, hold each row's prefix."""
@@ -114,14 +120,7 @@ class Request:
         """The pass over the prompts, which also starts the request afresh."""
         self.cache, self._columns_so_far = None, self._columns_so_far[:1]
         if new > 1 and cached:
-            real = None if self.mask is None else F.pad(self.mask, (0, new - 1), value=True)
-            self.cache = Cache(
-                len(self.prompt),
-                self.prompt.shape[1] + new - 1,
-                real,
-                self.prompt.shape[1],
-                self.prompt.device,
-            )
+            self.cache = self._empty_cache(self.prompt.shape[1] + new - 1, self.prompt.shape[1])
         self.positions = self.lengths[:, None] - 1
         (ids,) = self._columns_so_far
         arguments = self._from_the_start(Decoding(self.cache, self.lengths, self.last if new else None))
@@ -129,6 +128,10 @@ class Request:
             targets = F.pad(ids[:, 1:].masked_fill(~self.real[:, :-1], IGNORED), (0, 1), value=IGNORED)
             arguments |= {"targets": targets, "log_probs": True}
         return arguments
+
+    def _empty_cache(self, capacity: int, columns: int) -> Cache:
+        real = None if self.mask is None else F.pad(self.mask, (0, capacity - self.mask.shape[1]), value=True)
+        return Cache(len(self.prompt), capacity, real, columns, self.prompt.device)
 
     def align(self, log_probs: Tensor) -> Tensor:
         """Move each of the prompt's log-probabilities from the position that predicts a token to that token."""
@@ -138,17 +141,20 @@ class Request:
         self._columns_so_far.append(tokens[:, None])
         if self.cache is None:
             return self.whole_call(len(tokens))
-        self.cache._advance(1)
         self.positions = self.positions + 1
+        if (columns := self.cache.length + self.cache.new + 1) in self._switches:
+            self.cache = self._empty_cache(self.cache.capacity, columns)
+            return self.whole_call(len(tokens))
+        self.cache._advance(1)
         decoding = Decoding(self.cache, self.lengths, torch.zeros_like(self.last))
         if self.source:
             return {**self.source, "decoder_input_ids": tokens[:, None], "_decoding": decoding}
         return {"input_ids": tokens[:, None], "position_ids": self.positions, "_decoding": decoding}
 
     def whole_call(self, rows: int) -> dict[str, Any]:
-        """A pass with no cache over all the tokens so far, for the first `rows` rows."""
+        """A pass over all the tokens so far, for the first `rows` rows. It fills the cache, if there is one."""
         last = self.last[:rows] + (self.so_far()[0].shape[1] - self.prompt.shape[1])
-        return self._from_the_start(Decoding(None, self.lengths[:rows], last))
+        return self._from_the_start(Decoding(self.cache, self.lengths[:rows], last))
 
     def so_far(self) -> tuple[Tensor, Tensor]:
         """The tokens that the model has been given, with the padding first; and which of them are real."""
@@ -176,13 +182,18 @@ def _longest_sequence(config: DecoderConfig) -> float:
     most: float = config.max_positions
     if config.rotary is None:
         return most
-    for index in range(config.layers):
-        given = config.layer(index).mixer_options.get("rotary", config.rotary)
-        rotary = Rotary(**given) if isinstance(given, dict) else given
-        if isinstance(rotary, Rotary):
-            stretched = int(rotary.factor * (rotary.original_length or config.max_positions))
-            most = max(most, math.inf if rotary.dynamic_ntk else stretched)
+    for rotary in _rotaries(config):
+        stretched = int(rotary.factor * (rotary.original_length or config.max_positions))
+        most = max(most, math.inf if rotary.dynamic_ntk else stretched)
     return most
+
+
+def _rotaries(config: DecoderConfig) -> list[Rotary]:
+    given = [spec.mixer_options.get("rotary", config.rotary) for spec in config.layer_specs] or [
+        config.rotary
+    ]
+    made = [Rotary(**rotary) if isinstance(rotary, dict) else rotary for rotary in given]
+    return [rotary for rotary in made if isinstance(rotary, Rotary)]
 
 
 def _checked(name: str, ids: Tensor, vocab_size: int, device: torch.device) -> Tensor:
