@@ -21,6 +21,7 @@ from tests.models.family_cases import CASES, EAGER, their_model
 pytestmark = [pytest.mark.filterwarnings(f"error:.*{text}") for text in ("no effect here", "are not loaded")]
 every_case = pytest.mark.parametrize("name", CASES)
 
+SPARSE = [name for name, values in CASES.items() if "num_experts_per_tok" in values]
 IDS, TARGETS = torch.randint(37, (2, 2, 29), generator=torch.Generator().manual_seed(0))
 IDS[:, 5], IDS[:, 6] = 20, 36  # Pad ids of some cases.
 MASK = torch.ones_like(IDS)
@@ -103,7 +104,7 @@ def test_cached_decoding_with_left_padding_equals_the_whole_pass(pair, name):
         assert_exact(found[skipped + 1 :], whole.gather(1, tokens[skipped + 1 :, None])[:, 0])
 
 
-@pytest.mark.parametrize("name", [name for name, values in CASES.items() if "num_experts_per_tok" in values])
+@pytest.mark.parametrize("name", SPARSE)
 def test_experts_load_as_transformers_holds_them_in_memory(pair, name, tmp_path):
     theirs, _, ours = pair(name)
     theirs.save_pretrained(tmp_path, save_original_format=False)
@@ -124,20 +125,21 @@ def alone(name):
     return model, total.detach(), pc.full_grads(model)
 
 
+# The axes, those that only a model with experts takes, and the options.
 LAYOUTS = {
-    "tp-cp": ({"tp": 2, "cp": 2, "expert_tp": 2}, {}),
-    "tp-pp-ep": ({"tp": 2, "pp": 2, "ep": 2}, {"schedule": "zero_bubble", "recompute": "full"}),
+    "tp-cp": ({"tp": 2, "cp": 2}, {"expert_tp": 2}, {}),
+    "tp-pp-ep": ({"tp": 2, "pp": 2}, {"ep": 2}, {"schedule": "zero_bubble", "recompute": "full"}),
 }
 
 
 @pytest.mark.world(4)
-@every_case
+@pytest.mark.parametrize("name", sorted(CASES, key=SPARSE.__contains__))  # Neighbours share a mesh.
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_loads_trains_on_packed_documents_and_exports_as_one_process(
     make_mesh, shared_path, layout, name
 ):
-    (sizes, options), (reference, loss, grads) = LAYOUTS[layout], alone(name)
-    mesh = make_mesh(**sizes)
+    (sizes, of_experts, options), (reference, loss, grads) = LAYOUTS[layout], alone(name)
+    mesh = make_mesh(**sizes, **(of_experts if reference.config.moe else {}))
     if mesh.world.rank == 0:
         models.save_pretrained(reference, shared_path)
     gather_values(None, mesh.world)

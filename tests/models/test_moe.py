@@ -1,4 +1,4 @@
-"""Decoders with experts: every layout against one process, and Mixtral and Qwen3-MoE against `transformers`."""
+"""Decoders with experts: every layout against one process, and the balance loss against `transformers`."""
 
 import json
 import os
@@ -185,13 +185,6 @@ def test_a_compiled_block_gives_the_same_gradients():
     assert_exact(pc.full_grads(compiled), pc.full_grads(eager))
 
 
-def test_generation_equals_repeated_forward_passes():
-    model, ids = build(SPARSE).eval(), torch.tensor([[0, 0, 3], [4, 5, 6]])
-    generated = models.generate(model, ids, attention_mask=ids > 0, max_new_tokens=3)
-    for row, padding in zip(generated, (2, 0), strict=True):
-        assert model(row[None, padding:-1]).logits[0, -3:].argmax(-1).tolist() == row[-3:].tolist()
-
-
 def test_bad_configs_are_named():
     for call, message in [
         (lambda: replace(EXPERTS, top_k=4), "top_k=4 is more"),
@@ -211,13 +204,6 @@ SMALL |= {
     "num_experts_per_tok": 2,
     "initializer_range": 0.3,
 }
-QWEN = {"num_experts": 5, "moe_intermediate_size": 8}
-FAMILIES = [
-    ("mixtral", {"num_local_experts": 3}),
-    ("qwen3_moe", QWEN),
-    ("qwen3_moe", QWEN | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
-    ("qwen3_moe", QWEN | {"norm_topk_prob": True, "head_dim": 6}),
-]
 
 
 def save_small(folder, kind, settings, group):
@@ -231,16 +217,6 @@ def save_small(folder, kind, settings, group):
     return theirs
 
 
-@pytest.mark.world(1, 2)
-@pytest.mark.filterwarnings("error:The config has keys")
-@pytest.mark.parametrize(("kind", "settings"), FAMILIES)
-def test_logits_equal_those_of_transformers(make_mesh, shared_path, kind, settings):
-    mesh = make_mesh(ep=WORLD)
-    theirs = save_small(shared_path, kind, settings, mesh.world)
-    ids = make_batch(step=mesh.dp.rank)["input_ids"]
-    assert_relative(models.from_pretrained(shared_path, mesh=mesh)(ids).logits, theirs(ids).logits, 1e-5)
-
-
 def test_the_balance_loss_of_one_sequence_is_that_of_transformers(tmp_path):
     theirs = save_small(tmp_path, "mixtral", {"num_hidden_layers": 1}, pc.Group())
     ids = make_batch()["input_ids"][:1]
@@ -249,13 +225,16 @@ def test_the_balance_loss_of_one_sequence_is_that_of_transformers(tmp_path):
 
 
 def test_a_pretrained_model_can_switch_to_balancing_by_a_bias(tmp_path):
-    theirs, ids = save_small(tmp_path, *FAMILIES[0], pc.Group()), make_batch()["input_ids"]
+    theirs, ids = (
+        save_small(tmp_path, "mixtral", {"num_local_experts": 3}, pc.Group()),
+        make_batch()["input_ids"],
+    )
     model = models.from_pretrained(tmp_path, moe=models.MoEConfig(num_experts=3, top_k=2, bias_rate=0.001))
     assert_relative(model(ids).logits, theirs(ids).logits, 1e-5)
 
 
 def test_a_config_with_more_experts_than_the_files_is_refused_at_once(tmp_path):
-    save_small(tmp_path, *FAMILIES[0], pc.Group())
+    save_small(tmp_path, "mixtral", {"num_local_experts": 3}, pc.Group())
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_local_experts": 10**9}))
     with pytest.raises(pc.CheckpointError, match="too few for 1000000000 experts"):

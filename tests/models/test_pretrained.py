@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import parallel_core as pc
@@ -35,7 +34,6 @@ SMALL = {
         "llama",
         {**LLAMA_LIKE, "attention_bias": True, "mlp_bias": True, "head_dim": 6, "pad_token_id": 20},
     ),
-    "linear": ("llama", {**LLAMA_LIKE, "rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     "llama3": (
         "llama",
         {
@@ -52,7 +50,6 @@ SMALL = {
         "qwen2",
         {**LLAMA_LIKE, "rope_parameters": {"rope_type": "yarn", "beta_slow": 0.2, **STRETCHED}},
     ),
-    "qwen2": ("qwen2", {**LLAMA_LIKE, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", {**LLAMA_LIKE, "head_dim": 10, "num_key_value_heads": 1, "pad_token_id": -1}),
 }
 
@@ -81,23 +78,6 @@ def edit_config(folder, **changes):
 def edit_weights(folder, edit):
     path = folder / "model.safetensors"
     save_file(edit({key: tensor.clone() for key, tensor in load_file(path).items()}), path)
-
-
-@pytest.mark.world(1, 2, 3)
-@pytest.mark.filterwarnings("error:.*no effect here")
-@pytest.mark.parametrize("name", SMALL)
-def test_small_models_give_the_logits_and_gradients_of_transformers(mesh, shared_path, name):
-    theirs = save_small(name, shared_path, mesh.world, max_shard_size="20KB")
-    ours = models.from_pretrained(shared_path, mesh=mesh)
-    assert not ours.training
-    ids, mask = torch.randint(37, (2, 29)), torch.ones(2, 29, dtype=torch.int64)
-    mask[0, :3] = mask[1, 20:] = 0
-    ids[:, 5], ids[:, 6] = 20, 36  # The pad ids of two of the configs.
-    targets, expected = ids.roll(1).masked_fill(mask == 0, -100), theirs(ids, attention_mask=mask).logits
-    assert_relative(ours(ids, mask).logits[mask == 1], expected[mask == 1], 1e-4)
-    ours(ids, mask, targets=targets).loss_sum.backward()
-    F.cross_entropy(expected.mT, targets, reduction="sum").backward()
-    assert_relative(pc.full_grads(ours)["embedding.weight"], theirs.get_input_embeddings().weight.grad, 1e-4)
 
 
 @pytest.mark.world(3)
@@ -171,7 +151,10 @@ def peak():
 
 assert models.from_pretrained(sys.argv[1])(torch.ones(1, 2).long()).logits.shape == (1, 2, 37)
 before = peak()
-models.from_pretrained(sys.argv[2])
+first = models.from_pretrained(sys.argv[2])
+print(peak() - before)
+before = peak()
+models.from_pretrained(sys.argv[3], dtype="auto")
 print(peak() - before)
 
 del sys.modules["huggingface_hub"]  # The client imports its parts lazily, which only a fresh process shows.
@@ -183,6 +166,13 @@ except CheckpointError as error:
 """
 
 
+def with_fp8_mlps(weights):
+    for key in [key for key in weights if ".mlp." in key]:
+        weights[key + "_scale_inv"] = torch.ones([size // 128 for size in weights[key].shape])
+        weights[key] = weights[key].to(torch.float8_e4m3fn)
+    return weights
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_a_load_needs_no_transformers_and_the_memory_of_the_weights_and_one_tensor(tmp_path):
     save_small("qwen3", tmp_path / "small")
@@ -190,11 +180,20 @@ def test_a_load_needs_no_transformers_and_the_memory_of_the_weights_and_one_tens
         models.DecoderConfig(vocab_size=2048, hidden=512, layers=4, heads=4, ffn_hidden=2048)
     )
     models.save_pretrained(large, tmp_path / "large")
-    command = [sys.executable, "-c", LOAD, tmp_path / "small", tmp_path / "large"]
+    wide = models.DecoderConfig(vocab_size=8, hidden=256, layers=1, heads=4, ffn_hidden=1 << 15)
+    quantized = models.build(wide, dtype=torch.bfloat16, device="meta").to_empty(device="cpu")
+    for parameter in quantized.parameters():
+        parameter.detach().zero_()  # Drawing them would take seconds.
+    models.save_pretrained(quantized, tmp_path / "fp8")
+    edit_config(tmp_path / "fp8", quantization_config={"quant_method": "fp8"})
+    edit_weights(tmp_path / "fp8", with_fp8_mlps)
+    command = [sys.executable, "-c", LOAD, *(tmp_path / name for name in ("small", "large", "fp8"))]
     run = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert run.returncode == 0, run.stderr
-    weights, tensor = sum(parameter.nbytes for parameter in large.parameters()), 4 << 20
-    assert weights - tensor < int(run.stdout) < weights + tensor + (6 << 20)  # Linux maps 2 MiB at a time.
+    for model, grown in zip((large, quantized), run.stdout.split(), strict=True):
+        weights = sum(parameter.nbytes for parameter in model.parameters())
+        tensor = model.config.hidden * model.config.ffn_hidden * model.norm.weight.itemsize
+        assert weights - tensor < int(grown) < weights + tensor + (6 << 20)  # Linux maps 2 MiB at a time.
 
 
 @pytest.mark.parametrize(

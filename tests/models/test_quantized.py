@@ -107,7 +107,7 @@ def test_fp8_gives_the_logits_of_transformers_and_exports_in_16_bits(tmp_path):
     import transformers
 
     ids = torch.arange(18).view(2, 9)
-    save_fp8(tmp_path, CASES["llama"] | {"intermediate_size": 16}, [2, 8])  # It can't read partial blocks.
+    save_fp8(tmp_path, CASES["llama"] | {"intermediate_size": 16}, [2, 4])  # It can't read partial blocks.
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, dtype=torch.float32, quantization_config=transformers.FineGrainedFP8Config(dequantize=True)
     )

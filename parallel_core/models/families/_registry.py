@@ -33,10 +33,14 @@ def get_family(model_type: str) -> Family:
     return FAMILIES[model_type]
 
 
+def readers() -> dict[str, Family]:
+    """The family for each `model_type` that can be loaded."""
+    return {family.multimodal: family for family in FAMILIES.values() if family.multimodal} | FAMILIES
+
+
 def family_of(values: Mapping[str, Any]) -> Family:
     """The family that reads the contents of a `config.json`."""
-    known = {family.multimodal: family for family in FAMILIES.values() if family.multimodal} | FAMILIES
-    kind = values.get("model_type")
+    known, kind = readers(), values.get("model_type")
     if not isinstance(kind, str) or kind not in known:
         raise ConfigError(
             f"The config has model_type={kind!r}, which is not supported. Supported: "

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from parallel_core.errors import ConfigError
-from parallel_core.models.families._registry import family_of, text_config
+from parallel_core.models.families._registry import readers, text_config
 from parallel_core.models.generation.settings import UNSUPPORTED, Settings
 
 TOKENS = ("eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -21,9 +21,9 @@ GENERATION_KEYS = {
 
 def with_default_tokens(values: Mapping[str, Any]) -> dict[str, Any]:
     """The contents of a `config.json`, with its family's token ids where it names none."""
-    if not values:  # A model that was built from a config of ours.
-        return {}
-    usual = {key: value for key, value in family_of(values).defaults.items() if key.endswith("_token_id")}
+    if (family := readers().get(values.get("model_type", ""))) is None:
+        return dict(values)
+    usual = {key: value for key, value in family.defaults.items() if key.endswith("_token_id")}
     outermost = {key: value for key, value in values.items() if key in GENERATION_KEYS and value is not None}
     return {**usual, **text_config(values), **outermost}
 
