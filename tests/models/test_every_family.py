@@ -112,6 +112,47 @@ def test_experts_load_as_transformers_holds_them_in_memory(pair, name, tmp_path)
     torch.testing.assert_close(pc.full_state_dict(stacked), pc.full_state_dict(ours), rtol=0, atol=0)
 
 
+SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+SIGLIP |= {"image_size": 8, "patch_size": 4}
+QWEN_VL = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 8}
+QWEN_VL |= {"patch_size": 2, "num_position_embeddings": 4}
+TOWERS = {
+    "gemma3": SIGLIP,
+    "llama4": SIGLIP | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 8),
+    "qwen3_5": QWEN_VL,
+    "qwen3_5_moe": QWEN_VL,
+}
+TEXT_MODELS = {
+    outer: values for values in CASES.values() if (outer := FAMILIES[values["model_type"]].multimodal)
+}
+
+
+@pytest.mark.parametrize("outer", TEXT_MODELS)
+def test_a_multimodal_folder_gives_its_text_model_which_exports_alone(outer, tmp_path):
+    import transformers
+
+    text = TEXT_MODELS[outer]
+    values = {
+        "model_type": outer,
+        "text_config": text,
+        "vision_config": TOWERS[outer],
+        "eos_token_id": [3, 4],
+    }
+    theirs = their_model(values, "ImageTextToText")
+    expected = theirs(IDS, use_cache=False).logits
+    for original in (True, False):  # The keys as they are published, and as newer versions hold them.
+        theirs.save_pretrained(tmp_path, save_original_format=original)
+        (tmp_path / "generation_config.json").unlink()
+        ours = models.from_pretrained(tmp_path)
+        assert_relative(ours(IDS).logits, expected, 1e-4)
+    assert ours.special_tokens["eos_token_id"] == [3, 4]
+    assert models.build(theirs.config, device="meta").config == ours.config
+    models.save_pretrained(ours, tmp_path)
+    back = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **EAGER)
+    assert (back.config.model_type, back.config.eos_token_id) == (text["model_type"], [3, 4])
+    assert_relative(back(IDS, use_cache=False).logits, expected, 1e-5)
+
+
 @functools.cache
 def alone(name):
     """One process's model, and its loss and gradients from running each document by itself."""

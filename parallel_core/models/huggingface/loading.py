@@ -36,7 +36,7 @@ from parallel_core.models.huggingface.ranges import require_range
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _BY_TOKEN = ("embedding.weight", "head.weight", "logits.bias")
-_DECODED_VALUES = 1 << 20  # Quantised weights pass through fp32, so many at a time.
+_DECODED_VALUES = 1 << 18  # Quantised weights pass through fp32, so many at a time.
 
 
 def from_pretrained(
