@@ -1,5 +1,6 @@
 """SwiGLU, GeGLU and bias-GELU. Backward keeps their inputs and recomputes the rest."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -8,18 +9,39 @@ from torch import Tensor
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.checks import check_choice, check_floats, check_operand
 from parallel_kernels.dispatch import Kernel, apply, distinct
-from parallel_kernels.errors import InputError
+from parallel_kernels.errors import ConfigError, InputError
 from parallel_kernels.rows import new_like, new_parameter_grad
 
 
-def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+def swiglu(
+    gate: Tensor,
+    up: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    offset: float = 0.0,
+) -> Tensor:
     """`silu(gate) * up`. Backward writes the two gradients side by side into one buffer.
+
+    With the options it is `gate * sigmoid(alpha * gate) * (up + offset)`. gpt-oss has 1.702, 7 and 1 for them.
 
     Args:
         gate: `[..., width]`; or, with no `up`, the fused `[..., 2 * width]` tensor, gate first.
         up: The shape and dtype of `gate`.
+        alpha: See above.
+        limit: First clamp `gate` from above, and `up` from both sides, to this size.
+        offset: See above.
     """
-    return _gated(gate, up, "silu")
+    check_swiglu(alpha, limit, offset)
+    return _gated(gate, up, "silu", float(alpha), float(limit or 0), float(offset))
+
+
+def check_swiglu(alpha: float, limit: float | None, offset: float) -> None:
+    for name, value, least in (("alpha", alpha, 0), ("limit", limit, 0), ("offset", offset, -math.inf)):
+        absent = value is None and name == "limit"
+        if not absent and not (isinstance(value, int | float) and least < value < math.inf):
+            kind = "a positive, finite" if least == 0 else "a finite"
+            raise ConfigError(f"SwiGLU's {name} must be {kind} number, but is {value!r}.")
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
@@ -39,7 +61,14 @@ def _gelu_name(approximate: str) -> str:
     return "gelu" if approximate == "none" else "gelu_tanh"
 
 
-def _gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+def _gated(
+    gate: Tensor,
+    up: Tensor | None,
+    activation: str,
+    alpha: float = 1.0,
+    limit: float = 0.0,
+    offset: float = 0.0,
+) -> Tensor:
     check_floats(gate, what="gate")
     if up is not None:
         check_operand(up, gate.shape, gate, what="up", dtypes=(gate.dtype,))
@@ -48,17 +77,21 @@ def _gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
             f"The fused gate/up tensor has the odd width {gate.shape[-1]}. "
             "It must hold the gate and then the up projection, equally wide; or pass up= as well."
         )
-    return apply(_Gated, gate, distinct(up, gate), activation)
+    return apply(_Gated, gate, distinct(up, gate), activation, alpha, limit, offset)
 
 
 @Kernel
-def gated_forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    """The product."""
+def gated_forward(
+    gate: Tensor, up: Tensor, activation: str, alpha: float, limit: float, offset: float
+) -> Tensor:
+    """The product. A limit of 0 is none."""
     return new_like(gate)
 
 
 @Kernel
-def gated_backward(gate: Tensor, up: Tensor, grad: Tensor, activation: str) -> Tensor:
+def gated_backward(
+    gate: Tensor, up: Tensor, grad: Tensor, activation: str, alpha: float, limit: float, offset: float
+) -> Tensor:
     """The gradients of `gate` and `up`, side by side."""
     *leading, width = gate.shape
     return gate.new_empty((*leading, 2 * width))
@@ -86,17 +119,19 @@ def _halves(fused: Tensor) -> tuple[Tensor, Tensor]:
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
-        ctx.backend, ctx.activation = forced_backend(), activation
+    def forward(
+        ctx: Any, gate: Tensor, up: Tensor | None, activation: str, alpha: float, limit: float, offset: float
+    ) -> Tensor:
+        ctx.backend, ctx.options = forced_backend(), (activation, alpha, limit, offset)
         ctx.save_for_backward(gate, up)
-        return gated_forward(ctx.backend, *(_halves(gate) if up is None else (gate, up)), activation)
+        return gated_forward(ctx.backend, *(_halves(gate) if up is None else (gate, up)), *ctx.options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         gate, up = ctx.saved_tensors
         if up is None:
-            return gated_backward(ctx.backend, *_halves(gate), grad, ctx.activation), None, None
-        return *_halves(gated_backward(ctx.backend, gate, up, grad, ctx.activation)), None
+            return gated_backward(ctx.backend, *_halves(gate), grad, *ctx.options), *[None] * 5
+        return *_halves(gated_backward(ctx.backend, gate, up, grad, *ctx.options)), *[None] * 4
 
 
 class _BiasActivation(torch.autograd.Function):

@@ -86,7 +86,7 @@ class GatedToFp8(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x,) = ctx.saved_tensors
         if ctx.layouts is None or torch.is_anomaly_enabled():  # Anomaly mode reads every gradient.
-            x_grad = gated_backward(ctx.backend, *x.tensor_split(2, -1), grad, ctx.activation)
+            x_grad = gated_backward(ctx.backend, *x.tensor_split(2, -1), grad, ctx.activation, 1.0, 0.0, 0.0)
         else:
             source = fp8.Source(as_rows(x), x.dtype, ctx.activation, as_rows(grad))
             cast = SCALED[ctx.recipe].cast(source, fp8.find_maxima(source, ctx.recipe), "grad", *ctx.layouts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any
 
 from parallel_core.errors import ConfigError
@@ -11,7 +12,8 @@ from parallel_core.models.moe_config import MoEConfig
 from parallel_core.moe import MoE
 from parallel_core.transformer import MLP
 
-_ROUTING = ("scoring", "renormalize", "balance_loss", "z_loss", "bias_rate", "capacity", "capacity_factor")
+# Every other field of `MoEConfig` is an argument of `MoE`.
+_SIZES = ("ffn_hidden", "shared_ffn_hidden", "layer_ids")
 
 
 def experts_at(config: DecoderConfig, index: int) -> MoEConfig | None:
@@ -40,6 +42,6 @@ def make_feed_forward(config: DecoderConfig, options: BuildOptions, index: int) 
         "cp_group": mesh.cp,
         "expert_tp_group": mesh.expert_tp,
     }
-    keywords |= {name: getattr(moe, name) for name in _ROUTING}
+    keywords |= {each.name: getattr(moe, each.name) for each in fields(MoEConfig) if each.name not in _SIZES}
     width = moe.ffn_hidden or config.ffn_hidden
-    return MoE(config.hidden, width, moe.num_experts, moe.top_k, shared=shared, **keywords)
+    return MoE(config.hidden, width, shared=shared, **keywords)

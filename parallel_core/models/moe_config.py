@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 from parallel_core.errors import ConfigError, require_choice, require_positive
 from parallel_core.moe.dispatcher import check_capacity
-from parallel_core.moe.router import Scoring, check_routing
+from parallel_core.moe.router import Scoring, check_groups, check_routing, check_scale
+from parallel_kernels.activations import check_swiglu
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoEConfig:
     """A decoder's experts. They share its `activation`, `gated` and `mlp_bias`.
 
-    Fields that are not listed mean what they do for `moe.MoE`. The losses' weights apply to each layer.
+    Fields that are not listed mean what they do for `moe.MoE`. The losses' weights apply to each layer. The
+    `swiglu_` fields are for the routed experts alone.
 
     Attributes:
         ffn_hidden: Each expert's inner width; by default the decoder's.
@@ -33,12 +35,29 @@ class MoEConfig:
     bias_rate: float = 0.0
     capacity: int | None = None
     capacity_factor: float | None = None
+    route_scale: float = 1.0
+    expert_groups: int = 1
+    top_groups: int = 1
+    logit_bias: bool = False
+    choice_bias: bool = False
+    shared_gate: bool = False
+    score_before_experts: bool = False
+    swiglu_alpha: float = 1.0
+    swiglu_limit: float | None = None
+    swiglu_offset: float = 0.0
 
     def __post_init__(self) -> None:
         rates = {name: getattr(self, name) for name in ("balance_loss", "z_loss", "bias_rate")}
         check_routing(self.num_experts, self.top_k, self.scoring, **rates)
         check_capacity(self.capacity, self.capacity_factor)
         require_choice("renormalize", self.renormalize, (None, False, True))
+        check_groups(self.num_experts, self.top_k, self.expert_groups, self.top_groups)
+        check_scale(self.route_scale)
+        check_swiglu(self.swiglu_alpha, self.swiglu_limit, self.swiglu_offset)
+        for name in ("logit_bias", "choice_bias", "shared_gate", "score_before_experts"):
+            require_choice(name, getattr(self, name), (False, True))
+        if self.shared_gate and self.shared_ffn_hidden is None:
+            raise ConfigError("shared_gate=True needs shared experts. Set shared_ffn_hidden.")
         widths = {"ffn_hidden": self.ffn_hidden, "shared_ffn_hidden": self.shared_ffn_hidden}
         require_positive(**{name: width for name, width in widths.items() if width is not None})
         if self.layer_ids is not None:

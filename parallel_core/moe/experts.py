@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
+import parallel_kernels as kernels
 from parallel_core._autograd import recompute
 from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._devices import host_list
@@ -21,7 +23,8 @@ from parallel_core.backends.grouped_matmul import Segments
 from parallel_core.backends.matmul import compute_dtype, first_order
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import InputError, require_choice, require_positive
+from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
+from parallel_kernels.activations import check_swiglu
 
 
 class Experts(DeclaredModule, HasBackend):
@@ -42,7 +45,10 @@ class Experts(DeclaredModule, HasBackend):
         expert_tp_group: The ranks that split each expert's inner width. Each returns a partial sum.
         activation: `"silu"`, `"gelu"`, `"gelu_tanh"` or `"relu"`.
         gated: Compute `activation(gate(x)) * up(x)`.
-        bias: Whether the linears have biases, `up_bias` and `down_bias`.
+        bias: Whether the linears have biases, `up_bias` and `down_bias`. One rank of `expert_tp_group` adds the second.
+        swiglu_alpha: The `alpha` of `parallel_kernels.swiglu`, for gated `"silu"` experts.
+        swiglu_limit: Its `limit`, to which both projections are clamped.
+        swiglu_offset: Its `offset`.
         init: The weights' distribution, with which biases start at 0. By default, those of `nn.Linear`.
         device: As for `nn.Linear`.
         dtype: As for `nn.Linear`.
@@ -68,12 +74,24 @@ class Experts(DeclaredModule, HasBackend):
         activation: Activation = "silu",
         gated: bool = True,
         bias: bool = False,
+        swiglu_alpha: float = 1.0,
+        swiglu_limit: float | None = None,
+        swiglu_offset: float = 0.0,
         init: Init | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         require_positive(hidden=hidden, ffn_hidden=ffn_hidden, num_experts=num_experts)
         require_choice("activation", activation, get_args(Activation))
+        check_swiglu(swiglu_alpha, swiglu_limit, swiglu_offset)
+        if (swiglu_alpha, swiglu_limit, swiglu_offset) != (1, None, 0) and (activation, gated) != (
+            "silu",
+            True,
+        ):
+            raise ConfigError(
+                f"The experts have activation={activation!r} and gated={gated}. swiglu_alpha, swiglu_limit and "
+                "swiglu_offset need 'silu' and True."
+            )
         group, splitters = Group.of(group), Group.of(expert_tp_group)
         local = split_ranges(num_experts, group.size)[group.rank]
         inner = split_ranges(ffn_hidden, splitters.size, unit=inner_unit(ffn_hidden, splitters.size))[
@@ -115,6 +133,7 @@ class Experts(DeclaredModule, HasBackend):
         self.hidden, self.ffn_hidden, self.num_experts = hidden, ffn_hidden, num_experts
         self.group, self.expert_tp_group, self.local_experts = group, splitters, local
         self.activation, self.gated, self.selective = activation, gated, False
+        self.swiglu_alpha, self.swiglu_limit, self.swiglu_offset = swiglu_alpha, swiglu_limit, swiglu_offset
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         """Apply local expert i to the next `counts[i]` of the rows `[R, hidden]`. Keep `counts` on the CPU."""
@@ -131,13 +150,20 @@ class Experts(DeclaredModule, HasBackend):
             raise InputError(
                 f"The input is {rows.dtype}, but the experts are {self.up_weight.dtype}. Cast one, or use autocast."
             )
-        segments, function = Segments(sizes, rows.device), partial(activate, self.activation, self.gated)
+        segments, function = Segments(sizes, rows.device), self._activation()
         widened = _GroupedLinear.apply(rows.to(dtype), self.up_weight, self.up_bias, segments, True)
         inner = function(widened)
         with recompute.discard_output(self.selective, inner, function, widened):
             # Every rank gets the whole gradient of the sum, so the copies of the bias need no reduction.
             first = self.expert_tp_group.rank == 0
             return _GroupedLinear.apply(inner, self.down_weight, self.down_bias, segments, first)
+
+    def _activation(self) -> Callable[[Tensor], Tensor]:
+        if self.activation == "silu" and self.gated:
+            return partial(
+                kernels.swiglu, alpha=self.swiglu_alpha, limit=self.swiglu_limit, offset=self.swiglu_offset
+            )
+        return partial(activate, self.activation, self.gated)
 
     def extra_repr(self) -> str:
         return (

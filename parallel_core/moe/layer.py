@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ from parallel_core.comm.mesh import Mesh
 from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.moe.dispatcher import TokenDispatcher
 from parallel_core.moe.experts import Experts
-from parallel_core.moe.router import Router, Scoring
+from parallel_core.moe.router import Router, Routing, Scoring
+from parallel_core.moe.shared_gate import SharedGate
 from parallel_kernels.checks import check_operand
 
 
@@ -75,11 +77,21 @@ class MoE(nn.Module):
         batch_first: An input of three dimensions is `[batch, seq, hidden]`, and not `[seq, batch, hidden]`.
         shared: The shared experts: any module that takes and returns tokens laid out as this layer's are, such
             as a `transformer.MLP` as wide as all of them. It runs while the all-to-all is in flight.
+        shared_gate: Multiply their output by the sigmoid of a linear of width 1, `shared_gate.weight`.
+        score_before_experts: A routing weight multiplies the expert's input and not its output, as in Llama 4.
         activation: As for `Experts`.
         gated: As for `Experts`.
         bias: As for `Experts`.
+        swiglu_alpha: As for `Experts`.
+        swiglu_limit: As for `Experts`.
+        swiglu_offset: As for `Experts`.
         scoring: As for `Router`.
         renormalize: As for `Router`.
+        route_scale: As for `Router`.
+        expert_groups: As for `Router`.
+        top_groups: As for `Router`.
+        logit_bias: As for `Router`.
+        choice_bias: As for `Router`.
         balance_loss: As for `Router`.
         z_loss: As for `Router`.
         bias_rate: As for `Router`.
@@ -109,11 +121,21 @@ class MoE(nn.Module):
         sequence_parallel: bool = False,
         batch_first: bool = True,
         shared: nn.Module | None = None,
+        shared_gate: bool = False,
+        score_before_experts: bool = False,
         activation: Activation = "silu",
         gated: bool = True,
         bias: bool = False,
+        swiglu_alpha: float = 1.0,
+        swiglu_limit: float | None = None,
+        swiglu_offset: float = 0.0,
         scoring: Scoring = "softmax",
         renormalize: bool | None = None,
+        route_scale: float = 1.0,
+        expert_groups: int = 1,
+        top_groups: int = 1,
+        logit_bias: bool = False,
+        choice_bias: bool = False,
         balance_loss: float = 0.01,
         z_loss: float = 0.0,
         bias_rate: float = 0.0,
@@ -134,6 +156,8 @@ class MoE(nn.Module):
             and getattr(shared, "sequence_parallel", sequence_parallel) != sequence_parallel
         ):
             raise ConfigError(f"The layer has sequence_parallel={sequence_parallel}. Give `shared` the same.")
+        if shared_gate and shared is None:
+            raise ConfigError("shared_gate=True needs shared experts. Pass them as `shared`.")
         groups: dict[str, Any] = {"group": group, "expert_tp_group": expert_tp_group}
         weights: dict[str, Any] = {"init": init, "device": device, "dtype": dtype}
         self.dispatcher = TokenDispatcher(
@@ -147,6 +171,11 @@ class MoE(nn.Module):
             cp_group=cp_group,
             scoring=scoring,
             renormalize=renormalize,
+            route_scale=route_scale,
+            expert_groups=expert_groups,
+            top_groups=top_groups,
+            logit_bias=logit_bias,
+            choice_bias=choice_bias,
             balance_loss=balance_loss,
             z_loss=z_loss,
             bias_rate=bias_rate,
@@ -159,10 +188,16 @@ class MoE(nn.Module):
             activation=activation,
             gated=gated,
             bias=bias,
+            swiglu_alpha=swiglu_alpha,
+            swiglu_limit=swiglu_limit,
+            swiglu_offset=swiglu_offset,
             **groups,
             **weights,
         )
-        self.shared = shared
+        self.shared, self.score_before_experts = shared, score_before_experts
+        self.shared_gate = (
+            SharedGate(hidden, self.tp_group, sequence_parallel, **weights) if shared_gate else None
+        )
         # Set by `call_with_tokens`, for a layer inside a module that passes on no arguments.
         self._tokens: TokenInfo | None = None
         self._tokens_in_backward: TokenInfo | None = None
@@ -212,22 +247,14 @@ class MoE(nn.Module):
 
         def meanwhile() -> None:
             if self.shared is not None:
-                shared.append(self.shared(x))
+                out = self.shared(x)
+                shared.append(out if self.shared_gate is None else out * self.shared_gate(x).to(out.dtype))
 
-        rows, counts, route = self.dispatcher._dispatch(
-            tokens.to(compute_dtype(tokens)),
-            routing.expert_ids,
-            mask,
-            meanwhile,
-            trusted=True,
-            experts_train=any(weight.requires_grad for weight in self.experts.parameters()),
-            weights=routing.weights,
-        )
-        output = self.dispatcher.combine(self.experts(rows, counts), routing.weights, route)
+        output, dropped = self._apply_experts(tokens, routing, mask, meanwhile)
         if whole:
             output = gather_tokens(output, tp)
             output = output if output.shape[0] == count else output[:count]
-        output, dropped = output.view(x.shape), route.dropped
+        output = output.view(x.shape)
         if self.dispatcher.capacity or self.dispatcher.capacity_factor:
             dropped = all_reduce(dropped, tp).wait()
         aux_loss_sum = routing.balance_loss_sum + routing.z_loss_sum
@@ -235,13 +262,33 @@ class MoE(nn.Module):
             output + shared[0] if shared else output, aux_loss_sum, routing.tokens_per_expert, dropped
         )
 
+    def _apply_experts(
+        self, tokens: Tensor, routing: Routing, mask: Tensor | None, meanwhile: Callable[[], None]
+    ) -> tuple[Tensor, Tensor]:
+        """The routed experts' output for this rank's tokens, and the number of choices that were dropped."""
+        dtype, ids, weights = compute_dtype(tokens), routing.expert_ids, routing.weights
+        if self.score_before_experts:  # Each choice has its own input, and so travels as a token of its own.
+            mask = None if mask is None else mask[:, None].expand_as(ids).flatten()
+            tokens, ids = (tokens[:, None] * weights[..., None]).flatten(0, 1), ids.reshape(-1, 1)
+            weights = weights.new_ones(ids.shape)
+        train = any(weight.requires_grad for weight in self.experts.parameters())
+        rows, counts, route = self.dispatcher._dispatch(
+            tokens.to(dtype), ids, mask, meanwhile, trusted=True, experts_train=train, weights=weights
+        )
+        output = self.dispatcher.combine(self.experts(rows, counts), weights, route)
+        if self.score_before_experts and self.router.top_k > 1:
+            output = output.unflatten(0, routing.expert_ids.shape).sum(1, dtype=output.dtype)
+        return output, route.dropped
+
     def flops(self, length: float) -> float:
         """The FLOPs of the forward matrix products for one sequence of `length` tokens, over all ranks.
 
-        They are the router's, those of `top_k` experts for each token, and `shared.flops(length)` if it exists.
+        They are the router's and the shared gate's, those of `top_k` experts for each token, and
+        `shared.flops(length)` if it exists.
         """
         experts = self.experts
         features = experts.num_experts + self.router.top_k * (2 + experts.gated) * experts.ffn_hidden
+        features += self.shared_gate is not None
         shared = getattr(self.shared, "flops", None)
         return 2 * length * experts.hidden * features + (shared(length) if shared else 0)
 

@@ -57,6 +57,25 @@ def check_routing(num_experts: int, top_k: int, scoring: str, **rates: float) ->
             raise ConfigError(f"{name} must be a finite number from 0 up, but is {rate!r}.")
 
 
+def check_groups(num_experts: int, top_k: int, expert_groups: int, top_groups: int) -> None:
+    require_positive(expert_groups=expert_groups, top_groups=top_groups)
+    if num_experts % expert_groups:
+        raise ConfigError(
+            f"{num_experts} experts can't form expert_groups={expert_groups} equal groups. Use a divisor."
+        )
+    least = -(-top_k * expert_groups // num_experts)
+    if not least <= top_groups <= expert_groups:
+        raise ConfigError(
+            f"top_groups={top_groups} can't serve top_k={top_k} from {expert_groups} group(s) of "
+            f"{num_experts // expert_groups} experts. Use {least} to {expert_groups}."
+        )
+
+
+def check_scale(route_scale: float) -> None:
+    if not isinstance(route_scale, int | float) or not 0 < route_scale < math.inf:
+        raise ConfigError(f"route_scale must be a positive, finite number, but is {route_scale!r}.")
+
+
 def renormalizes(renormalize: bool | None, top_k: int) -> bool:
     """A lone weight that is scaled to 1 is a constant, through which the task's loss could not reach the router."""
     return top_k > 1 if renormalize is None else renormalize
@@ -78,17 +97,24 @@ class Router(DeclaredModule):
         cp_group: Ranks that hold different parts of the same sequences, and each return a part of the losses.
         scoring: `"softmax"` or `"sigmoid"`.
         renormalize: Scale each token's weights to add up to 1. By default, only if `top_k` is above 1: a lone
-            weight would be a constant, and give the router no gradient.
+            weight would be a constant, and give the router no gradient. With `"softmax"` this is a softmax after top-k.
+        route_scale: A factor on the weights, after that.
+        expert_groups: The experts form this many equal runs, which each token ranks by the sum of their two best
+            scores, with `bias`.
+        top_groups: A token chooses within this many of its best groups.
+        logit_bias: The linear has a trained bias, the parameter `logit_bias`.
+        choice_bias: A `bias` is added to the scores for the choice alone. It is a saved buffer that starts at 0, and
+            stays in fp32 when the model is cast to 16 bits.
         balance_loss: The balance loss's weight.
         z_loss: The z-loss's weight.
-        bias_rate: If positive, a `bias` is added to the scores for the choice alone, and each `update_biases`
-            moves it by this much. It is a saved buffer, and stays in fp32 when the model is cast to 16 bits.
-        init: The weight's distribution. By default, that of `nn.Linear`.
+        bias_rate: Each `update_biases` moves `bias` by this much. A positive rate implies `choice_bias`.
+        init: The weight's distribution. By default, that of `nn.Linear`. Biases start at 0.
         device: As for `nn.Linear`.
         dtype: As for `nn.Linear`.
     """
 
     weight: nn.Parameter
+    logit_bias: nn.Parameter | None
     bias: Tensor | None
 
     def __init__(
@@ -101,6 +127,11 @@ class Router(DeclaredModule):
         cp_group: GroupLike = None,
         scoring: Scoring = "softmax",
         renormalize: bool | None = None,
+        route_scale: float = 1.0,
+        expert_groups: int = 1,
+        top_groups: int = 1,
+        logit_bias: bool = False,
+        choice_bias: bool = False,
         balance_loss: float = 0.01,
         z_loss: float = 0.0,
         bias_rate: float = 0.0,
@@ -113,18 +144,25 @@ class Router(DeclaredModule):
             num_experts, top_k, scoring, balance_loss=balance_loss, z_loss=z_loss, bias_rate=bias_rate
         )
         require_choice("renormalize", renormalize, (None, False, True))
+        check_groups(num_experts, top_k, expert_groups, top_groups)
+        check_scale(route_scale)
         tp = Group.of(tp_group)
         record = Sharding.replicated(
             (num_experts, hidden), partial_over=tp, init=init or Uniform(hidden**-0.5)
         )
-        super().__init__({"weight": record}, copies=tp, device=device, dtype=dtype)
+        offsets = (
+            Sharding.replicated((num_experts,), partial_over=tp, init=Constant(0)) if logit_bias else None
+        )
+        super().__init__({"weight": record, "logit_bias": offsets}, copies=tp, device=device, dtype=dtype)
         self.hidden, self.num_experts, self.top_k = hidden, num_experts, top_k
         self.tp_group, self.cp_group = tp, Group.of(cp_group)
         self.scoring, self.renormalize = scoring, renormalize
+        self.route_scale, self.expert_groups, self.top_groups = route_scale, expert_groups, top_groups
         self.balance_loss, self.z_loss, self.bias_rate = balance_loss, z_loss, bias_rate
-        bias = self.weight.new_zeros(num_experts, dtype=wide_dtype(self.weight)) if bias_rate else None
+        biased = choice_bias or bias_rate
+        bias = self.weight.new_zeros(num_experts, dtype=wide_dtype(self.weight)) if biased else None
         self.register_buffer("bias", bias)
-        if bias_rate:
+        if biased:
             self._records["bias"] = Sharding.replicated((num_experts,), init=Constant(0))
         # No buffer: it differs between data ranks, and DDP would overwrite it with the first one's.
         self._load: Tensor | None = None
@@ -158,15 +196,17 @@ class Router(DeclaredModule):
         """
         self._check(tokens, padding_mask, sequence_ids, num_sequences)
         check_operand(target_mask, tokens.shape[:1], tokens, what="target_mask", dtypes=(torch.bool,))
-        logits = _Logits.apply(tokens, self._with_grad_reduction("weight"))
+        logits = WideLinear.apply(tokens, self._with_grad_reduction("weight"))
+        if self.logit_bias is not None:
+            logits = logits + self._with_grad_reduction("logit_bias")
         if padding_mask is not None:
             logits = logits.where(padding_mask[:, None], 0)
         # A softmax of these gives the scores' shares, also where the scores themselves would underflow.
         log_scores = logits.log_softmax(-1) if self.scoring == "softmax" else F.logsigmoid(logits)
-        ranked = logits.detach() if self.bias is None else log_scores.detach().exp() + self.bias
-        expert_ids = ranked.topk(self.top_k, dim=-1).indices
+        expert_ids = self._choose(logits.detach(), log_scores.detach())
         chosen = log_scores.gather(-1, expert_ids)
         weights = chosen.softmax(-1) if renormalizes(self.renormalize, self.top_k) else chosen.exp()
+        weights = weights if self.route_scale == 1 else weights * self.route_scale
         real = (
             expert_ids.new_ones(tokens.shape[0], 1) if padding_mask is None else padding_mask[:, None].long()
         )
@@ -186,7 +226,7 @@ class Router(DeclaredModule):
             counts = torch.cat([counts, targets[:, None]], 1)
         counts = all_reduce(counts, self.tp_group).wait()
         load = counts[:, : self.num_experts].sum(0)
-        if self.bias is not None and self.training and torch.is_grad_enabled():
+        if self.bias_rate and self.training and torch.is_grad_enabled():
             self._count(load, logits)
 
         balance = z = logits.new_zeros(())
@@ -205,6 +245,18 @@ class Router(DeclaredModule):
         if self.balance_loss or self.z_loss:
             balance, z = sum_partials(torch.stack([balance, z]), self.tp_group).unbind()
         return Routing(expert_ids, weights if padding_mask is None else weights * real, balance, z, load)
+
+    def _choose(self, logits: Tensor, log_scores: Tensor) -> Tensor:
+        # Scores that round to 0 or 1 would tie, so the logits rank the experts where they can.
+        ranked = logits if self.bias is None else log_scores.exp() + self.bias
+        if self.top_groups < self.expert_groups:
+            shape = self.expert_groups, self.num_experts // self.expert_groups
+            scores = (log_scores.exp() if self.bias is None else ranked).unflatten(1, shape)
+            merits = scores.topk(min(2, shape[1]), dim=-1).values.sum(-1)
+            best = merits.topk(self.top_groups, dim=-1).indices
+            closed = torch.ones_like(merits, dtype=torch.bool).scatter_(1, best, False)
+            ranked = ranked.unflatten(1, shape).masked_fill(closed[..., None], -math.inf).flatten(1)
+        return ranked.topk(self.top_k, dim=-1).indices
 
     def _count(self, load: Tensor, logits: Tensor) -> None:
         """Add a training pass to the load that `update_biases` goes by, once however it is recomputed."""
@@ -250,7 +302,9 @@ def update_biases(module: nn.Module, *, mesh: Mesh | None) -> None:
     over `mesh.dp_cp`. The counts are integers, so the biases are the same at every layout.
     """
     biases = {
-        part: part.bias for part in module.modules() if isinstance(part, Router) and part.bias is not None
+        part: part.bias
+        for part in module.modules()
+        if isinstance(part, Router) and part.bias is not None and part.bias_rate
     }
     if not biases:
         return
@@ -264,7 +318,7 @@ def update_biases(module: nn.Module, *, mesh: Mesh | None) -> None:
         router._load = None
 
 
-class _Logits(torch.autograd.Function):
+class WideLinear(torch.autograd.Function):
     """A linear layer in at least fp32 that saves the tokens as they came, and not a wider copy."""
 
     @staticmethod

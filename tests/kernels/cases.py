@@ -181,6 +181,11 @@ def _rms_norm(x, weight):
     return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight
 
 
+def _clamped_swiglu(gate, up):
+    gate = gate.where(gate <= 0.75, 0.75)
+    return gate * (1.702 * gate).sigmoid() * (up.where(up.abs() <= 0.75, 0.75 * up.sign()) + 1)
+
+
 def _linear_loss(hidden, weight, target, *, bias=None, chunk_size=None, **options):
     return reference_loss(F.linear(hidden, weight, bias), target, **options)
 
@@ -205,6 +210,13 @@ CASES = [
         (0, 2),
     ),
     Case("swiglu", _shapes(2), kernels.swiglu, lambda gate, up: F.silu(gate) * up, (0, 1)),
+    Case(
+        "clamped_swiglu",
+        _shapes(2),
+        lambda *a: kernels.swiglu(*a, alpha=1.702, limit=0.75, offset=1.0),
+        _clamped_swiglu,
+        (0, 1),
+    ),
     Case(
         "geglu",
         lambda rows, width: [(rows, 2 * width)],

@@ -36,7 +36,11 @@ OPTIONS = [
     {"scoring": "sigmoid", "z_loss": 0.1, "bias_rate": 0.01, "shared": True},
     {"scoring": "sigmoid", "renormalize": False, "activation": "relu", "capacity": 40},
     {"renormalize": False, "gated": False, "activation": "gelu", "bias": True, "capacity_factor": 9.0},
+    {"bias": True, "logit_bias": True, "swiglu_alpha": 1.702, "swiglu_limit": 0.5, "swiglu_offset": 1.0},
+    {"scoring": "sigmoid", "score_before_experts": True, "bias": True, "shared": True, "shared_gate": True},
 ]
+GROUPED = {"expert_groups": 3, "top_groups": 2, "route_scale": 2.5, "scoring": "sigmoid", "choice_bias": True}
+EVERYTHING = OPTIONS[4] | OPTIONS[5] | GROUPED
 
 
 def build(mesh, experts=5, top_k=2, *, shared=False, sequence_parallel=False, dtype=torch.float64, **options):
@@ -76,6 +80,14 @@ def total(x, group):
 @example(experts=5, top_k=3, batches=[[0, 1, 1, 0, 0], [], [2] * 4, [0]], options=OPTIONS[2])
 @example(experts=5, top_k=2, batches=[[0] * 5 + [-1] * 3, [1] * 3, [0], []], options=OPTIONS[3])
 @example(experts=6, top_k=5, batches=[[0, -1, 1, 1, 2], [], [0] * 3, [-1]], options=OPTIONS[1])
+@example(experts=4, top_k=3, batches=[[0, 0, -1, 1, 1], [2] * 3, [], [0]], options=OPTIONS[4])
+@example(experts=9, top_k=3, batches=[[0, 0, 1, -1, 1, 1, 2], [], [0] * 3, [1]], options=EVERYTHING)
+@example(
+    experts=6,
+    top_k=1,
+    batches=[[0, 0, 1, -1, 1, 1, 2], [1] * 3, [], [1]],
+    options=EVERYTHING | {"choice_bias": False, "top_groups": 1, "renormalize": False, "capacity": 12},
+)
 def test_equals_a_loop_over_experts(make_mesh, layout, sequence_parallel, experts, top_k, batches, options):
     mesh, top_k = make_mesh(**layout), min(top_k, experts)
     layer = build(mesh, experts, top_k, sequence_parallel=sequence_parallel, **options)
@@ -161,7 +173,14 @@ def test_idle_experts_get_zero_gradients(make_mesh):
 @pytest.mark.lenient
 @pytest.mark.parametrize(
     ("limits", "exchanges"),
-    [({}, 1), ({"top_k": 3, "dtype": torch.float32}, 1), ({"capacity_factor": 1.0}, 1), ({"capacity": 3}, 0)],
+    [
+        ({}, 1),
+        ({"top_k": 3, "dtype": torch.float32}, 1),
+        ({"capacity_factor": 1.0}, 1),
+        ({"capacity": 3}, 0),
+        ({"experts": 6, **EVERYTHING}, 1),
+        ({"experts": 6, "capacity": 3, **EVERYTHING}, 0),
+    ],
 )
 def test_collectives_and_host_syncs(make_mesh, limits, exchanges):
     layer, x = build(make_mesh(ep=2), z_loss=0.1, bias_rate=0.1, **limits), tokens(2, 8)
@@ -229,7 +248,7 @@ def test_nothing_grows_with_tokens_times_experts_times_hidden(make_mesh):
 
 
 @pytest.mark.world(1, 2)
-@pytest.mark.parametrize("options", [*OPTIONS, {"top_k": 3}], ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, {"top_k": 3}, {"experts": 6, **GROUPED}], ids=str)
 def test_nan_scores_stay_with_their_token(make_mesh, options):
     layer, x = build(make_mesh(ep=WORLD), **options), tokens(5).detach()
     expected = layer(x).output
@@ -345,6 +364,13 @@ def test_bad_arguments_are_named():
         (lambda: build(alone, 2, 3), "top_k=3 is more than the 2 experts"),
         (lambda: build(alone, scoring="tanh"), "scoring='tanh'"),
         (lambda: build(alone, z_loss=-1), "z_loss must be"),
+        (lambda: build(alone, expert_groups=2), "5 experts can't form expert_groups=2"),
+        (lambda: build(alone, 6, 3, expert_groups=3), "top_groups=1 can't serve top_k=3 .* Use 2 to 3"),
+        (lambda: build(alone, top_groups=2), "Use 1 to 1"),
+        (lambda: build(alone, route_scale=0), "route_scale must be"),
+        (lambda: build(alone, shared_gate=True), "needs shared experts"),
+        (lambda: build(alone, swiglu_limit=0), "limit must be a positive"),
+        (lambda: build(alone, swiglu_limit=7, activation="gelu"), "need 'silu' and True"),
         (lambda: layer(x[0]), "two or three dimensions"),
         (lambda: layer(x[:, :2]), "needs 6 features"),
         (lambda: layer(x.float()), "Cast one"),

@@ -1,5 +1,7 @@
 """The Triton kernels of `parallel_kernels.activations`."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -30,6 +32,34 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.ten
     return x * factor, factor + x * slope
 
 
+@triton.jit
+def _gate(
+    gate: tl.tensor,
+    up: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A gated activation, and its derivatives by `gate` and by `up`."""
+    if LIMIT != 0:
+        # `tl.minimum` would hide a NaN.
+        gate_cut, up_cut = gate > LIMIT, tl.abs(up) > LIMIT
+        gate = tl.where(gate_cut, LIMIT, gate)
+        up = tl.where(up_cut, tl.where(up > 0, LIMIT, -LIMIT), up)
+    if OFFSET != 0:
+        up += OFFSET
+    if ALPHA != 1:
+        gate *= ALPHA
+    by_up, derivative = _activate(gate, ACTIVATION)
+    if ALPHA != 1:
+        by_up *= 1 / ALPHA
+    product, by_gate = by_up * up, derivative * up
+    if LIMIT != 0:
+        by_gate, by_up = tl.where(gate_cut, 0.0, by_gate), tl.where(up_cut, 0.0, by_up)
+    return product, by_gate, by_up
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _activation_forward(
     OUT: tl.tensor,
@@ -43,6 +73,9 @@ def _activation_forward(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
 ) -> None:
     tile, _, col = locate(width, COLS)
     row = rows_of(tile, ROWS)
@@ -50,9 +83,11 @@ def _activation_forward(
     x = read(X + row * x_stride + col, inside)
     if BIAS is not None:
         x += read(BIAS + col, col < width)
-    result, _derivative = _activate(x, ACTIVATION)
-    if UP is not None:
-        result *= read(UP + row * up_stride + col, inside)
+    if UP is None:
+        result, _derivative = _activate(x, ACTIVATION)
+    else:
+        up = read(UP + row * up_stride + col, inside)
+        result, _by_gate, _by_up = _gate(x, up, ACTIVATION, ALPHA, LIMIT, OFFSET)
     tl.store(OUT + row * width + col, result, mask=inside)
 
 
@@ -70,6 +105,9 @@ def _gated_backward(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
 ) -> None:
     tile, _, col = locate(width, COLS)
     row = rows_of(tile, ROWS)
@@ -77,9 +115,9 @@ def _gated_backward(
     gate = read(GATE + row * gate_stride + col, inside)
     up = read(UP + row * up_stride + col, inside)
     grad = read(GRAD + row * grad_stride + col, inside)
-    activated, derivative = _activate(gate, ACTIVATION)
-    tl.store(FUSED_GRAD + 2 * row * width + col, grad * up * derivative, mask=inside)
-    tl.store(FUSED_GRAD + (2 * row + 1) * width + col, grad * activated, mask=inside)
+    _product, by_gate, by_up = _gate(gate, up, ACTIVATION, ALPHA, LIMIT, OFFSET)
+    tl.store(FUSED_GRAD + 2 * row * width + col, grad * by_gate, mask=inside)
+    tl.store(FUSED_GRAD + (2 * row + 1) * width + col, grad * by_up, mask=inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -116,19 +154,25 @@ def _bias_activation_backward(
         write_partial(BIAS_PARTIAL, bias_sums, group, col, width)
 
 
-def gated_forward(product: Tensor, gate: Tensor, up: Tensor, activation: str) -> None:
+def _constants(
+    activation: str, alpha: float = 1.0, limit: float = 0.0, offset: float = 0.0
+) -> dict[str, Any]:
+    return {"ACTIVATION": activation, "ALPHA": alpha, "LIMIT": limit, "OFFSET": offset}
+
+
+def gated_forward(product: Tensor, gate: Tensor, up: Tensor, *options: Any) -> None:
     inputs = (*strided_rows(gate), None, *strided_rows(up))
-    Tiling.of_elements(gate).launch(_activation_forward, product, *inputs, ACTIVATION=activation)
+    Tiling.of_elements(gate).launch(_activation_forward, product, *inputs, **_constants(*options))
 
 
-def gated_backward(fused_grad: Tensor, gate: Tensor, up: Tensor, grad: Tensor, activation: str) -> None:
+def gated_backward(fused_grad: Tensor, gate: Tensor, up: Tensor, grad: Tensor, *options: Any) -> None:
     inputs = (*strided_rows(gate), *strided_rows(up), *strided_rows(grad))
-    Tiling.of_elements(gate).launch(_gated_backward, fused_grad, *inputs, ACTIVATION=activation)
+    Tiling.of_elements(gate).launch(_gated_backward, fused_grad, *inputs, **_constants(*options))
 
 
 def bias_activation_forward(activated: Tensor, x: Tensor, bias: Tensor | None, activation: str) -> None:
     inputs = (*strided_rows(x), vector(bias), *strided_rows(None))
-    Tiling.of_elements(x).launch(_activation_forward, activated, *inputs, ACTIVATION=activation)
+    Tiling.of_elements(x).launch(_activation_forward, activated, *inputs, **_constants(activation))
 
 
 def bias_activation_backward(

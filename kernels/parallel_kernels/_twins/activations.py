@@ -24,17 +24,50 @@ def _biased(rows: Tensor, bias: Tensor | None) -> Tensor:
     return rows if bias is None else rows + bias.to(rows.dtype)
 
 
-def gated_forward(product: Tensor, gate: Tensor, up: Tensor, activation: str) -> None:
+def _factors(gate: Tensor, up: Tensor, limit: float, offset: float) -> tuple[Tensor, Tensor]:
+    gate = widen(gate)
+    if limit:
+        gate, up = gate.clamp(max=limit), widen(up).clamp(-limit, limit)
+    return gate, widen(up) + offset if offset else up
+
+
+def _steepened(gate: Tensor, activation: str, alpha: float) -> Tensor:
+    return _activate(gate, activation) if alpha == 1 else _activate(gate * alpha, activation) / alpha
+
+
+def gated_forward(
+    product: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    activation: str,
+    alpha: float = 1.0,
+    limit: float = 0.0,
+    offset: float = 0.0,
+) -> None:
     for gate_rows, up_rows, out in row_blocks(gate, up, product):
-        torch.mul(_activate(widen(gate_rows), activation), up_rows, out=out)
+        gate_rows, up_rows = _factors(gate_rows, up_rows, limit, offset)
+        torch.mul(_steepened(gate_rows, activation, alpha), up_rows, out=out)
 
 
-def gated_backward(fused_grad: Tensor, gate: Tensor, up: Tensor, grad: Tensor, activation: str) -> None:
+def gated_backward(
+    fused_grad: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    grad: Tensor,
+    activation: str,
+    alpha: float = 1.0,
+    limit: float = 0.0,
+    offset: float = 0.0,
+) -> None:
     width = gate.shape[-1]
     for gate_rows, up_rows, grad_rows, out in row_blocks(gate, up, grad, fused_grad):
-        gate_rows, grad_rows = widen(gate_rows), widen(grad_rows)
-        torch.mul(_input_grad(grad_rows, gate_rows, activation), up_rows, out=out[:, :width])
-        torch.mul(_activate(gate_rows, activation), grad_rows, out=out[:, width:])
+        (first, second), grad_rows = _factors(gate_rows, up_rows, limit, offset), widen(grad_rows)
+        steep = first if alpha == 1 else first * alpha
+        torch.mul(_input_grad(grad_rows, steep, activation), second, out=out[:, :width])
+        torch.mul(_steepened(first, activation, alpha), grad_rows, out=out[:, width:])
+        if limit:
+            out[:, :width].masked_fill_(widen(gate_rows) > limit, 0)
+            out[:, width:].masked_fill_(widen(up_rows).abs() > limit, 0)
 
 
 def bias_activation_forward(activated: Tensor, x: Tensor, bias: Tensor | None, activation: str) -> None:

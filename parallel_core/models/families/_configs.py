@@ -26,7 +26,7 @@ from parallel_core.moe.router import renormalizes
 
 # These act only in training, so a family that lacks one still computes the same logits.
 _TRAINING_ONLY = {"embedding_dropout", "hidden_dropout", "attention_dropout", "init_std", "pad_id"}
-_TRAINING_ONLY |= {"moe.balance_loss", "moe.z_loss"}
+_TRAINING_ONLY |= {"moe.balance_loss", "moe.z_loss", "moe.bias_rate"}
 _STALE = ("_", "transformers", "torch_dtype", "reorder_and_upcast_attn", "n_ctx")
 # transformers obeys these keys in every model. A family that does not read one supports only this value.
 _NEUTRAL = {
@@ -163,6 +163,7 @@ def _effective_fields(config: Config) -> dict[str, Any]:
     if moe is not None:
         routing = dataclasses.asdict(moe) | {"ffn_hidden": moe.ffn_hidden or config.ffn_hidden}
         routing["renormalize"] = renormalizes(moe.renormalize, moe.top_k)
+        routing["choice_bias"] = moe.choice_bias or moe.bias_rate > 0
         routing["layer_ids"] = sparse = moe.layer_ids or tuple(range(config.layers))
         if len(sparse) == config.layers:
             del fields["ffn_hidden"]
