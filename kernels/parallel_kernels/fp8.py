@@ -29,7 +29,8 @@ class Source(NamedTuple):
     Attributes:
         x: `[rows, width]`.
         dtype: The type to which the matrix is rounded first, as it would be in memory.
-        function: `""` for `x` itself; `"norm"`; or a gated activation, of an `x` that holds the gate and then the up.
+        function: `""` for `x` itself; `"norm"`, or `"one_plus_norm"` with a gain of `1 + weight`; or a gated
+            activation, of an `x` that holds the gate and then the up.
         grad: With an activation, its result's gradient. The matrix is then the gradient of `x`.
         mean: With `rstd`, `weight` and `bias`, what a norm needs.
     """
@@ -113,7 +114,7 @@ def has_compact_scales(inner: int) -> bool:
 
 def width_of(x: Tensor, function: str, grad: Tensor | None) -> int:
     """The width of a `Source`'s matrix."""
-    return x.shape[1] if function in ("", "norm") or grad is not None else x.shape[1] // 2
+    return x.shape[1] if function in ("", "norm", "one_plus_norm") or grad is not None else x.shape[1] // 2
 
 
 def _new_maxima(x: Tensor, width: int, scaling: str) -> Tensor:
@@ -142,6 +143,7 @@ def norm_maxima(
     bias: Tensor | None,
     eps: float,
     center: bool,
+    one_plus: bool,
     rounded: torch.dtype,
     scaling: str,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor]:

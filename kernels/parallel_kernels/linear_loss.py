@@ -27,6 +27,8 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
     reduction: Literal["mean", "sum", "none"] = "mean",
     shard: VocabShard | None = None,
     chunk_size: int | None = None,
@@ -46,6 +48,8 @@ def linear_cross_entropy(
         ignore_index: As in `cross_entropy`.
         label_smoothing: As in `cross_entropy`.
         z_loss: As in `cross_entropy`.
+        logit_scale: As in `cross_entropy`.
+        softcap: As in `cross_entropy`.
         reduction: As in `cross_entropy`.
         shard: As in `cross_entropy`. Its `gather` is called once for each chunk.
         chunk_size: The most rows whose logits exist at a time. By default all of them, if they fit in that
@@ -59,7 +63,7 @@ def linear_cross_entropy(
     if chunk_size is not None and chunk_size < 1:
         raise ConfigError(f"chunk_size is {chunk_size}. Use a positive number of rows, or None.")
     objective = checked_objective(
-        hidden, target, weight.shape[0], ignore_index, label_smoothing, z_loss, reduction, shard
+        hidden, target, weight.shape[0], ignore_index, label_smoothing, z_loss, logit_scale, softcap, reduction, shard
     )
     dtype = _matmul_dtype(hidden, weight)
     if not torch.compiler.is_dynamo_compiling() and exporting():
@@ -141,8 +145,8 @@ _held_for: weakref.WeakKeyDictionary[torch.UntypedStorage, Held] = weakref.WeakK
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _INPUTS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor target"
 _OPTIONS = (
-    "SymInt start, SymInt total, SymInt ignore_index, float smoothing, float z_loss, str reduction, "
-    "str backend, ScalarType dtype, SymInt? chunk_size, bool[] wanted"
+    "SymInt start, SymInt total, SymInt ignore_index, float smoothing, float z_loss, float logit_scale, "
+    "float softcap, str reduction, str backend, ScalarType dtype, SymInt? chunk_size, bool[] wanted"
 )
 
 

@@ -4,6 +4,7 @@ A kernel reduces each row to three numbers: its log-sum-exp, its target's logit 
 Those of all shards give the loss, and the whole log-sum-exp is all that the gradient needs from the others.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -41,6 +42,8 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
     reduction: Literal["mean", "sum", "none"] = "mean",
     shard: VocabShard | None = None,
 ) -> Tensor:
@@ -52,24 +55,28 @@ def cross_entropy(
         ignore_index: The target of the rows that add nothing, and don't count in the mean.
         label_smoothing: The share of the target that is spread over all classes.
         z_loss: The weight of `logsumexp(logits) ** 2`, added to each row's loss (as in PaLM).
+        logit_scale: A factor on the logits.
+        softcap: With a cap `c`, the scaled logits `z` count as `c * tanh(z / c)` (as in Gemma 2).
         reduction: `"mean"`, `"sum"` or `"none"`. The mean of no targets is 0.
         shard: Where the logits lie in a vocabulary split across ranks. Every rank gets the whole loss.
     """
     check_floats(logits, what="logits")
     objective = checked_objective(
-        logits, target, logits.shape[-1], ignore_index, label_smoothing, z_loss, reduction, shard
+        logits, target, logits.shape[-1], ignore_index, label_smoothing, z_loss, logit_scale, softcap, reduction, shard
     )
     return CrossEntropy.apply(logits, target, objective, shard)
 
 
 class Objective(NamedTuple):
-    """The options of a loss, and the arithmetic on whole rows that both losses share."""
+    """The options of a loss, and the arithmetic on whole rows that both losses share. A `softcap` of 0 is none."""
 
     start: int
     total: int
     ignore_index: int
     smoothing: float
     z_loss: float
+    logit_scale: float
+    softcap: float
     reduction: str
 
     def row_losses(self, statistics: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,13 +102,13 @@ class Objective(NamedTuple):
             grad = grad / self._count(target)
         return torch.where(target == self.ignore_index, 0, grad).reshape(-1)
 
-    def statistics_options(self) -> tuple[int, int, bool]:
+    def statistics_options(self) -> tuple[int, int, bool, float, float]:
         """The last arguments of `logits_statistics`."""
-        return self.start, self.ignore_index, self.smoothing > 0
+        return self.start, self.ignore_index, self.smoothing > 0, self.logit_scale, self.softcap
 
-    def gradient_options(self) -> tuple[int, int, float, float]:
+    def gradient_options(self) -> tuple[int, int, float, float, float, float]:
         """The last arguments of `logits_gradient`."""
-        return self.start, self.total, self.smoothing, self.z_loss
+        return self.start, self.total, self.smoothing, self.z_loss, self.logit_scale, self.softcap
 
     def _count(self, target: Tensor) -> Tensor:
         return (target != self.ignore_index).sum().clamp(min=1)
@@ -127,6 +134,8 @@ def checked_objective(
     ignore_index: int,
     label_smoothing: float,
     z_loss: float,
+    logit_scale: float,
+    softcap: float | None,
     reduction: str,
     shard: VocabShard | None,
 ) -> Objective:
@@ -135,6 +144,10 @@ def checked_objective(
     check_fraction(label_smoothing, what="label_smoothing")
     if not z_loss >= 0:
         raise ConfigError(f"z_loss is {z_loss}. Use a weight that is not negative, such as 1e-4.")
+    if not (0 < logit_scale < math.inf and (softcap is None or 0 < softcap < math.inf)):
+        raise ConfigError(
+            f"logit_scale is {logit_scale} and softcap {softcap}. Use positive numbers, or None for no cap."
+        )
     start, total = (0, classes) if shard is None else (shard.start, shard.total)
     if start < 0 or start + classes > total:
         raise InputError(
@@ -143,16 +156,17 @@ def checked_objective(
         )
     check_operand(target, x.shape[:-1], x, what="target", dtypes=(torch.int64, torch.int32))
     check_ids(target, total, what="target", ignore_index=ignore_index)
-    return Objective(start, max(total, 1), ignore_index, float(label_smoothing), float(z_loss), reduction)
+    numbers = float(label_smoothing), float(z_loss), float(logit_scale), float(softcap or 0)
+    return Objective(start, max(total, 1), ignore_index, *numbers, reduction)
 
 
 @Kernel
 def logits_statistics(
-    logits: Tensor, target: Tensor, start: int, ignore_index: int, with_sum: bool
+    logits: Tensor, target: Tensor, start: int, ignore_index: int, with_sum: bool, logit_scale: float, softcap: float
 ) -> Tensor:
     """For each row: its log-sum-exp, its target's logit (0 if elsewhere) and its sum (0 if not wanted).
 
-    `target` is flat. The statistics of an ignored row mean nothing.
+    All three are of the scaled and capped logits. `target` is flat. The statistics of an ignored row mean nothing.
     """
     return logits.new_empty(target.shape[0], 3, dtype=wide_dtype(logits))
 
@@ -167,6 +181,8 @@ def logits_gradient(
     total: int,
     smoothing: float,
     z_loss: float,
+    logit_scale: float,
+    softcap: float,
 ) -> Tensor:
     """The gradient of the logits. `fill` may be given the logits themselves to write it into."""
     return logits.new_empty(logits.shape)

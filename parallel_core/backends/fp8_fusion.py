@@ -32,17 +32,19 @@ class NormToFp8(torch.autograd.Function):
         bias: Tensor | None,
         eps: float,
         center: bool,
+        one_plus: bool,
         dtype: torch.dtype,
         recipe: Recipe,
         columns: bool,
     ) -> Any:
         ctx.backend, ctx.bias_dtype = forced_backend(), None if bias is None else bias.dtype
+        ctx.one_plus, function = one_plus, "one_plus_norm" if one_plus else "norm"
         maxima, summed, mean, rstd = fp8.norm_maxima(
-            ctx.backend, x, residual, weight, bias, eps, center, dtype, recipe
+            ctx.backend, x, residual, weight, bias, eps, center, one_plus, dtype, recipe
         )
         total = x if summed is None else summed
         ctx.save_for_backward(total, weight, mean, rstd)
-        source = fp8.Source(as_rows(total.detach()), dtype, "norm", None, mean, rstd, weight, bias)
+        source = fp8.Source(as_rows(total.detach()), dtype, function, None, mean, rstd, weight, bias)
         cast = SCALED[recipe].cast(source, maxima, "input", True, columns)
         normed = placeholder(x.shape, x.device, Precast(cast, source, maxima))
         return normed if summed is None else (normed, summed)
@@ -51,8 +53,8 @@ class NormToFp8(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, summed_grad: Tensor | None = None) -> Any:
         (x, weight, mean, rstd), needs = ctx.saved_tensors, ctx.needs_input_grad
         dtypes = weight.dtype if needs[2] else None, ctx.bias_dtype if needs[3] else None
-        x_grad, *others = norm_backward(ctx.backend, x, grad, summed_grad, weight, mean, rstd, *dtypes)
-        return x_grad if needs[0] else None, x_grad if needs[1] else None, *others, *[None] * 5
+        x_grad, *others = norm_backward(ctx.backend, x, grad, summed_grad, weight, mean, rstd, ctx.one_plus, *dtypes)
+        return x_grad if needs[0] else None, x_grad if needs[1] else None, *others, *[None] * 6
 
 
 class GatedToFp8(torch.autograd.Function):

@@ -96,7 +96,8 @@ def reference_softmax(scores, mask=None, *, scale=1.0, causal=False, bias=None):
     return logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
 
 
-def reference_loss(logits, target, *, ignore_index=-100, label_smoothing=0.0, z_loss=0.0, reduction="mean"):
+def reference_loss(logits, target, *, ignore_index=-100, label_smoothing=0.0, z_loss=0.0, logit_scale=1.0, softcap=None, reduction="mean"):
+    logits = logits * logit_scale if softcap is None else softcap * (logits * logit_scale / softcap).tanh()
     flat, counted = logits.reshape(target.numel(), logits.shape[-1]), target != ignore_index
     losses = F.cross_entropy(
         flat,
@@ -209,6 +210,13 @@ CASES = [
         lambda x, r, w: (_rms_norm(x + r, w), x + r),
         (0, 2),
     ),
+    Case(
+        "one_plus_rms_norm",
+        _shapes(2, 1),
+        lambda *a: kernels.add_rms_norm(*a, EPS, one_plus=True),
+        lambda x, r, w: (_rms_norm(x + r, 1 + w), x + r),
+        (0, 2),
+    ),
     Case("swiglu", _shapes(2), kernels.swiglu, lambda gate, up: F.silu(gate) * up, (0, 1)),
     Case(
         "clamped_swiglu",
@@ -278,6 +286,16 @@ CASES = [
             kernels.cross_entropy,
             reference_loss,
             lambda f, x: f(x, _targets(x, x.shape[1]), reduction="none", **_LOSS_OPTIONS),
+        ),
+        (0,),
+    ),
+    Case(
+        "capped_cross_entropy",
+        lambda rows, width: [(rows, max(1, width))],
+        *_pair(
+            kernels.cross_entropy,
+            reference_loss,
+            lambda f, x: f(x, _targets(x, x.shape[1]), logit_scale=0.7, softcap=1.5, **_LOSS_OPTIONS),
         ),
         (0,),
     ),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from parallel_kernels._triton.activations import _activate
 from parallel_kernels._triton.launch import Tiling, power_of_two, strided_rows, vector
-from parallel_kernels._triton.norms import _affine, _input, _normalize_rows
+from parallel_kernels._triton.norms import _affine, _gain, _input, _normalize_rows
 from parallel_kernels._triton.tiles import locate, read, rows_of
 from parallel_kernels.fp8 import BLOCK, WIDEST_NORM, has_compact_scales, top_exponent, width_of
 
@@ -118,9 +118,10 @@ def _norm_maxima(
     ROUNDED: tl.constexpr,
     SCALING: tl.constexpr,
     STAGES: tl.constexpr,
+    ONE_PLUS: tl.constexpr,
 ) -> None:
     group, groups, col = locate(width, COLS)
-    weight = read(WEIGHT + col, col < width)
+    weight = _gain(read(WEIGHT + col, col < width), ONE_PLUS)
     if BIAS is not None:
         bias = read(BIAS + col, col < width)
     largest = tl.zeros((ROWS, COLS), tl.int32)
@@ -211,6 +212,7 @@ def _scaled_cast(
     TOP: tl.constexpr,
     COMPACT: tl.constexpr,
     COMPACT_COLUMNS: tl.constexpr,
+    ONE_PLUS: tl.constexpr,
 ) -> None:
     tile, _, col = locate(width, COLS)
     row = rows_of(tile, ROWS)
@@ -220,7 +222,7 @@ def _scaled_cast(
         if MEAN is not None:
             first -= _of_rows(MEAN, tile, rows, ROWS)
         first = tl.where(
-            inside, _affine(first * _of_rows(RSTD, tile, rows, ROWS), WEIGHT, BIAS, col, width), 0.0
+            inside, _affine(first * _of_rows(RSTD, tile, rows, ROWS), WEIGHT, BIAS, col, width, ONE_PLUS), 0.0
         )
     first, second = _rounded(first, ROUNDED), _rounded(second, ROUNDED)
     PARTS: tl.constexpr = 1 if GRAD is None else 2
@@ -298,6 +300,7 @@ def norm_maxima(
     bias: Tensor | None,
     eps: float,
     _center: bool,
+    one_plus: bool,
     rounded: torch.dtype,
     scaling: str,
 ) -> None:
@@ -310,6 +313,7 @@ def norm_maxima(
         ROUNDED=_NAMES[rounded],
         SCALING=scaling,
         STAGES=tiling.stages(x, residual),
+        ONE_PLUS=one_plus,
     )
 
 
@@ -331,6 +335,8 @@ def scaled_cast(
     scaling: str,
     *_layouts: bool,
 ) -> None:
+    one_plus = function == "one_plus_norm"
+    function = "norm" if one_plus else function
     # Tiles are large, so that both layouts are written in whole sectors.
     tiling = Tiling(x.device, x.shape[0], _part_width(x, function), BLOCK if maxima is None else 64, BLOCK)
     tiling.launch(
@@ -344,5 +350,6 @@ def scaled_cast(
         TOP=top_exponent(dtype),
         COMPACT=scaling == "square" and has_compact_scales(tiling.width),
         COMPACT_COLUMNS=scaling == "square" and has_compact_scales(tiling.rows),
+        ONE_PLUS=one_plus,
         num_warps=tiling.warps // 2,
     )

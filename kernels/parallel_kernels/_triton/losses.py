@@ -16,6 +16,19 @@ _RUN = 8
 _TAIL = tl.constexpr(16)
 
 
+@triton.jit
+def _transformed(logits: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """Either option may be `None`. 0 stays 0, so what a masked load gave still adds nothing to a sum."""
+    if logit_scale is not None:
+        logits *= logit_scale
+    if softcap is not None:
+        x = logits * (1 / softcap)
+        # Near 0 the difference would cancel, and the cap would magnify what is lost.
+        series = x * (1 + x * x * (x * x * (2 / 15) - 1 / 3))
+        logits = softcap * tl.where(tl.abs(x) < 0.1, series, 2 * tl.sigmoid(2 * x) - 1)
+    return logits
+
+
 @triton.jit(do_not_specialize=["start", "ignore_index"])
 def _logits_statistics(
     STATISTICS: tl.tensor,
@@ -24,6 +37,8 @@ def _logits_statistics(
     TARGET: tl.tensor,
     start: tl.tensor,
     ignore_index: tl.tensor,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
     body: tl.tensor,
     width: tl.tensor,
     RUNS: tl.constexpr,
@@ -39,7 +54,7 @@ def _logits_statistics(
     sums = tl.zeros((RUNS,), tl.float32)
     for first in range(0, tl.where(target == ignore_index, 0, body), RUNS * RUN):
         col = first + tl.arange(0, RUNS)[:, None] * RUN + tl.arange(0, RUN)[None, :]
-        logits = read(logits_row + col, col < body)
+        logits = _transformed(read(logits_row + col, col < body), logit_scale, softcap)
         if WITH_SUM:
             sums += tl.sum(logits, 1)
         logits = tl.where(col < body, logits, -float("inf"))
@@ -49,7 +64,7 @@ def _logits_statistics(
         peaks = higher
     last = body + tl.arange(0, _TAIL)
     in_tail = (last < width) & (target != ignore_index)
-    tail = read(logits_row + last, in_tail)
+    tail = _transformed(read(logits_row + last, in_tail), logit_scale, softcap)
     logit_sum = tl.sum(sums, 0)
     if WITH_SUM:
         logit_sum += tl.sum(tail, 0)
@@ -59,7 +74,8 @@ def _logits_statistics(
     total = tl.sum(totals * tl.exp(peaks - shift), 0) + tl.sum(tl.exp(tail - shift), 0)
     column = target - start
     tl.store(STATISTICS + 3 * row, peak + tl.log(tl.where(total == 0, 1.0, total)))
-    tl.store(STATISTICS + 3 * row + 1, read(logits_row + column, (column >= 0) & (column < width)))
+    picked = read(logits_row + column, (column >= 0) & (column < width))
+    tl.store(STATISTICS + 3 * row + 1, _transformed(picked, logit_scale, softcap))
     tl.store(STATISTICS + 3 * row + 2, logit_sum)
 
 
@@ -76,6 +92,8 @@ def _logits_gradient(
     on_target: tl.tensor,
     on_each: tl.tensor,
     z_loss: tl.tensor,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
     body: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
@@ -89,21 +107,26 @@ def _logits_gradient(
     lse = read(LSE + row, scale != 0)
     column = (tl.load(TARGET + row, mask=row < rows, other=0) - start).to(tl.int32)
     logits_row, grad_row = LOGITS + row * logits_stride, LOGITS_GRAD + row * grad_stride
+    if logit_scale is not None:
+        scale *= logit_scale
     terms = (scale, lse, column, on_target, on_each, z_loss)
-    _write_gradient(grad_row, logits_row, col, (row < rows) & (col < body), terms)
+    _write_gradient(grad_row, logits_row, col, (row < rows) & (col < body), terms, logit_scale, softcap)
     if HAS_TAIL:
         last = body + tl.arange(0, _TAIL)[None, :]
         first_of_row = tl.program_id(0) % tl.cdiv(width, COLS) == 0
-        _write_gradient(grad_row, logits_row, last, (row < rows) & (last < width) & first_of_row, terms)
+        _write_gradient(grad_row, logits_row, last, (row < rows) & (last < width) & first_of_row, terms, logit_scale, softcap)
 
 
 @triton.jit
 def _write_gradient(
-    grad_row: tl.tensor, logits_row: tl.tensor, col: tl.tensor, inside: tl.tensor, terms: tl.tuple
+    grad_row: tl.tensor, logits_row: tl.tensor, col: tl.tensor, inside: tl.tensor, terms: tl.tuple, logit_scale: tl.tensor, softcap: tl.tensor
 ) -> None:
     scale, lse, column, on_target, on_each, z_loss = terms
-    probs = tl.exp(read(logits_row + col, inside & (scale != 0)) - lse)
+    logits = _transformed(read(logits_row + col, inside & (scale != 0)), logit_scale, softcap)
+    probs = tl.exp(logits - lse)
     grad = probs * (1 + 2 * z_loss * lse) - tl.where(col == column, on_target + on_each, on_each)
+    if softcap is not None:
+        grad *= 1 - logits * logits * (1 / (softcap * softcap))
     tl.store(grad_row + col, grad * scale, mask=inside)
 
 
@@ -111,12 +134,18 @@ def _body(width: int) -> int:
     return width - width % _TAIL.value
 
 
+def _transform(logit_scale: float, softcap: float) -> tuple[float | None, float | None]:
+    """A kernel is compiled without the code of an option that is `None`."""
+    return None if logit_scale == 1 else logit_scale, softcap or None
+
+
 def logits_statistics(
-    statistics: Tensor, logits: Tensor, target: Tensor, start: int, ignore_index: int, with_sum: bool
+    statistics: Tensor, logits: Tensor, target: Tensor, start: int, ignore_index: int, with_sum: bool, logit_scale: float, softcap: float
 ) -> None:
     width = logits.shape[-1]
     cols = min(max(power_of_two(width), _RUN), _MAX_COLS)
-    arguments = (statistics, *strided_rows(logits), vector(target), start, ignore_index, _body(width), width)
+    options = (start, ignore_index, *_transform(logit_scale, softcap))
+    arguments = (statistics, *strided_rows(logits), vector(target), *options, _body(width), width)
     constants = (cols // _RUN, _RUN, with_sum)
     launch(_logits_statistics, len(target), *arguments, *constants, num_warps=warps_for(logits.device, cols))
 
@@ -131,9 +160,11 @@ def logits_gradient(
     total: int,
     smoothing: float,
     z_loss: float,
+    logit_scale: float,
+    softcap: float,
 ) -> None:
     inputs = (*strided_rows(logits), vector(target), vector(lse), vector(scales))
-    options = (start, 1 - smoothing, smoothing / total, z_loss, _body(logits.shape[-1]))
+    options = (start, 1 - smoothing, smoothing / total, z_loss, *_transform(logit_scale, softcap), _body(logits.shape[-1]))
     # Wide tiles, even where they don't divide the row: each of them reads the row's three numbers again.
     tiling, out = Tiling.of_rows(logits, max_cols=2048), strided_rows(logits_grad)
     tiling.launch(_logits_gradient, *out, *inputs, *options, HAS_TAIL=_body(tiling.width) < tiling.width)

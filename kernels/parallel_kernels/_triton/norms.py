@@ -52,9 +52,17 @@ def _normalize_rows(
 
 
 @triton.jit
-def _affine(x: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, col: tl.tensor, width: tl.tensor) -> tl.tensor:
+def _gain(weight: tl.tensor, ONE_PLUS: tl.constexpr) -> tl.tensor:
+    gain = weight.to(tl.float32)
+    if ONE_PLUS:
+        gain += 1.0
+    return gain
+
+
+@triton.jit
+def _affine(x: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, col: tl.tensor, width: tl.tensor, ONE_PLUS: tl.constexpr) -> tl.tensor:
     if WEIGHT is not None:
-        x *= read(WEIGHT + col, col < width)
+        x *= _gain(read(WEIGHT + col, col < width), ONE_PLUS)
     if BIAS is not None:
         x += read(BIAS + col, col < width)
     return x
@@ -77,6 +85,7 @@ def _norm_forward(
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    ONE_PLUS: tl.constexpr,
 ) -> None:
     row = rows_of(tl.program_id(0), ROWS)
     col = tl.arange(0, COLS)[None, :]
@@ -85,7 +94,7 @@ def _norm_forward(
     if SUMMED is not None:
         tl.store(SUMMED + row * width + col, x, mask=inside)
     x = _normalize_rows(x, MEAN, RSTD, row, rows, inside, width, eps)
-    tl.store(NORMED + row * width + col, _affine(x, WEIGHT, BIAS, col, width), mask=inside)
+    tl.store(NORMED + row * width + col, _affine(x, WEIGHT, BIAS, col, width, ONE_PLUS), mask=inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -105,6 +114,7 @@ def _wide_norm_forward(
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    ONE_PLUS: tl.constexpr,
 ) -> None:
     row = rows_of(tl.program_id(0), ROWS)
     mean = tl.zeros((ROWS, 1), tl.float32)
@@ -133,7 +143,7 @@ def _wide_norm_forward(
         if SUMMED is not None:
             tl.store(SUMMED + row * width + col, x, mask=inside)
         tl.store(
-            NORMED + row * width + col, _affine((x - mean) * rstd, WEIGHT, BIAS, col, width), mask=inside
+            NORMED + row * width + col, _affine((x - mean) * rstd, WEIGHT, BIAS, col, width, ONE_PLUS), mask=inside
         )
 
 
@@ -168,6 +178,7 @@ def _wide_norm_row_sums(
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    ONE_PLUS: tl.constexpr,
 ) -> None:
     row = rows_of(tl.program_id(0), ROWS)
     rstd = read(RSTD + row, row < rows)
@@ -176,7 +187,7 @@ def _wide_norm_row_sums(
     for start in range(0, width, COLS):
         col = start + tl.arange(0, COLS)[None, :]
         inside = (row < rows) & (col < width)
-        grad = _affine(read(GRAD + row * grad_stride + col, inside), WEIGHT, None, col, width)
+        grad = _affine(read(GRAD + row * grad_stride + col, inside), WEIGHT, None, col, width, ONE_PLUS)
         along += grad * _standardized(X + row * x_stride, MEAN, rstd, row, rows, col, inside)
         total += grad
     tl.store(SUMS + 2 * row, tl.sum(along, 1)[:, None], mask=row < rows)
@@ -203,6 +214,7 @@ def _norm_backward(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     STAGES: tl.constexpr,
+    ONE_PLUS: tl.constexpr,
 ) -> None:
     group, groups, col = locate(width, COLS)
     if WEIGHT is not None:
@@ -218,7 +230,7 @@ def _norm_backward(
         weight_sums += grad * x
         bias_sums += grad
         if WEIGHT is not None:
-            grad *= weight.to(tl.float32)
+            grad *= _gain(weight, ONE_PLUS)
         if SUMS is None:
             along, total = tl.sum(grad * x, 1)[:, None], tl.sum(grad, 1)[:, None]
         else:
@@ -249,6 +261,7 @@ def norm_forward(
     bias: Tensor | None,
     eps: float,
     _center: bool,
+    one_plus: bool,
 ) -> None:
     tiling = Tiling.of_rows(x, max_cols=_FORWARD_COLS if x.shape[-1] <= _FORWARD_COLS else _LOOP_COLS)
     inputs = (*strided_rows(x), *strided_rows(residual), vector(weight), vector(bias))
@@ -256,7 +269,7 @@ def norm_forward(
     # For the widest rows, ptxas would spill to fit two programs on a processor. Half the threads fit without.
     warps = tiling.warps // 2 if tiling.tile_cols == _FORWARD_COLS else tiling.warps
     tiling.launch(
-        kernel, normed, summed, mean, rstd, *inputs, eps, programs=tiling.row_tiles, num_warps=warps
+        kernel, normed, summed, mean, rstd, *inputs, eps, programs=tiling.row_tiles, num_warps=warps, ONE_PLUS=one_plus
     )
 
 
@@ -270,6 +283,7 @@ def norm_backward(
     weight: Tensor | None,
     mean: Tensor | None,
     rstd: Tensor,
+    one_plus: bool,
     *_dtypes: torch.dtype | None,
 ) -> None:
     inputs = (*strided_rows(x), *strided_rows(grad), vector(weight), vector(mean), vector(rstd))
@@ -277,11 +291,11 @@ def norm_backward(
     if not tiling.whole_rows:
         row_sums = rstd.new_empty(tiling.rows, 2)
         tiling = Tiling.of_rows(x, max_cols=_LOOP_COLS)
-        tiling.launch(_wide_norm_row_sums, row_sums, *inputs, programs=tiling.row_tiles)
+        tiling.launch(_wide_norm_row_sums, row_sums, *inputs, programs=tiling.row_tiles, ONE_PLUS=one_plus)
         tiling = Tiling.of_elements(x, max_cols=SUMMING_COLS)
     sums = ColumnSums(tiling, weight_grad, bias_grad)
     arguments = (x_grad, *sums.partials, row_sums, *strided_rows(summed_grad), *inputs)
     tiling.launch(
-        _norm_backward, *arguments, programs=sums.programs, STAGES=sums.stages(x, grad, summed_grad)
+        _norm_backward, *arguments, programs=sums.programs, STAGES=sums.stages(x, grad, summed_grad), ONE_PLUS=one_plus
     )
     sums.finish()

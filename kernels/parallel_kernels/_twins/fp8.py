@@ -13,7 +13,8 @@ def _matrix(source: Source) -> Tensor:
     """The source's values, in fp32."""
     x, rounded, function, grad, mean, rstd, weight, bias = source
     if rstd is not None and weight is not None:
-        x = (x.float() if mean is None else x - mean[:, None]) * rstd[:, None] * weight
+        gain = 1 + weight.float() if function == "one_plus_norm" else weight
+        x = (x.float() if mean is None else x - mean[:, None]) * rstd[:, None] * gain
         x = x if bias is None else x + bias
     elif function:
         (gate, up), x = x.tensor_split(2, 1), x.new_empty(x.shape[0], width_of(x, function, grad))
@@ -53,13 +54,15 @@ def norm_maxima(
     bias: Tensor | None,
     eps: float,
     center: bool,
+    one_plus: bool,
     rounded: torch.dtype,
     scaling: str,
 ) -> None:
-    norms.norm_forward(x.new_empty(x.shape), summed, mean, rstd, x, residual, None, None, eps, center)
+    norms.norm_forward(x.new_empty(x.shape), summed, mean, rstd, x, residual, None, None, eps, center, False)
     if maxima is not None:
         x = as_rows(x if summed is None else summed)
-        _write_maxima(maxima, Source(x, rounded, "norm", None, mean, rstd, weight, bias), scaling)
+        function = "one_plus_norm" if one_plus else "norm"
+        _write_maxima(maxima, Source(x, rounded, function, None, mean, rstd, weight, bias), scaling)
 
 
 def _write_layout(values: Tensor, scales: Tensor, x: Tensor, maxima: Tensor | None, scaling: str) -> None:

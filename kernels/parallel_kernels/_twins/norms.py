@@ -17,8 +17,11 @@ def norm_forward(
     bias: Tensor | None,
     eps: float,
     center: bool,
+    one_plus: bool,
 ) -> None:
     width = x.shape[-1]
+    if one_plus and weight is not None:
+        weight = 1 + weight.to(rstd.dtype)
     if center:
         weight, bias = (None if each is None else each.to(rstd.dtype) for each in (weight, bias))
     means = None if mean is None else mean.unsqueeze(1)
@@ -46,11 +49,14 @@ def norm_backward(
     weight: Tensor | None,
     mean: Tensor | None,
     rstd: Tensor,
+    one_plus: bool,
     *_dtypes: torch.dtype | None,
 ) -> None:
     weight_sums, bias_sums = column_sums_for(weight_grad, x), column_sums_for(bias_grad, x)
     width = x.shape[-1]
     scales = rstd.new_ones(width) if weight is None else weight.to(rstd.dtype)
+    if one_plus and weight is not None:
+        scales = 1 + scales
     wanted = [True, weight_grad is not None, bias_grad is not None]
     means = torch.zeros_like(rstd) if mean is None else mean
     blocks = row_blocks(x, grad, summed_grad, means[:, None], rstd[:, None], x_grad) if x.numel() else ()
