@@ -63,7 +63,16 @@ def linear_cross_entropy(
     if chunk_size is not None and chunk_size < 1:
         raise ConfigError(f"chunk_size is {chunk_size}. Use a positive number of rows, or None.")
     objective = checked_objective(
-        hidden, target, weight.shape[0], ignore_index, label_smoothing, z_loss, logit_scale, softcap, reduction, shard
+        hidden,
+        target,
+        weight.shape[0],
+        ignore_index,
+        label_smoothing,
+        z_loss,
+        logit_scale,
+        softcap,
+        reduction,
+        shard,
     )
     dtype = _matmul_dtype(hidden, weight)
     if not torch.compiler.is_dynamo_compiling() and exporting():

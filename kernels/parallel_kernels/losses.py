@@ -62,7 +62,16 @@ def cross_entropy(
     """
     check_floats(logits, what="logits")
     objective = checked_objective(
-        logits, target, logits.shape[-1], ignore_index, label_smoothing, z_loss, logit_scale, softcap, reduction, shard
+        logits,
+        target,
+        logits.shape[-1],
+        ignore_index,
+        label_smoothing,
+        z_loss,
+        logit_scale,
+        softcap,
+        reduction,
+        shard,
     )
     return CrossEntropy.apply(logits, target, objective, shard)
 
@@ -162,7 +171,13 @@ def checked_objective(
 
 @Kernel
 def logits_statistics(
-    logits: Tensor, target: Tensor, start: int, ignore_index: int, with_sum: bool, logit_scale: float, softcap: float
+    logits: Tensor,
+    target: Tensor,
+    start: int,
+    ignore_index: int,
+    with_sum: bool,
+    logit_scale: float,
+    softcap: float,
 ) -> Tensor:
     """For each row: its log-sum-exp, its target's logit (0 if elsewhere) and its sum (0 if not wanted).
 

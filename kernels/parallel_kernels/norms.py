@@ -32,13 +32,21 @@ def add_layer_norm(
     return _normalize(x, residual, weight, bias, eps, center=True)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, one_plus: bool = False) -> tuple[Tensor, Tensor]:
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, one_plus: bool = False
+) -> tuple[Tensor, Tensor]:
     """`(rms_norm(x + residual, ...), x + residual)` in one pass. Both have the dtype of the sum."""
     return _normalize(x, residual, weight, None, eps, center=False, one_plus=one_plus)
 
 
 def _normalize(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool, one_plus: bool = False
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    center: bool,
+    one_plus: bool = False,
 ) -> Any:
     check_floats(x, what="x")
     shape = x.shape
@@ -54,7 +62,13 @@ def _normalize(
 
 @Kernel
 def norm_forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool, one_plus: bool
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    center: bool,
+    one_plus: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
     """The normed rows, the sum with the residual, the means and the reciprocal deviations."""
     mixed = residual is not None and residual.dtype != x.dtype
@@ -93,7 +107,9 @@ class _Norm(torch.autograd.Function):
     ) -> Any:
         ctx.backend, ctx.one_plus = forced_backend(), one_plus
         ctx.bias_dtype = None if bias is None else bias.dtype
-        normed, summed, mean, rstd = norm_forward(ctx.backend, x, residual, weight, bias, eps, center, one_plus)
+        normed, summed, mean, rstd = norm_forward(
+            ctx.backend, x, residual, weight, bias, eps, center, one_plus
+        )
         ctx.save_for_backward(x if summed is None else summed, weight, mean, rstd)
         return normed if summed is None else (normed, summed)
 

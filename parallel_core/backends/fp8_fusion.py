@@ -53,7 +53,9 @@ class NormToFp8(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, summed_grad: Tensor | None = None) -> Any:
         (x, weight, mean, rstd), needs = ctx.saved_tensors, ctx.needs_input_grad
         dtypes = weight.dtype if needs[2] else None, ctx.bias_dtype if needs[3] else None
-        x_grad, *others = norm_backward(ctx.backend, x, grad, summed_grad, weight, mean, rstd, ctx.one_plus, *dtypes)
+        x_grad, *others = norm_backward(
+            ctx.backend, x, grad, summed_grad, weight, mean, rstd, ctx.one_plus, *dtypes
+        )
         return x_grad if needs[0] else None, x_grad if needs[1] else None, *others, *[None] * 6
 
 

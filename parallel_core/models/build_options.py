@@ -19,6 +19,7 @@ from parallel_core.context_parallel.sequences import Method
 from parallel_core.errors import ConfigError, LayoutError, require_choice
 from parallel_core.models.small_layers import Table
 from parallel_core.pipeline_parallel import Schedule
+from parallel_core.tensor_parallel.norms import Gain
 from parallel_core.transformer.block import Recompute, make_norm
 
 
@@ -102,8 +103,8 @@ class BuildOptions:
         count = self.recompute_layers
         return self.recompute if count is None or isinstance(count, Sequence) or layer < count else "none"
 
-    def norm(self, kind: str, hidden: int, eps: float) -> Any:
-        return make_norm(kind, hidden, eps, **self.split, **self.placed)
+    def norm(self, kind: str, hidden: int, eps: float, gain: Gain = "weight") -> Any:
+        return make_norm(kind, hidden, eps, gain=gain, **self.split, **self.placed)
 
     def dropout(self, p: float) -> Dropout:
         return Dropout(p, **self.split)

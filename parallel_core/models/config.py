@@ -12,7 +12,11 @@ from typing import Any, Literal, TypeAlias, get_args
 from parallel_core.backends.activation import Activation
 from parallel_core.errors import ConfigError, require_choice, require_positive
 from parallel_core.models.moe_config import MoEConfig as MoEConfig
+from parallel_core.tensor_parallel.norms import Gain
+from parallel_core.transformer.block import NormOrder
 from parallel_core.transformer.rotary import Rotary
+
+_FACTORS = ("embedding_scale", "residual_scale", "logit_scale")
 
 
 def _check_fields(config: Config) -> None:
@@ -29,6 +33,9 @@ def _check_fields(config: Config) -> None:
             require_positive(**{name: value})
         elif entry.type == "bool":
             require_choice(name, value, (False, True))
+        elif name in _FACTORS or (name == "logit_softcap" and value is not None):
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise ConfigError(f"{name} must be a positive number, but is {value!r}.")
         elif entry.type == "float":
             most = 1 if name.endswith("dropout") else math.inf
             if not isinstance(value, int | float) or not 0 <= value <= most or value == math.inf:
@@ -46,7 +53,7 @@ class LayerSpec:
         ffn_hidden: The inner width of the MLP. Experts, and the layers that have them, are set in `MoEConfig`.
         activation: That of the MLP or the experts.
         norm: `"rms"` or `"layer"`.
-        norm_order: `"pre"` for `x + f(norm(x))`, or `"post"` for `norm(x + f(x))`.
+        norm_order: `"pre"`, `"post"`, `"sandwich"` or `"output"`, as for `transformer.Block`.
     """
 
     mixer: str = "attention"
@@ -54,13 +61,13 @@ class LayerSpec:
     ffn_hidden: int | None = None
     activation: Activation | None = None
     norm: Literal["rms", "layer"] | None = None
-    norm_order: Literal["pre", "post"] = "pre"
+    norm_order: NormOrder = "pre"
 
     def __post_init__(self) -> None:
         require_positive(ffn_hidden=1 if self.ffn_hidden is None else self.ffn_hidden)
         require_choice("activation", self.activation, (None, *get_args(Activation)))
         require_choice("norm", self.norm, (None, "rms", "layer"))
-        require_choice("norm_order", self.norm_order, ("pre", "post"))
+        require_choice("norm_order", self.norm_order, get_args(NormOrder))
         if not isinstance(self.mixer, str):
             raise ConfigError(
                 f"mixer is {self.mixer!r}. Give it a name with register_mixer, and pass that name."
@@ -87,7 +94,9 @@ class DecoderConfig:
         rotary: Rotary positions, or `None` for a learned table.
         norm: `"rms"` or `"layer"`.
         norm_eps: The epsilon of every norm.
-        qk_norm: An RMSNorm on each head's queries and keys.
+        norm_gain: That of every RMSNorm: `"weight"`, or `"one_plus_weight"` with weights that start at 0.
+        qk_norm: An RMSNorm on the queries and keys.
+        qk_norm_over: Whether that norm spans a `"head"` or `"all_heads"`.
         activation: As for `transformer.MLP`.
         gated: As for `transformer.MLP`.
         qkv_bias: Whether the query, key and value projections have a bias.
@@ -96,6 +105,10 @@ class DecoderConfig:
         moe: Experts in place of the MLP, on all or some layers.
         layer_specs: A pattern of `LayerSpec`s that repeats through the layers. By default all are alike.
         tie_embeddings: The output layer uses the embedding's weight.
+        embedding_scale: A factor on the token embeddings, rounded to their dtype.
+        residual_scale: A factor on both branches of each block.
+        logit_scale: A factor on the logits.
+        logit_softcap: With a cap `c`, the scaled logits `z` become `c * tanh(z / c)`.
         pad_id: A token whose embedding gets no gradient from being looked up.
         embedding_dropout: Dropout on the embeddings.
         hidden_dropout: Dropout on both branches of each block.
@@ -115,7 +128,9 @@ class DecoderConfig:
     rotary: Rotary | None = field(default_factory=Rotary)
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: float = 1e-6
+    norm_gain: Gain = "weight"
     qk_norm: bool = False
+    qk_norm_over: Literal["head", "all_heads"] = "head"
     activation: Activation = "silu"
     gated: bool = True
     qkv_bias: bool = False
@@ -124,6 +139,10 @@ class DecoderConfig:
     moe: MoEConfig | None = None
     layer_specs: tuple[LayerSpec, ...] = ()
     tie_embeddings: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
     pad_id: int | None = None
     embedding_dropout: float = 0.0
     hidden_dropout: float = 0.0
@@ -134,6 +153,8 @@ class DecoderConfig:
     def __post_init__(self) -> None:
         _check_fields(self)
         require_choice("norm", self.norm, ("rms", "layer"))
+        require_choice("norm_gain", self.norm_gain, get_args(Gain))
+        require_choice("qk_norm_over", self.qk_norm_over, ("head", "all_heads"))
         if not isinstance(self.moe, MoEConfig | None):
             raise ConfigError(f"moe must be a models.MoEConfig or None, but is {self.moe!r}.")
         if self.moe is not None and self.moe.layer_ids and self.moe.layer_ids[-1] >= self.layers:

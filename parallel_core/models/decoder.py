@@ -1,7 +1,8 @@
-"""One causal language model that covers GPT-2, Llama, Mixtral and the Qwens."""
+"""One causal language model that covers every family of decoders."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -57,7 +58,7 @@ class Decoder(StagedModel):
             positions=lambda: options.table(config.max_positions, hidden, std),
             dropout=lambda: options.dropout(config.embedding_dropout),
             **{f"layers.{i}": lambda i=i: make_layer(config, options, i) for i in range(config.layers)},
-            norm=lambda: options.norm(config.norm, hidden, config.norm_eps),
+            norm=lambda: options.norm(config.norm, hidden, config.norm_eps, config.norm_gain),
             head=lambda: options.head(hidden, config.vocab_size, std),
         )
 
@@ -125,6 +126,8 @@ class Decoder(StagedModel):
             self.embedding,
             tokens,
             vocab_size=self.config.vocab_size,
+            logit_scale=self.config.logit_scale,
+            softcap=self.config.logit_softcap,
             **self._options.split,
         )
         return _torch.replaced(output, **statistics)
@@ -136,6 +139,8 @@ class Decoder(StagedModel):
 
     def _embed(self, tokens: Tokens) -> Tensor:
         hidden = embedded(self.embedding, tokens.ids, self._options)
+        if self.config.embedding_scale != 1:
+            hidden = hidden * _rounded(self.config.embedding_scale, hidden.dtype)
         if self.positions is not None:
             positions = learned_positions(tokens, self.config.max_positions)
             hidden = hidden + self.positions(local_share(positions, self.dropout))
@@ -165,6 +170,12 @@ class Decoder(StagedModel):
         # A causal token sees half of its sequence. A lookup multiplies nothing, but its backward moves memory.
         seen, head = min(self.config.max_positions, 2048) / 2, 2 * self.config.hidden * self.config.vocab_size
         return [head / 10, *(layer.flops(seen) / seen for layer in layers), head]
+
+
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    """The nearest number of that type. Gemma was trained with its factor so: 55.5 for 55.43, in bf16."""
+    step = 2.0 ** math.floor(math.log2(value)) * torch.finfo(dtype).eps
+    return round(value / step) * step
 
 
 def _with_layer(statistics: dict[str, Tensor], layer: MoEOutput) -> dict[str, Tensor]:

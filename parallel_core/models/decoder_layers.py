@@ -30,9 +30,10 @@ def register_mixer(name: str, make: Callable[..., Mixer]) -> None:
 
 
 def _attention(config: DecoderConfig, **keywords: Any) -> Attention:
-    shared = ("heads", "kv_heads", "head_dim", "rotary", "qk_norm", "qkv_bias", "out_bias")
+    shared = ("heads", "kv_heads", "head_dim", "rotary", "qk_norm", "qk_norm_over", "qkv_bias", "out_bias")
     given = {name: getattr(config, name) for name in shared}
-    given |= {"qk_norm_eps": config.norm_eps, "dropout": config.attention_dropout, **keywords}
+    given |= {"qk_norm_eps": config.norm_eps, "qk_norm_gain": config.norm_gain}
+    given |= {"dropout": config.attention_dropout, **keywords}
     if isinstance(given["rotary"], dict):
         given["rotary"] = Rotary(**given["rotary"])
     return Attention(config.hidden, **given)
@@ -58,9 +59,11 @@ def make_layer(config: DecoderConfig, options: BuildOptions, index: int) -> Bloc
     return Block(
         mixer,
         make_feed_forward(config, options, index),
-        post_norm=spec.norm_order == "post",
+        norm_order=spec.norm_order,
         norm=spec.norm or config.norm,
+        norm_gain=config.norm_gain,
         norm_eps=config.norm_eps,
+        residual_scale=config.residual_scale,
         dropout=config.hidden_dropout,
         recompute=options.mode(index),
     )

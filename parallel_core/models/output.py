@@ -52,10 +52,19 @@ def predict(
     group: Group,
     sequence_parallel: bool,
     bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
 ) -> ModelOutput:
     """Apply the head or, if there is none, the embedding's table. `bias` is split by the vocabulary."""
     layer = OutputLayer(
-        head, embedding, hidden.shape[-1], vocab_size, Settings(group, sequence_parallel), bias
+        head,
+        embedding,
+        hidden.shape[-1],
+        vocab_size,
+        Settings(group, sequence_parallel),
+        bias,
+        logit_scale,
+        softcap,
     )
     output = ModelOutput()
     if tokens.last is not None:

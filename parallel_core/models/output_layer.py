@@ -35,6 +35,8 @@ class OutputLayer:
         vocab_size: The config's. A head may have another number of classes.
         settings: The model's group, and whether that splits the tokens.
         bias: This rank's share of a bias for `vocab_size` classes. A head of another width goes without it.
+        logit_scale: As for `tp.cross_entropy`.
+        softcap: As for `tp.cross_entropy`.
     """
 
     def __init__(
@@ -45,7 +47,10 @@ class OutputLayer:
         vocab_size: int,
         settings: Settings,
         bias: Tensor | None,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
     ) -> None:
+        self._scale, self._softcap = logit_scale, softcap
         self._vocab_size, self._settings, self._bias = vocab_size, settings, bias
         tied = head is None or head is embedding or isinstance(head, tp.VocabParallelEmbedding)
         module: Any = _table_in(embedding if head is None else head, width) if tied else head
@@ -64,12 +69,21 @@ class OutputLayer:
             local, group = apply_linear("column", hidden, self._module.weight, bias, settings), settings.group
         else:
             local, classes, group = self._called(hidden)
+        if self._softcap is not None:
+            local = (local * (self._scale / self._softcap)).tanh_() * self._softcap
+        elif self._scale != 1:
+            local = local * self._scale
         return gather_features(local, [split_ranges(classes, group.size)], group)
 
     def loss(self, hidden: Tensor, targets: Tensor, *, reduction: Literal["sum", "none"]) -> Tensor:
+        options: dict[str, Any] = {
+            "logit_scale": self._scale,
+            "softcap": self._softcap,
+            "reduction": reduction,
+        }
         if not self._fused:
             local, classes, group = self._called(hidden)
-            return tp.cross_entropy(local, targets, vocab_size=classes, group=group, reduction=reduction)
+            return tp.cross_entropy(local, targets, vocab_size=classes, group=group, **options)
         hidden, bias, classes, settings = self._operands(hidden)
         return tp.linear_cross_entropy(
             hidden,
@@ -79,7 +93,7 @@ class OutputLayer:
             group=settings.group,
             bias=bias,
             sequence_parallel=settings.sequence_parallel,
-            reduction=reduction,
+            **options,
         )
 
     def _operands(self, hidden: Tensor) -> tuple[Tensor, Tensor | None, int, Settings]:

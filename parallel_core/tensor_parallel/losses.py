@@ -37,6 +37,8 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
     reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> Tensor:
     """`F.cross_entropy` of logits whose last dimension is split, as a `ColumnParallelLinear` gives them.
@@ -52,6 +54,8 @@ def cross_entropy(
         ignore_index: Targets with this value add nothing, and do not count in the mean.
         label_smoothing: As in `F.cross_entropy`.
         z_loss: Adds this weight times the squared log of the softmax's denominator.
+        logit_scale: A factor on the logits.
+        softcap: With a cap `c`, the scaled logits `z` count as `c * tanh(z / c)`.
         reduction: As in `F.cross_entropy`.
     """
     held = local_logits.shape[-1] if local_logits.ndim else 0
@@ -61,6 +65,8 @@ def cross_entropy(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
+        logit_scale=logit_scale,
+        softcap=softcap,
         reduction=reduction,
         shard=_shard(held, "the logits have", vocab_size, Group.of(group)),
     )
@@ -78,6 +84,8 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
     reduction: Literal["mean", "sum", "none"] = "mean",
     chunk_size: int | None = None,
 ) -> Tensor:
@@ -94,6 +102,8 @@ def linear_cross_entropy(
         ignore_index: As in `cross_entropy`.
         label_smoothing: As in `cross_entropy`.
         z_loss: As in `cross_entropy`.
+        logit_scale: As in `cross_entropy`.
+        softcap: As in `cross_entropy`.
         reduction: As in `cross_entropy`.
         chunk_size: The most tokens whose logits exist at a time, the same on every rank. By default it follows
             from the sizes.
@@ -111,6 +121,8 @@ def linear_cross_entropy(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
+        logit_scale=logit_scale,
+        softcap=softcap,
         reduction=reduction,
         chunk_size=chunk_size,
         shard=shard,

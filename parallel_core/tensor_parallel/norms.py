@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal, TypeAlias, get_args
+
 import torch
 from torch import Tensor
 
@@ -12,11 +14,14 @@ from parallel_core._weights.sharding import Sharding, complete_grads
 from parallel_core.backends.choice import Choice, use
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import require_positive
+from parallel_core.errors import require_choice, require_positive
+
+Gain: TypeAlias = Literal["weight", "one_plus_weight"]
 
 
 class _Norm(DeclaredModule, HasBackend):
     _role = "norm"
+    _one_plus = False
     weight: torch.nn.Parameter
 
     def __init__(
@@ -97,7 +102,11 @@ class SequenceParallelLayerNorm(_Norm):
 
 
 class SequenceParallelRMSNorm(_Norm):
-    """`nn.RMSNorm` over the last dimension. It holds and sends what `SequenceParallelLayerNorm` does."""
+    """`nn.RMSNorm` over the last dimension. It holds and sends what `SequenceParallelLayerNorm` does.
+
+    With `gain="one_plus_weight"`, as in Gemma, the weight starts at 0 and the kernel adds the 1 in fp32. Such a
+    norm keeps the native back end.
+    """
 
     def __init__(
         self,
@@ -105,20 +114,31 @@ class SequenceParallelRMSNorm(_Norm):
         eps: float = 1e-5,
         *,
         group: GroupLike,
+        gain: Gain = "weight",
         backend: Choice = "native",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(hidden, eps, {"weight": 1.0}, group, backend, device, dtype)
+        require_choice("gain", gain, get_args(Gain))
+        self.gain, self._one_plus = gain, gain == "one_plus_weight"
+        self._stays_native = self._one_plus
+        super().__init__(hidden, eps, {"weight": float(gain == "weight")}, group, backend, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalise `x`."""
         self._check_width(x, self.hidden)
-        return self._backend.rms_norm(x, self._with_grad_reduction("weight"), self.eps)
+        weight = self._with_grad_reduction("weight")
+        if self._one_plus:
+            return kernels.rms_norm(x, weight, self.eps, one_plus=True)
+        return self._backend.rms_norm(x, weight, self.eps)
 
     def add_and_norm(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Return `norm(x + residual)` and `x + residual`, from one pass."""
         self._check_width(x, self.hidden)
         if not self._backend.adds_residual:
             return self._in_two_passes(x, residual)
-        return kernels.add_rms_norm(x, residual, self._with_grad_reduction("weight"), self.eps)
+        weight = self._with_grad_reduction("weight")
+        return kernels.add_rms_norm(x, residual, weight, self.eps, one_plus=self._one_plus)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", gain={self.gain!r}" if self._one_plus else "")

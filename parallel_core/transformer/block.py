@@ -23,11 +23,15 @@ from parallel_core.errors import ConfigError, InputError, LayoutError, require_c
 from parallel_core.moe import Experts, MoE, MoEOutput
 from parallel_core.moe.layer import TokenInfo
 from parallel_core.moe.wrapped import call_with_tokens
+from parallel_core.tensor_parallel.norms import Gain
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.fused_casts import norm_for, takes_casts
 from parallel_core.transformer.mlp import MLP, is_untouched
 
 Recompute: TypeAlias = Literal["none", "selective", "full"]
+NormOrder: TypeAlias = Literal["pre", "post", "sandwich", "output"]
+# The MLP's branch, the residual that it has yet to join, and from experts the other fields of `MoEOutput`.
+_LastBranch: TypeAlias = tuple[Tensor, Tensor, tuple[Any, ...]]
 _NORMS = {"layer": tp.SequenceParallelLayerNorm, "rms": tp.SequenceParallelRMSNorm}
 _NORM_TYPES = tuple(_NORMS.values())
 # These modules give their input to one linear, and read it nowhere else.
@@ -35,10 +39,20 @@ _FIRST_LINEARS: dict[type, str] = {Attention: "qkv", MLP: "up"}
 
 
 def make_norm(
-    kind: str, hidden: int, eps: float, group: Group, sequence_parallel: bool, **placed: Any
+    kind: str,
+    hidden: int,
+    eps: float,
+    group: Group,
+    sequence_parallel: bool,
+    gain: Gain = "weight",
+    **placed: Any,
 ) -> Any:
     """A norm for the tokens between layers, which ranks divide only under sequence parallelism."""
     require_choice("norm", kind, tuple(_NORMS))
+    if kind == "rms":
+        placed["gain"] = gain
+    elif gain != "weight":
+        raise ConfigError(f"norm_gain is {gain!r}, but a LayerNorm's is 'weight'. Use norm='rms'.")
     return _NORMS[kind](hidden, eps, group=group if sequence_parallel else None, **placed)
 
 
@@ -77,7 +91,7 @@ def chained(blocks: Sequence[nn.Module], *, to_norm: bool = False) -> list[Calla
     plain = [is_untouched(block, Block) for block in blocks]
     # Full recompute would keep both terms in place of their sum.
     takes = [
-        ours and not block.post_norm and block._recompute != "full"
+        ours and block.norm_order in ("pre", "sandwich") and block._recompute != "full"
         for block, ours in zip(blocks, plain, strict=True)
     ]
     return [
@@ -106,7 +120,7 @@ def norm_and_sum(
 
 
 class Block(nn.Module):
-    """Attention, optional cross attention and an MLP, each as `x + f(norm(x))`, or post-norm `norm(x + f(x))`.
+    """Attention, optional cross attention and an MLP, each a branch `f` beside the residual stream `x`.
 
     It takes its group, width, device, dtype and sequence parallelism from `attention`. With sequence
     parallelism, forward runs 2 all-gathers and 2 reduce-scatters, and backward 4 and 2, beside the small
@@ -118,9 +132,14 @@ class Block(nn.Module):
             `moe.MoE`, the block returns a `moe.MoEOutput` whose `output` is the hidden states. Every
             `MoE` inside a module of your own is told of the padding, the sequences and the targets.
         cross_attention: An `Attention(cross=True)`, which reads the `memory` of each call.
-        post_norm: Normalise after each residual sum, as BERT does.
+        norm_order: `"pre"` for `x + f(norm(x))`; `"post"` for `norm(x + f(x))`, as in BERT; `"sandwich"` for
+            `x + output_norm(f(norm(x)))`, as in Gemma 2; `"output"` for `x + output_norm(f(x))`, as in OLMo 2.
+            The last two take no cross attention.
+        post_norm: Short for `norm_order="post"`.
         norm: `"layer"` or `"rms"`.
+        norm_gain: As for `tensor_parallel.SequenceParallelRMSNorm`.
         norm_eps: The norms' epsilon.
+        residual_scale: A factor on each branch, as it joins the residual.
         dropout: The probability of dropping an element of a branch, before it joins the residual.
         recompute: What backward computes again in place of keeping it. `"selective"`: the norms' outputs and the
             activation's output, but no linear. `"full"`: all but the
@@ -133,9 +152,12 @@ class Block(nn.Module):
         mlp: nn.Module,
         *,
         cross_attention: Attention | None = None,
+        norm_order: NormOrder = "pre",
         post_norm: bool = False,
         norm: Literal["layer", "rms"] = "layer",
+        norm_gain: Gain = "weight",
         norm_eps: float = 1e-5,
+        residual_scale: float = 1.0,
         dropout: float = 0.0,
         recompute: Recompute = "none",
     ) -> None:
@@ -150,21 +172,35 @@ class Block(nn.Module):
                         "A block's parts must have the same group (for an MoE, its tp_group) and the same "
                         "sequence_parallel."
                     )
+        require_choice("norm_order", norm_order, get_args(NormOrder))
+        on_inputs, on_outputs = norm_order != "output", norm_order in ("sandwich", "output")
+        if on_outputs and (post_norm or cross_attention is not None):
+            raise ConfigError(f"norm_order={norm_order!r} goes with neither post_norm nor cross_attention.")
         like = next(chain(attention.parameters(), mlp.parameters()))
         self._region = Region(Group.of(group), sequence_parallel)
-        norms = partial(make_norm, norm, attention.hidden, norm_eps, group, sequence_parallel)
+        placed: dict[str, Any] = {"device": like.device, "dtype": like.dtype}
+        norms = partial(
+            make_norm, norm, attention.hidden, norm_eps, group, sequence_parallel, norm_gain, **placed
+        )
         dropouts = partial(Dropout, dropout, group=group, sequence_parallel=sequence_parallel)
-        self.attention_norm = norms(device=like.device, dtype=like.dtype)
+        if on_inputs:
+            self.attention_norm = norms()
         self.attention = attention
+        if on_outputs:
+            self.attention_output_norm = norms()
         self.attention_dropout = dropouts()
         self.cross_attention = cross_attention
         if cross_attention is not None:
-            self.cross_attention_norm = norms(device=like.device, dtype=like.dtype)
+            self.cross_attention_norm = norms()
             self.cross_attention_dropout = dropouts()
-        self.mlp_norm = norms(device=like.device, dtype=like.dtype)
+        if on_inputs:
+            self.mlp_norm = norms()
         self.mlp = mlp
+        if on_outputs:
+            self.mlp_output_norm = norms()
         self.mlp_dropout = dropouts()
-        self.post_norm, self.recompute = post_norm, recompute
+        self.norm_order = "post" if post_norm else norm_order
+        self.residual_scale, self.recompute = residual_scale, recompute
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("attention", "cross_attention", "mlp") and isinstance(value, nn.Module):
@@ -226,32 +262,62 @@ class Block(nn.Module):
         (keys,) = _keys or (self._dropout_keys(x.residual if isinstance(x, Unsummed) else x, sequences),)
         if mode == "full" and _keys is None:
             return recompute.checkpoint_layers(self, self._recomputed, x, sequences, memory, keys)
-        if self.post_norm:
+        if self.norm_order == "post":
             return self._post_norm(x, sequences, memory, keys)
+        if self.norm_order == "pre":
+            out, x, statistics = self._pre_norm(x, sequences, memory, keys)
+        elif self.norm_order == "sandwich":
+            out, x, statistics = self._sandwich_norm(x, sequences, keys)
+        else:
+            out, x, statistics = self._output_norm(x, sequences, keys)
+        hidden: Any = self._joined(self.mlp_dropout, out, x, keys, now=not _leave_sum)
+        return MoEOutput(hidden, *statistics) if statistics else hidden
 
-        selective, norm, mixer = mode == "selective", self.attention_norm, self.attention
+    # A region around this block leaves it to itself, unless a subclass has another.
+    _forward_in_region = forward
+
+    def _again(self, x: Tensor, sequences: Sequences, memory: Memory | None) -> Any:
+        return Block.forward(self, x, sequences, memory=memory)
+
+    def _pre_norm(
+        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None
+    ) -> _LastBranch:
+        selective, norm, mixer = self._recompute == "selective", self.attention_norm, self.attention
         normed, x = norm_and_sum(norm, x, selective, mixer)
         with self._reading(norm, normed := self._cast(norm, normed), x), _using(sequences.cache, mixer):
             out, dropout = mixer(normed, sequences, dropout_keys=keys), self.attention_dropout
         if self.cross_attention is not None:
             norm = self.cross_attention_norm
-            normed, x = norm_and_sum(norm, _joined(dropout, out, x, keys), selective)
+            normed, x = norm_and_sum(norm, self._joined(dropout, out, x, keys), selective)
             with self._reading(norm, normed := self._cast(norm, normed), x):
                 out = self.cross_attention(normed, sequences, memory=memory, dropout_keys=keys)
             dropout = self.cross_attention_dropout
         norm = self.mlp_norm
-        normed, x = norm_and_sum(norm, _joined(dropout, out, x, keys), selective, self._modules["mlp"])
+        normed, x = norm_and_sum(norm, self._joined(dropout, out, x, keys), selective, self._modules["mlp"])
         with self._reading(norm, normed := self._cast(norm, normed), x):
             out, statistics = self._feed_forward(normed, sequences, keys)
-        hidden: Any = _joined(self.mlp_dropout, out, x, keys, now=not _leave_sum)
-        return MoEOutput(hidden, *statistics) if statistics else hidden
+        return out, x, statistics
 
-    _forward_in_region = (
-        forward  # A region around this block leaves it to itself, unless a subclass has another.
-    )
+    def _sandwich_norm(self, x: Tensor, sequences: Sequences, keys: Tensor | None) -> _LastBranch:
+        selective, norm, mixer = self._recompute == "selective", self.attention_norm, self.attention
+        normed, x = norm_and_sum(norm, x, selective, mixer)
+        with self._reading(norm, normed := self._cast(norm, normed), x), _using(sequences.cache, mixer):
+            out = mixer(normed, sequences, dropout_keys=keys)
+        joined = self._joined(self.attention_dropout, self.attention_output_norm(out), x, keys)
+        norm = self.mlp_norm
+        normed, x = norm_and_sum(norm, joined, selective, self._modules["mlp"])
+        with self._reading(norm, normed := self._cast(norm, normed), x):
+            out, statistics = self._feed_forward(normed, sequences, keys)
+        return self.mlp_output_norm(out), x, statistics
 
-    def _again(self, x: Tensor, sequences: Sequences, memory: Memory | None) -> Any:
-        return Block.forward(self, x, sequences, memory=memory)
+    def _output_norm(self, x: Tensor, sequences: Sequences, keys: Tensor | None) -> _LastBranch:
+        norm = self.attention_output_norm
+        with _using(sequences.cache, self.attention):
+            out = self.attention(x.to(linear_dtype(norm, x)), sequences, dropout_keys=keys)
+        summed: Any = self._joined(self.attention_dropout, norm(out), x, keys, now=True)
+        norm = self.mlp_output_norm
+        out, statistics = self._feed_forward(summed.to(linear_dtype(norm, summed)), sequences, keys)
+        return norm(out), summed, statistics
 
     def _post_norm(
         self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None
@@ -259,15 +325,17 @@ class Block(nn.Module):
         selective, norm = self._recompute == "selective", self.attention_norm
         with _using(sequences.cache, self.attention):
             out = self.attention(x, sequences, dropout_keys=keys)
-        x, summed = norm_and_sum(norm, _joined(self.attention_dropout, out, x, keys), selective)
+        x, summed = norm_and_sum(norm, self._joined(self.attention_dropout, out, x, keys), selective)
         if self.cross_attention is not None:
             with self._reading(norm, normed := self._cast(norm, x), summed):
                 out = self.cross_attention(normed, sequences, memory=memory, dropout_keys=keys)
             norm = self.cross_attention_norm
-            x, summed = norm_and_sum(norm, _joined(self.cross_attention_dropout, out, x, keys), selective)
+            x, summed = norm_and_sum(
+                norm, self._joined(self.cross_attention_dropout, out, x, keys), selective
+            )
         with self._reading(norm, normed := self._cast(norm, x), summed):
             out, statistics = self._feed_forward(normed, sequences, keys)
-        x, _ = norm_and_sum(self.mlp_norm, _joined(self.mlp_dropout, out, x, keys))
+        x, _ = norm_and_sum(self.mlp_norm, self._joined(self.mlp_dropout, out, x, keys))
         return MoEOutput(x, *statistics) if statistics else x
 
     def flops(self, length: float, memory_length: float | None = None) -> float:
@@ -297,6 +365,22 @@ class Block(nn.Module):
 
     def _recomputed(self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None) -> Any:
         return Block.forward(self, x, sequences, memory=memory, _keys=(keys,))
+
+    def _joined(
+        self, dropout: Dropout, branch: Tensor, residual: Tensor, keys: Tensor | None, *, now: bool = False
+    ) -> Tensor | Unsummed:
+        """`residual + dropout(scale * branch)`. Dropout's kernel does the add, and the compiler fuses it by itself."""
+        if self.residual_scale != 1:
+            branch = branch * self.residual_scale
+        if (
+            now
+            or torch.compiler.is_compiling()
+            or dropout._active
+            or branch.shape != residual.shape
+            or not is_untouched(dropout, Dropout)
+        ):
+            return dropout(branch, local_share(keys, dropout), residual=residual)
+        return Unsummed(branch, residual)
 
     def _cast(self, norm: nn.Module, normed: Tensor) -> Tensor:
         """Under autocast, the 16-bit copy is the tensor that the next linear will save."""
@@ -353,21 +437,6 @@ def _drops(module: nn.Module) -> bool:
 
 def _using(cache: Cache | None, mixer: nn.Module) -> AbstractContextManager[Any]:
     return nullcontext() if cache is None else cache._required_by(mixer)
-
-
-def _joined(
-    dropout: Dropout, branch: Tensor, residual: Tensor, keys: Tensor | None, *, now: bool = False
-) -> Tensor | Unsummed:
-    """`residual + dropout(branch)`. Dropout's kernel does the add, and the compiler fuses it by itself."""
-    if (
-        now
-        or torch.compiler.is_compiling()
-        or dropout._active
-        or branch.shape != residual.shape
-        or not is_untouched(dropout, Dropout)
-    ):
-        return dropout(branch, local_share(keys, dropout), residual=residual)
-    return Unsummed(branch, residual)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -59,7 +59,7 @@ def norm_for(
     center = type(norm) is tp.SequenceParallelLayerNorm
     weight, bias = norm._affine() if center else (norm._with_grad_reduction("weight"), None)
     settings = dtype, linear._backend.recipe, _keeps_transpose(linear, selective)
-    result = apply(NormToFp8, x, residual, weight, bias, float(norm.eps), center, *settings)
+    result = apply(NormToFp8, x, residual, weight, bias, float(norm.eps), center, norm._one_plus, *settings)
     return (result, x) if residual is None else result
 
 

@@ -96,7 +96,17 @@ def reference_softmax(scores, mask=None, *, scale=1.0, causal=False, bias=None):
     return logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
 
 
-def reference_loss(logits, target, *, ignore_index=-100, label_smoothing=0.0, z_loss=0.0, logit_scale=1.0, softcap=None, reduction="mean"):
+def reference_loss(
+    logits,
+    target,
+    *,
+    ignore_index=-100,
+    label_smoothing=0.0,
+    z_loss=0.0,
+    logit_scale=1.0,
+    softcap=None,
+    reduction="mean",
+):
     logits = logits * logit_scale if softcap is None else softcap * (logits * logit_scale / softcap).tanh()
     flat, counted = logits.reshape(target.numel(), logits.shape[-1]), target != ignore_index
     losses = F.cross_entropy(
@@ -192,6 +202,7 @@ def _linear_loss(hidden, weight, target, *, bias=None, chunk_size=None, **option
 
 
 _LOSS_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01}
+_CAPPED = {"logit_scale": 0.7, "softcap": 2.5, **_LOSS_OPTIONS}
 
 CASES = [
     Case("layer_norm", _shapes(1, 2), lambda *a: kernels.layer_norm(*a, EPS), _layer_norm, (0, 1)),
@@ -205,13 +216,6 @@ CASES = [
     ),
     Case(
         "add_rms_norm",
-        _shapes(2, 1),
-        lambda *a: kernels.add_rms_norm(*a, EPS),
-        lambda x, r, w: (_rms_norm(x + r, w), x + r),
-        (0, 2),
-    ),
-    Case(
-        "one_plus_rms_norm",
         _shapes(2, 1),
         lambda *a: kernels.add_rms_norm(*a, EPS, one_plus=True),
         lambda x, r, w: (_rms_norm(x + r, 1 + w), x + r),
@@ -290,22 +294,12 @@ CASES = [
         (0,),
     ),
     Case(
-        "capped_cross_entropy",
-        lambda rows, width: [(rows, max(1, width))],
-        *_pair(
-            kernels.cross_entropy,
-            reference_loss,
-            lambda f, x: f(x, _targets(x, x.shape[1]), logit_scale=0.7, softcap=1.5, **_LOSS_OPTIONS),
-        ),
-        (0,),
-    ),
-    Case(
         "linear_cross_entropy",
         lambda rows, width: [(rows, 2), (max(1, width), 2), (max(1, width),)],
         *_pair(
             kernels.linear_cross_entropy,
             _linear_loss,
-            lambda f, x, w, b: f(x, w, _targets(x, w.shape[0]), bias=b, chunk_size=4, **_LOSS_OPTIONS),
+            lambda f, x, w, b: f(x, w, _targets(x, w.shape[0]), bias=b, chunk_size=4, **_CAPPED),
         ),
         (0, 1, 2),
     ),

@@ -1,6 +1,7 @@
 """The FP8 casts. They have no gradient, so they are not among `CASES`, and are compiled and counted here."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -98,7 +99,7 @@ def test_each_row_block_and_square_fills_the_range_in_both_layouts(device, scali
 
 
 @pytest.mark.parametrize("scaling", ["tensor", "row", "block"])
-@pytest.mark.parametrize("function", ["silu", "gradient", "rms", "layer"])
+@pytest.mark.parametrize("function", ["silu", "gradient", "rms", "one_plus", "layer"])
 def test_a_fused_cast_equals_the_cast_of_the_written_result(device, scaling, function):
     width = 256 if scaling == "block" else 144
     x, other, weight = (uneven(rows, width, device) for rows in (37, 37, 1))
@@ -111,14 +112,21 @@ def test_a_fused_cast_equals_the_cast_of_the_written_result(device, scaling, fun
             maxima = fp8.find_maxima(source, scaling)
     else:
         affine = (weight[0], weight[0].flip(0) if function == "layer" else None)
-        norm = kernels.add_layer_norm if function == "layer" else kernels.add_rms_norm
+        one_plus = function == "one_plus"
+        norm = (
+            kernels.add_layer_norm
+            if function == "layer"
+            else partial(kernels.add_rms_norm, one_plus=one_plus)
+        )
         expected, total = norm(x, other, *affine[: 1 + (function == "layer")], 1e-5)
         with torch.no_grad():
             maxima, summed, *statistics = fp8.norm_maxima(
-                forced_backend(), x, other, *affine, 1e-5, function == "layer", x.dtype, scaling
+                forced_backend(), x, other, *affine, 1e-5, function == "layer", one_plus, x.dtype, scaling
             )
         assert torch.equal(summed, total)
-        source = fp8.Source(summed, x.dtype, "norm", None, *statistics, *affine)
+        source = fp8.Source(
+            summed, x.dtype, "one_plus_norm" if one_plus else "norm", None, *statistics, *affine
+        )
     with torch.no_grad():
         cast = fp8.cast(source, maxima, E4M3, scaling, True, True)
     # A GPU's compiler may contract two kernels' multiplies and adds differently.
@@ -175,7 +183,9 @@ def test_the_fused_casts_compile_with_wide_accesses_and_no_spills(target, scalin
     x = torch.empty(8192, fp8.WIDEST_NORM, dtype=torch.bfloat16, device="meta")
     dtype = TARGETS[target][1].fp8[0]
     with compiling(target) as compiled:
-        maxima, _, *statistics = fp8.norm_maxima("triton", x, x, x[0], x[0], 1e-5, True, x.dtype, scaling)
+        maxima, _, *statistics = fp8.norm_maxima(
+            "triton", x, x, x[0], x[0], 1e-5, True, False, x.dtype, scaling
+        )
         fp8.cast(
             fp8.Source(x, x.dtype, "norm", None, *statistics, x[0], x[0]), maxima, dtype, scaling, True, True
         )

@@ -114,12 +114,26 @@ def _logits_gradient(
     if HAS_TAIL:
         last = body + tl.arange(0, _TAIL)[None, :]
         first_of_row = tl.program_id(0) % tl.cdiv(width, COLS) == 0
-        _write_gradient(grad_row, logits_row, last, (row < rows) & (last < width) & first_of_row, terms, logit_scale, softcap)
+        _write_gradient(
+            grad_row,
+            logits_row,
+            last,
+            (row < rows) & (last < width) & first_of_row,
+            terms,
+            logit_scale,
+            softcap,
+        )
 
 
 @triton.jit
 def _write_gradient(
-    grad_row: tl.tensor, logits_row: tl.tensor, col: tl.tensor, inside: tl.tensor, terms: tl.tuple, logit_scale: tl.tensor, softcap: tl.tensor
+    grad_row: tl.tensor,
+    logits_row: tl.tensor,
+    col: tl.tensor,
+    inside: tl.tensor,
+    terms: tl.tuple,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
 ) -> None:
     scale, lse, column, on_target, on_each, z_loss = terms
     logits = _transformed(read(logits_row + col, inside & (scale != 0)), logit_scale, softcap)
@@ -140,7 +154,14 @@ def _transform(logit_scale: float, softcap: float) -> tuple[float | None, float 
 
 
 def logits_statistics(
-    statistics: Tensor, logits: Tensor, target: Tensor, start: int, ignore_index: int, with_sum: bool, logit_scale: float, softcap: float
+    statistics: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    start: int,
+    ignore_index: int,
+    with_sum: bool,
+    logit_scale: float,
+    softcap: float,
 ) -> None:
     width = logits.shape[-1]
     cols = min(max(power_of_two(width), _RUN), _MAX_COLS)
@@ -164,7 +185,14 @@ def logits_gradient(
     softcap: float,
 ) -> None:
     inputs = (*strided_rows(logits), vector(target), vector(lse), vector(scales))
-    options = (start, 1 - smoothing, smoothing / total, z_loss, *_transform(logit_scale, softcap), _body(logits.shape[-1]))
+    options = (
+        start,
+        1 - smoothing,
+        smoothing / total,
+        z_loss,
+        *_transform(logit_scale, softcap),
+        _body(logits.shape[-1]),
+    )
     # Wide tiles, even where they don't divide the row: each of them reads the row's three numbers again.
     tiling, out = Tiling.of_rows(logits, max_cols=2048), strided_rows(logits_grad)
     tiling.launch(_logits_gradient, *out, *inputs, *options, HAS_TAIL=_body(tiling.width) < tiling.width)

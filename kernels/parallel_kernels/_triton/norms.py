@@ -60,7 +60,9 @@ def _gain(weight: tl.tensor, ONE_PLUS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _affine(x: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, col: tl.tensor, width: tl.tensor, ONE_PLUS: tl.constexpr) -> tl.tensor:
+def _affine(
+    x: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, col: tl.tensor, width: tl.tensor, ONE_PLUS: tl.constexpr
+) -> tl.tensor:
     if WEIGHT is not None:
         x *= _gain(read(WEIGHT + col, col < width), ONE_PLUS)
     if BIAS is not None:
@@ -143,7 +145,9 @@ def _wide_norm_forward(
         if SUMMED is not None:
             tl.store(SUMMED + row * width + col, x, mask=inside)
         tl.store(
-            NORMED + row * width + col, _affine((x - mean) * rstd, WEIGHT, BIAS, col, width, ONE_PLUS), mask=inside
+            NORMED + row * width + col,
+            _affine((x - mean) * rstd, WEIGHT, BIAS, col, width, ONE_PLUS),
+            mask=inside,
         )
 
 
@@ -269,7 +273,16 @@ def norm_forward(
     # For the widest rows, ptxas would spill to fit two programs on a processor. Half the threads fit without.
     warps = tiling.warps // 2 if tiling.tile_cols == _FORWARD_COLS else tiling.warps
     tiling.launch(
-        kernel, normed, summed, mean, rstd, *inputs, eps, programs=tiling.row_tiles, num_warps=warps, ONE_PLUS=one_plus
+        kernel,
+        normed,
+        summed,
+        mean,
+        rstd,
+        *inputs,
+        eps,
+        programs=tiling.row_tiles,
+        num_warps=warps,
+        ONE_PLUS=one_plus,
     )
 
 
@@ -296,6 +309,10 @@ def norm_backward(
     sums = ColumnSums(tiling, weight_grad, bias_grad)
     arguments = (x_grad, *sums.partials, row_sums, *strided_rows(summed_grad), *inputs)
     tiling.launch(
-        _norm_backward, *arguments, programs=sums.programs, STAGES=sums.stages(x, grad, summed_grad), ONE_PLUS=one_plus
+        _norm_backward,
+        *arguments,
+        programs=sums.programs,
+        STAGES=sums.stages(x, grad, summed_grad),
+        ONE_PLUS=one_plus,
     )
     sums.finish()

@@ -23,7 +23,14 @@ def _transformed(logits: Tensor, logit_scale: float, softcap: float) -> Tensor:
 
 
 def logits_statistics(
-    statistics: Tensor, logits: Tensor, target: Tensor, start: int, _ignore_index: int, with_sum: bool, logit_scale: float, softcap: float
+    statistics: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    start: int,
+    _ignore_index: int,
+    with_sum: bool,
+    logit_scale: float,
+    softcap: float,
 ) -> None:
     logits = as_rows(logits)
     statistics.zero_()
