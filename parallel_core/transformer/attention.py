@@ -314,6 +314,7 @@ class Attention(nn.Module, HasBackend):
                 fusable = not norm.all_heads and norm.gain != "none"
             else:
                 fusable = is_untouched(norm, tp.SequenceParallelRMSNorm) and norm._backend is NATIVE
+                fusable = fusable and norm.gain == "weight"
             if not fusable or norm.group.size != self.group.size:
                 return None
         if norms[0].eps != norms[1].eps or self.head_dim % 2:
