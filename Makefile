@@ -60,10 +60,10 @@ docs: $(READY)
 	$(PY) -m pip install -q --no-deps -r benchmarks/peers.txt
 	touch $@
 
-# Source that the tests read and never import: Transformer Engine does not import without CUDA.
+# Source that the tests read and never import: these packages do not run without CUDA.
 .venv/sources/.ready: .venv/.ready
 	rm -rf $(@D)
-	$(PY) -m pip install -q --no-deps --no-compile --only-binary :all: --target $(@D) -c constraints.txt transformer-engine
+	$(PY) -m pip install -q --no-deps --no-compile --only-binary :all: --target $(@D) -c constraints.txt transformer-engine fla-core
 	touch $@
 
 include benchmarks/targets.mk

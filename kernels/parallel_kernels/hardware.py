@@ -6,6 +6,7 @@ Tests give CPU and meta tensors a GPU's record with `assume`, and so run the cod
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ OPTIONAL_ROUTES = (
     "fp32_accumulation",
     "grouped_matmul",
     "cuda_graphs",
+    "fla",
 )
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -64,6 +66,7 @@ class Capabilities(NamedTuple):
         fp8_row_outputs: The types that an FP8 matmul with a scale for each row can write; empty if there is none.
         fp8_block_scales: An FP8 matmul takes a scale for each block of 128.
         alignment: Matmuls and loads are slow unless the length of a row in memory is a multiple of this.
+        fla: `flash-linear-attention` is installed, and its delta rule is right on this card with this Triton.
     """
 
     name: str = "cpu"
@@ -86,6 +89,7 @@ class Capabilities(NamedTuple):
     fp8_row_outputs: tuple[torch.dtype, ...] = _FLOATS
     fp8_block_scales: bool = True
     alignment: int = 1
+    fla: bool = False
 
 
 # On tensors with no values, these two attention kernels keep for backward what a GPU's do.
@@ -158,10 +162,29 @@ def _nvidia(properties: Any) -> Capabilities:
         fp32_accumulation=ampere,
         grouped_matmul=hopper,
         cuda_graphs=True,
+        fla=ampere and _fla_is_right(properties),
         fp8=_FP8 if version >= (8, 9) else (),
         fp8_row_outputs=_FLOATS if cublas_scales else (torch.bfloat16,) * (version >= (8, 9)),
         fp8_block_scales=cublas_scales,
     )
+
+
+def _fla_is_right(properties: Any) -> bool:
+    # Older releases ignore keywords that they do not know.
+    if _installed_version("fla-core") < (0, 6, 2):
+        return False
+    # Triton 3.4 to 3.7.0 miscompile the gated backward on Hopper. The package also goes by the card's name.
+    hopper = properties.major == 9 or "NVIDIA H" in properties.name
+    return _installed_version("triton") >= ((3, 7, 1) if hopper else (3, 6))
+
+
+def _installed_version(distribution: str) -> tuple[int, ...]:
+    from importlib import metadata  # It is slow to import.
+
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version(distribution))[:3]))
+    except metadata.PackageNotFoundError:
+        return ()
 
 
 def _cuda_version() -> tuple[int, ...]:

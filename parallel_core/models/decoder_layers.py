@@ -9,7 +9,7 @@ from parallel_core.errors import ConfigError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.feed_forward import make_feed_forward
-from parallel_core.transformer import Attention, Block, Mixer, Rotary
+from parallel_core.transformer import Attention, Block, GatedDeltaNet, Mixer, Rotary
 
 _mixers: dict[str, Callable[..., Mixer]] = {}
 
@@ -39,7 +39,12 @@ def _attention(config: DecoderConfig, **keywords: Any) -> Attention:
     return Attention(config.hidden, **given)
 
 
+def _gated_delta_net(config: DecoderConfig, *, scores: str, **keywords: Any) -> GatedDeltaNet:
+    return GatedDeltaNet(config.hidden, **{"heads": config.heads, "norm_eps": config.norm_eps, **keywords})
+
+
 register_mixer("attention", _attention)
+register_mixer("gated_delta_net", _gated_delta_net)
 
 
 def make_layer(config: DecoderConfig, options: BuildOptions, index: int) -> Block:

@@ -25,6 +25,7 @@ from parallel_core.comm.point_to_point import exchange, warm_up
 from parallel_core.data_parallel import DistributedOptimizer
 from parallel_core.transformer import MLP, Attention, Block, Rotary
 from parallel_core.transformer.block import Unsummed, norm_and_sum
+from parallel_core.transformer.delta_rule import delta_rule
 from parallel_kernels.hardware import DISABLE, capabilities
 from parallel_kernels.products import add_product
 
@@ -100,6 +101,8 @@ def selected_checks(mesh: Mesh) -> Iterator[Check]:
     if record.flash_attention:
         yield from optional("cuda_graphs", "replayed decoding steps", partial(_replayed, draw))
     yield from optional("grouped_matmul", "uneven and empty experts", partial(_grouped, draw))
+    yield from optional("fla", "the delta rule on packed documents", partial(_delta_rule, draw))
+    yield from optional("fla", "a prompt's state", partial(_delta_state, draw))
     recipes = {
         "fp8": record.fp8,
         "fp8_rowwise": record.fp8_row_outputs,
@@ -170,7 +173,14 @@ def _optimizer(draw: _Draw, kind: Callable[..., torch.optim.Optimizer], **option
 
     plain = kind(groups(twins), lr=0.1, **options)
     ours = DistributedOptimizer(
-        model, kind, mesh=None, param_groups=groups(list(model)), max_grad_norm=9.0, lr=0.1, **options
+        model,
+        kind,
+        mesh=None,
+        param_groups=groups(list(model)),
+        max_grad_norm=9.0,
+        loss_scale=1,
+        lr=0.1,
+        **options,
     )
     for _ in range(2):
         for parameter, twin in zip(model, twins, strict=True):
@@ -305,6 +315,24 @@ def _grouped(draw: _Draw) -> _Results:
         ]
 
     return products(x, weight, grad), products(x.double(), weight.double(), grad.double())
+
+
+def _delta_inputs(draw: _Draw) -> list[Tensor]:
+    """Heads of the published width, since a kernel may be miscompiled for one size alone."""
+    g, beta = (draw(2, 201, 4, dtype=torch.float32).sigmoid() for _ in range(2))
+    return [draw(2, 201, 2, 128), draw(2, 201, 2, 128), draw(2, 201, 4, 128), g / -8, beta]
+
+
+def _delta_rule(draw: _Draw) -> _Results:
+    inputs = _delta_inputs(draw)
+    inputs[3][0, 70:72] = inputs[3][1, 128] = -torch.inf  # Documents begin here.
+    return _with_gradients(delta_rule, inputs), _with_gradients(delta_rule, [x.double() for x in inputs])
+
+
+def _delta_state(draw: _Draw) -> _Results:
+    inputs = [*_delta_inputs(draw), draw(2, 4, 128, 128, dtype=torch.float32)]
+    twins = [x.double() for x in inputs]
+    return [delta_rule(*inputs), inputs[-1]], [delta_rule(*twins), twins[-1]]
 
 
 def _fp8(draw: _Draw, backend: str) -> _Results:

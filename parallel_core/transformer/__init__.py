@@ -4,6 +4,7 @@ from parallel_core.attention import Memory, Sequences
 from parallel_core.context_parallel.sequences import SplitSequences
 from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.block import Block
+from parallel_core.transformer.delta_net import GatedDeltaNet
 from parallel_core.transformer.heads import split_heads
 from parallel_core.transformer.mixer import Mixer
 from parallel_core.transformer.mlp import MLP
@@ -14,6 +15,7 @@ __all__ = [
     "MLP",
     "Attention",
     "Block",
+    "GatedDeltaNet",
     "Memory",
     "Mixer",
     "RelativeBias",

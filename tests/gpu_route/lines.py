@@ -18,6 +18,7 @@ GPU_FILES = (
     "parallel_core/attention/mask.py",
     "parallel_core/attention/vendor.py",
     "parallel_core/backends/grouped_matmul.py",
+    "parallel_core/backends/vendor/fla.py",
     "parallel_core/_devices.py",
     "parallel_core/_geometry/packing.py",
     "kernels/parallel_kernels/_triton/*.py",

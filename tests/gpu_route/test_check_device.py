@@ -33,7 +33,7 @@ def test_every_route_that_a_card_selects_is_run_and_shown(name, capsys):
         flash = sum(row.route == "flash_attention" for row in rows)
         assert (card.calls["cudnn backward"], card.calls["efficient backward"]) == (2, 14)
         assert card.calls["flash backward"] == flash  # Prefixes take two calls, and decoding has no backward.
-        assert set(hardware.OPTIONAL_ROUTES) - ROUTES[name] - ROUTES["A100"] == {"cpu_attention"}
+        assert set(hardware.OPTIONAL_ROUTES) - ROUTES[name] - ROUTES["A100"] == {"cpu_attention", "fla"}
 
 
 @pytest.mark.world(1, 2)

@@ -11,6 +11,7 @@ import contextlib
 import os
 import time
 import warnings
+from importlib import metadata
 from types import SimpleNamespace
 from unittest import mock
 
@@ -37,7 +38,14 @@ _PROPERTIES = {
 _PROCESSORS = {"A100": 108, "H100": 132, "B200": 148}
 
 
-def record_of(card):
+def record_of(card, installed=None):
+    """`installed` gives the versions of the optional packages that the card's machine has, by distribution."""
+
+    def version(name):
+        if name not in (installed or {}):
+            raise metadata.PackageNotFoundError(name)
+        return installed[name]
+
     properties = SimpleNamespace(**_PROPERTIES[card], multi_processor_count=_PROCESSORS.get(card, 304))
     with (
         mock.patch.object(torch.version, "hip", "7.0" if "MI300" in card else None),
@@ -45,6 +53,7 @@ def record_of(card):
         mock.patch.object(torch.cuda, "get_device_properties", return_value=properties),
         mock.patch.object(torch.backends.cuda, "is_flash_attention_available", return_value=True),
         mock.patch.object(torch.backends.cudnn, "version", return_value=91900),
+        mock.patch.object(metadata, "version", version),
     ):
         return hardware._detect.__wrapped__(torch.device("cuda", 0))
 
