@@ -22,6 +22,13 @@ CASES = {
         **{"vocab_size": 37, "n_embd": 15, "n_head": 3, "n_layer": 2, "n_positions": 64},
         **{"bos_token_id": 0, "eos_token_id": None, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "attn_pdrop": 0.0},
     },
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        **SIZES,
+        **{"num_local_experts": 5, "num_experts_per_tok": 3, "head_dim": 8, "sliding_window": 5},
+        **{"swiglu_limit": 0.9, "swiglu_alpha": 1.5},
+        "rope_parameters": {"rope_type": "yarn", "truncate": False, "beta_fast": 2.0, **STRETCHED},
+    },
     "llama": {
         "model_type": "llama",
         **SIZES,
@@ -39,6 +46,12 @@ CASES = {
         **SIZES,
         "tie_word_embeddings": True,
         "rope_parameters": {"rope_type": "yarn", "beta_slow": 0.2, **STRETCHED},
+    },
+    "qwen2_moe": {
+        "model_type": "qwen2_moe",
+        **SIZES,
+        **{"num_experts": 3, "num_experts_per_tok": 2, "mlp_only_layers": [0]},
+        **{"moe_intermediate_size": 8, "shared_expert_intermediate_size": 11},
     },
     "qwen3": {
         "model_type": "qwen3",

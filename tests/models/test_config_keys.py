@@ -19,10 +19,12 @@ from tests.harness.compare import assert_relative
 CASES = {
     "bert": ("PreTraining", {}),
     "gpt2": ("CausalLM", {}),
+    "gpt_oss": ("CausalLM", {"sliding_window": 3}),
     "llama": ("CausalLM", {}),
     "megatron-bert": ("PreTraining", {}),
     "mixtral": ("CausalLM", {}),
     "qwen2": ("CausalLM", {}),
+    "qwen2_moe": ("CausalLM", {"num_experts": 3, "shared_expert_intermediate_size": 8}),
     "qwen3": ("CausalLM", {}),
     "qwen3_moe": ("CausalLM", {"norm_topk_prob": True}),
     "t5": ("Seq2SeqLM", {"decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"}),
