@@ -28,6 +28,7 @@ def ring_attention(
     """Collective. Attend within each sequence, while the keys and values of the next step are in flight.
 
     With n ranks, forward sends `k` and `v` n - 1 times. Backward does so again, and sends as many gradients.
+    With a window or chunks, a rank gets only the keys and values that its queries see.
     It keeps only this rank's `q`, `k`, `v` and output, and a number for each query. Partial results add up in
     at least fp32. Alignment padding, and a query that may attend to nothing, give zeros.
 

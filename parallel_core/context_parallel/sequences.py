@@ -96,8 +96,6 @@ class SplitSequences(Sequences):
             self._check_mine(x.shape[:-2])
         whole, dropout, (group, first_head, total_heads) = self.whole, call.dropout, heads
         if self.method == "ring":
-            if chunk is not None:
-                raise InputError("The ring takes no chunks. Attend by 'all_to_all'.")
             mask = describe(whole, None, self._all, self._all, causal, window, chunk, None)
             key = (causal, window, chunk, dropout is None, q.dtype, q.device)
             blocks = self._remember(key, lambda: RingBlocks(self.split, mask, call, q.device))

@@ -32,6 +32,7 @@ class Case:
     prefixes: bool = False
     window: int | None = None
     extra: str = "none"
+    chunk: int | None = None
     lengths: list = field(default=None, repr=False)
 
     def __post_init__(self):
@@ -85,6 +86,7 @@ class Case:
         return {
             "causal": self.causal,
             "window": self.window,
+            "chunk": self.chunk,
             "softcap": self.softcap,
             "sinks": sinks,
             "dropout": self.dropout,
@@ -106,6 +108,11 @@ class Case:
             allowed &= (place <= place[:, None]) | (place < prefix)
         if self.window:
             allowed &= (place - place[:, None]).abs() < self.window
+        if self.chunk:
+            real = torch.ones_like(place) if self.real is None else self.real
+            skipped = torch.stack([(part.cumsum(0) == 0).sum() for part in real.split(self.lengths)])
+            chunks = (place - skipped[sequence]) // self.chunk
+            allowed &= chunks == chunks[:, None]
         if self.real is not None:
             allowed &= self.real
         if self.dense is not None:
@@ -132,6 +139,9 @@ def every_case(extras=EXTRAS):
     for (packing, (causal, prefixes), padding, window), extra in product(masks, extras):
         if (packing, extra) != ("packed", "dense"):
             yield Case(packing, causal, padding, prefixes, window, extra)
+    for packing, padding, chunk, extra in product(LENGTHS, PADDING, [3, 8], extras):
+        if extra != "dense":
+            yield Case(packing, padding=padding, extra=extra, chunk=chunk)
 
 
 def assert_close(actual, expected, dtype, case):

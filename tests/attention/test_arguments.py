@@ -92,11 +92,21 @@ def test_a_description_that_is_kept_across_steps_follows_its_learned_mask():
 
 
 @pytest.mark.parametrize(
-    ("packing", "extra"),
-    [("rows", "none"), ("rows", "dense"), ("rows", "all"), ("packed", "none"), ("packed", "bias")],
+    ("packing", "extra", "chunk"),
+    [
+        ("rows", "none", None),
+        ("rows", "dense", None),
+        ("rows", "all", None),
+        ("packed", "none", None),
+        ("packed", "bias", None),
+        ("rows", "bias", 4),
+        ("packed", "odd width", 4),
+    ],
 )
-def test_an_exported_call_keeps_every_option(packing, extra):
-    case = Case(packing, padding="holes", prefixes=True, window=4, extra=extra)
+def test_an_exported_call_keeps_every_option(packing, extra, chunk):
+    case = Case(
+        packing, padding="holes", prefixes=not chunk, window=None if chunk else 4, chunk=chunk, extra=extra
+    )
     q, k, v, _, sinks, bias = case.operands(torch.float64)
     sequences = case.sequences(bias)
 

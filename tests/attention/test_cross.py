@@ -106,24 +106,25 @@ def split_by(method, group, case, place, dtype, device):
 
 
 @torch.no_grad()
-def generating(case, place, dtype, device):
-    """A prompt of 15 tokens, and then 1, 1 and 4 more."""
+def generating(case, place, dtype, device, steps=(15, 1, 1, 4), last=None):
+    """A prompt, and then more tokens, up to 21."""
     operands = case.operands(dtype)
     q, k, v = (x.to(device).unflatten(0, (3, 21)) for x in operands[:3])
     real, sinks = None if case.real is None else case.real.view(3, 21), operands[4]
     prefixes = None if case.prefix_lengths is None else case.prefix_lengths.clamp_(max=15)
-    cache, outputs = Cache(3, 25, None if real is None else F.pad(real, (0, 4), value=True), 0, q.device), []
-    for new in (15, 1, 1, 4):
-        cache._advance(new)
+    cache, outputs = Cache(3, 25, None if real is None else F.pad(real, (0, 4), value=True), 15, q.device), []
+    for new in steps:
+        if outputs:
+            cache._advance(new)
         sequences = Sequences(
             "thd", shape=(3, new), prefix_lengths=None if cache.length else prefixes, _cache=cache
         )
         queries, keys, values = (x[:, cache.length :][:, :new].flatten(0, 1) for x in (q, k, v))
         options = options_at(place, case, sinks if sinks is None else sinks.to(device))
         outputs.append(
-            attention(queries, *cache.extend("layer", keys, values), sequences, **options).unflatten(
-                0, (3, new)
-            )
+            attention(
+                queries, *cache.extend("layer", keys, values, last=last), sequences, **options
+            ).unflatten(0, (3, new))
         )
     expected = case.reference(*(x if x is None else x.double() for x in (*operands[:3], sinks, None)))
     assert_close([torch.cat(outputs, 1).flatten(0, 1)], [expected], dtype, case)
@@ -153,6 +154,10 @@ def test_every_option_equals_float64(make_mesh, way, place):
                 split_by(way, group, case, place, dtype, device)
             elif case.causal and case.packing == "rows" and case.dropout is None:
                 generating(case, place, dtype, device)
+                if (last := case.window or case.chunk) and case.padding in ("none", "left"):
+                    # Every prompt has a real token, as in generate.
+                    case.real = None if case.real is None else case.real | (case.place >= 14)
+                    generating(case, place, dtype, device, (15, 1, 1, 1, 1, 1, 1), last)
     if place in REAL:
         assert (FLASH if dtype == torch.bfloat16 else EFFICIENT) in chosen
     else:
