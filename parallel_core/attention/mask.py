@@ -92,14 +92,13 @@ def cached_keys(
     """`keys` and `padding` of a `Mask`, for what `cache.extend` returned. `last` is the window or the chunk."""
     if shape == (cache.rows, cache.capacity):
         return Packing(None, cache.rows, cache.length + new, cache.capacity), cache._valid
-    slots = cache._slots(last)
-    if slots == cache.capacity or shape != (cache.rows, slots if cache.length else new):
+    if not cache.length and shape == (cache.rows, new):
+        return Packing(None, cache.rows, new, new), None if cache._valid is None else cache._valid[:, :new]
+    if shape != (cache.rows, slots := cache._slots(last)):
         raise InputError(
             "In generation, attention reads all keys so far: k, v = sequences.cache.extend(self, k, v). With a "
             "window or a chunk, you may pass its size as last=."
         )
-    if not cache.length:
-        return Packing(None, cache.rows, new, new), None if cache._valid is None else cache._valid[:, :new]
     return Packing(None, cache.rows, slots, slots), None
 
 

@@ -80,10 +80,10 @@ class Rotary:
         if not (
             1 < self.theta < math.inf
             and 0 < self.factor < math.inf
-            and 0 < self.slow_turns < self._fast_turns
+            and 0 < self.slow_turns <= self._fast_turns
         ):
             raise ConfigError(
-                f"Rotary needs finite theta > 1, factor > 0 and 0 < slow_turns < fast_turns: {self}."
+                f"Rotary needs finite theta > 1, factor > 0 and 0 < slow_turns <= fast_turns: {self}."
             )
         if self.scaling == "none" and self.factor != 1:
             raise ConfigError(f"factor={self.factor} would have no effect. Choose a scaling too.")
@@ -228,7 +228,9 @@ def _frequencies(rotary: Rotary, width: int, device: torch.device) -> Tensor:
         return plain
     if rotary.scaling == "llama3":
         turns = plain * rotary.original_length / math.tau
-        slowed = ((rotary._fast_turns - turns) / (rotary._fast_turns - rotary.slow_turns)).clamp(0, 1)
+        slowed = ((rotary._fast_turns - turns) / max(rotary._fast_turns - rotary.slow_turns, 1e-9)).clamp(
+            0, 1
+        )
     elif rotary.scaling == "yarn":
         # YaRN blends by the index of the pair, between the pairs that make just so many turns.
         first, last = (

@@ -40,12 +40,49 @@ CASES = {
             **STRETCHED,
         },
     },
-    "mixtral": {"model_type": "mixtral", **SIZES, "num_local_experts": 3, "num_experts_per_tok": 2},
+    "llama4": {
+        "model_type": "llama4_text",
+        **SIZES,
+        **{
+            "num_hidden_layers": 4,
+            "no_rope_layer_interval": 3,
+            "interleave_moe_layer_step": 2,
+            "head_dim": 6,
+        },
+        **{"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size_mlp": 10},
+        **{"attention_chunk_size": 5, "floor_scale": 4, "attn_scale": 0.5},
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 1.0,
+            **STRETCHED,
+        },
+    },
+    "mistral": {"model_type": "mistral", **SIZES, "sliding_window": 5},
+    "mixtral": {
+        "model_type": "mixtral",
+        **SIZES,
+        "sliding_window": 6,
+        "num_local_experts": 3,
+        "num_experts_per_tok": 2,
+    },
+    "phi3": {
+        "model_type": "phi3",
+        **SIZES,
+        **{
+            "hidden_size": 48,
+            "original_max_position_embeddings": 16,
+            "partial_rotary_factor": 0.5,
+            "sliding_window": 7,
+        },
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 7.0]},
+    },
     "qwen2": {
         "model_type": "qwen2",
         **SIZES,
         "tie_word_embeddings": True,
-        "rope_parameters": {"rope_type": "yarn", "beta_slow": 0.2, **STRETCHED},
+        "rope_parameters": {"rope_type": "yarn", "beta_slow": 0.2, "truncate": False, **STRETCHED},
+        **{"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     },
     "qwen2_moe": {
         "model_type": "qwen2_moe",
@@ -57,6 +94,11 @@ CASES = {
         "model_type": "qwen3",
         **SIZES,
         **{"head_dim": 10, "num_key_value_heads": 1, "pad_token_id": -1},
+        **{
+            "use_sliding_window": True,
+            "sliding_window": 4,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
         "rope_parameters": {"rope_type": "linear", "factor": 3.0},
     },
     "qwen3_moe": {
@@ -64,6 +106,17 @@ CASES = {
         **SIZES,
         **{"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "head_dim": 6},
         **{"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        **{"use_sliding_window": True, "sliding_window": 9},
+    },
+    "smollm3": {
+        "model_type": "smollm3",
+        **SIZES,
+        **{
+            "num_hidden_layers": 3,
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": 5,
+        },
     },
 }
 

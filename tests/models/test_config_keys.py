@@ -21,12 +21,19 @@ CASES = {
     "gpt2": ("CausalLM", {}),
     "gpt_oss": ("CausalLM", {"sliding_window": 3}),
     "llama": ("CausalLM", {}),
+    "llama4_text": (
+        "CausalLM",
+        {"num_hidden_layers": 2, "no_rope_layer_interval": 2, "intermediate_size_mlp": 8},
+    ),
     "megatron-bert": ("PreTraining", {}),
+    "mistral": ("CausalLM", {}),
     "mixtral": ("CausalLM", {}),
+    "phi3": ("CausalLM", {"pad_token_id": 0}),
     "qwen2": ("CausalLM", {}),
     "qwen2_moe": ("CausalLM", {"num_experts": 3, "shared_expert_intermediate_size": 8}),
     "qwen3": ("CausalLM", {}),
     "qwen3_moe": ("CausalLM", {"norm_topk_prob": True}),
+    "smollm3": ("CausalLM", {"pad_token_id": 0}),
     "t5": ("Seq2SeqLM", {"decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"}),
 }
 TINY = {

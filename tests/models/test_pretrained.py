@@ -201,7 +201,7 @@ def test_a_load_needs_no_transformers_and_the_memory_of_the_weights_and_one_tens
     [
         ({"model_type": "mamba"}, r"model_type='mamba'.*'llama'.*docs/extending\.md"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
-        ({"use_sliding_window": True}, "use_sliding_window=True"),
+        ({"layer_types": ["sliding_attention"] * 9}, "layer_types.*sliding_attention"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method='awq'.*'fp8', 'mxfp4'"),
         ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
         ({"rope_scaling": {"type": "linear"}}, "no 'factor'"),

@@ -1,7 +1,14 @@
 """Hugging Face architectures. Each file with no leading underscore registers one, and is imported from here."""
 
 from parallel_core.models.families._family import ConfigKey, Converter, Family, Stored
-from parallel_core.models.families._layers import layer_options, layer_pattern, read_layer_types
+from parallel_core.models.families._layers import (
+    layer_options,
+    layer_pattern,
+    read_layer_types,
+    read_window,
+    read_windows,
+    write_windows,
+)
 from parallel_core.models.families._registry import get_family, register_built_in, register_family
 from parallel_core.models.families._rotary import read_rotary, rope_parameters, write_rotary
 from parallel_core.models.families._settings import Settings
@@ -17,9 +24,12 @@ __all__ = [
     "layer_pattern",
     "read_layer_types",
     "read_rotary",
+    "read_window",
+    "read_windows",
     "register_family",
     "rope_parameters",
     "write_rotary",
+    "write_windows",
 ]
 
 register_built_in()

@@ -1,10 +1,10 @@
-"""Mixtral: a Llama with experts on every layer."""
+"""Mixtral: a Mistral with experts on every layer."""
 
 from typing import Any
 
 from parallel_core.errors import ConfigError
 from parallel_core.models.config import DecoderConfig, MoEConfig
-from parallel_core.models.families import ConfigKey, Converter, Settings, get_family, register_family
+from parallel_core.models.families import Converter, Settings, get_family, register_family
 
 
 def _read_experts(settings: Settings) -> MoEConfig:
@@ -29,14 +29,12 @@ def _write_experts(config: DecoderConfig) -> dict[str, Any]:
     }
 
 
-MIXTRAL = get_family("llama").derive(
+MIXTRAL = get_family("mistral").derive(
     "mixtral",
     "MixtralForCausalLM",
     fields={
-        "heads": ConfigKey("num_attention_heads"),
         "ffn_hidden": Converter(lambda settings: settings.need("intermediate_size"), lambda config: {}),
         "moe": Converter(_read_experts, _write_experts),
-        **dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias"), False),
     },
     tensors={
         "layers.{}.mlp.router.weight": "model.layers.{}.block_sparse_moe.gate.weight",
@@ -48,10 +46,7 @@ MIXTRAL = get_family("llama").derive(
         **get_family("qwen3_moe").alternatives,
         "layers.{}.mlp.router.weight": "model.layers.{}.mlp.gate.weight",
     },
-    defaults={
-        **{"intermediate_size": 14336, "num_key_value_heads": 8},
-        **{"max_position_embeddings": 131_072, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
-    },
+    defaults={"rope_theta": 1e6, "rms_norm_eps": 1e-5, "sliding_window": None},
     synonyms={"num_experts": "num_local_experts"},
     fixed={"router_jitter_noise": 0.0},
 )

@@ -4,7 +4,16 @@ from typing import Any
 
 from parallel_core.errors import ConfigError
 from parallel_core.models.config import DecoderConfig, MoEConfig
-from parallel_core.models.families import ConfigKey, Converter, Settings, Stored, get_family, register_family
+from parallel_core.models.families import (
+    ConfigKey,
+    Converter,
+    Settings,
+    Stored,
+    get_family,
+    layer_options,
+    read_window,
+    register_family,
+)
 
 _MAX_LAYERS = 10_000
 
@@ -47,10 +56,21 @@ def _write_experts(config: DecoderConfig) -> dict[str, Any]:
     }
 
 
+def _write_window(config: DecoderConfig) -> dict[str, Any]:
+    window = layer_options(config, "window")[0]
+    return {"use_sliding_window": True, "sliding_window": window} if window else {}
+
+
 QWEN3_MOE = get_family("qwen3").derive(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
-    fields={"head_dim": ConfigKey("head_dim", None), "moe": Converter(_read_experts, _write_experts)},
+    fields={
+        "head_dim": ConfigKey("head_dim", None),
+        "moe": Converter(_read_experts, _write_experts),
+        "layer_specs": Converter(
+            lambda settings: read_window(settings, switch="use_sliding_window"), _write_window
+        ),
+    },
     tensors={
         "layers.{}.mlp.router.weight": "model.layers.{}.mlp.gate.weight",
         "layers.{}.mlp.experts.{}.gate": "model.layers.{}.mlp.experts.{}.gate_proj",
