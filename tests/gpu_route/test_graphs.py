@@ -14,6 +14,7 @@ from parallel_core import comm, models
 from parallel_core.attention import Sequences
 from parallel_core.data_parallel import DistributedOptimizer
 from parallel_core.models.generation.request import Request
+from parallel_core.transformer import Rotary
 from tests.harness.cards import on_device, pretending
 from tests.harness.graphs import Graph
 
@@ -21,6 +22,7 @@ CONFIG = models.DecoderConfig(
     vocab_size=64, hidden=32, layers=2, heads=4, kv_heads=2, ffn_hidden=32, qk_norm=True, init_std=0.3
 )
 WINDOW = dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"window": 4})])
+LONG = Rotary(scaling="longrope", original_length=11, short_factors=[1.0] * 4, long_factors=[3.0] * 4)
 IDS = torch.randint(64, (4, 2, 12), generator=torch.Generator().manual_seed(0))
 BOUNDS = torch.tensor([[0, 5, 12, 24], [0, 12, 13, 24], [0, 1, 12, 24], [0, 12, 20, 24]])
 CPU = torch.device("cpu")
@@ -180,11 +182,26 @@ def generated(model):
     [
         (CONFIG, 3),
         (WINDOW, 3),
+        (
+            dataclasses.replace(
+                CONFIG,
+                layer_specs=[
+                    models.LayerSpec(
+                        mixer_options={"chunk": 5, "position_scale": 1.0, "position_scale_length": 3}
+                    )
+                ],
+            ),
+            3,
+        ),
+        (
+            dataclasses.replace(WINDOW, rotary=LONG),
+            5,
+        ),  # The shorter row outgrows its factors: a new cache and graph.
         (dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"sinks": True})]), 3),
         (dataclasses.replace(CONFIG, rotary=None, qk_norm=False), 3),
         (dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"softcap": 5.0})]), 9),
     ],
-    ids=["plain", "window", "sinks", "learned positions", "soft cap"],
+    ids=["plain", "window", "chunks", "longrope", "sinks", "learned positions", "soft cap"],
 )
 def test_decoding_is_replayed_where_it_can_be_and_gives_the_same_tokens(device, config, passes, monkeypatch):
     model, calls, forward = build(device, config), [], models.Decoder._embed

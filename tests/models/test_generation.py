@@ -367,3 +367,16 @@ def test_building_a_model_leaves_torchs_generator_alone():
     state = torch.get_rng_state()
     models.build(GPT2)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_each_step_equals_a_whole_pass_while_rows_outgrow_longropes_short_factors():
+    rotary = Rotary(scaling="longrope", original_length=7, short_factors=[1.0, 1.5], long_factors=[2.0, 7.0])
+    sizes = {"vocab_size": 11, "hidden": 8, "layers": 2, "heads": 2, "ffn_hidden": 8, "init_std": 0.5}
+    specs = [models.LayerSpec(mixer_options={"window": 4}), models.LayerSpec()]
+    model = models.build(models.DecoderConfig(**sizes, rotary=rotary, layer_specs=specs), dtype=torch.float64)
+    prompts, padding = torch.randint(11, (4, 8)), torch.tensor([[0], [1], [3], [7]])
+    out = models.generate(model, prompts, torch.arange(8) >= padding, max_new_tokens=6, log_probs=True)
+    for tokens, found, (skipped,) in zip(*out, padding.tolist(), strict=True):
+        for column in range(8, 14):
+            whole = model(tokens[None, skipped:column]).logits[0, -1].detach().log_softmax(-1)
+            assert_exact(found[column], whole[tokens[column]])
