@@ -22,7 +22,7 @@ from parallel_core.attention.core import checked_options
 from parallel_core.backends.native import NATIVE, HasBackend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
-from parallel_core.transformer.head_norm import Gain, HeadNorm
+from parallel_core.transformer.head_norm import Gain, HeadNorm, gain_of
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.mlp import is_untouched
 from parallel_core.transformer.rotary import Rotary, amplified
@@ -187,9 +187,9 @@ class Attention(nn.Module, HasBackend):
             self.qkv = fused([*"qkv", "gate"] if output_gate else "qkv")
 
         def norm(name: str) -> nn.Module:
-            if (qk_norm_over, qk_norm_gain) == ("head", "weight"):
+            if qk_norm_over == "head" and qk_norm_gain != "none":
                 # Each rank sees only its own heads, so the gradient is partial with or without sequence parallelism.
-                return tp.SequenceParallelRMSNorm(head_dim, qk_norm_eps, **placed)
+                return tp.SequenceParallelRMSNorm(head_dim, qk_norm_eps, gain=qk_norm_gain, **placed)
             features = None if qk_norm_over == "head" else ranges[name]
             return HeadNorm(head_dim, qk_norm_eps, qk_norm_gain, features, **placed)
 
@@ -310,17 +310,12 @@ class Attention(nn.Module, HasBackend):
         if norms[0] is None and norms[1] is None:
             return {}
         for norm in norms:
-            if is_untouched(norm, HeadNorm):
-                fusable = not norm.all_heads and norm.gain != "none"
-            else:
-                fusable = is_untouched(norm, tp.SequenceParallelRMSNorm) and norm._backend is NATIVE
-                fusable = fusable and norm.gain == "weight"
-            if not fusable or norm.group.size != self.group.size:
+            ours = is_untouched(norm, tp.SequenceParallelRMSNorm) and norm.group.size == self.group.size
+            if not ours or norm._backend is not NATIVE:
                 return None
         if norms[0].eps != norms[1].eps or self.head_dim % 2:
             return None
-        weights = [x.multiplier() if type(x) is HeadNorm else x._with_grad_reduction("weight") for x in norms]
-        return {"norm_weights": tuple(weights), "eps": norms[0].eps}
+        return {"norm_weights": (gain_of(norms[0]), gain_of(norms[1])), "eps": norms[0].eps}
 
     def _normed(self, norm: nn.Module | None, x: Tensor) -> Tensor:
         if norm is None:

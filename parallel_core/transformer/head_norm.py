@@ -1,9 +1,9 @@
-"""The norms of queries and keys that are more than an RMSNorm of one head."""
+"""The norms of queries and keys that span all heads, or have no weight."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,12 @@ from parallel_core.comm.group import Group
 from parallel_kernels.rows import wide_dtype
 
 Gain: TypeAlias = Literal["weight", "one_plus_weight", "none"]
+
+
+def gain_of(norm: Any) -> Tensor | None:
+    """What a norm multiplies by, as forward must use it. In 16 bits, 1 + w would lose most of the digits of w."""
+    weight = norm._with_grad_reduction("weight")
+    return 1 + weight.to(wide_dtype(weight)) if norm.gain == "one_plus_weight" else weight
 
 
 class HeadNorm(DeclaredModule):
@@ -51,13 +57,8 @@ class HeadNorm(DeclaredModule):
         self.eps, self.gain, self.group, self.all_heads = eps, gain, group, shares is not None
         self._counted = counted
 
-    def multiplier(self) -> Tensor | None:
-        """The gain, as forward must use it. In 16 bits, 1 + w would lose most of the digits of w."""
-        weight = self._with_grad_reduction("weight")
-        return 1 + weight.to(wide_dtype(weight)) if self.gain == "one_plus_weight" else weight
-
     def forward(self, x: Tensor) -> Tensor:
-        gain = self.multiplier()
+        gain = gain_of(self)
         if not self.all_heads:
             return kernels.rms_norm(x, gain, self.eps)
         flat = x.flatten(-2)
