@@ -213,7 +213,7 @@ def test_a_load_needs_no_transformers_and_the_memory_of_the_weights_and_one_tens
         ({"hidden_size": "48"}, r"config\.json: .* text '48' for hidden_size"),
         ({"intermediate_size": 24}, r"has shape \[23, 48\], not \[24, 48\]"),
         ({"num_hidden_layers": 1}, "has no place"),
-        ({"num_hidden_layers": 3}, "is missing"),
+        ({"num_hidden_layers": 3, "layer_types": None}, "is missing"),
         ({"num_hidden_layers": 10**9}, "layers"),
         ({"tie_word_embeddings": True}, "different values"),
     ],
