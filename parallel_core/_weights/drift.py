@@ -16,7 +16,7 @@ from parallel_core import _devices as devices
 from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.dtensors import local_part
-from parallel_core._weights.fingerprints import copy_reports, may_drift
+from parallel_core._weights.fingerprints import copy_reports, may_drift, shard_reports
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.state import summarize
 from parallel_core.comm.checks import Checks, Report, facts, is_due
@@ -61,11 +61,11 @@ def allow_drift(module: M) -> M:
     return module
 
 
-def require_equal_copies(module: nn.Module, mesh: Mesh) -> None:
+def require_equal_copies(module: nn.Module, mesh: Mesh, *, frozen: bool = True) -> None:
     """Collective. Raise `CommError` on every rank if copies of a weight differ by more than rounding."""
     if (checks := Checks(mesh.world)).enabled:
         with _unobserved():
-            reports = _copies(module, mesh, (*_STAGE, "pp"), "", steps=10_000)
+            reports = _copies(module, mesh, (*_STAGE, "pp"), "", steps=10_000, frozen=frozen)
         name = f"copies/{checks.number('copies')}"
         checks.compare(name, reports, ranks=mesh.world.size, patience=_IN_STEP)
 
@@ -197,6 +197,7 @@ class ModelChecks:
                 reports["rescaling"] = rescaling
             axes = ("tp", "pp", *(["cp"] if first else []))
             reports |= _copies(model, mesh, axes, f" by call {self._calls}", steps=self._calls)
+            reports |= shard_reports(model, mesh.tp)
         self._compare_replica("call", reports)
 
     def _compare_replica(self, kind: str, reports: Mapping[str, Report]) -> None:
@@ -282,7 +283,7 @@ def _unobserved() -> Iterator[None]:
 
 
 def _copies(
-    module: nn.Module, mesh: Mesh, axes: Sequence[str], when: str, *, steps: int
+    module: nn.Module, mesh: Mesh, axes: Sequence[str], when: str, *, steps: int, frozen: bool = True
 ) -> dict[str, Report]:
     def describe(axis: str, names: list[str], ranks: list[int]) -> str:
         if any(map(owner_of, module.parameters())):
@@ -294,7 +295,7 @@ def _copies(
             f"{summarize(names)}. {habit} If they should differ, call pc.allow_drift(model)."
         )
 
-    return copy_reports(module, mesh, axes, describe, steps=steps)
+    return copy_reports(module, mesh, axes, describe, steps=steps, frozen=frozen)
 
 
 def _describe(value: Any) -> str:

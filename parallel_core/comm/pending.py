@@ -14,7 +14,7 @@ from parallel_core import _devices as devices
 from parallel_core._torch import disable_current_modes
 from parallel_core.comm.group import Group
 from parallel_core.comm.strictness import open_checkers
-from parallel_core.comm.tracing import Event, Transfer, open_traces, record
+from parallel_core.comm.tracing import Event, Transfer, is_voting, open_traces, record
 from parallel_core.errors import CommError
 
 T = TypeVar("T")
@@ -84,7 +84,15 @@ def launch(
         if not tensor.is_contiguous():
             raise CommError(f"{kind} needs contiguous buffers, but one has strides {tensor.stride()}.")
     event = Event(
-        kind, next(_handles), group.name, group.ranks, group._key, description, bytes_sent, transfers
+        kind,
+        next(_handles),
+        group.name,
+        group.ranks,
+        group._key,
+        description,
+        bytes_sent,
+        transfers,
+        is_voting(),
     )
     checker = open_checkers[0] if open_checkers else None
     if checker:
@@ -112,7 +120,7 @@ def launch(
 
     def finish() -> T:
         if checker or open_traces:
-            waited = Event("wait", event.handle, group.name)
+            waited = Event("wait", event.handle, group.name, vote=event.vote)
             record(waited)
             if checker:
                 checker.wait(waited)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ class Event:
         axis: The group's name.
         ranks: The group's global ranks.
         bytes_sent: What this rank must send at the least; for a collective, what a ring sends.
+        vote: The hosts only agree on something. It carries none of the model's tensors.
     """
 
     kind: str
@@ -36,6 +38,7 @@ class Event:
     payload: str = ""  # What all ranks must agree on, such as float32[4, 8].
     bytes_sent: int = 0
     transfers: tuple[Transfer, ...] = ()  # The sends and receives of a point-to-point operation.
+    vote: bool = False
 
     def __str__(self) -> str:
         parts = [f"{'to' if t.sending else 'from'} rank {t.peer}: {t.payload}" for t in self.transfers]
@@ -47,6 +50,7 @@ class Trace:
     """The events of one rank, oldest first. Groups of one rank send nothing and leave none."""
 
     events: list[Event] = field(default_factory=list)
+    votes: bool = False
 
     def count(self, kind: str, *, axis: str | None = None) -> int:
         """How many operations of a kind were started, on one axis or on all."""
@@ -59,12 +63,17 @@ class Trace:
 
 # Not thread-local: on a GPU, backward runs on another thread than the code that opened the trace.
 open_traces: list[Trace] = []
+_thread = threading.local()
 
 
 @contextmanager
-def trace() -> Iterator[Trace]:
-    """Record this process's communication. Collectives inside a compiled graph are not seen."""
-    recorded = Trace()
+def trace(*, votes: bool = False) -> Iterator[Trace]:
+    """Record this process's communication. Collectives inside a compiled graph are not seen.
+
+    Args:
+        votes: Also record the small collectives by which the hosts agree, as on which gradients exist.
+    """
+    recorded = Trace(votes=votes)
     open_traces.append(recorded)
     try:
         yield recorded
@@ -72,6 +81,21 @@ def trace() -> Iterator[Trace]:
         open_traces.remove(recorded)
 
 
+@contextmanager
+def voting() -> Iterator[None]:
+    """Mark what this thread starts as votes."""
+    before, _thread.voting = is_voting(), True
+    try:
+        yield
+    finally:
+        _thread.voting = before
+
+
+def is_voting() -> bool:
+    return getattr(_thread, "voting", False)
+
+
 def record(event: Event) -> None:
     for recorded in open_traces:
-        recorded.events.append(event)
+        if recorded.votes or not event.vote:
+            recorded.events.append(event)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
 from parallel_core import _torch, errors
-from parallel_core.comm.collectives import all_gather
+from parallel_core.comm.collectives import all_gather, all_reduce
 from parallel_core.comm.group import Group
+from parallel_core.comm.pending import Pending, done
+from parallel_core.comm.tracing import voting
 
 _SHORT = 512  # Bytes. Values of up to this length take one round trip, and longer ones two.
 _LONG = 4096  # Bytes. Longer facts are sent only if their digests differ.
@@ -31,7 +33,17 @@ def gather_values(value: Any, group: Group) -> list[Any]:
 
 def _gather_padded(text: bytes, length: int, group: Group) -> list[bytes]:
     data = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
-    return [row.tobytes() for row in _torch.uncounted_numpy(all_gather(data[None], group).wait())]
+    with voting():
+        return [row.tobytes() for row in _torch.uncounted_numpy(all_gather(data[None], group).wait())]
+
+
+def vote(numbers: Sequence[float], group: Group, dtype: torch.dtype) -> Pending[list[Any]]:
+    """The largest of each number over the ranks, in one all-reduce between the hosts."""
+    if group.size == 1:
+        return done(list(numbers))
+    with voting():
+        pending = all_reduce(torch.tensor(numbers, dtype=dtype, device="cpu"), group, op="max")
+    return Pending(lambda: _torch.uncounted_tolist(pending.wait()))
 
 
 @contextmanager

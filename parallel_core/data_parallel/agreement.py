@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from parallel_core import _torch
-from parallel_core._devices import HOST, capturing, host_list
+from parallel_core._devices import capturing
 from parallel_core._weights.drift import StepChecks
 from parallel_core.comm import checks
-from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.mesh import Mesh
-from parallel_core.comm.tracing import open_traces
-from parallel_core.comm.values import fail_together
+from parallel_core.comm.values import fail_together, vote
 from parallel_core.data_parallel.scaling import LossScaler
 from parallel_core.data_parallel.shards import ShardedState
 
@@ -154,22 +151,10 @@ class Agreement:
         """Collective. Raise any rank's error on all. Otherwise say for each flag whether it is set on any rank."""
         failed, *anywhere = error is not None, *flags
         if self._checks.enabled:
-            with _untraced():
-                row = torch.tensor([failed, *flags], dtype=torch.uint8, device=HOST)
-                failed, *anywhere = map(bool, host_list(all_reduce(row, self._mesh.world, op="max").wait()))
+            with _torch.disable_current_modes():  # A check is no part of a steady step's counts.
+                failed, *anywhere = map(bool, vote([failed, *flags], self._mesh.world, torch.uint8).wait())
         if failed:
             with fail_together(self._mesh.world):
                 if error is not None:
                     raise error
         return anywhere
-
-
-@contextmanager
-def _untraced() -> Iterator[None]:
-    """A check is no part of a steady step, so traces and counts of operations leave it out."""
-    traces, open_traces[:] = open_traces[:], []
-    try:
-        with _torch.disable_current_modes():
-            yield
-    finally:
-        open_traces[:] = traces

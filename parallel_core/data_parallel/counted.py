@@ -9,12 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from parallel_core._devices import HOST, host_list
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, spread_groups
 from parallel_core._weights.sharding import Box
-from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.mesh import Mesh
-from parallel_core.comm.values import fail_together
+from parallel_core.comm.values import fail_together, vote
 from parallel_core.data_parallel.copies import LayoutSurvey
 from parallel_core.data_parallel.validation import check_stages
 
@@ -54,8 +52,7 @@ def map_counted(module: nn.Module, mesh: Mesh, read: Callable[[ShardedTensorInfo
                 results, serial = list(map(read, held, last.counted)), last.serial
         except Exception:  # The new survey meets it again, and tells the other ranks.
             serial = 0
-    bounds = torch.tensor([serial, -serial], dtype=torch.int64, device=HOST)
-    if host_list(all_reduce(bounds, mesh.world, op="max").wait()) == [serial, -serial] and serial:
+    if vote([serial, -serial], mesh.world, torch.int64).wait() == [serial, -serial] and serial:
         return results
 
     _serials[mesh] = serial = _serials.get(mesh, 0) + 1

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from parallel_core._devices import HOST, host_list
-from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
+from parallel_core.comm.values import vote
 
 
 class Tally(NamedTuple):
@@ -53,17 +52,10 @@ class Vote:
         numbers = [digest % 2**24, *factors]
         highs = [-math.inf if x is None else x if abs(x) < 1e38 else 1e38 for x in numbers]
         lows = [x if x == -math.inf else -x for x in highs]
-        self._row = [stepping, not stepping, objects, *highs, *lows]
-        self._pending = None
-        if group.size > 1:
-            self._pending = all_reduce(
-                torch.tensor(self._row, dtype=torch.float32, device=HOST), group, op="max"
-            )
+        self._pending = vote([stepping, not stepping, objects, *highs, *lows], group, torch.float32)
 
     def wait(self) -> Tally:
-        stepping, discarding, objects, *bounds = (
-            host_list(self._pending.wait()) if self._pending else self._row
-        )
+        stepping, discarding, objects, *bounds = self._pending.wait()
         highs, lows = bounds[: len(bounds) // 2], bounds[len(bounds) // 2 :]
         differ = any(high > -low for high, low in zip(highs, lows, strict=True))
         used = [high > -math.inf for high in highs[1:]]

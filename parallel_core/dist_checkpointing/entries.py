@@ -87,11 +87,11 @@ def _require_all_parts(key: str, groups: list[Group], world: Group) -> None:
             )
 
 
-def require_one_model(state: Mapping[str, Any], mesh: Mesh) -> None:
+def require_one_model(state: Mapping[str, Any], mesh: Mesh, *, trainable_only: bool) -> None:
     """Collective, once the ranks are known to have the same keys. Each writes a part of a weight that all hold."""
     for key in sorted(state):
         if kind_of(state[key]) == "module":
-            require_equal_copies(state[key], mesh)
+            require_equal_copies(state[key], mesh, frozen=not trainable_only)
 
 
 def describe(state: Mapping[str, Any], world: Group, *, trainable_only: bool = False) -> Contents:

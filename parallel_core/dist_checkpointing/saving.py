@@ -166,7 +166,7 @@ def prepare_save(
         job.identity, place = json.loads(begun)
         ancestry.record_save(contents.owners, *place)
         with fail_together(world):
-            require_one_model(state, mesh)
+            require_one_model(state, mesh, trainable_only=trainable_only)
             folders.require_shared(job.folder, job.identity)
             job.allows_infinity = contents.allows_infinity()
             job.pieces = stage({piece_key(*piece): contents.view(*piece) for piece in share})

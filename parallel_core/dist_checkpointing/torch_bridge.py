@@ -80,7 +80,7 @@ def to_torch(
     with fail_together(world):
         contents = describe(state, world, trainable_only=trainable_only)
     share, index, _ = divide_work(contents, world)
-    require_one_model(state, check_mesh(mesh))
+    require_one_model(state, check_mesh(mesh), trainable_only=trainable_only)
     views: dict[str, dict[Region, Tensor]] = defaultdict(dict)
     for name, region in share:
         views[name][region] = contents.view(name, region)

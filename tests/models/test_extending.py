@@ -113,6 +113,7 @@ def test_six_frames_lead_from_the_decoder_to_the_attention_kernel():
     with pretending("H100"), Watching():
         model(torch.zeros(1, 4).long())
     assert path[::-1] == [
+        "StagedModel.__call__",  # It stands where `nn.Module.__call__` does, before the path begins.
         "Decoder.forward",
         "Block.forward",
         "Attention.forward",

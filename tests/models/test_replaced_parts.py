@@ -333,3 +333,13 @@ def test_load_state_dict_refuses_the_shards_of_another_rank(make_mesh, what):
     module.load_state_dict(dict(mine))
     module.load_state_dict(mine)
     assert_exact(module.state_dict(), mine)
+
+
+@pytest.mark.world(2)
+def test_one_ranks_shards_with_no_metadata_are_found_at_the_next_call(mesh):
+    model = models.build(replace(LLAMA, vocab_size=38, kv_heads=2, ffn_hidden=24), mesh=mesh)
+    files = [dict(model.state_dict())]  # As safetensors or torch's distributed checkpoints give it back.
+    torch.distributed.broadcast_object_list(files)
+    model.load_state_dict(files[0])
+    with pytest.raises(pc.CommError, match="with the same values"):
+        model(IDS)

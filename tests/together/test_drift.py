@@ -14,7 +14,7 @@ from parallel_core._weights import drift
 from parallel_core._weights.fingerprints import differ, fingerprint
 from parallel_core.comm.checks import Checks, is_due
 from parallel_core.comm.collectives import all_reduce
-from parallel_core.data_parallel import clip_grad_norm_
+from parallel_core.data_parallel import DistributedOptimizer, clip_grad_norm_
 from tests.harness.compare import assert_exact
 from tests.harness.configs import BERT, GPT2, LLAMA, QWEN, T5
 
@@ -301,3 +301,35 @@ def test_only_checked_steps_send_anything_and_no_more_in_a_larger_job(make_mesh,
     assert sent == [(step, report) for step in "123"]
     assert trace.count("all_reduce") == len(trace.events) / 2 == 6 * len(list(model.parameters()))
     assert len(syncs) <= len(own)
+
+
+@pytest.mark.world(2)
+def test_torchs_clipping_is_refused_across_stages_that_share_no_weight(make_mesh):
+    mesh = make_mesh(pp=2)
+    model = models.build(TINY, mesh=mesh)
+    pipeline, optimizer = model.pipeline(), torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(clip):
+        pipeline.step([batch(0)])
+        clip()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(lambda: clip_grad_norm_(model, 0.1, mesh=mesh))
+    step(lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+    with pytest.raises(pc.CommError, match="has scaled its gradients by"):
+        pipeline.step([batch(0)])
+
+
+@pytest.mark.world(2)
+def test_the_hosts_votes_are_traced_only_on_request(make_mesh):
+    mesh = make_mesh()
+    model = models.build(TINY, mesh=mesh)
+    optimizer = DistributedOptimizer(model, torch.optim.SGD, mesh=mesh, lr=0.1)
+    traces = []
+    for _ in range(4):
+        with comm.trace() as plain, comm.trace(votes=True) as whole:
+            train(model, mesh, steps=1, optimizer=optimizer)
+        traces.append([event.kind for event in plain.events])
+    assert traces == [traces[0]] * 4
+    assert [event.kind for event in whole.events if event.vote] == ["all_reduce", "wait"]
