@@ -79,7 +79,7 @@ def test_a_ring_of_batched_transfers(mesh):
 
 def test_the_trace_counts_operations_and_bytes(mesh):
     n = mesh.tp.size
-    with comm.trace() as trace:
+    with comm.trace(votes=True) as trace:
         collectives.all_gather(torch.ones(6), mesh.tp).wait()
         collectives.reduce_scatter(torch.ones(6), mesh.tp).wait()
         collectives.all_reduce(torch.ones(6), mesh.dp).wait()
@@ -119,7 +119,7 @@ def test_a_fact_is_compared_among_the_ranks_that_state_it(mesh, padding):
 
 
 def test_equal_facts_take_one_small_message_however_long_they_are(mesh):
-    with comm.trace() as trace:
+    with comm.trace(votes=True) as trace:
         agree_on({"text": "a" * 100_000}, mesh.tp)
     assert (trace.count("all_gather"), trace.bytes_sent()) == (1, 512 * (mesh.tp.size - 1))
 

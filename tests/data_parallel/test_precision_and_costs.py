@@ -151,7 +151,7 @@ def test_a_step_sends_each_gradient_and_parameter_once_with_no_host_sync(make_me
         model, AdamW, mesh=mesh, max_grad_norm=1.0, bucket_bytes=40_000, fused=True
     )
     x = torch.randn(2, 37).bfloat16()
-    with comm.trace() as trace, comm.count_host_syncs() as syncs:
+    with comm.trace(votes=True) as trace, comm.count_host_syncs() as syncs:
         for _ in range(microbatches - 1):
             model(x).sum().backward()
         assert not trace.events
@@ -178,7 +178,7 @@ def test_a_steady_step_has_one_vote_and_one_norm_and_no_check(make_mesh, monkeyp
     monkeypatch.setattr(
         Watched, "__torch_function__", classmethod(lambda *_: pytest.fail("An edit was seen."))
     )
-    with comm.trace() as trace, comm.count_host_syncs() as syncs:
+    with comm.trace(votes=True) as trace, comm.count_host_syncs() as syncs:
         train(model, optimizer, mesh, range(12))
     assert (trace.count("all_reduce"), trace.count("reduce_scatter"), trace.count("all_gather")) == (
         24,
@@ -196,7 +196,7 @@ def test_the_next_forward_starts_before_the_last_gather_is_waited_for(make_mesh)
     x = torch.randn(2, 37)
     model(x).sum().backward()
     optimizer.step()
-    with comm.trace() as trace:
+    with comm.trace(votes=True) as trace:
         model[0](x)
         early = trace.count("wait")
         model[1:](x)
@@ -209,7 +209,7 @@ def test_the_small_tensor_parallel_sums_are_one_collective_a_step(mesh, microbat
     model, _ = decoder(CONFIGS["qwen"], mesh)
 
     def reductions(optimizer):
-        with comm.trace() as trace:
+        with comm.trace(votes=True) as trace:
             backward(model, optimizer, mesh, 0, microbatches=microbatches)
             optimizer.step()
         return trace.count("all_reduce", axis="tp")

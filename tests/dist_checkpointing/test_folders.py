@@ -139,7 +139,7 @@ def test_training_goes_on_during_a_background_save_which_commits_by_itself(mesh,
         run.step(1)
         assert ckpt.latest(shared_path) is None
         gather_values(None, mesh.world)
-        with comm.trace() as traced:
+        with comm.trace(votes=True) as traced:
             held_back.set()
             deadline = time.monotonic() + 30
             while ckpt.latest(shared_path) is None and time.monotonic() < deadline:

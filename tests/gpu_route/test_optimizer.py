@@ -288,7 +288,7 @@ def test_ranks_compare_their_records_again_only_when_one_has_changed(mesh):
     def norm_and_gathers():
         for parameter in model.parameters():
             parameter.grad = torch.ones_like(parameter)
-        with comm.trace() as trace:
+        with comm.trace(votes=True) as trace:
             squares = round(grad_norm(model, mesh=mesh).item() ** 2)
         assert trace.count("all_reduce") == 2
         return squares, trace.count("all_gather") > 0

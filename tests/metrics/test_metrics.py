@@ -108,7 +108,12 @@ def test_a_timer_measures_the_gpu_and_not_the_launch():
 @pytest.mark.world(2)
 def test_a_step_neither_communicates_nor_syncs(mesh):
     run, timers = metrics.RunMetrics(mesh=mesh), metrics.Timers(group=mesh.world, device="cpu")
-    with comm.trace() as sent, count_host_syncs() as syncs, run.train_step(samples=1, tokens=1), timers("a"):
+    with (
+        comm.trace(votes=True) as sent,
+        count_host_syncs() as syncs,
+        run.train_step(samples=1, tokens=1),
+        timers("a"),
+    ):
         pass
     assert (sent.events, syncs) == ([], [])
 

@@ -110,7 +110,7 @@ def test_frozen_stages(group, frozen, shapes):
     for index in frozen:
         stages[index].requires_grad_(False)
     pipeline, batch = pipeline_of(stages, group, "zero_bubble", shapes=shapes), microbatches(3)
-    with comm.trace() as trace:
+    with comm.trace(votes=True) as trace:
         assert_step_matches(pipeline, stages, batch)
     if group.rank == 0 and shapes is None:
         assert trace.count("recv", axis="pp") == (0 if 0 in frozen else 3)
@@ -122,7 +122,7 @@ def test_what_is_sent(group):
     for options, headers, singles in [({}, 6, 6), ({"shapes": declared}, 0, 6), ({"batched": True}, 6, 0)]:
         pipeline = pipeline_of(stages, group, **options)
         pipeline.step(batch)
-        with comm.trace() as trace, comm.count_host_syncs() as syncs:
+        with comm.trace(votes=True) as trace, comm.count_host_syncs() as syncs:
             pipeline.step(batch)
         assert trace.count("recv" if group.rank else "send", axis="pp.headers") == headers
         assert trace.count("send", axis="pp") == trace.count("recv", axis="pp") == singles
