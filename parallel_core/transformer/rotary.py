@@ -165,6 +165,11 @@ class Rotary:
         positions = sequences._token_positions(tokens, like.device)
         lengths = sequences._token_lengths(tokens, like.device) if self.dynamic_ntk and not training else None
         if self.scaling == "longrope":
+            if _torch.exporting() and sequences.mask is not None:
+                raise ConfigError(
+                    "LongRoPE chooses its factors for each document, and an exported graph has those only as a dense "
+                    "mask. Export it with an attention_mask, or with no position_ids."
+                )
             lengths = sequences._token_extents(tokens, like.device)
         cos, sin = self.tables(positions, head_dim, like.dtype, lengths=lengths)
         if not self.log_n or training:

@@ -179,6 +179,17 @@ def test_options_that_do_not_fit_are_refused(make, message):
         Attention(8, 2, group=None, **make())
 
 
+def test_an_export_of_longrope_refuses_documents_in_a_dense_mask():
+    layer = Attention(HIDDEN, 2, head_dim=WIDTH, rotary=LONG, group=None)
+
+    class Masked(torch.nn.Sequential):
+        def forward(self, x, mask):
+            return self[0](x, Sequences(mask=mask))
+
+    with pytest.raises(pc.ConfigError, match="with no position_ids"):
+        torch.export.export(Masked(layer), (torch.ones(1, 3, HIDDEN), torch.ones(3, 3).bool()))
+
+
 @pytest.mark.parametrize("described", [{"prefix_lengths": [1]}, {"mask": torch.ones(3, 3).bool()}])
 def test_chunks_refuse_prefixes_and_dense_masks(described):
     with pytest.raises(pc.InputError, match="Chunked attention takes no"):
