@@ -27,6 +27,9 @@ def _check_fields(config: Config) -> None:
         if name == "pad_id" and value is not None:
             if not isinstance(value, Integral) or not 0 <= int(value) < config.vocab_size:
                 raise ConfigError(f"pad_id is {value!r}, but the ids are 0 to {config.vocab_size - 1}.")
+        elif name == "mtp_layers":
+            if type(value) is not int or value < 0:
+                raise ConfigError(f"mtp_layers must be an integer from 0 up, but is {value!r}.")
         elif entry.type == "int" or (
             entry.type == "int | None" and value is not None and not name.endswith("_id")
         ):
@@ -109,6 +112,9 @@ class DecoderConfig:
         residual_scale: A factor on both branches of each block.
         logit_scale: A factor on the logits.
         logit_softcap: With a cap `c`, the scaled logits `z` become `c * tanh(z / c)`.
+        mtp_layers: The depths of multi-token prediction, each with a block like the last layer. They run only in
+            calls with targets.
+        mtp_loss: The weight in `aux_loss_sum` of the mean of their losses.
         pad_id: A token whose embedding gets no gradient from being looked up.
         embedding_dropout: Dropout on the embeddings.
         hidden_dropout: Dropout on both branches of each block.
@@ -143,6 +149,8 @@ class DecoderConfig:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+    mtp_layers: int = 0
+    mtp_loss: float = 0.3
     pad_id: int | None = None
     embedding_dropout: float = 0.0
     hidden_dropout: float = 0.0

@@ -12,21 +12,26 @@ from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd.linear import Settings
+from parallel_core._devices import to_device
 from parallel_core._weights.undeclared import Region
+from parallel_core.comm.group import Group
 from parallel_core.context_parallel.heads import require_heads
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
-from parallel_core.models.decoder_layers import make_layer
-from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.decoder_layers import make_layer, make_predictor
+from parallel_core.models.output import ModelOutput, apply_output_layer
+from parallel_core.models.output_layer import OutputLayer
 from parallel_core.models.replaced import embedded, run_in_region
 from parallel_core.models.small_layers import dropped, learned_positions
 from parallel_core.models.split_tokens import SplitTokens
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
-from parallel_core.models.tokens import Decoding, Tokens
+from parallel_core.models.tokens import IGNORED, Decoding, Tokens
 from parallel_core.moe import MoEOutput
 from parallel_core.transformer import Attention, Block, split_heads
 from parallel_core.transformer.block import chained, local_share, norm_and_sum
+from parallel_core.transformer.multi_token import require_shiftable, shift_tokens
 
 
 class Decoder(StagedModel):
@@ -36,6 +41,7 @@ class Decoder(StagedModel):
         config: Its architecture.
         mesh: Its layout.
         layers: This rank's blocks, keyed by their index in the whole model as a string.
+        mtp: With `mtp_layers`, this rank's `transformer.MultiTokenPredictor`s, keyed by depth likewise.
     """
 
     config: DecoderConfig
@@ -43,7 +49,10 @@ class Decoder(StagedModel):
     def __init__(self, config: DecoderConfig, options: BuildOptions) -> None:
         options.check(config.layers, unused_axes=() if config.moe else ("ep", "expert_tp"))
         first = ("embedding", *(() if config.rotary else ("positions",)), "dropout")
-        last = ("norm", "embedding" if config.tie_embeddings else "head")
+        predictors = [f"mtp.{depth}" for depth in range(config.mtp_layers)]
+        last = ("norm", "embedding" if config.tie_embeddings else "head", *predictors)
+        if predictors and not config.tie_embeddings:
+            last += ("embedding",)
         super().__init__(config, options, [first, *((f"layers.{i}",) for i in range(config.layers)), last])
         if options.mesh.cp.size > 1:
             self._check_context_parallel()
@@ -60,6 +69,7 @@ class Decoder(StagedModel):
             **{f"layers.{i}": lambda i=i: make_layer(config, options, i) for i in range(config.layers)},
             norm=lambda: options.norm(config.norm, hidden, config.norm_eps, config.norm_gain),
             head=lambda: options.head(hidden, config.vocab_size, std),
+            **dict.fromkeys(predictors, lambda: make_predictor(config, options)),
         )
 
     def forward(
@@ -107,6 +117,9 @@ class Decoder(StagedModel):
         if self._region.has_undeclared(self):
             return run_in_region(self, stage, partial(Decoder.forward, self, **arguments, _stage=stage))
         tokens = self._prepare(**arguments)
+        predicts_further = self.config.mtp_layers > 0 and targets is not None and _decoding is None
+        if predicts_further:
+            require_shiftable(tokens.unsplit)  # On every stage, so that none is left waiting.
         statistics = dict(stage.inputs)
         hidden = self._embed(tokens) if stage.first else statistics.pop("hidden")
         layers = [self.layers[str(index)] for index in stage.layers]
@@ -120,27 +133,52 @@ class Decoder(StagedModel):
         if not stage.last:
             return {"hidden": hidden, **statistics}  # type: ignore[return-value]
         hidden, _ = norm_and_sum(self.norm, hidden)
-        output = predict(
-            hidden,
+        config, shards = self.config, self._options.token_group or Group()
+        head = OutputLayer(
             self.head,
             self.embedding,
-            tokens,
-            vocab_size=self.config.vocab_size,
-            logit_scale=self.config.logit_scale,
-            softcap=self.config.logit_softcap,
-            **self._options.split,
+            hidden.shape[-1],
+            config.vocab_size,
+            Settings(**self._options.split),
+            None,
+            config.logit_scale,
+            config.logit_softcap,
         )
-        return _torch.replaced(output, **statistics)
+        output = _torch.replaced(apply_output_layer(head, hidden, tokens, shards), **statistics)
+        return (
+            self._with_further_tokens(output, hidden, input_ids, tokens, head) if predicts_further else output
+        )
+
+    def _with_further_tokens(
+        self, output: ModelOutput, hidden: Tensor, ids: Tensor, tokens: Tokens, head: OutputLayer
+    ) -> ModelOutput:
+        """The output with the losses of multi-token prediction."""
+        aux_loss: Any = output.aux_loss_sum
+        targets: Any = tokens.targets
+        ids, targets, losses = to_device(ids, hidden.device).flatten(), targets.flatten(), []
+        for predictor in self.mtp.values():
+            ids, targets = shift_tokens(ids, targets, tokens.unsplit)
+            out = predictor(hidden, self._look_up(tokens.flatten(ids, 0)), tokens.sequences)
+            hidden, aux_loss = (
+                (out.output, aux_loss + out.aux_loss_sum) if isinstance(out, MoEOutput) else (out, aux_loss)
+            )
+            losses.append(head.loss(hidden, tokens.flatten(targets, IGNORED), reduction="sum"))
+        sums = torch.stack(losses)
+        return _torch.replaced(
+            output, aux_loss_sum=aux_loss + self.config.mtp_loss * sums.mean(), mtp_loss_sums=sums
+        )
 
     def _prepare(self, **arguments: Any) -> Tokens:
         if self.mesh.cp.size > 1:
             return SplitTokens(self.config, self._options, **arguments, device=self._weights_device())
         return Tokens(**arguments, shards=self._options.shards, device=self._weights_device())
 
+    def _look_up(self, ids: Tensor) -> Tensor:
+        hidden, scale = embedded(self.embedding, ids, self._options), self.config.embedding_scale
+        return hidden if scale == 1 else hidden * _rounded(scale, hidden.dtype)
+
     def _embed(self, tokens: Tokens) -> Tensor:
-        hidden = embedded(self.embedding, tokens.ids, self._options)
-        if self.config.embedding_scale != 1:
-            hidden = hidden * _rounded(self.config.embedding_scale, hidden.dtype)
+        hidden = self._look_up(tokens.ids)
         if self.positions is not None:
             positions = learned_positions(tokens, self.config.max_positions)
             hidden = hidden + self.positions(local_share(positions, self.dropout))
@@ -161,15 +199,22 @@ class Decoder(StagedModel):
         return make_layer(self.config, options, index)
 
     def _forward_flops(self, layers: Sequence[Block], length: float, decoder_length: float) -> float:
-        return (
-            sum(layer.flops(length) for layer in layers)
-            + 2 * length * self.config.hidden * self.config.vocab_size
-        )
+        return sum(layer.flops(length) for layer in layers) + self._output_flops(layers[-1], length)
+
+    def _output_flops(self, last: Block, length: float) -> float:
+        """The head's, and for each depth of multi-token prediction a projection's, a block's and the head's again."""
+        hidden, depths = self.config.hidden, self.config.mtp_layers
+        head = 2 * length * hidden * self.config.vocab_size
+        return head + depths * (4 * length * hidden**2 + last.flops(length) + head)
 
     def _costs(self, layers: Sequence[Block]) -> list[float]:
         # A causal token sees half of its sequence. A lookup multiplies nothing, but its backward moves memory.
         seen, head = min(self.config.max_positions, 2048) / 2, 2 * self.config.hidden * self.config.vocab_size
-        return [head / 10, *(layer.flops(seen) / seen for layer in layers), head]
+        return [
+            head / 10,
+            *(layer.flops(seen) / seen for layer in layers),
+            self._output_flops(layers[-1], seen) / seen,
+        ]
 
 
 def _rounded(value: float, dtype: torch.dtype) -> float:

@@ -9,7 +9,7 @@ from parallel_core.errors import ConfigError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.feed_forward import make_feed_forward
-from parallel_core.transformer import Attention, Block, GatedDeltaNet, Mixer, Rotary
+from parallel_core.transformer import Attention, Block, GatedDeltaNet, Mixer, MultiTokenPredictor, Rotary
 
 _mixers: dict[str, Callable[..., Mixer]] = {}
 
@@ -71,4 +71,14 @@ def make_layer(config: DecoderConfig, options: BuildOptions, index: int) -> Bloc
         residual_scale=config.residual_scale,
         dropout=config.hidden_dropout,
         recompute=options.mode(index),
+    )
+
+
+def make_predictor(config: DecoderConfig, options: BuildOptions) -> MultiTokenPredictor:
+    return MultiTokenPredictor(
+        make_layer(config, options, config.layers - 1),
+        norm=config.norm,
+        norm_gain=config.norm_gain,
+        norm_eps=config.norm_eps,
+        init=options.weights(config.init_std)["init"],
     )

@@ -29,6 +29,7 @@ class ModelOutput(NamedTuple):
         pair_logits: BERT's pair head, `[sequences, 2]`.
         tokens_per_expert: int64 `[layers with experts, experts]`: how many real tokens chose each.
         dropped: How many of those choices found their expert full.
+        mtp_loss_sums: `[mtp_layers]`: each depth's cross entropy, summed as `loss_sum` is and not yet weighted.
     """
 
     logits: Tensor | None = None
@@ -40,6 +41,7 @@ class ModelOutput(NamedTuple):
     pair_logits: Tensor | None = None
     tokens_per_expert: Tensor | None = None
     dropped: Tensor | None = None
+    mtp_loss_sums: Tensor | None = None
 
 
 def predict(
@@ -52,23 +54,19 @@ def predict(
     group: Group,
     sequence_parallel: bool,
     bias: Tensor | None = None,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
 ) -> ModelOutput:
     """Apply the head or, if there is none, the embedding's table. `bias` is split by the vocabulary."""
     layer = OutputLayer(
-        head,
-        embedding,
-        hidden.shape[-1],
-        vocab_size,
-        Settings(group, sequence_parallel),
-        bias,
-        logit_scale,
-        softcap,
+        head, embedding, hidden.shape[-1], vocab_size, Settings(group, sequence_parallel), bias
     )
+    return apply_output_layer(layer, hidden, tokens, group if sequence_parallel else Group())
+
+
+def apply_output_layer(layer: OutputLayer, hidden: Tensor, tokens: Tokens, shards: Group) -> ModelOutput:
+    """The logits or the loss, whichever the call asks for. `shards` divides the tokens of `hidden`."""
     output = ModelOutput()
     if tokens.last is not None:
-        (rows, length), shards = tokens.shape, group if sequence_parallel else Group()
+        rows, length = tokens.shape
         picked = tp.gather_tokens(hidden, shards)[
             torch.arange(rows, device=hidden.device) * length + tokens.last
         ]

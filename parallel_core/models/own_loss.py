@@ -15,7 +15,7 @@ from parallel_core.comm.group import Group
 from parallel_core.models.output import ModelOutput
 from parallel_kernels.rows import wide_dtype
 
-_SUMS = ("loss_sum", "aux_loss_sum", "tokens_per_expert", "dropped")
+_SUMS = ("loss_sum", "aux_loss_sum", "mtp_loss_sums", "tokens_per_expert", "dropped")
 
 
 def own_loss(model: Any, loss_fn: Callable[..., Any], output: ModelOutput, microbatch: Any) -> Any:

@@ -42,6 +42,7 @@ class Tokens:
 
     Attributes:
         sequences: What attention sees.
+        unsplit: The same, as it is before context parallelism divides it.
         samples: The rows, or the documents of `cu_seqlens`. Documents that only positions mark don't count here.
     """
 
@@ -106,6 +107,7 @@ class Tokens:
             _checked_bounds=bounds,
             _padding_unread=not dense and _decoding is None and _ignores_padding(targets, attention_mask),
         )
+        self.unsplit = self.sequences
         self.samples = self.sequences if bounds is None else Sequences("thd", shape=self.shape)
         self.last = None if _decoding is None else _decoding.last
 

@@ -8,6 +8,7 @@ from parallel_core.transformer.delta_net import GatedDeltaNet
 from parallel_core.transformer.heads import split_heads
 from parallel_core.transformer.mixer import Mixer
 from parallel_core.transformer.mlp import MLP
+from parallel_core.transformer.multi_token import MultiTokenPredictor, shift_tokens
 from parallel_core.transformer.relative_bias import RelativeBias
 from parallel_core.transformer.rotary import Rotary
 
@@ -18,9 +19,11 @@ __all__ = [
     "GatedDeltaNet",
     "Memory",
     "Mixer",
+    "MultiTokenPredictor",
     "RelativeBias",
     "Rotary",
     "Sequences",
     "SplitSequences",
+    "shift_tokens",
     "split_heads",
 ]

@@ -84,6 +84,15 @@ def test_fusion_changes_no_bit(sources, backend, recompute, passes):
     assert sources.keys() == {"input", "grad"}
 
 
+@pytest.mark.parametrize("recompute", ["none", "selective"])
+def test_a_sandwich_with_gains_of_one_plus_w_is_fused_too(sources, recompute):
+    block = make_block("fp8_rowwise", norm_order="sandwich", norm_gain="one_plus_weight", recompute=recompute)
+    fused = results(block)
+    assert sources["one_plus_norm"] == (2 if recompute == "none" else 4)
+    with unfused(block):
+        assert_same(fused, results(block))
+
+
 @pytest.mark.parametrize("backend", RECIPES)
 def test_the_triton_kernels_give_a_block_what_they_give_it_unfused(backend):
     pytest.importorskip("triton")

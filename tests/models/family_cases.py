@@ -17,6 +17,19 @@ STRETCHED = {"rope_theta": 50.0, "factor": 4.0, "original_max_position_embedding
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 CASES = {
+    "gemma2": {
+        "model_type": "gemma2",
+        **SIZES,
+        **{"head_dim": 6, "query_pre_attn_scalar": 3, "sliding_window": 5},
+        **{"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        **SIZES,
+        **{"head_dim": 6, "query_pre_attn_scalar": 3, "sliding_window": 5, "sliding_window_pattern": 2},
+        **{"rope_theta": 300.0, "rope_local_base_freq": 20.0},
+        "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+    },
     "gpt2": {
         "model_type": "gpt2",
         **{"vocab_size": 37, "n_embd": 15, "n_head": 3, "n_layer": 2, "n_positions": 64},
@@ -28,6 +41,12 @@ CASES = {
         **{"num_local_experts": 5, "num_experts_per_tok": 3, "head_dim": 8, "sliding_window": 5},
         **{"swiglu_limit": 0.9, "swiglu_alpha": 1.5},
         "rope_parameters": {"rope_type": "yarn", "truncate": False, "beta_fast": 2.0, **STRETCHED},
+    },
+    "granite": {
+        "model_type": "granite",
+        **SIZES,
+        **{"embedding_multiplier": 3.0, "residual_multiplier": 0.4},
+        **{"attention_multiplier": 0.2, "logits_scaling": 3.0},
     },
     "llama": {
         "model_type": "llama",
@@ -65,6 +84,16 @@ CASES = {
         "sliding_window": 6,
         "num_local_experts": 3,
         "num_experts_per_tok": 2,
+    },
+    "olmo2": {"model_type": "olmo2", **SIZES, "attention_bias": True},
+    "olmo3": {
+        "model_type": "olmo3",
+        **SIZES,
+        **{"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+        "rope_parameters": {
+            "full_attention": {"rope_type": "yarn", "attention_factor": 1.2, **STRETCHED},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+        },
     },
     "phi3": {
         "model_type": "phi3",

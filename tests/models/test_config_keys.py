@@ -18,8 +18,11 @@ from tests.harness.compare import assert_relative
 # One line for each family: its task, and the keys that it needs beyond those of TINY.
 CASES = {
     "bert": ("PreTraining", {}),
+    "gemma2": ("CausalLM", {}),
+    "gemma3_text": ("CausalLM", {}),
     "gpt2": ("CausalLM", {}),
     "gpt_oss": ("CausalLM", {"sliding_window": 3}),
+    "granite": ("CausalLM", {}),
     "llama": ("CausalLM", {}),
     "llama4_text": (
         "CausalLM",
@@ -28,6 +31,8 @@ CASES = {
     "megatron-bert": ("PreTraining", {}),
     "mistral": ("CausalLM", {}),
     "mixtral": ("CausalLM", {}),
+    "olmo2": ("CausalLM", {}),
+    "olmo3": ("CausalLM", {}),
     "phi3": ("CausalLM", {"pad_token_id": 0}),
     "qwen2": ("CausalLM", {}),
     "qwen2_moe": ("CausalLM", {"num_experts": 3, "shared_expert_intermediate_size": 8}),

@@ -12,9 +12,19 @@ from parallel_core.transformer import Rotary
 from tests.harness.compare import assert_exact, assert_relative, randomize
 from tests.harness.configs import BERT, GPT2, QWEN, T5
 
+GEMMA_LIKE = {
+    **{
+        "norm_gain": "one_plus_weight",
+        "layer_specs": [models.LayerSpec(norm_order="sandwich")],
+        "mtp_layers": 1,
+    },
+    **{"embedding_scale": 3.0, "residual_scale": 0.5, "logit_scale": 0.7, "logit_softcap": 2.0},
+}
 CONFIGS = {
     "gpt2": replace(GPT2, layers=1, hidden_dropout=0.5),
-    "qwen": replace(QWEN, layers=1, rotary=Rotary(original_length=6, dynamic_ntk=True, log_n=True)),
+    "qwen": replace(
+        QWEN, layers=1, rotary=Rotary(original_length=6, dynamic_ntk=True, log_n=True), **GEMMA_LIKE
+    ),
     "bert": replace(BERT, layers=1),
     "t5": replace(
         T5, layers=1, decoder_layers=1, gated=True, activation="gelu_tanh", cross_attention_bias=True

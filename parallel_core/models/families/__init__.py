@@ -12,6 +12,12 @@ from parallel_core.models.families._layers import (
 from parallel_core.models.families._registry import get_family, register_built_in, register_family
 from parallel_core.models.families._rotary import read_rotary, rope_parameters, write_rotary
 from parallel_core.models.families._settings import Settings
+from parallel_core.models.families._sliding import (
+    read_layer_rotary,
+    read_sliding_layers,
+    sliding_rotary,
+    write_sliding_layers,
+)
 
 __all__ = [
     "ConfigKey",
@@ -22,13 +28,17 @@ __all__ = [
     "get_family",
     "layer_options",
     "layer_pattern",
+    "read_layer_rotary",
     "read_layer_types",
     "read_rotary",
+    "read_sliding_layers",
     "read_window",
     "read_windows",
     "register_family",
     "rope_parameters",
+    "sliding_rotary",
     "write_rotary",
+    "write_sliding_layers",
     "write_windows",
 ]
 

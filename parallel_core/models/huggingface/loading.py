@@ -64,6 +64,7 @@ def from_pretrained(
         seed: Fixes the dropout masks, and the rows of added tokens.
         **options: The options of `build`, and fields of the config to change, such as `hidden_dropout=0.1`.
             A larger `vocab_size` adds tokens, whose rows start close to the mean of the stored ones.
+            `mtp_layers=1` adds multi-token prediction, with fresh weights.
     """
     mesh = check_mesh(mesh)
     folder = open_folder(name_or_folder, revision, mesh.world)
@@ -146,7 +147,8 @@ class _Files:
             self._repeats.append(self.tensors[self.head])
         shapes, integers = {}, set()
         for entry in held_tensors(skeleton(config, None, None, {})):
-            for box in entry.sharding.boxes if entry.persistent else ():
+            stored = entry.persistent and not entry.name.startswith("mtp.")
+            for box in entry.sharding.boxes if stored else ():
                 if isinstance(entry.tensor, torch.nn.Parameter) or self.table.key(box.name):
                     by_token = box.name in _BY_TOKEN
                     shapes[box.name] = (self.config.vocab_size, *box.shape[1:]) if by_token else box.shape

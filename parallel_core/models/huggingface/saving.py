@@ -57,6 +57,7 @@ class _Export:
         parts = [part for entry in held for part in parts_of(entry, entry.local)]
         self._gatherer = Gatherer(parts, [self.world], self._device)
         shapes = dict(sorted(self._gatherer.shapes.items(), key=lambda item: _natural_order(item[0])))
+        shapes = {name: shape for name, shape in shapes.items() if not name.startswith("mtp.")}
         config = exported_config(core.config)
         self.config, family, self.left_out = write_config(config, shapes, model_type)
         built = type(core)(config, core._options)
