@@ -29,6 +29,11 @@ class Segments:
         ends = torch.tensor(list(accumulate(self.sizes)), dtype=torch.int32, device="cpu")
         return to_device(ends, self._device)
 
+    def owners(self) -> Tensor:
+        """For each row, the index of its weight."""
+        rows = torch.arange(sum(self.sizes), dtype=torch.int32, device=self._device)
+        return torch.bucketize(rows, self.ends, right=True)
+
     def split(self, x: Tensor) -> Sequence[Tensor]:
         return x.split_with_sizes(self.sizes)
 
@@ -57,8 +62,9 @@ def _in_one_call(segments: Segments, left: Tensor, right: Tensor) -> bool:
 def output(x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments) -> Tensor:
     """`[R, in]` times `[groups, out, in]`, plus `[groups, out]`."""
     aligned = weight.shape[1] * weight.itemsize % 16 == 0
-    if bias is None and aligned and _in_one_call(segments, x, weight):
-        return F.grouped_mm(x, weight.mT, offs=segments.ends)
+    if aligned and _in_one_call(segments, x, weight):
+        out = F.grouped_mm(x, weight.mT, offs=segments.ends)
+        return out if bias is None else out.add_(bias.index_select(0, segments.owners()))
     out = x.new_empty(x.shape[0], weight.shape[1])
     for index, (rows, result) in enumerate(zip(segments.split(x), segments.split(out), strict=True)):
         matmul.PLAIN.output(rows, weight[index], None if bias is None else bias[index], result)
@@ -96,6 +102,9 @@ def weight_grad(
 
 
 def bias_grad(grad: Tensor, segments: Segments) -> Tensor:
+    if _in_one_call(segments, grad, grad):
+        # A bias is the weight of a feature that is always 1. Eight of those fill the 16 bytes that a row needs.
+        return weight_grad(grad, grad.new_ones(grad.shape[0], 8), segments)[..., 0]
     out = grad.new_empty(len(segments.sizes), grad.shape[1])
     for rows, result in zip(segments.split(grad), out, strict=True):
         torch.sum(rows, 0, out=result)

@@ -77,6 +77,15 @@ def test_gelus_at_large_inputs_too(device, approximate):
     assert_matches(lambda x: kernels.geglu(x, x, approximate=approximate), lambda x: gelu(x) * x, [x / 10])
 
 
+def test_a_clamped_swiglu_keeps_nans_and_has_a_gradient_at_its_limit(device):
+    gate = torch.tensor([7.0, 8, -8, torch.nan, 1], device=device, requires_grad=True)
+    up = torch.tensor([-7.0, 8, -8, 1, torch.nan], device=device, requires_grad=True)
+    out = kernels.swiglu(gate, up, limit=7)
+    assert out.isnan().tolist() == [False, False, False, True, True]
+    moved = [(grad[:3] != 0).tolist() for grad in torch.autograd.grad(out.sum(), [gate, up])]
+    assert moved == [[True, False, True], [True, False, False]]
+
+
 def test_gate_and_up_gradients_share_one_buffer(device):
     halves = randn(2, 3, 10, device=device).chunk(2, -1)
     assert side_by_side(torch.autograd.grad(kernels.swiglu(*halves).sum(), halves), -1)

@@ -25,6 +25,16 @@ MIXED = replace(
     hidden_dropout=0.2,
     moe=replace(EXPERTS, layer_ids=(0, 2), shared_ffn_hidden=4, scoring="sigmoid", bias_rate=0.05),
 )
+EVERY_OPTION = replace(
+    SPARSE,
+    mlp_bias=True,
+    moe=replace(
+        EXPERTS,
+        **{"num_experts": 6, "expert_groups": 3, "top_groups": 2, "route_scale": 2.5, "logit_bias": True},
+        **{"choice_bias": True, "shared_ffn_hidden": 4, "shared_gate": True, "score_before_experts": True},
+        **{"swiglu_alpha": 1.702, "swiglu_limit": 0.3, "swiglu_offset": 1.0},
+    ),
+)
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v", "v_half"]
 
 
@@ -70,6 +80,8 @@ def layouts(*cases):
         (2, {"tp": 2, "ep": 2}, {}, SPARSE),
         (2, {"tp": 2, "ep": 2}, {"sequence_parallel": False, "recompute": "selective"}, MIXED),
         (2, {"tp": 2, "expert_tp": 2}, {"recompute": "full"}, MIXED),
+        (2, {"tp": 2, "ep": 2}, {"recompute": "selective"}, EVERY_OPTION),
+        (2, {"tp": 2, "expert_tp": 2}, {"sequence_parallel": False, "recompute": "full"}, EVERY_OPTION),
         (4, {"ep": 2}, {}, SPARSE),
         (4, {"tp": 2, "ep": 4}, {"recompute": "full"}, MIXED),
     ),
@@ -177,8 +189,15 @@ def test_recompute_keeps_less():
     assert kept("full") < kept("selective") <= kept("none") - activations
 
 
+def test_a_split_backward_reaches_the_gates_and_biases():
+    whole, split = build(EVERY_OPTION), build(EVERY_OPTION, schedule="zero_bubble", recompute="selective")
+    sum(losses(whole, make_batch(), None)).backward()
+    split.pipeline().step(microbatches(make_batch(), split.mesh))
+    assert_exact(pc.full_grads(split), pc.full_grads(whole))
+
+
 def test_a_compiled_block_gives_the_same_gradients():
-    eager, compiled = (build(replace(SPARSE, layers=1)) for _ in range(2))
+    eager, compiled = (build(replace(EVERY_OPTION, layers=1)) for _ in range(2))
     compiled.layers["0"].compile(backend="aot_eager")
     for model in (eager, compiled):
         sum(losses(model, make_batch(), None)).backward()
@@ -190,6 +209,9 @@ def test_bad_configs_are_named():
         (lambda: replace(EXPERTS, top_k=4), "top_k=4 is more"),
         (lambda: replace(EXPERTS, layer_ids=()), "one or more indices"),
         (lambda: replace(LLAMA, moe=replace(EXPERTS, layer_ids=[2])), "layers are 0 to 1"),
+        (lambda: replace(EXPERTS, expert_groups=3), "Use 2 to 3"),
+        (lambda: replace(EXPERTS, shared_gate=True), "Set shared_ffn_hidden"),
+        (lambda: replace(EXPERTS, swiglu_alpha="1.7"), "alpha must be"),
         (lambda: replace(LLAMA, moe=8), "must be a models.MoEConfig"),
         (lambda: models.build({"model_type": "mixtral", **SMALL, "router_jitter_noise": 0.1}), "jitter"),
     ]:
@@ -217,8 +239,16 @@ def save_small(folder, kind, settings, group):
     return theirs
 
 
-def test_the_balance_loss_of_one_sequence_is_that_of_transformers(tmp_path):
-    theirs = save_small(tmp_path, "mixtral", {"num_hidden_layers": 1}, pc.Group())
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("mixtral", {}),
+        ("gpt_oss", {"num_local_experts": 5, "router_aux_loss_coef": 0.9}),
+        ("qwen2_moe", {"num_experts": 5, "moe_intermediate_size": 4, "shared_expert_intermediate_size": 4}),
+    ],
+)
+def test_the_balance_loss_of_one_sequence_is_that_of_transformers(tmp_path, kind, sizes):
+    theirs = save_small(tmp_path, kind, {"num_hidden_layers": 1, **sizes}, pc.Group())
     ids = make_batch()["input_ids"][:1]
     expected = theirs(ids, output_router_logits=True).aux_loss * theirs.router_aux_loss_coef
     assert_relative(models.from_pretrained(tmp_path)(ids).aux_loss_sum / ids.numel(), expected, 1e-5)

@@ -228,6 +228,16 @@ def test_dropped_tokens_are_reported_over_tp(mesh):
     assert result.output.any(-1).tolist() == [True] * 4 + [False] + [True] * 4 + [False]
 
 
+@pytest.mark.parametrize("limit", [{"capacity": 4}, {"capacity_factor": 0.5}], ids=str)
+def test_a_dropped_choice_adds_no_bias_though_its_weight_came_before_the_expert(limit):
+    options = {"bias": True, "score_before_experts": True, "scoring": "sigmoid"}
+    layer, x = build(pc.Mesh.single(), 2, 2, **options, **limit), tokens(9)
+    expected = mixture(randomize(layer), x[1:5], 2, **options)[0]
+    result = layer(x, padding_mask=torch.arange(9) > 0)
+    assert_exact(result.output, torch.nn.functional.pad(expected, (0, 0, 1, 4)))
+    assert result.dropped == 8
+
+
 @pytest.mark.world(1, 2)
 def test_nothing_grows_with_tokens_times_experts_times_hidden(make_mesh):
     count, experts, hidden, sizes = 256, 32, 32, []
@@ -313,8 +323,9 @@ def test_expert_weight_gradients_wait_in_the_queue():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_grouped_mm_equals_the_loop(monkeypatch, device):
-    experts = moe.Experts(16, 24, 4, group=None, dtype=torch.bfloat16, device=device)
+@pytest.mark.parametrize(("bias", "products"), [(False, 6), (True, 8)])
+def test_grouped_mm_equals_the_loop(monkeypatch, device, bias, products):
+    experts = moe.Experts(16, 24, 4, group=None, bias=bias, dtype=torch.bfloat16, device=device)
     x, calls = torch.randn(13, 16, dtype=torch.bfloat16, device=device, requires_grad=True), []
     grouped_mm = torch.nn.functional.grouped_mm
     monkeypatch.setattr(
@@ -328,7 +339,7 @@ def test_grouped_mm_equals_the_loop(monkeypatch, device):
 
     for actual, expected in zip(results(True), results(False), strict=True):
         assert_relative(actual, expected, 2**-6)
-    assert len(calls) == 6
+    assert len(calls) == products
 
 
 @pytest.mark.world(1, 2)
@@ -338,9 +349,10 @@ def test_flops_are_those_that_torch_counts_on_one_rank(mesh, gated):
         def flops(self, length):
             return 2 * length * self.weight.numel()
 
-    alone, spread = (moe.MoE(8, 12, 5, 2, group=group, gated=gated) for group in (None, mesh.world))
-    for shared in (None, Shared(8, 8)):
-        alone.shared = spread.shared = shared
+    for options in ({}, {"shared": Shared(8, 8)}, {"shared": Shared(8, 8), "shared_gate": True}):
+        alone, spread = (
+            moe.MoE(8, 12, 5, 2, group=group, gated=gated, **options) for group in (None, mesh.world)
+        )
         with FlopCounterMode(display=False) as counter:
             alone(torch.randn(7, 8))
         assert spread.flops(7) == counter.get_total_flops()

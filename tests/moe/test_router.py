@@ -39,6 +39,28 @@ def test_the_bias_is_saved_and_keeps_its_precision():
     assert router.double().bias.dtype == torch.float64
 
 
+def test_a_choice_bias_with_no_rate_steers_the_choice_and_is_left_as_it_is():
+    router = moe.Router(4, 3, 1, scoring="sigmoid", choice_bias=True)
+    router.bias[2] = 1
+    assert router(torch.randn(9, 4)).tokens_per_expert.tolist() == [0, 0, 9]
+    moe.update_biases(router, mesh=None)
+    assert pc.full_state_dict(router)["bias"].tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("bias", [0.0, -2.0])  # The second puts every allowed score below 0.
+def test_groups_are_ranked_by_their_two_best_experts(bias):
+    router = moe.Router(1, 9, 2, scoring="sigmoid", expert_groups=3, choice_bias=bool(bias), route_scale=3.0)
+    # The first group has the best expert, and the last the largest sum.
+    router.weight.detach().copy_(
+        torch.tensor([0.9, 0.1, 0.1, 0.1, 0.5, 0.7, 0.55, 0.55, 0.55]).logit()[:, None]
+    )
+    if bias:
+        router.bias.fill_(bias)
+    routing = router(torch.ones(1, 1))
+    assert routing.expert_ids.tolist() == [[5, 4]]
+    torch.testing.assert_close(routing.weights, torch.tensor([[1.75, 1.25]]))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputation_and_evaluation_are_not_counted(reentrant):
     router = moe.Router(2, 2, 1, scoring="sigmoid", bias_rate=0.25)
