@@ -118,6 +118,7 @@ CASES = {
         **SIZES,
         **{"num_experts": 3, "num_experts_per_tok": 2, "mlp_only_layers": [0]},
         **{"moe_intermediate_size": 8, "shared_expert_intermediate_size": 11},
+        **{"use_sliding_window": True, "sliding_window": 5},
     },
     "qwen3": {
         "model_type": "qwen3",

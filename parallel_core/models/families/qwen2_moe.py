@@ -4,8 +4,17 @@ import dataclasses
 from typing import Any
 
 from parallel_core.errors import ConfigError
-from parallel_core.models.config import DecoderConfig, MoEConfig
-from parallel_core.models.families import ConfigKey, Converter, Settings, get_family, register_family
+from parallel_core.models.config import DecoderConfig, LayerSpec, MoEConfig
+from parallel_core.models.families import (
+    ConfigKey,
+    Converter,
+    Settings,
+    get_family,
+    layer_pattern,
+    read_windows,
+    register_family,
+    write_windows,
+)
 
 _ROUTED = get_family("qwen3_moe")
 
@@ -24,13 +33,19 @@ def _write_experts(config: DecoderConfig) -> dict[str, Any]:
     }
 
 
+def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
+    end = settings.get("max_window_layers", 28)  # In Qwen2 the windows start there.
+    windows = read_windows(settings, lambda index: index < end and index % 2 == 0)
+    return layer_pattern(LayerSpec(mixer_options=window) for window in windows)
+
+
 QWEN2_MOE = get_family("qwen2").derive(
     "qwen2_moe",
     "Qwen2MoeForCausalLM",
     fields={
         "qkv_bias": ConfigKey("qkv_bias", True),
         "moe": Converter(_read_experts, _write_experts),
-        "layer_specs": (),
+        "layer_specs": Converter(_read_layers, write_windows),
     },
     tensors={
         **{name: key for name, key in _ROUTED.tensors.items() if ".mlp." in name},
@@ -46,6 +61,5 @@ QWEN2_MOE = get_family("qwen2").derive(
         **{"num_attention_heads": 16, "num_key_value_heads": 16, "num_experts": 60, "num_experts_per_tok": 4},
         **{"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632},
     },
-    fixed={"use_sliding_window": False},
 )
 register_family(QWEN2_MOE, priority=-2)
