@@ -28,6 +28,10 @@ BENCHMARKS += bench-linear-loss
 bench-linear-loss: $(PEERS)
 	$(ALONE) benchmarks.linear_loss $(ARGS)
 
+BENCHMARKS += bench-delta-net
+bench-delta-net: $(READY)
+	$(ALONE) benchmarks.delta_net $(ARGS)
+
 BENCHMARKS += bench-llama-step
 bench-llama-step: $(PEERS)
 	$(ALONE) benchmarks.llama_step $(ARGS)

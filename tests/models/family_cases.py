@@ -13,6 +13,13 @@ SIZES = {
     **{"initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": None, "pad_token_id": None},
 }
 STRETCHED = {"rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 16}
+DELTA = {
+    **{"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3},
+    **{"linear_key_head_dim": 4, "linear_value_head_dim": 5, "head_dim": 16},
+    "full_attention_interval": 2,
+}
+SHARED_EXPERT = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 7}
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
@@ -131,6 +138,13 @@ CASES = {
         },
         "rope_parameters": {"rope_type": "linear", "factor": 3.0},
     },
+    "qwen3_5": {"model_type": "qwen3_5_text", **SIZES, **DELTA},
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe_text",
+        **{key: size for key, size in SIZES.items() if key != "intermediate_size"},
+        **DELTA,
+        **SHARED_EXPERT,
+    },
     "qwen3_moe": {
         "model_type": "qwen3_moe",
         **SIZES,
@@ -148,6 +162,7 @@ CASES = {
             "sliding_window": 5,
         },
     },
+    "qwen3_next": {"model_type": "qwen3_next", **SIZES, **DELTA, **SHARED_EXPERT, "attention_bias": True},
 }
 
 

@@ -14,7 +14,10 @@ from parallel_core.models.families._configs import _effective_fields, read_confi
 from parallel_core.models.families._registry import FAMILIES
 from parallel_core.models.families._tokens import TOKENS, special_tokens
 from tests.harness.compare import assert_relative
+from tests.models import family_cases
+from tests.models.family_cases import SHARED_EXPERT
 
+DELTA = family_cases.DELTA | {"num_hidden_layers": 2}
 # One line for each family: its task, and the keys that it needs beyond those of TINY.
 CASES = {
     "bert": ("PreTraining", {}),
@@ -37,8 +40,11 @@ CASES = {
     "qwen2": ("CausalLM", {}),
     "qwen2_moe": ("CausalLM", {"num_experts": 3, "shared_expert_intermediate_size": 8}),
     "qwen3": ("CausalLM", {}),
+    "qwen3_5_moe_text": ("CausalLM", DELTA | SHARED_EXPERT),
+    "qwen3_5_text": ("CausalLM", DELTA),
     "qwen3_moe": ("CausalLM", {"norm_topk_prob": True}),
     "smollm3": ("CausalLM", {"pad_token_id": 0}),
+    "qwen3_next": ("CausalLM", DELTA | SHARED_EXPERT),
     "t5": ("Seq2SeqLM", {"decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"}),
 }
 TINY = {
