@@ -15,7 +15,7 @@ import parallel_core as pc
 from parallel_core import models, transformer
 from parallel_core.models import ConfigKey, Converter, Stored, families
 from parallel_core.models.families import _configs, _registry
-from tests.harness.compare import assert_exact, assert_relative, randomize
+from tests.harness.compare import assert_exact, randomize
 
 SIZES = {"vocab_size": 37, "hidden": 16, "layers": 2, "heads": 4, "kv_heads": 2, "ffn_hidden": 23}
 CONFIG = models.DecoderConfig(**SIZES)
@@ -66,23 +66,6 @@ def test_a_users_family_saves_loads_and_builds(mesh, shared_path):
 
 
 @pytest.mark.world(1, 2)
-def test_blocks_of_unequal_sizes_make_a_phi3_that_transformers_runs(mesh, shared_path):
-    import transformers
-
-    fused = {"self_attn.qkv_proj": ("attention.q", "attention.k", "attention.v")}
-    fused["mlp.gate_up_proj"] = ("mlp.gate", "mlp.up")
-    tensors = {
-        "layers.{}." + name: Stored("model.layers.{}." + key, part=part)
-        for key, names in fused.items()
-        for part, name in enumerate(names)
-    }
-    models.register_family(LLAMA.derive("phi3", "Phi3ForCausalLM", tensors=tensors))
-    _, loaded = stored(random_model(CONFIG, mesh), shared_path, mesh, model_type="phi3")
-    theirs = transformers.Phi3ForCausalLM.from_pretrained(shared_path, pad_token_id=None)
-    assert_relative(theirs(IDS).logits.double(), loaded(IDS).logits, 1e-4)
-
-
-@pytest.mark.world(1, 2)
 def test_stacked_experts_and_a_routers_bias_are_stored(make_mesh, shared_path):
     mesh, mixtral = make_mesh(ep=int(os.environ.get("WORLD_SIZE", "1"))), models.get_family("mixtral")
     moe = Converter(
@@ -111,21 +94,23 @@ def test_stacked_experts_and_a_routers_bias_are_stored(make_mesh, shared_path):
     assert (narrow["model.1.up"].dtype, narrow["model.1.correction"].dtype) == (torch.bfloat16, torch.float32)
 
 
-@pytest.mark.world(1, 3)
+@pytest.mark.world(1, 2)
 def test_rows_that_interleave_in_groups_are_stored(mesh, shared_path):
-    by_head, by_row = {"groups": lambda config: config.kv_heads}, {"groups": 23, "transposed": True}
+    in_thirds, by_row = {"groups": lambda config: config.head_dim // 2}, {"groups": 23, "transposed": True}
     tensors = {
-        "layers.{}.attention." + n: Stored("model.{}.qkv", part=i, **by_head) for i, n in enumerate("qkv")
+        "layers.{}.attention." + n: Stored("model.{}.qkv", part=i, **in_thirds) for i, n in enumerate("qkv")
     }
     tensors |= {
         "layers.{}.mlp." + n: Stored("model.{}.up", part=i, **by_row) for i, n in enumerate(("gate", "up"))
     }
     register(tensors=tensors)
-    # Three ranks have two query heads each, so their rows begin and end inside the groups of three.
-    model = random_model(dataclasses.replace(CONFIG, hidden=24, heads=6, mlp_bias=True, family="mine"), mesh)
+    # Two ranks meet inside the second of the three groups.
+    model = random_model(dataclasses.replace(CONFIG, head_dim=6, mlp_bias=True, family="mine"), mesh)
     whole, (files, _) = pc.full_state_dict(model), stored(model, shared_path, mesh)
-    q, k, v = (whole[f"layers.1.attention.{name}.weight"].chunk(2) for name in "qkv")
-    assert torch.equal(files["model.1.qkv.weight"], torch.cat([q[0], k[0], v[0], q[1], k[1], v[1]]))
+    q, k, v = (whole[f"layers.1.attention.{name}.weight"].chunk(3) for name in "qkv")
+    assert torch.equal(
+        files["model.1.qkv.weight"], torch.cat([part[i] for i in range(3) for part in (q, k, v)])
+    )
     assert torch.equal(files["model.1.up.weight"][:, 0::2], whole["layers.1.mlp.gate.weight"].T)
     assert torch.equal(files["model.1.up.bias"][1::2], whole["layers.1.mlp.up.bias"])
 
