@@ -10,13 +10,13 @@ from safetensors.torch import save_file
 import parallel_core as pc
 from parallel_core import models
 from parallel_core.comm.values import gather_values
-from parallel_core.models import Stored
-from parallel_core.models.families import _registry
 from parallel_core.models.huggingface import loading
+from parallel_core.models.huggingface.folder import _StoredTensor
 from tests.harness.compare import assert_relative, randomize
-from tests.models.family_cases import CASES
+from tests.models.family_cases import CASES, EAGER
 
 E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+GPT_OSS = CASES["gpt_oss"] | {"hidden_size": 64, "intermediate_size": 96, "num_local_experts": 3}
 
 
 def fp8(weight, block):
@@ -68,48 +68,38 @@ def save_fp8(folder, values, block, group=None):
     return save(folder, values, stated, quantize, group)
 
 
-@pytest.fixture
-def stacked(monkeypatch):
-    """The config of a family that stores experts as gpt-oss does: stacked, transposed, gate in even columns."""
-    ours, theirs = "layers.{}.mlp.experts.{}.", "model.layers.{}.mlp.experts."
-    form = {"stacked": True, "transposed": True}
-    tensors = {
-        ours + "gate.weight": Stored(theirs + "gate_up_proj", groups=96, **form),
-        ours + "up.weight": Stored(theirs + "gate_up_proj", groups=96, part=1, **form),
-        ours + "down.weight": Stored(theirs + "down_proj", **form),
-    }
-    family = models.get_family("mixtral").derive("stacked", "Stacked", tensors=tensors)
-    monkeypatch.setitem(_registry.FAMILIES, "stacked", family)
-    sizes = {"hidden_size": 64, "head_dim": 4, "intermediate_size": 96, "num_hidden_layers": 1}
-    return CASES["mixtral"] | sizes | {"model_type": "stacked"}
-
-
 def save_mxfp4(folder, values, group=None):
     def quantize(key, weight):
-        return mxfp4(weight) if weight.ndim == 3 else None
+        return mxfp4(weight) if key.endswith("_proj") else None
 
     return save(folder, values, {"quant_method": "mxfp4", "modules_to_not_convert": []}, quantize, group)
 
 
 @pytest.mark.world(1, 2)
 @pytest.mark.parametrize("kind", ["fp8", "stacked fp8", "mxfp4"])
-def test_each_rank_decodes_its_slices_exactly(make_mesh, mesh, shared_path, monkeypatch, stacked, kind):
+def test_each_rank_decodes_its_slices_exactly(make_mesh, mesh, shared_path, monkeypatch, kind):
     monkeypatch.setattr(loading, "_DECODED_VALUES", 500)
     if kind == "mxfp4":  # Two ranks cut the 96 inputs inside a group of 32.
-        expected = save_mxfp4(shared_path, stacked, mesh.world)
+        expected = save_mxfp4(shared_path, GPT_OSS, mesh.world)
     else:  # No size is a multiple of the block's.
-        expected = save_fp8(shared_path, CASES["qwen3_moe"] if kind == "fp8" else stacked, [7, 5], mesh.world)
+        expected = save_fp8(shared_path, CASES["qwen3_moe"] if kind == "fp8" else GPT_OSS, [7, 5], mesh.world)
     model = models.from_pretrained(shared_path, mesh=make_mesh(tp=mesh.tp.size, expert_tp=mesh.tp.size))
     torch.testing.assert_close(dict(models.pretrained_weights(model)), expected, rtol=0, atol=0)
 
 
-def test_fp8_gives_the_logits_of_transformers_and_exports_in_16_bits(tmp_path):
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
+def test_the_logits_are_those_of_transformers_and_a_16_bit_export_is_not_quantised(tmp_path, kind):
     import transformers
 
+    if kind == "fp8":  # transformers can't read partial blocks.
+        save_fp8(tmp_path, CASES["llama"] | {"intermediate_size": 16}, [2, 4])
+        decoding = transformers.FineGrainedFP8Config(dequantize=True)
+    else:
+        save_mxfp4(tmp_path, GPT_OSS)
+        decoding = transformers.Mxfp4Config(dequantize=True)
     ids = torch.arange(18).view(2, 9)
-    save_fp8(tmp_path, CASES["llama"] | {"intermediate_size": 16}, [2, 4])  # It can't read partial blocks.
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path, dtype=torch.float32, quantization_config=transformers.FineGrainedFP8Config(dequantize=True)
+        tmp_path, dtype=torch.float32, quantization_config=decoding, **EAGER
     )
     assert_relative(models.from_pretrained(tmp_path)(ids).logits, theirs(ids).logits, 1e-5)
     models.save_pretrained(models.from_pretrained(tmp_path, dtype="auto"), tmp_path)
@@ -120,13 +110,6 @@ def test_fp8_gives_the_logits_of_transformers_and_exports_in_16_bits(tmp_path):
     assert all(
         torch.equal(back.get_parameter(key), weight.bfloat16()) for key, weight in theirs.named_parameters()
     )
-
-
-def test_mxfp4_means_what_it_does_in_transformers():
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    parts, exact = mxfp4(torch.empty(2, 64, 5))
-    assert torch.equal(convert_moe_packed_tensors(*parts.values(), dtype=torch.float32), exact)
 
 
 @pytest.mark.parametrize(
@@ -144,3 +127,17 @@ def test_other_methods_and_scales_that_do_not_fit_are_refused(tmp_path, stated, 
     (tmp_path / "config.json").write_text(json.dumps(CASES["llama"] | {"quantization_config": stated}))
     with pytest.raises(pc.ParallelCoreError, match=message):
         models.from_pretrained(tmp_path)
+
+
+@pytest.mark.world(2)
+def test_the_ranks_together_read_each_fp8_value_once(mesh, shared_path, monkeypatch):
+    def counted(tensor, index, plain=_StoredTensor.__getitem__):
+        values = plain(tensor, index)
+        read.append(values.numel() * (values.dtype == torch.float8_e4m3fn))
+        return values
+
+    stored, read = save_fp8(shared_path, CASES["llama"], [7, 5], mesh.world), []
+    monkeypatch.setattr(_StoredTensor, "__getitem__", counted)
+    models.from_pretrained(shared_path, mesh=mesh)
+    everything = sum(weight.numel() for key, weight in stored.items() if key.endswith("_proj.weight"))
+    assert sum(gather_values(sum(read), mesh.world)) == everything
