@@ -59,6 +59,7 @@ class Capabilities(NamedTuple):
         flash_key_counts: Flash attention takes the number of keys that each row of a cache holds.
         cudnn_attention: cuDNN's attention is there, and faster than flash attention.
         efficient_attention: The types that torch's memory-efficient attention takes.
+        efficient_width: The widest head that it takes.
         fp32_accumulation: A 16-bit matmul can add to an fp32 sum, with no rounding or temporary.
         grouped_matmul: `F.grouped_mm` is one kernel in bf16. Elsewhere it is a loop that first reads the sizes.
         cuda_graphs: `generate` may replay its decoding step as a CUDA graph.
@@ -82,6 +83,7 @@ class Capabilities(NamedTuple):
     flash_key_counts: bool = False
     cudnn_attention: bool = False
     efficient_attention: tuple[torch.dtype, ...] = ()
+    efficient_width: int = 256
     fp32_accumulation: bool = False
     grouped_matmul: bool = False
     cuda_graphs: bool = False
@@ -159,6 +161,7 @@ def _nvidia(properties: Any) -> Capabilities:
         flash_key_counts=True,
         cudnn_attention=hopper and _cudnn_version() > 91500,
         efficient_attention=(torch.float32, torch.float16, *[torch.bfloat16] * ampere),
+        efficient_width=65_536,
         fp32_accumulation=ampere,
         grouped_matmul=hopper,
         cuda_graphs=True,

@@ -29,7 +29,7 @@ from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
 from parallel_core.models.tokens import IGNORED, Decoding, Tokens
 from parallel_core.moe import MoEOutput
-from parallel_core.transformer import Attention, Block, split_heads
+from parallel_core.transformer import Attention, Block, LatentAttention, split_heads
 from parallel_core.transformer.block import chained, local_share, norm_and_sum
 from parallel_core.transformer.multi_token import require_shiftable, shift_tokens
 
@@ -189,7 +189,7 @@ class Decoder(StagedModel):
         for layer in self._plain_layers():
             layer._check_call(True, None)
             if (
-                isinstance(mixer := layer.attention, Attention)
+                isinstance(mixer := layer.attention, Attention | LatentAttention)
                 and self._options.context_parallel == "all_to_all"
             ):
                 shares = split_heads(mixer.heads, mixer.kv_heads, self.mesh.tp.size)[0]

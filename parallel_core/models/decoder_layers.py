@@ -9,7 +9,7 @@ from parallel_core.errors import ConfigError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.feed_forward import make_feed_forward
-from parallel_core.transformer import Attention, Block, GatedDeltaNet, Mixer, MultiTokenPredictor, Rotary
+from parallel_core.transformer import Attention, Block, GatedDeltaNet, LatentAttention, Mixer, MultiTokenPredictor, Rotary
 
 _mixers: dict[str, Callable[..., Mixer]] = {}
 
@@ -43,8 +43,18 @@ def _gated_delta_net(config: DecoderConfig, *, scores: str, **keywords: Any) -> 
     return GatedDeltaNet(config.hidden, **{"heads": config.heads, "norm_eps": config.norm_eps, **keywords})
 
 
+def _latent_attention(config: DecoderConfig, **keywords: Any) -> LatentAttention:
+    given = {name: getattr(config, name) for name in ("heads", "rotary", "norm_eps", "out_bias")}
+    given |= {"head_dim": config.head_dim or config.hidden // config.heads, "down_bias": config.qkv_bias}
+    given |= {"dropout": config.attention_dropout, **keywords}
+    if isinstance(given["rotary"], dict):
+        given["rotary"] = Rotary(**given["rotary"])
+    return LatentAttention(config.hidden, **given)
+
+
 register_mixer("attention", _attention)
 register_mixer("gated_delta_net", _gated_delta_net)
+register_mixer("latent_attention", _latent_attention)
 
 
 def make_layer(config: DecoderConfig, options: BuildOptions, index: int) -> Block:

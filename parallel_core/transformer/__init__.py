@@ -6,6 +6,7 @@ from parallel_core.transformer.attention import Attention
 from parallel_core.transformer.block import Block
 from parallel_core.transformer.delta_net import GatedDeltaNet
 from parallel_core.transformer.heads import split_heads
+from parallel_core.transformer.latent_attention import LatentAttention
 from parallel_core.transformer.mixer import Mixer
 from parallel_core.transformer.mlp import MLP
 from parallel_core.transformer.multi_token import MultiTokenPredictor, shift_tokens
@@ -17,6 +18,7 @@ __all__ = [
     "Attention",
     "Block",
     "GatedDeltaNet",
+    "LatentAttention",
     "Memory",
     "Mixer",
     "MultiTokenPredictor",

@@ -238,7 +238,7 @@ class Operators:
     def _check_efficient(self, q, k, v, bias):
         assert q.dtype in self.record.efficient_attention
         assert q.shape[:2] == k.shape[:2] == v.shape[:2], "it takes no grouped heads"
-        assert not self.rocm or q.shape[3] == v.shape[3]
+        assert not self.rocm or q.shape[3] == v.shape[3] <= 256
         if bias is not None:
             assert bias.shape == (*q.shape[:3], k.shape[2]) and bias.dtype == q.dtype and bias.stride(3) == 1
             strides = [
@@ -268,7 +268,8 @@ class Operators:
 
     def _plan(self, direction, q, k, v, bias, p, causal, *others):
         """A plan is found by the forms of q, k and v. It keeps the strides that the other tensors first had."""
-        assert self.record.cudnn_attention and q.dtype in _HALVES and max(q.shape[3], v.shape[3]) <= 128
+        assert self.record.cudnn_attention and q.dtype in _HALVES
+        assert max(q.shape[3], v.shape[3]) <= 128 or (q.shape[3], v.shape[3]) == (192, 128)
         assert bias is None and not p and min(q.shape[2], k.shape[2]) > 1
         key = (direction, causal, *((x.shape, x.stride()) for x in (q, k, v)))
         strides = [x.stride() for x in others]

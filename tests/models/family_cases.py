@@ -23,7 +23,23 @@ SHARED_EXPERT |= {"shared_expert_intermediate_size": 7}
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
+LATENT = {
+    **{"model_type": "deepseek_v3", **SIZES, "num_key_value_heads": 6, "moe_intermediate_size": 8},
+    **{"kv_lora_rank": 7, "qk_nope_head_dim": 5, "qk_rope_head_dim": 6, "v_head_dim": 3},
+    **{"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3},
+}
+
 CASES = {
+    "deepseek_v3": {
+        **LATENT,
+        **{"q_lora_rank": 9, "first_k_dense_replace": 1, "n_shared_experts": 2, "rms_norm_eps": 0.01},
+        "rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.707, **STRETCHED},
+    },
+    "deepseek_v3, no query latent": {
+        **LATENT,
+        **{"q_lora_rank": None, "first_k_dense_replace": 0, "rope_interleave": False},
+        **{"attention_bias": True, "norm_topk_prob": False},
+    },
     "gemma2": {
         "model_type": "gemma2",
         **SIZES,

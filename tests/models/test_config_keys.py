@@ -21,6 +21,11 @@ DELTA = family_cases.DELTA | {"num_hidden_layers": 2}
 # One line for each family: its task, and the keys that it needs beyond those of TINY.
 CASES = {
     "bert": ("PreTraining", {}),
+    "deepseek_v3": (
+        "CausalLM",
+        {"num_key_value_heads": 4, "qk_rope_head_dim": 6, "q_lora_rank": 8, "kv_lora_rank": 8}
+        | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0},
+    ),
     "gemma2": ("CausalLM", {}),
     "gemma3_text": ("CausalLM", {}),
     "gpt2": ("CausalLM", {}),

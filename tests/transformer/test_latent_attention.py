@@ -1,7 +1,7 @@
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 import parallel_core as pc
 from parallel_core import comm, models, testing
@@ -132,16 +132,28 @@ def test_decoding_equals_the_whole_pass(mesh, hooked):
     assert_exact(*(tuple(generated(model, use_cache=cached)) for cached in (True, False)))
 
 
+class Flops(TorchDispatchMode):
+    """torch's own counter hooks every module, and a layer would then not go around any."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        if formula := flop_registry.get(func.overloadpacket):
+            self.total += formula(*args, **kwargs or {}, out_val=out)
+        return out
+
+
 @torch.no_grad()
 def test_the_cache_holds_latents_and_a_step_expands_none():
     layer, cache, rows = make(None, scores="explicit"), Cache(2, 50, None, 40), 2
 
     def step(new):
         x = torch.randn(rows * new, HIDDEN, dtype=torch.float64)
-        with FlopCounterMode(display=False) as counter:
+        with Flops() as counter:
             layer(x, Sequences("thd", shape=(rows, new), _cache=cache))
         cache._advance(1)
-        return counter.get_total_flops()
+        return counter.total
 
     assert step(40) == rows * layer.flops(40)
     assert -step(1) + step(1) == rows * HEADS * 2 * 2 * (3 + 4)  # One more key, for scores and for values.

@@ -18,6 +18,7 @@ from parallel_kernels.hardware import capabilities
 
 aten = torch.ops.aten
 _SHORTEST, _WIDEST = 512, 128
+_LATENT_WIDTHS = (192, 128)  # Of keys and values: the one wider pair that it takes in both directions.
 
 
 def shape_repeats(block: Block) -> bool:
@@ -41,13 +42,17 @@ class Cudnn(Batched):
         if not capabilities(q.device).cudnn_attention or not torch.backends.cuda.cudnn_sdp_enabled():
             return False
         unmasked = call.bias is None and block.allowed is None and block.key_mask is None
-        fits = q.element_size() == 2 and max(q.shape[2], v.shape[2]) <= _WIDEST and call.dropout is None
+        widths = q.shape[2], v.shape[2]
+        fits = max(widths) <= _WIDEST or widths == _LATENT_WIDTHS
+        fits = fits and q.element_size() == 2 and call.dropout is None
         reproducible = torch.are_deterministic_algorithms_enabled()  # Its backward is not.
         return (
             unmasked and fits and not reproducible and self.takes_band(block, call) and shape_repeats(block)
         )
 
     def widths(self, key_width: int, value_width: int) -> tuple[int, int]:
+        if (key_width, value_width) == _LATENT_WIDTHS:
+            return _LATENT_WIDTHS
         return (round_up(max(key_width, value_width)),) * 2
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: RunMask, call: Call) -> tuple[Tensor, Tensor]:

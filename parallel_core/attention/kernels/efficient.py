@@ -16,7 +16,7 @@ from parallel_core.attention.kernels.operands import ALIGNMENT, enabled, round_u
 from parallel_kernels.hardware import Capabilities, capabilities
 
 aten = torch.ops.aten
-_WIDEST, _MOST_SEQUENCES = 256, 65_535
+_MOST_SEQUENCES = 65_535
 
 
 class Efficient(Batched):
@@ -25,8 +25,9 @@ class Efficient(Batched):
     name = "efficient_attention"
 
     def supports(self, q: Tensor, v: Tensor, block: Block, call: Call) -> bool:
-        there = q.dtype in capabilities(q.device).efficient_attention
-        fits = max(q.shape[2], v.shape[2]) <= _WIDEST and len(block.ranges) <= _MOST_SEQUENCES
+        record = capabilities(q.device)
+        there = q.dtype in record.efficient_attention
+        fits = max(q.shape[2], v.shape[2]) <= record.efficient_width and len(block.ranges) <= _MOST_SEQUENCES
         allowed = enabled(torch.backends.cuda.mem_efficient_sdp_enabled, call)
         return there and fits and allowed and self.takes_band(block, call)
 
