@@ -18,6 +18,7 @@ nav:
       - generation.md
       - transformer.md
       - attention.md
+      - latent-attention.md
       - delta-net.md
       - kernels.md
       - backends.md
