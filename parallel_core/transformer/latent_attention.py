@@ -92,7 +92,9 @@ class LatentAttention(nn.Module, HasBackend):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        require_positive(hidden=hidden, heads=heads, kv_rank=kv_rank, head_dim=head_dim, rotary_dim=rotary_dim)
+        require_positive(
+            hidden=hidden, heads=heads, kv_rank=kv_rank, head_dim=head_dim, rotary_dim=rotary_dim
+        )
         if rotary_dim >= head_dim or (rotary is not None and rotary_dim % 2):
             raise ConfigError(
                 f"rotary_dim={rotary_dim} must be even, and less than head_dim={head_dim}, which includes it."
@@ -103,7 +105,13 @@ class LatentAttention(nn.Module, HasBackend):
         require_positive(value_dim=value_dim, q_rank=1 if q_rank is None else q_rank)
         checked_options(window=None, softcap=None, scale=scale, scores=scores, cross=False, causal=True)
         self.group, self.sequence_parallel = Group.of(group), sequence_parallel
-        self.hidden, self.heads, self.kv_heads, self.q_rank, self.kv_rank = hidden, heads, heads, q_rank, kv_rank
+        self.hidden, self.heads, self.kv_heads, self.q_rank, self.kv_rank = (
+            hidden,
+            heads,
+            heads,
+            q_rank,
+            kv_rank,
+        )
         self.head_dim, self.rotary_dim, self.value_dim = head_dim, rotary_dim, value_dim
         self.rotary, self.scores, self.scale = rotary, scores, head_dim**-0.5 if scale is None else scale
         shares, _ = split_heads(heads, heads, self.group.size)
@@ -131,7 +139,9 @@ class LatentAttention(nn.Module, HasBackend):
             **linear,
         )
         self.dropout = Dropout(dropout, group=group)
-        self.out = tp.RowParallelLinear(heads * value_dim, hidden, out_bias, ranges=ranges(value_dim), **linear)
+        self.out = tp.RowParallelLinear(
+            heads * value_dim, hidden, out_bias, ranges=ranges(value_dim), **linear
+        )
 
     def logical_names(self) -> dict[str, str]:
         """Fusing is no part of a name."""
@@ -171,7 +181,9 @@ class LatentAttention(nn.Module, HasBackend):
         if self.q_norm is None:
             latent, shared_key = tp.split(self.down(x), [self.kv_rank, self.rotary_dim], -1)
         else:
-            x, latent, shared_key = tp.split(self.down(x), [self.q_rank or 0, self.kv_rank, self.rotary_dim], -1)
+            x, latent, shared_key = tp.split(
+                self.down(x), [self.q_rank or 0, self.kv_rank, self.rotary_dim], -1
+            )
             x = self.q_norm(x).to(x.dtype)
         q = self.q(x).unflatten(-1, (len(self.local_heads), self.head_dim))
         shared_key = self._for_all_heads(shared_key).unsqueeze(-2)

@@ -62,7 +62,9 @@ def check(layer, run):
 def test_packed_documents_equal_plain_torch(mesh, q_rank, split):
     layer = make(mesh.tp, q_rank=q_rank, sequence_parallel=split, down_bias=True, out_bias=True)
     group = mesh.tp if split else None
-    weights = check(layer, lambda x, packed: tp.gather_tokens(layer(tp.scatter_tokens(x, group), packed), group))
+    weights = check(
+        layer, lambda x, packed: tp.gather_tokens(layer(tp.scatter_tokens(x, group), packed), group)
+    )
     assert_local_grads(layer, weights)
 
 
@@ -93,7 +95,9 @@ def test_sequence_parallelism_gathers_only_the_latents(mesh):
     testing.assert_copies_equal(layer, mesh=mesh)
     with comm.trace() as trace:
         layer(torch.zeros(12, HIDDEN, dtype=torch.float64), Sequences("thd"))
-    assert sum(event.bytes_sent for event in trace.events if event.kind == "all_gather") == 12 * (6 + 3 + 4) * 8
+    assert (
+        sum(event.bytes_sent for event in trace.events if event.kind == "all_gather") == 12 * (6 + 3 + 4) * 8
+    )
 
 
 def decoder(mesh=None, *, dtype=torch.float64, options=SIZES | {"q_rank": 6}, dropout=0.0, **built):
@@ -110,7 +114,10 @@ def decoder(mesh=None, *, dtype=torch.float64, options=SIZES | {"q_rank": 6}, dr
 @pytest.mark.parametrize("recompute", ["selective", "full"])
 def test_recompute_dropout_and_the_split_backward_equal_one_process(recompute):
     ids = torch.randint(37, (4, 7))
-    rows = [{"input_ids": ids[i : i + 1], "targets": ids[i : i + 1], "sample_ids": torch.tensor([i])} for i in range(4)]
+    rows = [
+        {"input_ids": ids[i : i + 1], "targets": ids[i : i + 1], "sample_ids": torch.tensor([i])}
+        for i in range(4)
+    ]
     mesh = pc.init_mesh(tp=2, pp=2)
     testing.assert_matches_single_process(
         lambda mesh: decoder(mesh, dropout=0.2, recompute=recompute, schedule="zero_bubble"), rows, mesh=mesh
@@ -171,7 +178,8 @@ def test_the_published_widths_train_in_a_fused_kernel(card, kernel):
         with comm.count_host_syncs() as syncs:
             out = layer(x)
             out.sum().backward()
-    assert operators.calls[kernel] == operators.calls[f"{kernel} backward"] == 1 and not syncs
+    assert operators.calls[kernel] == operators.calls[f"{kernel} backward"] == 1
+    assert not syncs
     assert_relative(out, expected, 0.02)
 
 

@@ -27,7 +27,9 @@ _OURS, _THEIRS = "layers.{}.attention.", "model.layers.{}.self_attn."
 def _read_head_dim(settings: Settings) -> int:
     turned = settings.need("qk_rope_head_dim")
     width = settings.need("qk_nope_head_dim") + turned
-    settings.fixed(head_dim=turned, qk_head_dim=width, num_key_value_heads=settings.need("num_attention_heads"))
+    settings.fixed(
+        head_dim=turned, qk_head_dim=width, num_key_value_heads=settings.need("num_attention_heads")
+    )
     return width
 
 
@@ -45,7 +47,10 @@ def _read_attention(settings: Settings) -> list[LayerSpec]:
         options["q_rank"] = q_rank
     if settings.get("rms_norm_eps", 1e-6) != _LATENT_EPS:
         options["norm_eps"] = _LATENT_EPS
-    stretch, rope = _stretch(_read_rotary(settings)), settings.get("rope_scaling") or settings.get("rope_parameters", {})
+    stretch, rope = (
+        _stretch(_read_rotary(settings)),
+        settings.get("rope_scaling") or settings.get("rope_parameters", {}),
+    )
     if gain := stretch * Settings(rope).get("mscale_all_dim", 0.0):
         options["scale"] = _read_head_dim(settings) ** -0.5 * (1 + gain) ** 2
     return [LayerSpec(mixer="latent_attention", mixer_options=options)]
@@ -56,7 +61,7 @@ def _write_attention(config: DecoderConfig) -> dict[str, Any]:
     options = spec.mixer_options
     if spec.mixer != "latent_attention" or not _SIZES.keys() <= options.keys():
         raise ConfigError(f"the mixer {spec.mixer!r} with {options}")
-    values = write_rotary(rotary) | {"rope_interleave": rotary.interleaved}
+    values: dict[str, Any] = write_rotary(rotary) | {"rope_interleave": rotary.interleaved}
     if options.get("scale") and (stretch := _stretch(rotary)):
         # Inference engines take the magnitude from these two keys, and not from attention_factor.
         gain = math.sqrt(abs(options["scale"]) * width**0.5)
