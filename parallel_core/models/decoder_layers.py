@@ -9,7 +9,15 @@ from parallel_core.errors import ConfigError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.feed_forward import make_feed_forward
-from parallel_core.transformer import Attention, Block, GatedDeltaNet, LatentAttention, Mixer, MultiTokenPredictor, Rotary
+from parallel_core.transformer import (
+    Attention,
+    Block,
+    GatedDeltaNet,
+    LatentAttention,
+    Mixer,
+    MultiTokenPredictor,
+    Rotary,
+)
 
 _mixers: dict[str, Callable[..., Mixer]] = {}
 
