@@ -53,6 +53,13 @@ CASES = {
         **{"rope_theta": 300.0, "rope_local_base_freq": 20.0},
         "rope_scaling": {"rope_type": "linear", "factor": 3.0},
     },
+    "glm4_moe": {
+        "model_type": "glm4_moe",
+        **SIZES,
+        **{"head_dim": 8, "use_qk_norm": True, "attention_bias": True, "moe_intermediate_size": 7},
+        **{"n_routed_experts": 9, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2},
+        **{"n_shared_experts": 2, "routed_scaling_factor": 2.5},
+    },
     "gpt2": {
         "model_type": "gpt2",
         **{"vocab_size": 37, "n_embd": 15, "n_head": 3, "n_layer": 2, "n_positions": 64},

@@ -28,6 +28,7 @@ CASES = {
     ),
     "gemma2": ("CausalLM", {}),
     "gemma3_text": ("CausalLM", {}),
+    "glm4_moe": ("CausalLM", {"head_dim": 8, "first_k_dense_replace": 0}),
     "gpt2": ("CausalLM", {}),
     "gpt_oss": ("CausalLM", {"sliding_window": 3}),
     "granite": ("CausalLM", {}),

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import parallel_core as pc
 from parallel_core import data_parallel, models, moe
@@ -14,6 +15,7 @@ from parallel_core.comm.values import gather_values
 from parallel_core.testing import assert_matches_single_process
 from tests.harness.compare import assert_exact, assert_relative, saved_bytes
 from tests.harness.configs import GPT2, LLAMA
+from tests.models.family_cases import CASES, their_model
 
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))
 EXPERTS = models.MoEConfig(num_experts=3, top_k=2, ffn_hidden=5, balance_loss=0.5, z_loss=0.1)
@@ -252,6 +254,23 @@ def test_the_balance_loss_of_one_sequence_is_that_of_transformers(tmp_path, kind
     ids = make_batch()["input_ids"][:1]
     expected = theirs(ids, output_router_logits=True).aux_loss * theirs.router_aux_loss_coef
     assert_relative(models.from_pretrained(tmp_path)(ids).aux_loss_sum / ids.numel(), expected, 1e-5)
+
+
+@pytest.mark.filterwarnings("error:.*not loaded")
+def test_glm_leaves_its_extra_layer_and_trains_with_no_balancing_as_in_transformers(tmp_path):
+    theirs = their_model(CASES["glm4_moe"])
+    theirs.save_pretrained(tmp_path)
+    files = load_file(tmp_path / "model.safetensors")
+    extra = ("eh_proj", "embed_tokens", "shared_head.head", "mlp.gate")
+    save_file(
+        files | {f"model.layers.2.{name}.weight": torch.ones(2) for name in extra},
+        tmp_path / "model.safetensors",
+    )
+    model = models.from_pretrained(tmp_path).train()
+    assert model(**make_batch()).aux_loss_sum == 0
+    moe.update_biases(model, mesh=None)
+    bias = pc.full_state_dict(model)["layers.1.mlp.router.bias"]
+    assert torch.equal(bias, theirs.model.layers[1].mlp.gate.e_score_correction_bias)
 
 
 def test_a_pretrained_model_can_switch_to_balancing_by_a_bias(tmp_path):
