@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
@@ -28,6 +28,7 @@ _COLLECTIVES: dict[str, tuple[Split, Split]] = {
     "reduce_scatter": ("features", "tokens"),
 }
 _SUMS = ("_CompleteGradsBackward", "_SumPartsBackward")
+_RESHAPES = ("ToCopyBackward", "ViewBackward", "UnsafeViewBackward", "TransposeBackward")
 _OTHER_AXES = ("cp", "dp", "dp_cp", "pp", "ep", "expert_tp", "expert_dp", "world")
 _latest = SimpleNamespace(output=lambda: None, origin=None)
 
@@ -53,7 +54,12 @@ def mark_split_features(x: Tensor) -> None:
 
 
 def uses(
-    source: Any, outputs: Iterable[Tensor], inputs: Iterable[Tensor], split: Split, group: Group
+    source: Any,
+    outputs: Iterable[Tensor],
+    inputs: Iterable[Tensor],
+    split: Split,
+    group: Group,
+    summed: Collection[int] = (),
 ) -> dict[int, set[Split]]:
     """For each output of the node `source`, the splits of the work that uses it on the way to `outputs`.
 
@@ -63,6 +69,7 @@ def uses(
         inputs: Where it ends.
         split: That of `outputs`.
         group: The ranks in question.
+        summed: Outputs of `source` for which the work counts that follows the sum of their gradient.
     """
     found: dict[int, set[Split]] = defaultdict(set)
     ends = {None, *(x.grad_fn for x in inputs)}
@@ -85,11 +92,34 @@ def uses(
         recomputed |= "CheckpointFunction" in name and split != "whole"
         hides = name == "CompiledFunctionBackward" and split != "whole"
         for place, (earlier, index) in enumerate(node.next_functions):
-            waiting.append(
-                (earlier, index, "unknown" if hides and earlier is source else rest if place else first)
-            )
+            if earlier is source and index in summed:
+                waiting.append((earlier, index, split))
+            else:
+                hidden = hides and earlier is source
+                waiting.append((earlier, index, "unknown" if hidden else rest if place else first))
     # A reentrant checkpoint builds its graph only in backward, so it may use whatever was not found.
     return defaultdict(lambda: {"unknown"} if recomputed else set(), found)
+
+
+def expects_split_tokens(x: Tensor, group: Group) -> bool:
+    """Whether `x` comes straight from a norm or the like that will sum its parameters' gradients over `group`."""
+    node: Any = x.grad_fn
+    while node is not None and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
+    # Another library's function may gather the tokens too.
+    maker = getattr(node, "_forward_cls", None)
+    if node is None or _change(node) or (maker and not maker.__module__.startswith("parallel_")):
+        return False
+    return any(
+        not record.split_over and box.partial_over.ranks == group.ranks
+        for sums, _ in node.next_functions
+        if sums is not None and sums.name() == _SUMS[0]
+        if all(
+            view is None or view.name() != _SUMS[1] for view, _ in sums.next_functions
+        )  # A region's concern.
+        for record in sums.shardings
+        for box in record._partial_boxes
+    )
 
 
 def note_origin(x: Tensor, group: Group, split: Split) -> None:

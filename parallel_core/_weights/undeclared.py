@@ -37,10 +37,11 @@ _DECLARE = (
 
 
 class _Found(NamedTuple):
-    """A module that needs attention, and the name of its undeclared parameter if that is why."""
+    """A module that needs attention, the name of its parameter if that is why, and whether it sums that gradient."""
 
     owner: nn.Module
     name: str = ""
+    summed: bool = False
 
 
 class Region:
@@ -59,10 +60,26 @@ class Region:
         """Whether `module` must be called through `run`. Inside `run` it need not."""
         if self.group.size == 1 or self._running:
             return False
+        if self._summing(module):
+            return True
         compiling = torch.compiler.is_compiling()
         if compiling and not self.split_tokens:
             return False  # Such a module is nearly always right as it is, and stays compiled.
         return bool(self._survey(module, (), module.training and not compiling))
+
+    def _summing(self, module: nn.Module) -> list[_Found]:
+        """Where tokens are whole: the parameters of norms and wrappers in `module`'s places that expect split ones."""
+        found: list[_Found] = []
+        for child in () if self.split_tokens else module._modules.values():
+            if isinstance(child, nn.Sequential):
+                found += self._summing(child)
+            elif getattr(child, "_role", "") in ("norm", "token-wise") and child.group.size > 1:  # type: ignore[union-attr]
+                for key, record in child.shardings().items():  # type: ignore[union-attr, operator]
+                    path, _, name = key.rpartition(".")
+                    owner = child.get_submodule(path)  # type: ignore[union-attr]
+                    if record._partial_boxes and getattr(owner._parameters.get(name), "requires_grad", False):
+                        found.append(_Found(owner, name, summed=True))
+        return found
 
     def _survey(self, module: nn.Module, spoken_for: Collection[str], draws: bool) -> list[_Found]:
         """`spoken_for` has the paths that an ancestor declares. With `draws`, modules of a new kind are found too."""
@@ -110,11 +127,12 @@ class Region:
         """
         split: Split = "tokens" if self.split_tokens and not gives_whole else "whole"
         unused = {part for each in idle for part in each.modules()}
-        found = [each for each in self._survey(module, (), module.training) if each.owner not in unused]
-        for owner, name in found:
+        found = [*self._survey(module, (), module.training), *self._summing(module)]
+        found = [each for each in found if each.owner not in unused]
+        for owner, name, _ in found:
             if isinstance(owner, Dropout) and not name:
                 owner._join(self.group, self.split_tokens, share_key=True)
-        kinds = {type(owner) for owner, name in found if not name and not isinstance(owner, Dropout)}
+        kinds = {type(owner) for owner, name, _ in found if not name and not isinstance(owner, Dropout)}
         self._tried |= kinds
         watched = kinds and split == "whole" and not capturing() and not self.group._simulated
         before = _generator_digest() if watched else None
@@ -146,8 +164,12 @@ class Region:
         with _substituted(found, dict(zip(map(id, parameters), views, strict=True))):
             result = function(*args)
         outputs, node = [x for x in _tensors(result) if x.requires_grad], anchor.grad_fn
-        splits = uses(node, outputs, _tensors(args), split, self.group)
-        node.partial = [self._is_partial(module, each, splits[i]) for i, each in enumerate(distinct)]
+        summed = [i for i, each in enumerate(distinct) if each.summed]
+        splits = uses(node, outputs, _tensors(args), split, self.group, summed)
+        node.repeated = [i for i in summed if splits[i] == {"whole"}]
+        node.partial = [
+            not each.summed and self._is_partial(module, each, splits[i]) for i, each in enumerate(distinct)
+        ]
         if self.split_tokens and not any(splits.values()) and outputs:
             # Other ranks' tokens may have used the parameters, and those ranks will wait for this one.
             return _torch.tree_map_only(Tensor, lambda x: x + anchor if x is outputs[0] else x, result)
@@ -209,27 +231,32 @@ def _generator_digest() -> str:
 def _substituted(found: list[_Found], views: dict[int, Any]) -> Iterator[None]:
     originals = [_parameter(each) for each in found]
     try:
-        for (owner, name), original in zip(found, originals, strict=True):
+        for (owner, name, _), original in zip(found, originals, strict=True):
             owner._parameters[name] = views[id(original)]
         yield
     finally:
-        for (owner, name), original in zip(found, originals, strict=True):
+        for (owner, name, _), original in zip(found, originals, strict=True):
             owner._parameters[name] = original
 
 
 class _SumParts(torch.autograd.Function):
-    """Views of parameters, and a zero. Backward sums the gradients that its `partial` names in one all-reduce."""
+    """Views of parameters, and a zero. Backward sums the gradients that its `partial` names in one all-reduce.
+
+    Those that its `repeated` names were complete on each rank, and have been summed all the same.
+    """
 
     @staticmethod
     def forward(ctx: Any, group: Group, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.group, ctx.partial = group, [False] * len(parameters)
+        ctx.group, ctx.partial, ctx.repeated = group, [False] * len(parameters), []
         ctx.like = [(p.shape, p.dtype, p.device) for p in parameters]
         return *[p.view_as(p) for p in parameters], parameters[0].new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         results = list(grads[:-1])
+        for i in ctx.repeated:
+            results[i] = None if (grad := results[i]) is None else grad / ctx.group.size
         chosen = [i for i, partial in enumerate(ctx.partial) if partial]
         if not chosen:
             return None, *results

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core import _torch
 from parallel_core._autograd.linear import WHOLE, Overlap, Settings, apply_linear
-from parallel_core._autograd.splits import note_origin
+from parallel_core._autograd.splits import expects_split_tokens, note_origin
 from parallel_core._geometry.partition import check_ranges, split_ranges
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Uniform
@@ -119,6 +120,8 @@ class ColumnParallelLinear(_Linear):
         local_sizes: Their lengths, for `split`.
     """
 
+    _source_checked = False
+
     def __init__(
         self,
         in_features: int,
@@ -200,8 +203,20 @@ class ColumnParallelLinear(_Linear):
 
     def _apply_with(self, x: Tensor, bias: Tensor | None) -> Tensor:
         self._check_width(x, self.in_features)
+        if not (self.sequence_parallel or torch.compiler.is_compiling() or self._source_checked):
+            self._check_source(x)
         out = apply_linear("column", x, self._with_grad_reduction("weight"), bias, self._settings())
         return gather_features(out, self._shares, self.group) if self.gather_output else out
+
+    def _check_source(self, x: Tensor) -> None:
+        """Once, on the first input that has a graph."""
+        if self.group.size > 1 and not _torch.in_backward() and expects_split_tokens(x, self.group):
+            raise LayoutError(
+                "This column linear has sequence_parallel=False, so all ranks have the same tokens. But the norm "
+                f"or module before it sums its gradients over them, and would get {self.group.size} times too "
+                "much. Give that one group=None, or give the linears sequence_parallel=True."
+            )
+        self._source_checked = x.grad_fn is not None
 
 
 class RowParallelLinear(_Linear):

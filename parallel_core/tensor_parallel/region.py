@@ -27,6 +27,8 @@ class SequenceParallel(nn.Module):
         module: The wrapped module. Its public attributes, such as `weight`, can be read on the wrapper too.
     """
 
+    _role = "token-wise"  # A region whose tokens are whole undoes its sums.
+
     def __init__(self, module: nn.Module, *, group: GroupLike) -> None:
         super().__init__()
         self.module, self.group = module, Group.of(group)

@@ -131,6 +131,41 @@ def test_plain_modules_get_the_gradients_of_one_process(make_mesh, case, split):
 
 
 @pytest.mark.world(2)
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+def test_a_norm_for_split_tokens_is_right_among_whole_ones(make_mesh, recompute):
+    def build(layout):
+        model = models.build(QWEN, mesh=layout, sequence_parallel=False, recompute=recompute)
+        first, second = model.layers.values()
+        model.norm = tp.SequenceParallelRMSNorm(14, group=layout.tp)
+        first.mlp_norm = tp.SequenceParallelLayerNorm(14, group=layout.tp)
+        second.attention_norm = nn.Sequential(tp.SequenceParallel(nn.LayerNorm(14), group=layout.tp))
+        return model
+
+    mesh, grads = make_mesh(tp=2), []
+    for layout in (pc.Mesh.single(), mesh):
+        model = build(layout)
+        optimizer = DistributedOptimizer(model, torch.optim.SGD, mesh=layout)
+        model(**BATCH).loss_sum.backward()
+        grads.append(pc.full_grads(model, mesh=layout))
+        optimizer.close()
+    assert_exact(grads[1], grads[0])
+    testing.assert_matches_single_process(build, BATCH, mesh=mesh)
+
+
+@pytest.mark.world(2)
+def test_a_norm_for_split_tokens_is_refused_before_a_linear_for_whole_ones(make_mesh):
+    group, x = make_mesh(tp=2).tp, torch.rand(4, 6)
+    linear = tp.ColumnParallelLinear(6, 8, group=group)
+    for norm in (
+        tp.SequenceParallelRMSNorm(6, group=group),
+        tp.SequenceParallel(nn.LayerNorm(6), group=group),
+    ):
+        with pytest.raises(pc.LayoutError, match=r"2 times too much.*group=None"):
+            linear(norm(x).view(2, 2, 6))
+    assert linear(tp.gather_tokens(norm(x), group)).shape == (8, 4)
+
+
+@pytest.mark.world(2)
 @pytest.mark.parametrize("how", ["distributed", "plain", "put in later", "compiled blocks", "fsdp"])
 def test_a_plain_norm_trains_as_in_one_process(mesh, how):
     def train(layout):
