@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._weights.dtensors import is_dtensor
+from parallel_core._weights.fingerprints import may_drift
 from parallel_core._weights.logical import ShardedTensorInfo, spread_groups
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
@@ -56,11 +57,11 @@ def check_model(model: nn.Module, placements: Sequence[Placement], chosen: Seque
             )
 
 
-def _meshes(model: nn.Module) -> list[Mesh]:
-    """Those that the models in a module were built on. A pipeline's stage refers to a model that is not its child."""
+def _meshes(model: nn.Module) -> dict[nn.Module, Mesh]:
+    """The models in a module, and the mesh of each. A pipeline's stage refers to a model that is not its child."""
     parts = [each for part in model.modules() for each in (part, vars(part).get("model"))]
     built = (part for part in parts if isinstance(part, nn.Module) and hasattr(type(part), "spread_over"))
-    return [mesh for part in built if isinstance(mesh := vars(part).get("mesh"), Mesh)]
+    return {part: mesh for part in built if isinstance(mesh := vars(part).get("mesh"), Mesh)}
 
 
 def check_stages(model: nn.Module, mesh: Mesh) -> None:
@@ -73,16 +74,22 @@ def check_stages(model: nn.Module, mesh: Mesh) -> None:
 
 
 def check_context(model: nn.Module, mesh: Mesh) -> None:
-    """Gradients are summed over cp. A module of the user's may divide its own tokens, but our models must be told."""
+    """Gradients are summed over dp and cp. A user's module may divide its own tokens, but our models must be told."""
     meshes = _meshes(model)
-    for built in meshes:
+    for part, built in meshes.items():
         if not set(built.cp.ranks) <= set(mesh.dp_cp.ranks):
             raise LayoutError(
                 f"The model divides its tokens over ranks {list(built.cp.ranks)}, but {mesh} would not sum their "
                 "gradients. Pass the mesh that the model was built on."
             )
+        if not set(built.dp.ranks) <= set(mesh.world.ranks) and not may_drift(part):
+            raise LayoutError(
+                f"The model was built for the data ranks {list(built.dp.ranks)}, but {mesh} would not sum their "
+                "gradients, so each would train a model of its own. Pass the mesh that the model was built on. "
+                "If they should differ, call pc.allow_drift(model) first."
+            )
     # One of ours may be a whole part, such as an image encoder, of a module that divides the tokens itself.
-    held = [*meshes, *(value for part in model.modules() for value in vars(part).values())]
+    held = [*meshes.values(), *(value for part in model.modules() for value in vars(part).values())]
     groups = [each.cp if isinstance(each, Mesh) else each for each in held if isinstance(each, Mesh | Group)]
     if meshes and mesh.cp.size > 1 and not any(set(mesh.cp.ranks) <= set(each.ranks) for each in groups):
         raise LayoutError(

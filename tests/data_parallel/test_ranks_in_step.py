@@ -122,6 +122,14 @@ def test_a_model_that_was_built_without_the_mesh_is_refused(make_mesh, axis):
     DistributedOptimizer(nn.ModuleList([model, models.build(TINY, mesh=mesh)]), SGD, mesh=mesh)
 
 
+def test_an_optimizer_that_leaves_out_the_models_data_ranks_is_refused(make_mesh):
+    model = models.build(TINY, mesh=make_mesh())
+    for module in (model, model.pipeline()):
+        with pytest.raises(pc.LayoutError, match=r"built for the data ranks \[0, 1\]"):
+            DistributedOptimizer(module, SGD, mesh=None)
+    DistributedOptimizer(pc.allow_drift(model), SGD, mesh=None)
+
+
 @pytest.mark.parametrize("axis", ["dp", "tp"])
 def test_a_whole_model_on_each_rank_counts_once(make_mesh, axis):
     mesh, ids = make_mesh(tp=2 if axis == "tp" else 1), torch.arange(12).view(2, 6)
