@@ -7,7 +7,7 @@ So forward runs on views of such parameters, and the autograd graph then shows w
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -70,13 +70,14 @@ class Region:
     def _summing(self, module: nn.Module) -> list[_Found]:
         """Where tokens are whole: the parameters of norms and wrappers in `module`'s places that expect split ones."""
         found: list[_Found] = []
-        for child in () if self.split_tokens else module._modules.values():
+        children: Iterable[Any] = () if self.split_tokens else module._modules.values()
+        for child in children:
             if isinstance(child, nn.Sequential):
                 found += self._summing(child)
-            elif getattr(child, "_role", "") in ("norm", "token-wise") and child.group.size > 1:  # type: ignore[union-attr]
-                for key, record in child.shardings().items():  # type: ignore[union-attr, operator]
+            elif getattr(child, "_role", "") in ("norm", "token-wise") and child.group.size > 1:
+                for key, record in child.shardings().items():
                     path, _, name = key.rpartition(".")
-                    owner = child.get_submodule(path)  # type: ignore[union-attr]
+                    owner = child.get_submodule(path)
                     if record._partial_boxes and getattr(owner._parameters.get(name), "requires_grad", False):
                         found.append(_Found(owner, name, summed=True))
         return found
