@@ -184,10 +184,15 @@ def test_the_fused_casts_compile_with_wide_accesses_and_no_spills(target, scalin
     dtype = TARGETS[target][1].fp8[0]
     with compiling(target) as compiled:
         maxima, _, *statistics = fp8.norm_maxima(
-            "triton", x, x, x[0], x[0], 1e-5, True, False, x.dtype, scaling
+            "triton", x, x, x[0], x[0], 1e-5, True, True, x.dtype, scaling
         )
         fp8.cast(
-            fp8.Source(x, x.dtype, "norm", None, *statistics, x[0], x[0]), maxima, dtype, scaling, True, True
+            fp8.Source(x, x.dtype, "one_plus_norm", None, *statistics, x[0], x[0]),
+            maxima,
+            dtype,
+            scaling,
+            True,
+            True,
         )
         source = fp8.Source(x, x.dtype, "silu", x[:, :4096])
         fp8.cast(source, fp8.find_maxima(source, scaling), dtype, scaling, True, True)
