@@ -18,7 +18,10 @@ from parallel_core.errors import CheckpointError
 
 _ROUNDS = 6
 _BLOCK = struct.Struct("<QQQ")
-_START_ANEW = "To change to other data on purpose, load the state without its 'order'."
+_START_ANEW = (
+    "To change to other data on purpose, leave the loader out of the checkpoint's load, and pass its "
+    "load_state_dict the saved state, from Checkpoint(path).values(), without its 'order'."
+)
 
 
 @dataclass(frozen=True)
@@ -198,10 +201,12 @@ def _match(known: list[Cursor], active: int, found: Mapping[bool, list[Identity]
     new = [each[source] for source, at in enumerate(places) if at is None for each in found.values()]
     gone = [known[at].identity for at in free if at < active]
     if new and gone:
+        same_text = gone[0]["digest"] is not None and gone[0]["digest"] == new[0]["digest"]
+        remedy = "objective, with the same options" if same_text else "documents, in the same order"
         raise CheckpointError(
             f"The state was saved with the source {gone[0]}, but this loader has {new[0]} instead, so samples would "
-            "be repeated or skipped. Use the same documents, in the same order. To replace one source of a Blend, "
-            f"keep the old one at weight 0. {_START_ANEW}"
+            f"be repeated or skipped. Use the same {remedy}. To replace one source of a Blend, keep the old one "
+            f"at weight 0. {_START_ANEW}"
         )
     kept = [at for at in places if at is not None and at < active]
     if kept != sorted(kept):

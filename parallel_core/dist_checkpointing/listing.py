@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -146,6 +146,17 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
     for report in reports:
         warnings.warn(report, stacklevel=2)
     return folder
+
+
+def newest_holding(keys: Collection[str], *, beside: Path) -> Path | None:
+    """The newest checkpoint that has all these keys of a state, is not spoiled, and is of the run of `beside`."""
+    with suppress(CheckpointError):
+        root, run = _Root(beside.parent, lambda report: None), read_summary(beside).run
+        for folder in root.newest_first():
+            summary = root.summaries[folder]
+            if summary.finite and set(keys) <= set(summary.kinds or ()) and run in (summary.run, None):
+                return folder
+    return None
 
 
 def open_checkpoint(folder: Path, *, checksums: bool = True, first: int = 0, step: int = 1) -> Shards:

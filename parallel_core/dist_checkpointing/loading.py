@@ -20,7 +20,7 @@ from parallel_core.dist_checkpointing import frozen
 from parallel_core.dist_checkpointing.contents import rows_of
 from parallel_core.dist_checkpointing.document import LoadPlan, WorldSizeError, well_formed
 from parallel_core.dist_checkpointing.entries import collect_tensors, get_state, kind_of, set_state, unwrapped
-from parallel_core.dist_checkpointing.listing import open_checkpoint
+from parallel_core.dist_checkpointing.listing import newest_holding, open_checkpoint
 from parallel_core.dist_checkpointing.modules import LoadOptions, other_base, restore_module
 from parallel_core.dist_checkpointing.optimizer_loading import OptimizerLoad
 from parallel_core.dist_checkpointing.per_rank import RandomState
@@ -249,6 +249,9 @@ def _merge_reports(plan: LoadPlan, reports: Iterator[str], strict: bool) -> list
         faults += [f"{name} is missing" for name in missing] + [f"{name} has no place" for name in unexpected]
     if faults:
         advice = "" if problems else " Use rename=, or strict=False to load the rest."
+        keys = first[1] if first else []
+        if strict and missing.keys() & keys and (other := newest_holding(keys, beside=plan.source.path)):
+            advice = f" The newest checkpoint with all of the state's keys is {other}."
         raise CheckpointError(
             f"{plan.source.path} does not fit the state: {summarize(faults)}. Nothing was loaded.{advice}"
         )

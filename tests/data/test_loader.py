@@ -285,6 +285,9 @@ def test_a_corpus_is_known_by_its_content_and_not_by_its_path(tmp_path, document
     for other in (texts[::-1], np.split(texts.flatten(), range(19, texts.size - 1, 20))):
         with pytest.raises(pc.CheckpointError, match="Use the same documents, in the same order"):
             loader(write(tmp_path, other)).load_state_dict(state)
+    longer = data.CausalLM(write(tmp_path, texts), length=32)
+    with pytest.raises(pc.CheckpointError, match="Use the same objective, with the same options"):
+        data.Loader(longer, group=None, batch_size=2).load_state_dict(state)
 
 
 def test_a_dataset_that_never_reads_the_same_is_known_by_its_length():

@@ -99,6 +99,53 @@ def test_a_checkpoint_is_not_removed_for_one_that_holds_less(save, tmp_path):
     assert save(model.float(), "step-6", extra={"step": 6}, keep=1) == ["step-5", "step-6"]
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "width", "stays"),
+    [
+        ("step-9000", "step-", 2, True),
+        ("llama-7b-step-9000", "llama-13b-step-", 3, True),
+        ("epoch-1-step-9000", "epoch-2-step-", 2, False),
+        ("step-0", "step-", 3, False),
+    ],
+)
+def test_state_dicts_of_a_fresh_start_or_another_model_remove_nothing(save, old, new, width, stays):
+    save(nn.Linear(2, 2).state_dict(), old)
+    left = save(nn.Linear(2, width).state_dict(), f"{new}1", f"{new}2", f"{new}3", keep=2)
+    assert left == sorted([old] * stays + [f"{new}2", f"{new}3"])
+
+
+def test_lists_and_tables_of_tensors_whose_items_come_and_go_do_not_pile_up(save):
+    model, one = fresh(), torch.ones(1)
+    for step in range(1, 4):
+        left = save(
+            model, f"step-{step}", extra={"losses": {f"at-{step}": one}, "queue": [one] * (4 - step)}, keep=1
+        )
+    assert left == ["step-3"]
+
+
+def test_checkpoints_that_pile_up_are_logged_with_the_reason(save, caplog):
+    model = fresh()
+    for step in range(6):
+        save(model, f"turn-{step}", extra={"step": step} if step % 2 else {}, keep=1)
+    assert not caplog.text
+    for step in range(3):
+        save(fresh(), f"copy-{step}", keep=1), save(model, f"keys-{step}", extra={f"at-{step}": 0}, keep=1)
+    copies, keys = caplog.messages
+    assert re.search("keep=1 does not remove.*another run.*copy-0.*copy-1", copies)
+    assert re.search("that keys-2 lacks.*keys-0.*keys-1", keys)
+
+
+def test_a_resume_from_a_model_only_save_names_the_runs_full_one(save, tmp_path):
+    state = {"model": (model := fresh()), "optimizer": torch.optim.SGD(model.parameters())}
+    save(model, "step-1", extra=state)
+    save(other := fresh(), "step-7", extra={"optimizer": torch.optim.SGD(other.parameters())})
+    save(model, "step-2")
+    with pytest.raises(
+        pc.CheckpointError, match=r"optimizer is missing.*all of the state's keys is .*step-1\.$"
+    ):
+        ckpt.load(tmp_path / "step-2", state, mesh=None)
+
+
 def test_the_last_finite_checkpoint_stays_and_is_the_one_to_resume_from(save, tmp_path):
     save(model := fresh(), "step-1", "step-2")
     model[1].bias.data[0] = torch.nan
