@@ -74,24 +74,28 @@ def _chunked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Te
     q, k, v = _unit(cut(q, 1), key_dim**-0.5), _unit(cut(k, 1)), cut(v, per_key)
     g, beta = cut(g[..., None], per_key), cut(beta[..., None], per_key)
     # Each span gets its own sum. Differences of one running sum would lose digits, and give NaN after a −∞.
-    between = g.expand(*g.shape[:-1], size).tril(-1).cumsum(-2).exp().tril()
-    from_start, to_end = g.cumsum(-2).exp(), between[..., -1, :, None]
+    # Above the diagonal this is 1, where `reads` is 0.
+    between = g.expand(*g.shape[:-1], size).tril(-1).cumsum(-2).exp()
+    from_start, to_end = g.cumsum(-2).exp(), between[..., -1:, :]
 
-    # Each write corrects the earlier ones. `writes` turns the errors of the incoming state into what is written.
-    overlaps, identity = (k @ k.mT) * between * beta, torch.eye(size, dtype=g.dtype, device=g.device)
-    writes = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta.mT
-    reads, stores = ((q @ k.mT) * between) @ writes, (k * to_end).mT @ writes
-    faded_keys = k * -from_start
+    # Each write corrects the earlier ones: `writes` turns the incoming state's errors into what is written. The
+    # decays along any chain of corrections multiply to that between its ends, so they can all be applied last.
+    identity, keys = torch.eye(size, dtype=g.dtype, device=g.device), k.expand(*v.shape[:-1], -1).contiguous()
+    writes = torch.linalg.solve_triangular(k @ k.mT * beta, identity, upper=False, unitriangular=True)
+    writes = writes * beta.mT
+    reads, stores = (q @ k.mT).tril() @ writes, keys.mT @ writes
 
-    transitions = stores @ faded_keys
-    transitions.diagonal(dim1=-2, dim2=-1).add_(from_start[..., -1, :])
+    kept = from_start[..., -1:, :]
+    transitions = (stores * -kept) @ keys
+    transitions.diagonal(dim1=-2, dim2=-1).add_(kept[..., 0])
+    terms = (stores * to_end) @ v
     first = v.new_zeros(rows, value_heads, key_dim, value_dim) if state is None else state
-    states = _Scan.apply(transitions.flatten(1, 3), (stores @ v).flatten(1, 3), first.flatten(0, 1))
+    states = _Scan.apply(transitions.flatten(1, 3), terms.flatten(1, 3), first.flatten(0, 1))
     if state is not None:
         state.copy_(states[-1].view(state.shape))
 
-    queries = torch.addcmul(reads @ faded_keys, q, from_start)
-    out = torch.baddbmm((reads @ v).flatten(0, 3), queries.flatten(0, 3), states[:-1].flatten(0, 1))
+    queries = (q - reads @ keys) * from_start
+    out = torch.baddbmm((reads * between @ v).flatten(0, 3), queries.flatten(0, 3), states[:-1].flatten(0, 1))
     out = out.view(chunks, rows, value_heads, size, value_dim).permute(1, 0, 3, 2, 4)
     return out.to(dtype, memory_format=torch.contiguous_format).flatten(1, 2)[:, :length]
 
