@@ -9,6 +9,7 @@ A document begins where g is −∞. So no shape depends on the documents, and t
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -51,6 +52,11 @@ def _unit(x: Tensor, length: float = 1.0) -> Tensor:
     return x * ((x * x).sum(-1, keepdim=True).add(_EPS).rsqrt() * length)
 
 
+def _decays(g: Tensor) -> Tensor:
+    """Running products down the rows. Those far below rounding become 0: subnormal numbers slow matmuls down."""
+    return F.threshold(g.cumsum(-2), 2 * math.log(torch.finfo(g.dtype).eps), -math.inf).exp()
+
+
 def _step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
     pair = _unit(torch.stack([q[:, 0], k[:, 0]], 2).to(state.dtype))
     query, key = pair.repeat_interleave(v.shape[2] // k.shape[2], 1).split(1, 2)
@@ -75,8 +81,8 @@ def _chunked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Te
     g, beta = cut(g[..., None], per_key), cut(beta[..., None], per_key)
     # Each span gets its own sum. Differences of one running sum would lose digits, and give NaN after a −∞.
     # Above the diagonal this is 1, where `reads` is 0.
-    between = g.expand(*g.shape[:-1], size).tril(-1).cumsum(-2).exp()
-    from_start, to_end = g.cumsum(-2).exp(), between[..., -1:, :]
+    between = _decays(g.expand(*g.shape[:-1], size).tril(-1))
+    from_start, to_end = _decays(g), between[..., -1:, :]
 
     # Each write corrects the earlier ones: `writes` turns the incoming state's errors into what is written. The
     # decays along any chain of corrections multiply to that between its ends, so they can all be applied last.
