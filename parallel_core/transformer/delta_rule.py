@@ -108,7 +108,7 @@ def _chunked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Te
 
 def _scan(transitions: Tensor, terms: Tensor, first: Tensor, reverse: bool) -> Tensor:
     """`first` and each `transitions[n] @ previous + terms[n]`. With `reverse`, they run from the end."""
-    states = torch.cat([terms, first[None]] if reverse else [first[None], terms])
+    states = torch.cat([terms, first[None]] if reverse else [first[None], terms]).contiguous()
     order, matrices = (list(x.unbind())[:: -1 if reverse else 1] for x in (states, transitions))
     for matrix, before, after in zip(matrices, order, order[1:], strict=False):
         after.baddbmm_(matrix, before)
