@@ -44,7 +44,9 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, taps: Tensor, places: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, taps, places)
-        return F.silu(_sums(x, taps, places)).to(x.dtype)
+        out = F.silu(_sums(x, taps, places))
+        # torch 2.11's compiler gives zero gradients if a Function returns a cast that changes nothing.
+        return out if out.dtype == x.dtype else out.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:

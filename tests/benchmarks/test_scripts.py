@@ -78,6 +78,10 @@ def test_linear_loss(run):
     assert_measured(run("linear_loss")()["cases"], "ms", "peak MB")
 
 
+def test_delta_net(run):
+    assert_measured(run("delta_net")()["cases"], "ms", "peak MB")
+
+
 def test_step_traffic(run):
     assert_measured(run("step_traffic")()["cases"], "MB")
 

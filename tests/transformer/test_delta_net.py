@@ -97,6 +97,20 @@ def test_every_layout_equals_the_recurrence(make_mesh, tp_size, heads, key_heads
     assert_local_grads(layer, weights)
 
 
+@pytest.mark.world(2)
+def test_it_trains_under_fsdp2():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    layer, weights = make()
+    x, expected, upstream = expected_of(weights, 3, [0, 9])
+    fully_shard(layer, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    out = layer(x[None].detach())[0]
+    out.backward(upstream)
+    assert_exact(out, expected)
+    assert_exact(pc.full_grads(layer), {name: weight.grad for name, weight in weights.items()})
+
+
 @pytest.mark.parametrize("prompt", [1, 2, 70])
 def test_cached_steps_equal_the_whole_pass_and_change_their_state_in_place(prompt):
     layer, weights = make()
