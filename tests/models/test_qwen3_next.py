@@ -19,7 +19,9 @@ EXTRA = {
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("name", "extra"), [("qwen3_next", {"use_sliding_window": False}), ("qwen3_5", EXTRA)])
+@pytest.mark.parametrize(
+    ("name", "extra"), [("qwen3_next", {"use_sliding_window": False}), ("qwen3_5", EXTRA)]
+)
 def test_the_draft_layer_and_keys_with_no_effect_are_passed_over(name, extra, tmp_path):
     model, ids = models.build(CASES[name]), torch.arange(7)[None]
     models.save_pretrained(model, tmp_path)
