@@ -220,8 +220,6 @@ class GatedDeltaNet(nn.Module):
 
 
 def _check_supported(sequences: Sequences) -> None:
-    if _torch.exporting():
-        raise ConfigError("A GatedDeltaNet loops over its chunks, so it can't be exported as a graph.")
     for name in ("prefix_lengths", "mask", "position_bias"):
         if getattr(sequences, name) is not None:
             raise InputError(

@@ -41,3 +41,5 @@ def test_what_the_format_cannot_say_is_refused(tmp_path):
     config = dataclasses.replace(models.build(CASES["qwen3_5"]).config, layer_specs=[spec])
     with pytest.raises(pc.ConfigError, match="do not state key_heads, key_dim"):
         models.save_pretrained(models.build(config), tmp_path)
+    with pytest.raises(pc.ConfigError, match="delta net can't be exported"):
+        models.export_onnx(models.build(config), tmp_path / "model.onnx")
