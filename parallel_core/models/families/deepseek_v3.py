@@ -15,7 +15,6 @@ from parallel_core.models.families import (
     register_family,
     write_rotary,
 )
-from parallel_core.moe.router import renormalizes
 from parallel_core.transformer import Rotary
 
 _SIZES = {"kv_rank": "kv_lora_rank", "rotary_dim": "qk_rope_head_dim", "value_dim": "v_head_dim"}
@@ -107,7 +106,7 @@ def _write_experts(config: DecoderConfig) -> dict[str, Any]:
         "moe_intermediate_size": width,
         "n_shared_experts": moe.shared_ffn_hidden // width,
         "first_k_dense_replace": moe.layer_ids[0] if moe.layer_ids else 0,
-        "norm_topk_prob": renormalizes(moe.renormalize, moe.top_k),
+        "norm_topk_prob": moe.top_k > 1 if moe.renormalize is None else moe.renormalize,
         "routed_scaling_factor": float(moe.route_scale),
         "n_group": moe.expert_groups,
         "topk_group": moe.top_groups,
