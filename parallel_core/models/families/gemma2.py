@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from parallel_core.errors import require_positive
+from parallel_core.errors import ConfigError
 from parallel_core.models.config import DecoderConfig, LayerSpec
 from parallel_core.models.families import (
     ConfigKey,
@@ -16,16 +16,17 @@ from parallel_core.models.families import (
 )
 
 
-def full_layer(settings: Settings) -> LayerSpec:
+def _full_layer(settings: Settings) -> LayerSpec:
     """The spec of a Gemma's layer that has no window."""
     scalar, cap = settings.need("query_pre_attn_scalar"), settings.get("attn_logit_softcapping")
-    require_positive(query_pre_attn_scalar=scalar)
+    if type(scalar) is not int or scalar < 1:
+        raise ConfigError(f"The config has query_pre_attn_scalar={scalar!r}. It must be a positive integer.")
     options = {} if scalar == settings.get("head_dim") else {"scale": scalar**-0.5}
     return LayerSpec(mixer_options=options | ({} if cap is None else {"softcap": cap}), norm_order="sandwich")
 
 
-def write_layers(config: DecoderConfig) -> dict[str, Any]:
-    """The keys that `full_layer` and `read_sliding_layers` read."""
+def _write_layers(config: DecoderConfig) -> dict[str, Any]:
+    """The keys that `_full_layer` and `read_sliding_layers` read."""
     scale = layer_options(config, "scale")[0]
     return {
         "query_pre_attn_scalar": round(scale**-2) if scale else config.head_dim,
@@ -42,7 +43,7 @@ GEMMA2 = get_family("llama").derive(
         "mlp_bias": False,
         "norm_gain": "one_plus_weight",
         "layer_specs": Converter(
-            lambda settings: read_sliding_layers(settings, full_layer(settings), 2), write_layers
+            lambda settings: read_sliding_layers(settings, _full_layer(settings), 2), _write_layers
         ),
         "embedding_scale": Converter(lambda settings: settings.need("hidden_size") ** 0.5, lambda _: {}),
         "logit_softcap": ConfigKey("final_logit_softcapping", None),

@@ -1,11 +1,13 @@
 """Gemma 3's text model: a Gemma 2 with norms on queries and keys, and a second RoPE for the layers with a window."""
 
+import dataclasses
 from typing import Any
 
 from parallel_core.models.config import DecoderConfig, LayerSpec
 from parallel_core.models.families import (
     Converter,
     Settings,
+    get_family,
     read_layer_rotary,
     read_sliding_layers,
     register_family,
@@ -13,8 +15,9 @@ from parallel_core.models.families import (
     sliding_rotary,
     write_rotary,
 )
-from parallel_core.models.families.gemma2 import GEMMA2, full_layer, write_layers
 from parallel_core.transformer import Rotary
+
+_GEMMA2 = get_family("gemma2")
 
 
 def _read_rotary(settings: Settings) -> Rotary:
@@ -34,19 +37,20 @@ def _write_rotary(config: DecoderConfig) -> dict[str, Any]:
 def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
     rotary = read_layer_rotary(settings, "sliding_attention", settings.need("rope_local_base_freq"))
     every = settings.get("sliding_window_pattern", 6)
-    return read_sliding_layers(
-        settings, full_layer(settings), every, None if rotary == _read_rotary(settings) else rotary
-    )
+    first = _GEMMA2.fields["layer_specs"].read(settings)[0]
+    options = {name: value for name, value in first.mixer_options.items() if name != "window"}
+    full = dataclasses.replace(first, mixer_options=options)
+    return read_sliding_layers(settings, full, every, None if rotary == _read_rotary(settings) else rotary)
 
 
-GEMMA3 = GEMMA2.derive(
+GEMMA3 = _GEMMA2.derive(
     "gemma3_text",
     "Gemma3ForCausalLM",
     multimodal="gemma3",
     fields={
         "qk_norm": True,
         "rotary": Converter(_read_rotary, _write_rotary),
-        "layer_specs": Converter(_read_layers, write_layers),
+        "layer_specs": Converter(_read_layers, _GEMMA2.fields["layer_specs"].write),
     },
     tensors={"layers.{}.attention." + n: "model.layers.{}.self_attn." + n for n in ("q_norm", "k_norm")},
     defaults={
