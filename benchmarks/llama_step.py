@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from benchmarks.harness import Bench, Contender, UnavailableError, peer
 from benchmarks.llama_workload import (
     LLAMA_1B,
-    MAX_GRAD_NORM,
     TINY,
+    TOLERANCES,
     Batch,
     Documents,
     Shape,
@@ -30,17 +30,15 @@ from benchmarks.llama_workload import (
     attend,
     document_lengths,
     our_llama,
+    our_workload,
     transformers_llama,
 )
 from benchmarks.worker import Worker, start_worker
 from benchmarks.workloads import Workload, compiled, require_liger, training_dtype
-from parallel_core.data_parallel import DistributedOptimizer
 
 _OURS = "parallel-core"
 # Dense bf16 TFLOP/s from the makers' data sheets, by a part of the device's name.
 _PEAK_TFLOPS = {"H100 80GB HBM3": 989.0, "H200": 989.0, "A100": 312.0}
-# Through 16 layers, bf16's rounding moves the compared gradient by about 0.07 of its norm, and a wrong mask by 1.5.
-_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 _WORKERS = {  # The package that each needs, and the module that its process runs.
     "torchtitan": ("torchtitan", "benchmarks.torchtitan_peer"),
     "megatron-core": ("megatron", "benchmarks.megatron_peer"),
@@ -95,20 +93,7 @@ class Contenders:
         self._transformers, self._worker = cache(self._build_transformers), cache(self._start_worker)
 
     def ours(self, case: Case) -> Workload:
-        model, (ids, targets, _, documents) = self._model, self._batch(case)
-        bounds = documents and list(documents.bounds)
-        return Trainer(
-            model,
-            lambda: model(ids, targets=targets, cu_seqlens=bounds).loss_sum / targets.numel(),
-            model.layers["0"].attention_norm.weight,
-            case.microbatches,
-            partial(
-                DistributedOptimizer,
-                optimizer_class=torch.optim.AdamW,
-                mesh=model.mesh,
-                max_grad_norm=MAX_GRAD_NORM,
-            ),
-        ).workload()
+        return our_workload(self._model, self._batch(case), case.microbatches)
 
     def peers(self) -> dict[str, Callable[[Case], Workload]]:
         return {
@@ -183,7 +168,7 @@ def time_case(bench: Bench, title: str, shape: Shape, case: Case, built: Contend
         if not any(part.strip().lower() in name.lower() for part in bench.args.peers.split(";")):
             raise UnavailableError("left out by --peers")
         workload = build(case)
-        contender = workload.checked(expected, _TOLERANCES[dtype])
+        contender = workload.checked(expected, TOLERANCES[dtype])
         memory[name] = workload.peak_bytes()
         return contender
 

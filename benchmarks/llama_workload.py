@@ -1,4 +1,4 @@
-"""What the contenders of the Llama benchmarks share: shapes, weights, batches, attention and the timed turn."""
+"""What the contenders of the step benchmarks share: shapes, weights, batches, attention and the timed turn."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -23,10 +24,13 @@ from benchmarks.harness import Contender, Seconds, synchronize
 from benchmarks.memory import peak_bytes
 from benchmarks.workloads import Answers, Workload, samples, token_ids, training_dtype
 from parallel_core import models
+from parallel_core.data_parallel import DistributedOptimizer
 
 NORM_EPS, ROPE_BASE, MAX_GRAD_NORM = 1e-5, 500_000.0, 1.0
 # The rate changes no work. At this one the weights stay put, so contenders still agree in a later case.
 ADAMW = {"lr": 1e-12}
+# Through 16 layers, bf16's rounding moves the compared gradient by about 0.07 of its norm, and a wrong mask by 1.5.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _LOGICAL_NAMES = {
     "model.": "",
@@ -296,3 +300,20 @@ class Trainer:
         if self.probe.is_cuda:
             gc.collect()
             torch.cuda.empty_cache()  # Some contenders are in other processes.
+
+
+def our_workload(model: Any, batch: Batch, microbatches: int) -> Workload:
+    ids, targets, _, documents = batch
+    bounds = documents and list(documents.bounds)
+    return Trainer(
+        model,
+        lambda: model(ids, targets=targets, cu_seqlens=bounds).loss_sum / targets.numel(),
+        model.layers["0"].attention_norm.weight,
+        microbatches,
+        partial(
+            DistributedOptimizer,
+            optimizer_class=torch.optim.AdamW,
+            mesh=model.mesh,
+            max_grad_norm=MAX_GRAD_NORM,
+        ),
+    ).workload()

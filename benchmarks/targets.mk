@@ -36,6 +36,10 @@ BENCHMARKS += bench-llama-step
 bench-llama-step: $(PEERS)
 	$(ALONE) benchmarks.llama_step $(ARGS)
 
+BENCHMARKS += bench-family-step
+bench-family-step: $(READY)
+	$(ALONE) benchmarks.family_step $(ARGS)
+
 BENCHMARKS += bench-host-time
 bench-host-time: $(READY)
 	$(ALONE) benchmarks.host_time $(ARGS)

@@ -86,6 +86,13 @@ def test_step_traffic(run):
     assert_measured(run("step_traffic")()["cases"], "MB")
 
 
+def test_family_step(run):
+    cases = run("family_step", "--peers=eager")()["cases"]
+    assert len(cases) == 3
+    for row in (row for case in cases for row in case["rows"]):
+        assert row.get("tokens/s") or "compiled" in row["contender"], row
+
+
 def test_llama_step(run):
     cases = run("llama_step", "--peak-tflops=1")()["cases"]
     assert len(cases) == 2

@@ -1,12 +1,13 @@
 """Seeded draws of a model, its data and the layouts to train it at."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
 
 from parallel_core import models
+from parallel_core.transformer import Rotary
 
 FAMILIES = ("dense", "moe", "bert", "t5")
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v", "v_half")
@@ -80,17 +81,15 @@ def draw_case(seed, world):
         [(torch.float64, False)] * 4
         + [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False), (torch.float16, False)]
     )
-    config = _draw_config(rng, family, rounded=autocast or dtype.itemsize == 2)
-    return Case(
-        seed,
-        config,
-        dtype,
-        autocast,
-        frozen=rng.choice([(), (), (), ("embedding",), ("embedding", "positions", "layers.0."), ("norm",)]),
-        length=rng.choice([7, 8, 13]),
-        rows=rng.choice(["whole", "padded", "packed", *(["prefixed"] if family in ("dense", "moe") else [])]),
-        layouts=tuple(_draw_layout(rng, family, world) for _ in range(2)),
-    )
+    rounded, decoder = autocast or dtype.itemsize == 2, family in ("dense", "moe")
+    config = _draw_config(rng, family, rounded)
+    frozen = rng.choice([(), (), (), ("embedding",), ("embedding", "positions", "layers.0."), ("norm",)])
+    length = rng.choice([7, 8, 13])
+    rows = rng.choice(["whole", "padded", "packed", *(["prefixed"] if decoder else [])])
+    layouts = tuple(_draw_layout(rng, family, world) for _ in range(2))
+    if decoder:  # These draws come last, so that a seed keeps its layouts when an option is added.
+        config = _vary_decoder(rng, config, rounded, prefixed=rows == "prefixed")
+    return Case(seed, config, dtype, autocast, frozen, length, rows, layouts)
 
 
 def _draw_config(rng, family, rounded):
@@ -127,6 +126,73 @@ def _draw_config(rng, family, rounded):
             **flip("renormalize"),
         )
     return models.DecoderConfig(**sizes, head_dim=4)
+
+
+def _some(rng, **options):
+    """Each option, two times in five."""
+    return {name: value for name, value in options.items() if rng.random() < 0.4}
+
+
+def _vary_decoder(rng, config, rounded, prefixed):
+    """Chunks, the delta net and multi-token prediction take no prefixes."""
+    changes = _some(rng, embedding_scale=2.0, residual_scale=0.7, logit_scale=0.5, logit_softcap=1.5)
+    changes |= _some(rng, qk_norm_over="all_heads")
+    if config.norm == "rms":
+        changes |= _some(rng, norm_gain="one_plus_weight")
+    if not prefixed:
+        changes |= _some(rng, mtp_layers=rng.choice([1, 1, 2]))
+    if config.rotary is not None:
+        pairs = {"short_factors": (1.0, 1.5), "long_factors": (2.0, 3.0)}
+        scaling = rng.choice([{}, {"scaling": "yarn", "truncate": False}, {"scaling": "longrope", **pairs}])
+        scaling |= {"factor": 3.0, "original_length": 6} if scaling else {}
+        changes["rotary"] = Rotary(20.0, **scaling, **_some(rng, interleaved=True))
+    if config.moe is not None:
+        changes["moe"] = _vary_experts(rng, config, rounded)
+    specs = [_draw_layer(rng, config, rounded, prefixed) for _ in range(config.layers)]
+    return replace(config, **changes, layer_specs=specs)
+
+
+def _vary_experts(rng, config, rounded):
+    moe = config.moe
+    changes = _some(rng, route_scale=2.5, logit_bias=True, choice_bias=True, score_before_experts=True)
+    if moe.shared_ffn_hidden:
+        changes |= _some(rng, shared_gate=True)
+    if config.gated and config.activation == "silu":  # A clamp's gradient is a step function.
+        changes |= _some(rng, swiglu_alpha=1.702, swiglu_offset=1.0, swiglu_limit=None if rounded else 0.5)
+    if moe.num_experts == 8 and not rounded:
+        changes |= rng.choice(
+            [{}, {"expert_groups": 2, "top_groups": 1}, {"expert_groups": 4, "top_groups": 2}]
+        )
+    return replace(moe, **changes)
+
+
+def _draw_layer(rng, config, rounded, prefixed):
+    mixer = rng.choice(["attention", "attention", "latent_attention", *["gated_delta_net"] * (not prefixed)])
+    if mixer == "latent_attention":
+        options = {
+            "kv_rank": 5,
+            "head_dim": 7,
+            "rotary_dim": 4,
+            "value_dim": 5,
+            "q_rank": rng.choice([None, 6]),
+        }
+    elif mixer == "gated_delta_net":
+        options = {
+            "key_heads": config.kv_heads,
+            "key_dim": 4,
+            "value_dim": 3,
+            "conv_size": rng.choice([2, 4]),
+        }
+        if rounded:  # A first token gives a multiple of its value, of which a sharp norm keeps only the sign.
+            options["norm_eps"] = 0.01
+    else:
+        options = rng.choice([{}, {"window": 3}, {"window": 5} if prefixed else {"chunk": 3}])
+        options |= _some(rng, softcap=1.0, sinks=True, output_gate=True, rotary={"fraction": 0.5})
+        options |= {"position_scale_length": 3, **_some(rng, position_scale=0.5)}
+        if config.qk_norm:
+            options |= _some(rng, qk_norm_gain="none", qk_norm_after_rotary=True)
+    order = rng.choice(["pre", "pre", "post", "sandwich", "output"])
+    return models.LayerSpec(mixer=mixer, mixer_options=options, norm_order=order)
 
 
 def _splits(total, *axes):
