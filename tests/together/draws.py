@@ -179,8 +179,8 @@ def _draw_layer(rng, config, rounded, prefixed):
     elif mixer == "gated_delta_net":
         options = {
             "key_heads": config.kv_heads,
-            "key_dim": 4,
-            "value_dim": 3,
+            "key_dim": 8,
+            "value_dim": 7,
             "conv_size": rng.choice([2, 4]),
         }
         if rounded:  # A first token gives a multiple of its value, of which a sharp norm keeps only the sign.
