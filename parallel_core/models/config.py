@@ -50,7 +50,7 @@ class LayerSpec:
     """How a decoder's layer differs from what its config says. A field that is `None` follows the config.
 
     Attributes:
-        mixer: `"attention"`, or a name that was given to `register_mixer`.
+        mixer: `"attention"`, `"latent_attention"`, `"gated_delta_net"`, or a name given to `register_mixer`.
         mixer_options: More keyword arguments for it, as JSON can hold them. `"attention"` takes those of
             `transformer.Attention`, such as `window`, with `rotary` as a dict of `Rotary`'s fields or `None`.
         ffn_hidden: The inner width of the MLP. Experts, and the layers that have them, are set in `MoEConfig`.

@@ -137,6 +137,8 @@ def _vary_decoder(rng, config, rounded, prefixed):
     """Chunks, the delta net and multi-token prediction take no prefixes."""
     changes = _some(rng, embedding_scale=2.0, residual_scale=0.7, logit_scale=0.5, logit_softcap=1.5)
     changes |= _some(rng, qk_norm_over="all_heads")
+    if rounded:  # A norm of a few small numbers, as of a delta net's first token, is nearly a step function.
+        changes["norm_eps"] = 0.1
     if config.norm == "rms":
         changes |= _some(rng, norm_gain="one_plus_weight")
     if not prefixed:
@@ -148,7 +150,7 @@ def _vary_decoder(rng, config, rounded, prefixed):
         changes["rotary"] = Rotary(20.0, **scaling, **_some(rng, interleaved=True))
     if config.moe is not None:
         changes["moe"] = _vary_experts(rng, config, rounded)
-    specs = [_draw_layer(rng, config, rounded, prefixed) for _ in range(config.layers)]
+    specs = [_draw_layer(rng, config, prefixed) for _ in range(config.layers)]
     return replace(config, **changes, layer_specs=specs)
 
 
@@ -166,7 +168,7 @@ def _vary_experts(rng, config, rounded):
     return replace(moe, **changes)
 
 
-def _draw_layer(rng, config, rounded, prefixed):
+def _draw_layer(rng, config, prefixed):
     mixer = rng.choice(["attention", "attention", "latent_attention", *["gated_delta_net"] * (not prefixed)])
     if mixer == "latent_attention":
         options = {
@@ -183,8 +185,6 @@ def _draw_layer(rng, config, rounded, prefixed):
             "value_dim": 7,
             "conv_size": rng.choice([2, 4]),
         }
-        if rounded:  # A first token gives a multiple of its value, of which a sharp norm keeps only the sign.
-            options["norm_eps"] = 0.01
     else:
         options = rng.choice([{}, {"window": 3}, {"window": 5} if prefixed else {"chunk": 3}])
         options |= _some(rng, softcap=1.0, sinks=True, output_gate=True, rotary={"fraction": 0.5})
