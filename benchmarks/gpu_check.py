@@ -62,7 +62,8 @@ def stages(gpus: int, scratch: str) -> list[Stage]:
         _SHARED_CARD if gpus < 4 else {}
     )
     finetune = ("examples/finetune.py", "--model=tiny", "--batch=16", "--length=1024")
-    families = ("-m", "benchmarks.family_step", "--repeats=3")
+    # Compiling the peers of three more models would take all the time.
+    families = ("-m", "benchmarks.family_step", "--repeats=3", "--peers=eager")
     return [
         Stage("check_device", ("-c", "from parallel_core import testing; testing.check_device()"), 2),
         Stage("example finetune", _ranks(1, *finetune), 1),
@@ -74,7 +75,7 @@ def stages(gpus: int, scratch: str) -> list[Stage]:
         Stage(
             "llama_step 8B", ("-m", "benchmarks.llama_step", "--only=8B", "--repeats=3"), 2, benchmark=True
         ),
-        Stage("family_step eager", (*families, "--peers=eager"), 1.5, benchmark=True),
+        Stage("family_step", families, 1.5, benchmark=True),
         Stage("generation", ("-m", "benchmarks.generation", "--only=eager"), 0.8, benchmark=True),
         Stage("tests on 2 ranks", _ranks(2, *_TESTS), 1.5),
         Stage("tests of kernels", (*_TESTS, "tests/kernels"), 2),
@@ -85,8 +86,6 @@ def stages(gpus: int, scratch: str) -> list[Stage]:
         Stage("linear_loss", ("-m", "benchmarks.linear_loss"), 1, benchmark=True),
         Stage("fp8", ("-m", "benchmarks.fp8"), 2, benchmark=True),
         Stage("kernel_speed", ("-m", "benchmarks.kernel_speed"), 1.5, benchmark=True),
-        # Compiling three kinds of model takes long, so this has what is left. It replaces the eager stage's report.
-        Stage("family_step compiled", families, 1, benchmark=True),
     ]
 
 

@@ -173,6 +173,7 @@ def test_gpu_check_runs_every_example_that_needs_no_download():
         "corpus.py",
         "pretraining.py",
         "prefix_lm.py",
+        *("with_accelerate.py", "with_fabric.py"),  # They need packages that a GPU machine may lack.
     }
     assert set(re.findall(r"examples/(\S+)", commands)) == scripts
 
