@@ -30,8 +30,8 @@ _IN_STEP, _ON_THEIR_OWN = 30.0, 5.0
 _STAGE = ("dp_cp", "expert_dp", "tp", "expert_tp", "ep")
 _REPLICA = "The tp, cp and pp ranks of one model"
 _SAME_SAMPLES = (
-    "They take the same samples: divide the data over mesh.dp alone, and shuffle it from one seed. DistributedSampler, "
-    "fabric.setup_dataloaders and accelerator.prepare divide it over all ranks."
+    "They must take the same samples: divide the data over mesh.dp alone, and shuffle it from one seed. "
+    "DistributedSampler, fabric.setup_dataloaders and accelerator.prepare divide it over all ranks."
 )
 _ONE_SIDED = "they were loaded, drawn or edited on some ranks only"
 _UNSUMMED = (
@@ -88,6 +88,7 @@ class StepChecks:
             )
             reports = {"settings": report, f"settings/{mesh.pp.rank}": report}
             reports |= _copies(module, mesh, (*_STAGE, "pp"), when, steps=self._steps)
+            reports |= shard_reports(module, mesh.tp)
         name = f"step/{self._checks.number('step')}"
         self._checks.compare(name, reports, ranks=mesh.world.size, patience=_IN_STEP, era=self._steps)
 
@@ -158,7 +159,8 @@ class ModelChecks:
                 return None
             return (
                 f"Rank {first} has scaled its gradients by {ours:.3g}, and rank {second} by {theirs:.3g}. torch's "
-                "clip_grad_norm_ sees only a rank's own layers: use data_parallel.clip_grad_norm_."
+                "clip_grad_norm_ and GradScaler see only a rank's own layers: use data_parallel.clip_grad_norm_, or "
+                "DistributedOptimizer."
             )
 
         kept, self._grad = self._grad, None
@@ -225,14 +227,17 @@ class ModelChecks:
 
     def _setup(self) -> Report:
         seed = {} if self.seed is None else {"the seed": self.seed}
-        return facts({**self.setup, **seed}, _REPLICA, "They would each build a part of a different model.")
+        return facts(
+            {**self.setup, **seed}, _REPLICA, "Give them the same, or each builds a part of another model."
+        )
 
 
 class _StepCounter:
     """Counts an unknown optimizer's steps, as changes of one weight between training calls.
 
     A tensor's version shows a change with no wait for the device. But a write to `.data` leaves it as it was, so the
-    first steps are also looked for in a sample of the values, until the version has moved.
+    first steps are also looked for in a sample of the values, until the version has moved. Until then the other
+    weights' versions are watched too, since the optimizer may have been given only some.
     """
 
     def __init__(self) -> None:
@@ -240,12 +245,16 @@ class _StepCounter:
         self._weight: Tensor | None = None
         self._sample: Tensor | None = None
         self._version, self._looks = 0, 256  # A loop that never steps does not wait for ever more.
+        self._others: list[tuple[Tensor, int]] = []
+        self._watches = 256
 
     def advanced(self, model: nn.Module, *, look_again: bool) -> bool:
         """Whether this is the first training call, or the first after a step."""
         first = self._weight is None
         if (first or look_again) and not self._choose(model):
             return False
+        if self._others:
+            self._follow_a_moving_weight()
         weight: Any = self._weight
         writes, self._version = weight._version - self._version, weight._version
         changed, self.writes = writes > 0, self.writes + writes
@@ -262,6 +271,19 @@ class _StepCounter:
         """Whether a `DistributedOptimizer` has the weights."""
         return self._weight is not None and owner_of(self._weight) is not None
 
+    def _follow_a_moving_weight(self) -> None:
+        weight: Any = self._weight
+        self._watches -= 1
+        if not self._watches or (
+            not self.taken_together() and (self.count or weight._version > self._version)
+        ):
+            self._others = []
+        for tensor, version in self._others:
+            if tensor._version > version and not owner_of(tensor):
+                self._weight, self._version, self._others = tensor, version, []
+                self.count = self.writes = 0
+                return
+
     def _choose(self, model: nn.Module) -> bool:
         """Keep the weight, unless it has been frozen or replaced. Small steps change a matrix sooner than a gain."""
         trained = [
@@ -272,6 +294,7 @@ class _StepCounter:
         if trained and not any(tensor is self._weight for tensor in trained):
             self._weight = max(reversed(trained), key=lambda tensor: tensor.ndim > 1)
             self._version, self._sample = self._weight._version, None
+            self._others, self._watches = [(x, x._version) for x in trained if not owner_of(x)], 256
         return self._weight is not None
 
 

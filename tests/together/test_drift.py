@@ -10,6 +10,7 @@ from torch import nn
 
 import parallel_core as pc
 from parallel_core import comm, models
+from parallel_core import tensor_parallel as tp
 from parallel_core._weights import drift
 from parallel_core._weights.fingerprints import differ, fingerprint
 from parallel_core.comm.checks import Checks, is_due
@@ -333,3 +334,29 @@ def test_the_hosts_votes_are_traced_only_on_request(make_mesh):
         traces.append([event.kind for event in plain.events])
     assert traces == [traces[0]] * 4
     assert [event.kind for event in whole.events if event.vote] == ["all_reduce", "wait"]
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("rest", ["in no optimizer", "in ours"])
+def test_a_plain_optimizer_with_only_some_weights_is_followed(make_mesh, rest):
+    mesh = make_mesh()
+    model = models.build(TINY, mesh=mesh)
+    ours = DistributedOptimizer(model.head, torch.optim.SGD, mesh=mesh) if rest == "in ours" else None
+    with pytest.raises(pc.CommError, match=r"after step 1. Their copies differ in layers\.0"):
+        train(
+            model,
+            mesh,
+            optimizer=torch.optim.SGD(model.layers.parameters(), lr=0.1),
+            between=ours and ours.step,
+        )
+
+
+@pytest.mark.world(2)
+def test_equal_shards_in_a_users_model_are_found_by_the_optimizer(make_mesh):
+    mesh = make_mesh(tp=2)
+    layer = tp.ColumnParallelLinear(8, 6, group=mesh.tp)
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, generator=torch.Generator().manual_seed(0))
+    optimizer = DistributedOptimizer(layer, torch.optim.SGD, mesh=mesh)
+    with pytest.raises(pc.CommError, match="with the same values"):
+        optimizer.step()
