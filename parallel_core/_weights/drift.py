@@ -64,9 +64,9 @@ def allow_drift(module: M) -> M:
 def require_equal_copies(module: nn.Module, mesh: Mesh, *, frozen: bool = True) -> None:
     """Collective. Raise `CommError` on every rank if copies of a weight differ by more than rounding."""
     if (checks := Checks(mesh.world)).enabled:
+        name = f"copies/{checks.number('copies')}"  # First, so that a rank that fails below stays in step.
         with _unobserved():
             reports = _copies(module, mesh, (*_STAGE, "pp"), "", steps=10_000, frozen=frozen)
-        name = f"copies/{checks.number('copies')}"
         checks.compare(name, reports, ranks=mesh.world.size, patience=_IN_STEP)
 
 
@@ -74,23 +74,23 @@ class StepChecks:
     """Compares the weights and settings of an optimizer whose steps all ranks take together."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._checks, self._steps = mesh, Checks(mesh.world), 0
+        self._mesh, self._checks, self.steps = mesh, Checks(mesh.world), 0
 
     def before_step(self, module: nn.Module, settings: Callable[[], Mapping[str, Any]]) -> None:
         """Count a step, and compare if it is due. `settings` gives facts, each under a phrase that names it."""
-        self._steps += 1
-        if not is_due(self._steps) or not self._checks.enabled or devices.capturing():
+        self.steps += 1
+        if not is_due(self.steps) or not self._checks.enabled or devices.capturing():
             return
-        mesh, when = self._mesh, f" before step {self._steps}"
+        mesh, when = self._mesh, f" before step {self.steps}"
         with _unobserved():
             report = facts(
                 settings(), "Ranks", "Give all ranks the same, and step a scheduler on all of them."
             )
             reports = {"settings": report, f"settings/{mesh.pp.rank}": report}
-            reports |= _copies(module, mesh, (*_STAGE, "pp"), when, steps=self._steps)
+            reports |= _copies(module, mesh, (*_STAGE, "pp"), when, steps=self.steps)
             reports |= shard_reports(module, mesh.tp)
         name = f"step/{self._checks.number('step')}"
-        self._checks.compare(name, reports, ranks=mesh.world.size, patience=_IN_STEP, era=self._steps)
+        self._checks.compare(name, reports, ranks=mesh.world.size, patience=_IN_STEP, era=self.steps)
 
 
 class ModelChecks:
@@ -110,14 +110,14 @@ class ModelChecks:
         self._checks = Checks(mesh.world)
         self.enabled = self._checks.enabled
         self._built = self._checks.number("built") if self.enabled else 0
-        self._calls, self._name, self._steps = 0, "", _StepCounter()
+        self._calls, self._training_calls, self._name, self._steps = 0, 0, "", _StepCounter()
         self._grad: tuple[Tensor, Tensor] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelChecks:
         """A copy, such as an average of the weights, may exist on some ranks only."""
         twin = copy.copy(self)
         twin._checks, twin._lineage = copy.copy(self._checks), f"{self._lineage}+"
-        twin._calls, twin._name, twin._steps = 0, "", _StepCounter()
+        twin._calls, twin._training_calls, twin._name, twin._steps = 0, 0, "", _StepCounter()
         return twin
 
     def after_build(self) -> None:
@@ -131,11 +131,13 @@ class ModelChecks:
         """Collective over tp, cp and pp. `inputs` gives the call's arguments by name, and is rarely called."""
         if devices.capturing() or _torch.in_backward() or _torch.exporting():
             return
+        due = self._next_is_due(training=training)
         self._calls += 1
-        if due := is_due(self._calls):
+        self._training_calls += training
+        if due:
             with _unobserved():
                 given = {name: _describe(value) for name, value in inputs().items() if value is not None}
-            if training and self._calls == 1:
+            if training and self._training_calls == 1:
                 self._compare_samples(given)
             self._compare_call(model, given, training)
         if training and self._steps.advanced(model, look_again=due):
@@ -144,11 +146,16 @@ class ModelChecks:
     def after_backward(self, model: nn.Module) -> None:
         """For a pipeline, whose stages may share no weight that would show them scaling their gradients apart."""
         self._grad = None
-        if self.enabled and is_due(self._calls + 1) and self._mesh.pp.size > 1 and not devices.capturing():
+        due = self.enabled and self._next_is_due(training=True)
+        if due and self._mesh.pp.size > 1 and not devices.capturing():
             with _unobserved():
                 vectors = (each for each in model.parameters() if each.ndim == 1 and not owner_of(each))
                 if (grad := next((each.grad for each in vectors if each.grad is not None), None)) is not None:
                     self._grad = local_part(grad), local_part(grad).to(devices.HOST, torch.float64, copy=True)
+
+    def _next_is_due(self, *, training: bool) -> bool:
+        """A validation before the first step must not use up the checks that training needs."""
+        return is_due(self._calls + 1) or (training and self._training_calls < 3)
 
     def _rescaling(self) -> Report:
         """By what the user has scaled the last step's gradients down, if that is all that was done to them."""
@@ -220,7 +227,8 @@ class ModelChecks:
         with _unobserved():
             reports = {"setup": facts(self.setup, "Ranks", "Give all ranks the same.")}
             reports |= _copies(model, mesh, _STAGE, f" after step {steps}", steps=steps)
-        era = [self._built, self._steps.writes]
+        # A rank that has missed a batch may count too few steps. Only the version shows which step it is at.
+        era = [self._built, self._steps.version if self._steps.writes else f"rank {mesh.world.rank}"]
         self._checks.compare(
             f"{self._name}/step/{steps}", reports, ranks=ranks, patience=_ON_THEIR_OWN, era=era
         )
@@ -244,19 +252,21 @@ class _StepCounter:
         self.count = self.writes = 0
         self._weight: Tensor | None = None
         self._sample: Tensor | None = None
-        self._version, self._looks = 0, 256  # A loop that never steps does not wait for ever more.
+        self.version, self._looks = 0, 256  # A loop that never steps does not wait for ever more.
         self._others: list[tuple[Tensor, int]] = []
         self._watches = 256
 
     def advanced(self, model: nn.Module, *, look_again: bool) -> bool:
         """Whether this is the first training call, or the first after a step."""
         first = self._weight is None
-        if (first or look_again) and not self._choose(model):
+        if look_again:
+            self._choose(model)
+        if self._weight is None:
             return False
         if self._others:
             self._follow_a_moving_weight()
         weight: Any = self._weight
-        writes, self._version = weight._version - self._version, weight._version
+        writes, self.version = weight._version - self.version, weight._version
         changed, self.writes = writes > 0, self.writes + writes
         if self._looks and not self.writes and self.count < 3 and not self.taken_together():
             with _unobserved():
@@ -275,16 +285,16 @@ class _StepCounter:
         weight: Any = self._weight
         self._watches -= 1
         if not self._watches or (
-            not self.taken_together() and (self.count or weight._version > self._version)
+            not self.taken_together() and (self.count or weight._version > self.version)
         ):
             self._others = []
         for tensor, version in self._others:
             if tensor._version > version and not owner_of(tensor):
-                self._weight, self._version, self._others = tensor, version, []
+                self._weight, self.version, self._others = tensor, version, []
                 self.count = self.writes = 0
                 return
 
-    def _choose(self, model: nn.Module) -> bool:
+    def _choose(self, model: nn.Module) -> None:
         """Keep the weight, unless it has been frozen or replaced. Small steps change a matrix sooner than a gain."""
         trained = [
             held.tensor
@@ -293,9 +303,8 @@ class _StepCounter:
         ]
         if trained and not any(tensor is self._weight for tensor in trained):
             self._weight = max(reversed(trained), key=lambda tensor: tensor.ndim > 1)
-            self._version, self._sample = self._weight._version, None
+            self.version, self._sample = self._weight._version, None
             self._others, self._watches = [(x, x._version) for x in trained if not owner_of(x)], 256
-        return self._weight is not None
 
 
 @contextmanager

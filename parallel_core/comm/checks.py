@@ -60,10 +60,10 @@ class Checks:
     def __init__(self, world: Group) -> None:
         self._world, self._rank = world, world.ranks[world.rank]
         self.enabled = world.size > 1 and not world._simulated
-        self._heard = ""
+        self._older_alarm = ""
         if self.enabled:
             with suppress(dist.DistError):
-                self._heard = _read(self._store(), "alarm")
+                self._older_alarm = _read(self._store(), "alarm")
 
     def number(self, kind: str) -> int:
         """Count one more event of a kind on this rank. Ranks in step get the same number."""
@@ -119,15 +119,21 @@ class Checks:
             waited = time.monotonic() - start
             if waited > patience:
                 store.compare_set("verdict", "", _EXPIRED)
-            elif waited > 1 and (alarm := _read(job, "alarm")) != self._heard:
+            elif waited > 1 and (alarm := self._new_alarm(job)):
                 self._raise(alarm)
             time.sleep(min(1e-4 + waited / 4, 0.25))
         if verdict not in (_AGREED, _EXPIRED):
             self._raise(verdict)
         return verdict
 
+    def _new_alarm(self, job: dist.Store) -> str:
+        alarm = _read(job, "alarm")
+        return "" if alarm == self._older_alarm or job.check([f"raised/{self._rank}/{alarm}"]) else alarm
+
     def _raise(self, alarm: str) -> None:
-        self._heard = alarm
+        # The user may catch the error and mend its cause. No other object's checks may then raise it again.
+        with suppress(dist.DistError):
+            self._store().set(f"raised/{self._rank}/{alarm}", "1")
         raise CommError(json.loads(alarm)[-1])
 
     def _store(self) -> dist.Store:

@@ -97,12 +97,11 @@ class Agreement:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._checks, self._step_checks = mesh, checks.Checks(mesh.world), StepChecks(mesh)
-        self._steps = 0
         self._initial: list[str] = []
 
     @property
     def checks_next_step(self) -> bool:
-        return self._checks.enabled and checks.is_due(self._steps + 1)
+        return self._checks.enabled and checks.is_due(self._step_checks.steps + 1)
 
     def start(self, settings: Settings, options: Mapping[str, Any]) -> None:
         """Collective. Compare a new optimizer, or one that has a new group."""
@@ -125,9 +124,8 @@ class Agreement:
 
     def before_step(self, model: nn.Module, settings: Settings) -> bool:
         """Collective. Count a step, and say whether it is checked. If so, compare the settings and the weights."""
-        self._steps += 1
         self._step_checks.before_step(model, lambda: self._facts(settings))
-        return checks.is_due(self._steps)
+        return checks.is_due(self._step_checks.steps)
 
     def _facts(self, settings: Settings) -> dict[str, Any]:
         pp, stated = self._mesh.pp, settings.shared()

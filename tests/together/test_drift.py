@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import time
 
 import pytest
 import torch
@@ -226,7 +227,8 @@ def test_copies_may_differ_on_purpose(make_mesh):
 
 @pytest.mark.world(2)
 @pytest.mark.parametrize(
-    "habit", ["evaluates", "evaluates with gradients", "averages", "no batch", "more calls"]
+    "habit",
+    ["evaluates", "evaluates with gradients", "averages", "no batch", "no first batch", "more calls"],
 )
 def test_a_data_rank_may_go_its_own_way(make_mesh, impatient, habit):
     mesh = make_mesh()
@@ -235,7 +237,11 @@ def test_a_data_rank_may_go_its_own_way(make_mesh, impatient, habit):
     optimizer, average = torch.optim.SGD(model.parameters(), lr=0.1), copy.deepcopy(model)
     for step in range(4):
         ids = batch(step)
-        cuts = {"no batch": [4 if step % 2 else 2], "more calls": [1, 2, 3]}.get(habit, [2])
+        cuts = {
+            "no batch": [4 if step % 2 else 2],
+            "no first batch": [2 if step else 4],
+            "more calls": [1, 2, 3],
+        }.get(habit, [2])
         parts = [
             dict(zip(ids, part, strict=True))
             for part in zip(*(x.tensor_split(cuts) for x in ids.values()), strict=True)
@@ -360,3 +366,53 @@ def test_equal_shards_in_a_users_model_are_found_by_the_optimizer(make_mesh):
     optimizer = DistributedOptimizer(layer, torch.optim.SGD, mesh=mesh)
     with pytest.raises(pc.CommError, match="with the same values"):
         optimizer.step()
+
+
+@pytest.mark.world(2)
+def test_a_data_rank_may_miss_a_batch_under_an_optimizer_that_writes_to_data(make_mesh, impatient):
+    mesh = make_mesh()
+    model = models.build(TINY, mesh=mesh)
+    optimizer = WritesData(model.parameters())
+    for step in range(4):
+        if step != 1 or mesh.dp.rank == 0:
+            model(**batch(step, mesh)).loss_sum.backward()
+        sum_over_data_ranks(model, mesh)
+        optimizer.step()
+        optimizer.zero_grad()
+    drift.require_equal_copies(model, mesh)
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize(("tp_size", "match"), [(1, "same samples"), (2, "disagree on input_ids")])
+def test_training_is_checked_at_once_after_a_first_validation(make_mesh, tp_size, match):
+    mesh = make_mesh(tp=tp_size)
+    model = models.build(TINY, mesh=mesh)
+    with torch.no_grad():
+        for step in range(4):
+            model(**batch(step))
+    with pytest.raises(pc.CommError, match=match):
+        model(**batch(mesh.tp.rank), sample_ids=torch.arange(4))
+
+
+@pytest.mark.world(2)
+def test_an_error_that_was_caught_and_mended_does_not_come_back(make_mesh):
+    mesh = make_mesh()
+    model = models.build(TINY, mesh=mesh)
+    optimizer = DistributedOptimizer(model, torch.optim.SGD, mesh=mesh)
+    model.norm.weight.data.fill_(mesh.dp.rank)
+    with pytest.raises(pc.CommError, match="drifted apart"):
+        drift.require_equal_copies(model, mesh)
+    model.norm.weight.data.fill_(1)
+    time.sleep(1.4 * mesh.dp.rank)  # A rank that has waited for a second looks for alarms.
+    train(model, mesh, steps=1, optimizer=optimizer)
+    assert not optimizer.step_skipped
+
+
+@pytest.mark.world(2)
+def test_a_frozen_model_is_searched_for_trained_weights_only_in_checked_calls(make_mesh, monkeypatch):
+    model, searches = models.build(TINY, mesh=make_mesh()).requires_grad_(False), []
+    held_tensors = drift.held_tensors
+    monkeypatch.setattr(drift, "held_tensors", lambda module: searches.append(1) or held_tensors(module))
+    for step in range(6):
+        model(**batch(step))
+    assert len(searches) == 3
