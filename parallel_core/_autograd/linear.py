@@ -50,6 +50,11 @@ class Settings(NamedTuple):
     backend: Backend = NATIVE
 
 
+def native_settings(group: Group, sequence_parallel: bool = False) -> Settings:
+    """In torch 2.11, `torch.compile` can't follow a named tuple's default if that is an object such as a back end."""
+    return Settings(group, sequence_parallel, WHOLE, NATIVE)
+
+
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, which takes the host ten times as long when it has nothing to do."""
     return x if x.dtype == dtype else x.to(dtype)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
-from parallel_core._autograd.linear import Settings
+from parallel_core._autograd.linear import native_settings
 from parallel_core._devices import to_device
 from parallel_core._weights.undeclared import Region
 from parallel_core.comm.group import Group
@@ -139,7 +139,7 @@ class Decoder(StagedModel):
             self.embedding,
             hidden.shape[-1],
             config.vocab_size,
-            Settings(**self._options.split),
+            native_settings(**self._options.split),
             None,
             config.logit_scale,
             config.logit_softcap,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
-from parallel_core._autograd.linear import Settings
+from parallel_core._autograd.linear import native_settings
 from parallel_core.comm.group import Group
 from parallel_core.models.output_layer import OutputLayer
 from parallel_core.models.tokens import IGNORED, Tokens
@@ -57,7 +57,7 @@ def predict(
 ) -> ModelOutput:
     """Apply the head or, if there is none, the embedding's table. `bias` is split by the vocabulary."""
     layer = OutputLayer(
-        head, embedding, hidden.shape[-1], vocab_size, Settings(group, sequence_parallel), bias
+        head, embedding, hidden.shape[-1], vocab_size, native_settings(group, sequence_parallel), bias
     )
     return apply_output_layer(layer, hidden, tokens, group if sequence_parallel else Group())
 

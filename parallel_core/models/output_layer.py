@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor, nn
 
 from parallel_core import tensor_parallel as tp
-from parallel_core._autograd.linear import Settings, apply_linear
+from parallel_core._autograd.linear import Settings, apply_linear, native_settings
 from parallel_core._autograd.splits import mark_split_features
 from parallel_core._geometry.partition import split_ranges
 from parallel_core._weights.logical import declared_shardings
@@ -102,7 +102,7 @@ class OutputLayer:
         linear = isinstance(module, tp.ColumnParallelLinear)
         classes = module.out_features if linear else module.num_embeddings
         if settings.group.size > 1 and (isinstance(module, nn.Embedding) or module.group.size == 1):
-            hidden, settings = self._all_tokens(hidden), Settings(Group())
+            hidden, settings = self._all_tokens(hidden), native_settings(Group())
         bias = self._bias_for(classes, settings.group)
         if linear and module.bias is not None:
             bias = module.bias if bias is None else module.bias + bias
