@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core import _devices as devices
+from parallel_core._weights.ancestry import forget_ancestry
 from parallel_core._weights.drift import ModelChecks
 from parallel_core._weights.dropout import seed_dropout
 from parallel_core._weights.dtensors import is_dtensor, shard_of
@@ -43,6 +44,9 @@ def initialize(module: nn.Module, *, seed: int, device: torch.device | str | Non
     unset = [entry for entry in plain if entry.tensor.is_meta and entry.tensor.is_floating_point()]
     integers = [entry for entry in plain if entry.tensor.is_meta and not entry.tensor.is_floating_point()]
     materialize(held, device)
+    forget_ancestry(
+        module.modules()
+    )  # New weights are a new run, so `keep=` spares the old run's checkpoints.
     versions = [entry.tensor._version for entry in integers]
     places = {entry.tensor.device for entry in plain}
     with torch.no_grad():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._geometry.regions import Region, Shape
-from parallel_core.dist_checkpointing.ancestry import Ancestry
+from parallel_core._weights.ancestry import Ancestry
 from parallel_core.dist_checkpointing.frozen import Fingerprints
 from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, MAX_DIMENSIONS, TensorInfo, size_fault
 from parallel_core.dist_checkpointing.planning import Claim, Holding

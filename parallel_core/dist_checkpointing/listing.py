@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from parallel_core import _storage as storage
-from parallel_core.dist_checkpointing.ancestry import Ancestry, descends
+from parallel_core._weights.ancestry import Ancestry, descends
 from parallel_core.dist_checkpointing.folders import has_checkpoint_files, has_finished_shards
 from parallel_core.dist_checkpointing.manifest import (
     MANIFEST,

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest
 from parallel_core import _storage as storage
 from parallel_core._geometry.regions import Region, Shape, tiling_fault
 from parallel_core._version import __version__
-from parallel_core.dist_checkpointing.ancestry import Ancestry
+from parallel_core._weights.ancestry import Ancestry
 from parallel_core.errors import CheckpointError
 
 MANIFEST = "manifest.json"

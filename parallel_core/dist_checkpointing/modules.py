@@ -18,13 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._geometry.regions import Region
+from parallel_core._weights.ancestry import set_ancestry
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.fingerprints import may_drift
 from parallel_core._weights.initialization import materialize
 from parallel_core._weights.logical import ShardedTensorInfo, logical_modules, without_wrappers
 from parallel_core._weights.sharding import Box
 from parallel_core.backends.native import HasBackend
-from parallel_core.dist_checkpointing.ancestry import set_ancestry
 from parallel_core.dist_checkpointing.contents import Contents, rows_of
 from parallel_core.dist_checkpointing.document import LoadPlan
 from parallel_core.dist_checkpointing.frozen import differing, fingerprints

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parallel_core import _storage as storage
+from parallel_core._weights.ancestry import descends
 from parallel_core._weights.state import summarize
 from parallel_core.dist_checkpointing import folders
-from parallel_core.dist_checkpointing.ancestry import descends
 from parallel_core.dist_checkpointing.contents import DOCUMENT
 from parallel_core.dist_checkpointing.manifest import MANIFEST, Manifest, Summary, read_manifest
 from parallel_core.dist_checkpointing.shard_reader import check_sizes

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from parallel_core._geometry.regions import Region
 from parallel_core._storage import as_path
+from parallel_core._weights import ancestry
 from parallel_core.comm.coordinator import from_root, to_root
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
-from parallel_core.dist_checkpointing import ancestry, folders, frozen
+from parallel_core.dist_checkpointing import folders, frozen
 from parallel_core.dist_checkpointing.contents import DOCUMENT, Contents, merge_notes, rows_of
 from parallel_core.dist_checkpointing.entries import describe, require_one_model
 from parallel_core.dist_checkpointing.listing import next_time

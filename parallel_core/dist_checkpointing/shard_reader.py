@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from parallel_core._geometry.regions import Region, reach, slabs, strides_of
 from parallel_core._storage import Reader
-from parallel_core.dist_checkpointing.ancestry import Ancestry
+from parallel_core._weights.ancestry import Ancestry
 from parallel_core.dist_checkpointing.manifest import (
     DTYPE_NAMES,
     Piece,

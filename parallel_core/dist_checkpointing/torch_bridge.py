@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from parallel_core._geometry.regions import Region
+from parallel_core._weights.ancestry import Ancestry
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
-from parallel_core.dist_checkpointing.ancestry import Ancestry
 from parallel_core.dist_checkpointing.entries import describe, require_one_model
 from parallel_core.dist_checkpointing.loading import Loaded, Rename, renamer, restore
 from parallel_core.dist_checkpointing.manifest import TensorInfo

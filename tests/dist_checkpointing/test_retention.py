@@ -83,6 +83,14 @@ def test_weights_alone_or_a_new_head_begin_a_new_run(save, tmp_path):
     assert save(nn.Sequential(model[0], nn.Linear(2, 2)), "step-3", keep=1) == ["step-1", "step-2", "step-3"]
 
 
+def test_initializing_a_model_again_begins_a_new_run(save):
+    model = fresh()
+    for fold in (0, 1):
+        pc.initialize(model, seed=fold)
+        kept = save(model, f"fold-{fold}-step-1", f"fold-{fold}-step-2", keep=1)
+    assert kept == ["fold-0-step-2", "fold-1-step-2"]
+
+
 def test_a_checkpoint_is_not_removed_for_one_that_holds_less(save, tmp_path):
     model = fresh()
     model[0].requires_grad_(False)

@@ -70,3 +70,8 @@ def record_save(modules: Iterable[nn.Module], branch: str, saves: int) -> None:
 def set_ancestry(modules: Iterable[nn.Module], ancestry: Ancestry) -> None:
     for module in modules:
         vars(module)[_ATTRIBUTE] = ancestry
+
+
+def forget_ancestry(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        vars(module).pop(_ATTRIBUTE, None)
