@@ -15,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from parallel_core._geometry.regions import Region, reach, slabs, strides_of
 from parallel_core._storage import Reader
 from parallel_core._weights.ancestry import Ancestry
+from parallel_core._weights.ranges import require_range
 from parallel_core.dist_checkpointing.manifest import (
     DTYPE_NAMES,
     Piece,
@@ -186,19 +187,6 @@ class Shards:
                     reader.fill(target()[common.within(region)], location, dtype, stored, common)
 
 
-def _require_range(name: str, values: Tensor, dtype: torch.dtype) -> None:
-    """A conversion must not turn a number into infinity."""
-    if not (values.is_floating_point() and dtype.is_floating_point and values.itemsize > 1):
-        return
-    most = torch.finfo(dtype).max
-    if 2 * most < torch.finfo(values.dtype).max and not all(abs(float(x)) <= most for x in values.aminmax()):
-        largest = float(values.nan_to_num(0, 0, 0).abs().max())
-        if largest > most:
-            raise CheckpointError(
-                f"{name} holds {largest:g}, and {dtype} reaches only {most:g}. Load it in a wider type."
-            )
-
-
 class _Reader(NamedTuple):
     path: Path
     file: Reader
@@ -228,7 +216,7 @@ class _Reader(NamedTuple):
         for slab in slabs(wanted, strides, CHUNK_BYTES // itemsize):
             self.read(at, offset(slab), memory[: reach(slab.size, strides) * itemsize])
             values = self.scratch.view(dtype).as_strided(slab.size, strides)
-            _require_range(at.name, values, target.dtype)
+            require_range(at.name, values, target.dtype, CheckpointError)
             target[slab.within(wanted)].copy_(values)
             self.advance(slab.numel * itemsize)
 

@@ -257,5 +257,5 @@ def test_a_conversion_that_would_overflow_is_refused(tmp_path):
     ckpt.load(tmp_path, {"model": layers("a").half()}, mesh=None, convert_dtype=True)
     saved["a"].bias.data[1] = -1e5
     ckpt.save(tmp_path, {"model": saved}, mesh=None)
-    with pytest.raises(pc.CheckpointError, match=r"a\.bias holds 100000, and torch\.float16 reaches only"):
+    with pytest.raises(pc.CheckpointError, match=r"a\.bias has a value of size 1e\+05, and torch\.float16"):
         ckpt.load(tmp_path, {"model": layers("a").half()}, mesh=None, convert_dtype=True)
