@@ -26,7 +26,7 @@ DEVICE = os.environ.get("SWEEP_DEVICE")
 # By default one of each family, in float64, with sharded state at both layouts; and an empty packed microbatch.
 # The decoders among them have all three mixers, windows, chunks and multi-token prediction.
 CHOSEN = os.environ.get("SWEEP_SEEDS")
-SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else (54040, 29, 18, 51, 47)
+SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else (10620, 29, 18, 51, 47)
 RUNS = [(seed, DEVICE or "cpu") for seed in SEEDS] + (
     [] if CHOSEN or DEVICE else [(17, "H100"), (24, "H100")]
 )
