@@ -54,6 +54,19 @@ def theirs(folder, kind="llama"):
     return auto.from_pretrained(folder, dtype=torch.float64)
 
 
+def test_the_start_token_of_a_call_replaces_the_folders(tmp_path):
+    save(tmp_path, "t5")
+    model, call = load(tmp_path, {"decoder_start_token_id": 3}), {"max_new_tokens": 4}
+    for start in (0, 5):
+        expected = theirs(tmp_path, "t5").generate(IDS, decoder_start_token_id=start, **call)
+        assert torch.equal(models.generate(model, IDS, decoder_start_token_id=start, **call), expected)
+    for start in (-1, 1000, 1.5, [1, 2]):
+        with pytest.raises(pc.InputError, match="must be one id"):
+            models.generate(model, IDS, decoder_start_token_id=start, **call)
+    with pytest.raises(pc.InputError, match="includes the start token"):
+        models.generate(model, IDS, decoder_start_token_id=0, decoder_input_ids=IDS, **call)
+
+
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_each_setting_changes_the_greedy_tokens_of_a_row_as_in_transformers(tmp_path, kind):
     save(tmp_path, kind)

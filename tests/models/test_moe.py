@@ -245,7 +245,7 @@ def save_small(folder, kind, settings, group):
     ("kind", "sizes"),
     [
         ("mixtral", {}),
-        ("gpt_oss", {"num_local_experts": 5, "router_aux_loss_coef": 0.9}),
+        ("gpt_oss", {"num_local_experts": 5, "router_aux_loss_coef": 0.9, "output_router_logits": True}),
         ("qwen2_moe", {"num_experts": 5, "moe_intermediate_size": 4, "shared_expert_intermediate_size": 4}),
     ],
 )
@@ -254,6 +254,18 @@ def test_the_balance_loss_of_one_sequence_is_that_of_transformers(tmp_path, kind
     ids = make_batch()["input_ids"][:1]
     expected = theirs(ids, output_router_logits=True).aux_loss * theirs.router_aux_loss_coef
     assert_relative(models.from_pretrained(tmp_path)(ids).aux_loss_sum / ids.numel(), expected, 1e-5)
+
+
+@pytest.mark.filterwarnings("error:The export leaves out")
+def test_gpt_oss_has_a_balance_loss_only_where_transformers_adds_one(tmp_path):
+    save_small(tmp_path, "gpt_oss", {"num_local_experts": 5, "router_aux_loss_coef": 0.9}, pc.Group())
+    published = models.from_pretrained(tmp_path)
+    assert published.config.moe.balance_loss == 0
+    balanced = models.from_pretrained(tmp_path, moe=replace(published.config.moe, balance_loss=0.25))
+    for model, flag in ((balanced, True), (published, False)):
+        models.save_pretrained(model, tmp_path)
+        assert json.loads((tmp_path / "config.json").read_text())["output_router_logits"] is flag
+        assert models.from_pretrained(tmp_path).config.moe == model.config.moe
 
 
 @pytest.mark.filterwarnings("error:.*not loaded")

@@ -1,22 +1,15 @@
 """Hugging Face architectures. Each file with no leading underscore registers one, and is imported from here."""
 
 from parallel_core.models.families._family import ConfigKey, Converter, Family, Stored
-from parallel_core.models.families._layers import (
-    layer_options,
-    layer_pattern,
-    read_layer_types,
-    read_window,
-    read_windows,
-    write_windows,
-)
+from parallel_core.models.families._layers import layer_options, layer_pattern, read_layer_types
 from parallel_core.models.families._registry import get_family, register_built_in, register_family
-from parallel_core.models.families._rotary import read_rotary, rope_parameters, write_rotary
+from parallel_core.models.families._rotary import read_rotary, write_rotary
 from parallel_core.models.families._settings import Settings
 from parallel_core.models.families._sliding import (
     read_layer_rotary,
-    read_sliding_layers,
-    sliding_rotary,
-    write_sliding_layers,
+    read_windows,
+    write_layer_rotary,
+    write_windows,
 )
 
 __all__ = [
@@ -31,14 +24,10 @@ __all__ = [
     "read_layer_rotary",
     "read_layer_types",
     "read_rotary",
-    "read_sliding_layers",
-    "read_window",
     "read_windows",
     "register_family",
-    "rope_parameters",
-    "sliding_rotary",
+    "write_layer_rotary",
     "write_rotary",
-    "write_sliding_layers",
     "write_windows",
 ]
 

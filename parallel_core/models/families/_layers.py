@@ -48,33 +48,3 @@ def layer_pattern(specs: Iterable[LayerSpec]) -> tuple[LayerSpec, ...]:
 def layer_options(config: DecoderConfig, name: str, default: Any = None) -> list[Any]:
     """For each layer, the mixer option `name`, or `default` if its spec has none."""
     return [config.layer(index).mixer_options.get(name, default) for index in range(config.layers)]
-
-
-def read_window(settings: Settings, *, switch: str | None = None) -> tuple[LayerSpec, ...]:
-    """The specs of a family whose `sliding_window` holds for every layer, unless the key `switch` is false."""
-    wanted, window = switch is None or settings.get(switch, False), settings.get("sliding_window")
-    if window is None or not wanted:
-        settings.fixed(layer_types="full_attention")
-        return ()
-    read_layer_types(settings, lambda _: None, ("sliding_attention",))
-    return (LayerSpec(mixer_options={"window": window}),)
-
-
-def read_windows(settings: Settings, slides: Callable[[int], bool]) -> list[dict[str, Any]]:
-    """Each layer's mixer options, from `use_sliding_window`, `sliding_window` and `layer_types`.
-
-    Where `layer_types` is absent, `slides(index)` says whether a layer has the window.
-    """
-    wanted, window = settings.get("use_sliding_window", False), settings.get("sliding_window")
-    known = ("full_attention", "sliding_attention") if wanted and window is not None else ("full_attention",)
-    kinds = read_layer_types(settings, lambda index: known[-1] if slides(index) else known[0], known)
-    return [{"window": window} if kind == "sliding_attention" else {} for kind in kinds]
-
-
-def write_windows(config: DecoderConfig) -> dict[str, Any]:
-    """The inverse of `read_windows`."""
-    windows = layer_options(config, "window")
-    if not any(windows):
-        return {}
-    kinds = ["sliding_attention" if window else "full_attention" for window in windows]
-    return {"use_sliding_window": True, "sliding_window": next(filter(None, windows)), "layer_types": kinds}

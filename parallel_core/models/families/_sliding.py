@@ -3,32 +3,48 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from parallel_core.errors import ConfigError, require_choice
 from parallel_core.models.config import DecoderConfig, LayerSpec
 from parallel_core.models.families._layers import layer_options, layer_pattern, read_layer_types
-from parallel_core.models.families._rotary import read_rotary
+from parallel_core.models.families._rotary import read_rotary, rope_parameters
 from parallel_core.models.families._settings import Settings
 from parallel_core.transformer import Rotary
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
-def read_sliding_layers(
-    settings: Settings, full: LayerSpec, every: int, rotary: Rotary | None = None
+def read_windows(
+    settings: Settings,
+    slides: Callable[[int], bool] | None = None,
+    *,
+    switch: str | None = None,
+    spec: LayerSpec | None = None,
+    rotary: Rotary | None = None,
 ) -> tuple[LayerSpec, ...]:
-    """`layer_specs` from `layer_types` and `sliding_window`.
+    """`layer_specs` from `sliding_window` and `layer_types`.
 
     Args:
         settings: The config.
-        full: The spec of a layer with full attention. The others add the window to it.
-        every: With no `layer_types`, the last of every so many layers has full attention.
+        slides: With no `layer_types`, whether the layer of this index has the window. Leave it out for a family
+            whose window holds for every layer.
+        switch: The key, such as `"use_sliding_window"`, that must be true for any layer to have a window.
+        spec: The spec of a layer with full attention. The others add the window to it.
         rotary: The RoPE of the layers with a window, if it is not the config's.
     """
-    kinds = read_layer_types(settings, lambda index: _SLIDING if (index + 1) % every else _FULL)
-    read = settings.need if _SLIDING in kinds else settings.get
-    options = {**full.mixer_options, "window": read("sliding_window")}
+    full, window = spec or LayerSpec(), settings.get("sliding_window")
+    wanted = switch is None or settings.get(switch, False)
+    # Where the layers' types alone decide, a null does not turn the window off.
+    if not wanted or (window is None and (switch or slides is None)):
+        settings.fixed(layer_types=_FULL)
+        return (full,)
+    known = (_FULL, _SLIDING) if slides else (_SLIDING,)
+    kinds = read_layer_types(
+        settings, lambda index: _FULL if slides and not slides(index) else _SLIDING, known
+    )
+    options = {**full.mixer_options, "window": settings.need("sliding_window") if _SLIDING in kinds else None}
     if rotary is not None:
         usual, own = dataclasses.asdict(Rotary()), dataclasses.asdict(rotary)
         options["rotary"] = {
@@ -38,19 +54,17 @@ def read_sliding_layers(
     return layer_pattern(sliding if kind == _SLIDING else full for kind in kinds)
 
 
-def write_sliding_layers(config: DecoderConfig) -> dict[str, Any]:
-    """`layer_types` and `sliding_window`. transformers needs a window even where no layer has one."""
+def write_windows(config: DecoderConfig, *, switch: str | None = None) -> dict[str, Any]:
+    """`sliding_window`, `layer_types` and the key `switch`, for a family that reads them with `slides`."""
     windows = layer_options(config, "window")
+    if switch and not any(windows):
+        return {}
     return {
         "layer_types": [_SLIDING if window else _FULL for window in windows],
+        # With no switch, transformers needs a window even where no layer has one.
         "sliding_window": next(filter(None, windows), config.max_positions),
+        **({switch: True} if switch else {}),
     }
-
-
-def sliding_rotary(config: DecoderConfig) -> Rotary | None:
-    """The RoPE of the layers that have a window."""
-    own = next(filter(None, layer_options(config, "rotary")), None)
-    return config.rotary if own is None else Rotary(**own)
 
 
 def read_layer_rotary(settings: Settings, layer_type: str, theta: float) -> Rotary:
@@ -68,3 +82,10 @@ def read_layer_rotary(settings: Settings, layer_type: str, theta: float) -> Rota
         rope |= scaling
     shared = {key: settings.get(key) for key in ("max_position_embeddings", "partial_rotary_factor")}
     return read_rotary(Settings({**shared, "rope_parameters": {layer_type: rope}}), layer_type)
+
+
+def write_layer_rotary(config: DecoderConfig) -> dict[str, Any]:
+    """The key `rope_parameters`, with an entry for `"full_attention"` and one for `"sliding_attention"`."""
+    own = next(filter(None, layer_options(config, "rotary")), None)
+    sliding = config.rotary if own is None else Rotary(**own)
+    return {"rope_parameters": {_FULL: rope_parameters(config.rotary), _SLIDING: rope_parameters(sliding)}}

@@ -10,9 +10,9 @@ from parallel_core.models.families import (
     Settings,
     get_family,
     layer_options,
-    read_sliding_layers,
+    read_windows,
     register_family,
-    write_sliding_layers,
+    write_windows,
 )
 
 
@@ -25,13 +25,16 @@ def _full_layer(settings: Settings) -> LayerSpec:
     return LayerSpec(mixer_options=options | ({} if cap is None else {"softcap": cap}), norm_order="sandwich")
 
 
+def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
+    return read_windows(settings, lambda index: index % 2 == 0, spec=_full_layer(settings))
+
+
 def _write_layers(config: DecoderConfig) -> dict[str, Any]:
-    """The keys that `_full_layer` and `read_sliding_layers` read."""
     scale = layer_options(config, "scale")[0]
     return {
         "query_pre_attn_scalar": round(scale**-2) if scale else config.head_dim,
         "attn_logit_softcapping": layer_options(config, "softcap")[0],
-        **write_sliding_layers(config),
+        **write_windows(config),
     }
 
 
@@ -42,9 +45,7 @@ GEMMA2 = get_family("llama").derive(
         "activation": ConfigKey.activation("hidden_activation", "gelu_pytorch_tanh"),
         "mlp_bias": False,
         "norm_gain": "one_plus_weight",
-        "layer_specs": Converter(
-            lambda settings: read_sliding_layers(settings, _full_layer(settings), 2), _write_layers
-        ),
+        "layer_specs": Converter(_read_layers, _write_layers),
         "embedding_scale": Converter(lambda settings: settings.need("hidden_size") ** 0.5, lambda _: {}),
         "logit_softcap": ConfigKey("final_logit_softcapping", None),
     },

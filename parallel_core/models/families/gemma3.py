@@ -9,10 +9,9 @@ from parallel_core.models.families import (
     Settings,
     get_family,
     read_layer_rotary,
-    read_sliding_layers,
+    read_windows,
     register_family,
-    rope_parameters,
-    sliding_rotary,
+    write_layer_rotary,
     write_rotary,
 )
 from parallel_core.transformer import Rotary
@@ -26,12 +25,11 @@ def _read_rotary(settings: Settings) -> Rotary:
 
 def _write_rotary(config: DecoderConfig) -> dict[str, Any]:
     """The older spelling where it can say so, since more programs read it."""
-    sliding = rope_parameters(sliding_rotary(config))
+    values = write_layer_rotary(config)
+    sliding = values["rope_parameters"]["sliding_attention"]
     if sliding["rope_type"] == "default":
         return {**write_rotary(config.rotary), "rope_local_base_freq": sliding["rope_theta"]}
-    return {
-        "rope_parameters": {"full_attention": rope_parameters(config.rotary), "sliding_attention": sliding}
-    }
+    return values
 
 
 def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
@@ -40,7 +38,8 @@ def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
     first = _GEMMA2.fields["layer_specs"].read(settings)[0]
     options = {name: value for name, value in first.mixer_options.items() if name != "window"}
     full = dataclasses.replace(first, mixer_options=options)
-    return read_sliding_layers(settings, full, every, None if rotary == _read_rotary(settings) else rotary)
+    own = None if rotary == _read_rotary(settings) else rotary
+    return read_windows(settings, lambda index: (index + 1) % every != 0, spec=full, rotary=own)
 
 
 GEMMA3 = _GEMMA2.derive(

@@ -11,40 +11,32 @@ from parallel_core.models.families import (
     Settings,
     Stored,
     get_family,
-    layer_options,
-    layer_pattern,
-    read_layer_types,
     read_rotary,
+    read_windows,
     register_family,
     write_rotary,
+    write_windows,
 )
 
 _MIXTRAL = get_family("mixtral").fields
-_FULL, _SLIDING, _WINDOW = "full_attention", "sliding_attention", 128
 
 
 def _read_experts(settings: Settings) -> MoEConfig:
     swiglu = {key: settings.need(key) for key in ("swiglu_alpha", "swiglu_limit")}
-    return dataclasses.replace(_MIXTRAL["moe"].read(settings), logit_bias=True, swiglu_offset=1.0, **swiglu)
+    moe = dataclasses.replace(_MIXTRAL["moe"].read(settings), logit_bias=True, swiglu_offset=1.0, **swiglu)
+    # The published coefficient is 0.9, which transformers applies only under this flag.
+    return moe if settings.get("output_router_logits", False) else dataclasses.replace(moe, balance_loss=0.0)
 
 
 def _write_experts(config: DecoderConfig) -> dict[str, Any]:
     if (moe := config.moe) is None or moe.swiglu_limit is None:
         raise ConfigError("a model with no moe.swiglu_limit")
     swiglu = {"swiglu_alpha": float(moe.swiglu_alpha), "swiglu_limit": float(moe.swiglu_limit)}
-    return {**_MIXTRAL["moe"].write(config), **swiglu}
+    return {**_MIXTRAL["moe"].write(config), **swiglu, "output_router_logits": moe.balance_loss > 0}
 
 
 def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
-    options = {_FULL: {}, _SLIDING: {"window": settings.need("sliding_window")}}
-    kinds = read_layer_types(settings, lambda index: _FULL if index % 2 else _SLIDING)
-    return layer_pattern(LayerSpec(mixer_options={"sinks": True, **options[kind]}) for kind in kinds)
-
-
-def _write_layers(config: DecoderConfig) -> dict[str, Any]:
-    windows = layer_options(config, "window")
-    kinds = [_SLIDING if window else _FULL for window in windows]
-    return {"layer_types": kinds, "sliding_window": next(filter(None, windows), _WINDOW)}
+    return read_windows(settings, lambda index: index % 2 == 0, spec=LayerSpec(mixer_options={"sinks": True}))
 
 
 def _write_rotary(config: DecoderConfig) -> dict[str, Any]:
@@ -76,7 +68,7 @@ GPT_OSS = get_family("llama").derive(
         "heads": ConfigKey("num_attention_heads"),
         "ffn_hidden": _MIXTRAL["ffn_hidden"],
         "rotary": Converter(read_rotary, _write_rotary),
-        "layer_specs": Converter(_read_layers, _write_layers),
+        "layer_specs": Converter(_read_layers, write_windows),
         "moe": Converter(_read_experts, _write_experts),
         **{"activation": "silu", "mlp_bias": True},
     },
@@ -90,7 +82,7 @@ GPT_OSS = get_family("llama").derive(
         **{"vocab_size": 201_088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36},
         **{"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "attention_bias": True},
         **{"num_local_experts": 128, "num_experts_per_tok": 4, "swiglu_alpha": 1.702, "swiglu_limit": 7.0},
-        **{"sliding_window": _WINDOW, "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5},
+        **{"sliding_window": 128, "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5},
         **{"bos_token_id": None, "eos_token_id": None, "rope_theta": 150_000.0},
         "rope_parameters": {
             "rope_type": "yarn",

@@ -8,7 +8,7 @@ from parallel_core.models.families import (
     Converter,
     get_family,
     layer_options,
-    read_window,
+    read_windows,
     register_family,
 )
 
@@ -22,7 +22,7 @@ MISTRAL = get_family("llama").derive(
     "MistralForCausalLM",
     fields={
         "heads": ConfigKey("num_attention_heads"),
-        "layer_specs": Converter(read_window, _write_window),
+        "layer_specs": Converter(read_windows, _write_window),
         **dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias"), False),
     },
     defaults={

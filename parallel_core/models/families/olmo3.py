@@ -9,12 +9,11 @@ from parallel_core.models.families import (
     Settings,
     get_family,
     read_layer_rotary,
-    read_sliding_layers,
+    read_windows,
     register_family,
-    rope_parameters,
-    sliding_rotary,
+    write_layer_rotary,
     write_rotary,
-    write_sliding_layers,
+    write_windows,
 )
 from parallel_core.transformer import Rotary
 
@@ -27,10 +26,11 @@ def _read_rotary(settings: Settings) -> Rotary:
 
 def _write_rotary(config: DecoderConfig) -> dict[str, Any]:
     """The older spelling where it can say so, since more programs read it."""
-    full, sliding = rope_parameters(config.rotary), sliding_rotary(config)
-    if full["rope_theta"] == _THETA and sliding == Rotary(_THETA):
+    values = write_layer_rotary(config)
+    full, sliding = (values["rope_parameters"][kind] for kind in ("full_attention", "sliding_attention"))
+    if full["rope_theta"] == _THETA and sliding == {"rope_type": "default", "rope_theta": _THETA}:
         return write_rotary(config.rotary)
-    return {"rope_parameters": {"full_attention": full, "sliding_attention": rope_parameters(sliding)}}
+    return values
 
 
 def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
@@ -41,8 +41,10 @@ def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
             f"The config has rope_theta={theta}, but transformers would give layers with a window {_THETA}. "
             "State each type of layer's in rope_parameters."
         )
-    full = LayerSpec(norm_order="output")
-    return read_sliding_layers(settings, full, 4, None if rotary == _read_rotary(settings) else rotary)
+    own = None if rotary == _read_rotary(settings) else rotary
+    return read_windows(
+        settings, lambda index: index % 4 != 3, spec=LayerSpec(norm_order="output"), rotary=own
+    )
 
 
 OLMO3 = get_family("olmo2").derive(
@@ -50,7 +52,7 @@ OLMO3 = get_family("olmo2").derive(
     "Olmo3ForCausalLM",
     fields={
         "rotary": Converter(_read_rotary, _write_rotary),
-        "layer_specs": Converter(_read_layers, write_sliding_layers),
+        "layer_specs": Converter(_read_layers, write_windows),
     },
     defaults={"rope_theta": _THETA, "sliding_window": 4096},
 )

@@ -8,7 +8,6 @@ from parallel_core.models.families import (
     Converter,
     Settings,
     get_family,
-    layer_pattern,
     read_windows,
     register_family,
     write_windows,
@@ -17,12 +16,11 @@ from parallel_core.models.families import (
 
 def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
     first = settings.get("max_window_layers", 28)
-    windows = read_windows(settings, lambda index: index >= first)
-    return layer_pattern(LayerSpec(mixer_options=window) for window in windows)
+    return read_windows(settings, lambda index: index >= first, switch="use_sliding_window")
 
 
 def _write_layers(config: DecoderConfig) -> dict[str, Any]:
-    values = write_windows(config)
+    values = write_windows(config, switch="use_sliding_window")
     # Programs that don't know layer_types read this.
     return values and values | {"max_window_layers": values["layer_types"].index("sliding_attention")}
 

@@ -10,7 +10,6 @@ from parallel_core.models.families import (
     Converter,
     Settings,
     get_family,
-    layer_pattern,
     read_windows,
     register_family,
     write_windows,
@@ -35,8 +34,7 @@ def _write_experts(config: DecoderConfig) -> dict[str, Any]:
 
 def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
     end = settings.get("max_window_layers", 28)  # In Qwen2 the windows start there.
-    windows = read_windows(settings, lambda index: index < end and index % 2 == 0)
-    return layer_pattern(LayerSpec(mixer_options=window) for window in windows)
+    return read_windows(settings, lambda index: index < end and index % 2 == 0, switch="use_sliding_window")
 
 
 QWEN2_MOE = get_family("qwen2").derive(
@@ -45,7 +43,9 @@ QWEN2_MOE = get_family("qwen2").derive(
     fields={
         "qkv_bias": ConfigKey("qkv_bias", True),
         "moe": Converter(_read_experts, _write_experts),
-        "layer_specs": Converter(_read_layers, write_windows),
+        "layer_specs": Converter(
+            _read_layers, lambda config: write_windows(config, switch="use_sliding_window")
+        ),
     },
     tensors={
         **{name: key for name, key in _ROUTED.tensors.items() if ".mlp." in name},

@@ -11,7 +11,7 @@ from parallel_core.models.families import (
     Stored,
     get_family,
     layer_options,
-    read_window,
+    read_windows,
     register_family,
 )
 
@@ -68,7 +68,7 @@ QWEN3_MOE = get_family("qwen3").derive(
         "head_dim": ConfigKey("head_dim", None),
         "moe": Converter(_read_experts, _write_experts),
         "layer_specs": Converter(
-            lambda settings: read_window(settings, switch="use_sliding_window"), _write_window
+            lambda settings: read_windows(settings, switch="use_sliding_window"), _write_window
         ),
     },
     tensors={

@@ -1,5 +1,6 @@
 """SmolLM3: a Llama in which every fourth layer has no rotary positions."""
 
+from itertools import cycle
 from typing import Any
 
 from parallel_core.models.config import DecoderConfig, LayerSpec
@@ -21,16 +22,16 @@ def _read_layers(settings: Settings) -> tuple[LayerSpec, ...]:
     # Despite the name, a 1 in no_rope_layers means that the layer has rotary positions.
     interval = settings.get("no_rope_layer_interval", 4)
     turns = read_layer_types(settings, lambda i: int((i + 1) % interval > 0), (0, 1), key="no_rope_layers")
-    windows = read_windows(settings, lambda index: not turns[index])
+    specs = read_windows(settings, lambda index: not turns[index], switch="use_sliding_window")
     return layer_pattern(
-        LayerSpec(mixer_options=window | ({} if turning else {"rotary": None}))
-        for turning, window in zip(turns, windows, strict=True)
+        spec if turning else LayerSpec(mixer_options={**spec.mixer_options, "rotary": None})
+        for turning, spec in zip(turns, cycle(specs))
     )
 
 
 def _write_layers(config: DecoderConfig) -> dict[str, Any]:
     turns = [int(rotary is not None) for rotary in layer_options(config, "rotary", config.rotary)]
-    return {"no_rope_layers": turns, **write_windows(config)}
+    return {"no_rope_layers": turns, **write_windows(config, switch="use_sliding_window")}
 
 
 SMOLLM3 = get_family("llama").derive(

@@ -61,6 +61,7 @@ def generate(
     sample_ids: Tensor | None = None,
     eos_token_id: int | Sequence[int] | None = None,
     pad_token_id: int | None = None,
+    decoder_start_token_id: int | None = None,
     decoder_input_ids: Tensor | None = None,
     prefix_lengths: Tensor | None = None,
     log_probs: bool = False,
@@ -92,6 +93,7 @@ def generate(
         eos_token_id: One end token or several; by default the pretrained model's. `[]` never ends a row.
         pad_token_id: Fills a row after its end; by default the model's, or else the first end token, if
             the vocabulary has it.
+        decoder_start_token_id: The first token of T5's decoder; by default the model's, or else 0. A decoder has none.
         decoder_input_ids: For T5, `[batch, seq]` to continue from, the start token included. By default only that.
         prefix_lengths: For a decoder that was trained on prefixes, `[batch]`: so many real tokens at the start of
             each prompt all see each other.
@@ -124,7 +126,9 @@ def generate(
         chosen = read_settings(
             stored if use_generation_config and max_new_tokens else {}, settings, do_sample
         )
-        request = Request(core, input_ids, attention_mask, decoder_input_ids, prefix_lengths)
+        request = Request(
+            core, input_ids, attention_mask, decoder_input_ids, prefix_lengths, decoder_start_token_id
+        )
         request.check_size(max_new_tokens, token_budget)
         ends = token_ids(
             "eos_token_id", special.get("eos_token_id", ()) if eos_token_id is None else eos_token_id

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class Request:
         mask: Tensor | None,
         decoder_ids: Tensor | None,
         prefixes: Tensor | None,
+        start_token: int | None = None,
     ) -> None:
         self.model, device = model, model._weights_device()
         ids = _checked("input_ids", ids, model.config.vocab_size, device)
@@ -51,7 +53,18 @@ class Request:
                 ) % ids.shape[1]
                 ids, mask = ids.gather(1, to_device(order, device)), mask.gather(1, order)
             self.source = {"input_ids": ids, "attention_mask": mask}
-            start = ids.new_full((len(ids), 1), model.special_tokens.get("decoder_start_token_id", 0))
+            if start_token is None:
+                start_token = model.special_tokens.get("decoder_start_token_id", 0)
+            elif not isinstance(start_token, Integral) or not 0 <= start_token < model.config.vocab_size:
+                raise InputError(
+                    f"decoder_start_token_id must be one id from 0 to {model.config.vocab_size - 1}, but is "
+                    f"{start_token!r}. To start each row its own way, pass decoder_input_ids."
+                )
+            elif decoder_ids is not None:
+                raise InputError(
+                    "decoder_input_ids includes the start token. Leave out decoder_start_token_id."
+                )
+            start = ids.new_full((len(ids), 1), start_token)
             given = start if decoder_ids is None else decoder_ids
             ids, mask = _checked("decoder_input_ids", given, model.config.vocab_size, device), None
             if len(ids) != len(start):
