@@ -135,6 +135,11 @@ class Experts(DeclaredModule, HasBackend):
         self.activation, self.gated, self.selective = activation, gated, False
         self.swiglu_alpha, self.swiglu_limit, self.swiglu_offset = swiglu_alpha, swiglu_limit, swiglu_offset
 
+    def checkpoint_config(self) -> dict[str, Any]:
+        """What the weights' shapes don't show, and a load must find unchanged."""
+        names = ("activation", "swiglu_alpha", "swiglu_limit", "swiglu_offset")
+        return {name: getattr(self, name) for name in names}
+
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         """Apply local expert i to the next `counts[i]` of the rows `[R, hidden]`. Keep `counts` on the CPU."""
         self._check_width(rows, self.hidden)

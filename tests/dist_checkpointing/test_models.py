@@ -12,7 +12,7 @@ from torch import nn
 
 import parallel_core as pc
 from parallel_core import dist_checkpointing as ckpt
-from parallel_core import models
+from parallel_core import models, moe
 from parallel_core.dist_checkpointing import frozen
 from parallel_core.models import description
 from parallel_core.transformer import Attention, Rotary
@@ -238,3 +238,13 @@ def test_copies_that_differ_are_refused_or_stored_as_the_first_ranks(make_mesh, 
     pc.allow_drift(state["model"])
     ckpt.save(shared_path, state, mesh=mesh)
     assert_stored(trained(0))
+
+
+@pytest.mark.parametrize("change", [{"activation": "gelu"}, {"swiglu_limit": 7.0}])
+def test_experts_outside_a_model_refuse_another_activation(tmp_path, change):
+    saved, other = (moe.Experts(4, 6, 2, group=None, **options) for options in ({}, change))
+    ckpt.save(tmp_path, {"experts": saved}, mesh=None)
+    with pytest.raises(pc.CheckpointError, match=f"saved with {next(iter(change))}="):
+        ckpt.load(tmp_path, {"experts": other}, mesh=None)
+    ckpt.load(tmp_path, {"experts": other}, mesh=None, allow_changes=[*change])
+    assert torch.equal(other.up_weight, saved.up_weight)

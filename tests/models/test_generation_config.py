@@ -65,6 +65,8 @@ def test_the_start_token_of_a_call_replaces_the_folders(tmp_path):
             models.generate(model, IDS, decoder_start_token_id=start, **call)
     with pytest.raises(pc.InputError, match="includes the start token"):
         models.generate(model, IDS, decoder_start_token_id=0, decoder_input_ids=IDS, **call)
+    with pytest.raises(pc.InputError, match="decoder_start_token_id is for encoder-decoders"):
+        models.generate(models.build(LLAMA), IDS, decoder_start_token_id=0, **call)
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])

@@ -93,7 +93,7 @@ def generate(
         eos_token_id: One end token or several; by default the pretrained model's. `[]` never ends a row.
         pad_token_id: Fills a row after its end; by default the model's, or else the first end token, if
             the vocabulary has it.
-        decoder_start_token_id: The first token of T5's decoder; by default the model's, or else 0. A decoder has none.
+        decoder_start_token_id: The first token of T5's decoder; by default the model's, or else 0.
         decoder_input_ids: For T5, `[batch, seq]` to continue from, the start token included. By default only that.
         prefix_lengths: For a decoder that was trained on prefixes, `[batch]`: so many real tokens at the start of
             each prompt all see each other.

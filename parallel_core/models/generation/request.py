@@ -69,8 +69,9 @@ class Request:
             ids, mask = _checked("decoder_input_ids", given, model.config.vocab_size, device), None
             if len(ids) != len(start):
                 raise InputError(f"input_ids has {len(start)} rows, but decoder_input_ids has {len(ids)}.")
-        elif decoder_ids is not None:
-            raise InputError("decoder_input_ids is for encoder-decoders. Put the whole prompt in input_ids.")
+        elif decoder_ids is not None or start_token is not None:
+            name = "decoder_start_token_id" if decoder_ids is None else "decoder_input_ids"
+            raise InputError(f"{name} is for encoder-decoders. Put the whole prompt in input_ids.")
         self.prompt = ids
         self.cache: Cache | None = None
         # The model gets each row's padding first, so that its keys are one range and a window counts real tokens.
