@@ -16,6 +16,7 @@ from parallel_core._weights.dropout import seed_dropout
 from parallel_core._weights.initialization import fill, fill_box, initialize, materialize
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.randomness import Normal, derive_key
+from parallel_core._weights.ranges import require_range
 from parallel_core._weights.sharding import Box
 from parallel_core._weights.state import summarize
 from parallel_core.comm.mesh import Mesh
@@ -32,7 +33,6 @@ from parallel_core.models.families._tokens import generation_settings, special_t
 from parallel_core.models.huggingface.folder import CONFIG, GENERATION, Folder
 from parallel_core.models.huggingface.hub import open_folder
 from parallel_core.models.huggingface.quantized import Quantized, dequantized
-from parallel_core.models.huggingface.ranges import require_range
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _BY_TOKEN = ("embedding.weight", "head.weight", "logits.bias")

@@ -23,6 +23,7 @@ from parallel_core._torch import tree_leaves
 from parallel_core._weights.drift import require_equal_copies
 from parallel_core._weights.gathering import Gatherer, parts_of, require_values
 from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.ranges import require_range
 from parallel_core._weights.state import summarize
 from parallel_core.comm.coordinator import announce
 from parallel_core.comm.values import fail_together, gather_values
@@ -36,7 +37,6 @@ from parallel_core.models.families._tensors import TensorTable
 from parallel_core.models.families._tokens import TOKENS, check_tokens, generation_settings, special_tokens
 from parallel_core.models.huggingface.folder import ADAPTER, CONFIG, GENERATION, INDEX
 from parallel_core.models.huggingface.matching import require_match
-from parallel_core.models.huggingface.ranges import require_range
 from parallel_core.models.staged import unwrap
 
 _ADAPTER_FILES = (ADAPTER, "adapter_model.safetensors", "adapter_model.bin")
