@@ -299,3 +299,16 @@ def test_an_interrupted_replacement_leaves_no_mix_that_loads(tmp_path, monkeypat
         models.save_pretrained(models.build(LLAMA, seed=1), tmp_path, max_file_bytes=9000)
     with pytest.raises(pc.CheckpointError, match=r"has no config\.json"):
         models.from_pretrained(tmp_path)
+
+
+@pytest.mark.world(1, 2)
+def test_weights_that_are_not_finite_leave_a_sound_export_as_it_was(mesh, make_mesh, shared_path):
+    model = models.build(LLAMA, mesh=make_mesh(tp=mesh.world.size))
+    models.save_pretrained(model, shared_path)
+    before = {path: path.read_bytes() for path in shared_path.iterdir()}
+    for value in ("nan", "inf", "-inf"):
+        if mesh.world.rank == mesh.world.size - 1:
+            model.layers["1"].attention.out.weight.data[2, 1] = float(value)
+        with pytest.raises(pc.ConfigError, match=r"infinity in layers\.1\.attention\.out\.weight,"):
+            models.save_pretrained(model, shared_path)
+    assert {path: path.read_bytes() for path in shared_path.iterdir()} == before

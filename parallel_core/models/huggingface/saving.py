@@ -10,7 +10,7 @@ import re
 import secrets
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,11 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core import _storage as storage
+from parallel_core._devices import host_list
 from parallel_core._torch import tree_leaves
 from parallel_core._weights.drift import require_equal_copies
 from parallel_core._weights.gathering import Gatherer, parts_of, require_values
-from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
 from parallel_core._weights.ranges import require_range
 from parallel_core._weights.state import summarize
 from parallel_core.comm.coordinator import announce
@@ -63,6 +64,7 @@ class _Export:
         built = type(core)(config, core._options)
         with fail_together(self.world):
             self.left_out += require_match(core, built)
+            _require_finite(held, shapes, self._device)
             for entry in held:
                 for box in entry.sharding.boxes:
                     require_range(box.name, box.view(entry.local), dtype)
@@ -108,6 +110,29 @@ def _refuse_extra_tensors(model: nn.Module) -> None:
             )
 
 
+def _require_finite(held: list[ShardedTensorInfo], exported: Collection[str], device: torch.device) -> None:
+    """As in a checkpoint, a buffer may hold infinity, as masks do. It waits for the device once."""
+    flags = {}
+    for entry in held:
+        for box in entry.sharding.boxes:
+            if (
+                box.name in exported
+                and (values := box.view(entry.local)).is_floating_point()
+                and values.numel()
+            ):
+                ends = torch.stack(values.aminmax())
+                flags[box.name] = (
+                    ends.isfinite() if isinstance(entry.tensor, nn.Parameter) else ~ends.isnan()
+                ).all()
+    # FSDP2 may offload the parameters and not the buffers.
+    sound = host_list(torch.stack([flag.to(device) for flag in flags.values()])) if flags else []
+    if spoiled := [name for name, good in zip(flags, sound, strict=True) if not good]:
+        raise ConfigError(
+            f"There is a NaN or an infinity in {summarize(spoiled)}, so nothing is exported. Load an earlier "
+            "checkpoint. To keep these weights for study, save them with dist_checkpointing."
+        )
+
+
 def _natural_order(name: str) -> list[Any]:
     return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
@@ -150,10 +175,10 @@ def save_pretrained(
     """Collective. Write a folder that `transformers` and `from_pretrained` load, from any layout.
 
     Ranks take the files in turn, and hold one whole tensor at a time. Options that would change the logits and
-    that the family can't express are refused, as is a model whose modules no longer match its config; those that
-    act only in training are left out with a warning. A loaded model keeps its token ids, labels and
-    `generation_config.json`. The tokenizer is not written. A model that is in the folder is replaced once the new
-    one is on the disk, and its adapter moves to a subfolder. If one rank fails, all raise.
+    that the family can't express are refused, as is a model whose modules no longer match its config or whose
+    weights are not finite. Options that act only in training are left out with a warning. A loaded model keeps its
+    token ids, labels and `generation_config.json`. The tokenizer is not written. A model that is in the folder is
+    replaced once the new one is on the disk, and its adapter moves to a subfolder. If one rank fails, all raise.
 
     Args:
         model: One from `build` or `from_pretrained`, also compiled, wrapped or as its `Pipeline`.
