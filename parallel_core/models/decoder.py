@@ -83,6 +83,7 @@ class Decoder(StagedModel):
         prefix_lengths: Tensor | None = None,
         sample_ids: Tensor | None = None,
         log_probs: bool = False,
+        hidden_states: bool = False,
         _decoding: Decoding | None = None,
         _stage: Stage | None = None,
     ) -> ModelOutput:
@@ -101,6 +102,7 @@ class Decoder(StagedModel):
             prefix_lengths: For each row or document, how many tokens at its start all see each other.
             sample_ids: int64 `[batch]`, never repeated in a run; they fix the dropout masks.
             log_probs: Also return each target's log-probability.
+            hidden_states: Return the final norm's output, in place of the logits or beside the loss.
         """
         stage = _stage or self._whole()
         arguments: dict[str, Any] = {
@@ -115,7 +117,8 @@ class Decoder(StagedModel):
             "_decoding": _decoding,
         }
         if self._region.has_undeclared(self):
-            return run_in_region(self, stage, partial(Decoder.forward, self, **arguments, _stage=stage))
+            again = partial(Decoder.forward, self, **arguments, hidden_states=hidden_states, _stage=stage)
+            return run_in_region(self, stage, again)
         tokens = self._prepare(**arguments)
         predicts_further = self.config.mtp_layers > 0 and targets is not None and _decoding is None
         if predicts_further:
@@ -134,6 +137,10 @@ class Decoder(StagedModel):
             return {"hidden": hidden, **statistics}  # type: ignore[return-value]
         hidden, _ = norm_and_sum(self.norm, hidden)
         config, shards = self.config, self._options.token_group or Group()
+        if hidden_states:
+            statistics["hidden_states"] = tokens.unflatten(tp.gather_tokens(hidden, shards))
+            if targets is None:
+                return ModelOutput(**statistics)
         head = OutputLayer(
             self.head,
             self.embedding,

@@ -24,12 +24,15 @@ class ModelOutput(NamedTuple):
         loss_sum: The cross entropy, summed over targets; with cp > 1, over this rank's. Only with targets.
         aux_loss_sum: Auxiliary losses, already weighted; 0 if the model has none. Only with targets or experts.
         log_probs: `[batch, seq]`: each target's log-probability, and 0 where it is ignored. Only on request.
-        hidden_states: BERT's last hidden states, `[batch, seq, hidden]`.
+        hidden_states: `[batch, seq, hidden]`, whole on every rank: BERT's last, or on request the final norm's.
         pooled: BERT's pooler output, `[sequences, hidden]`.
         pair_logits: BERT's pair head, `[sequences, 2]`.
         tokens_per_expert: int64 `[layers with experts, experts]`: how many real tokens chose each.
         dropped: How many of those choices found their expert full.
         mtp_loss_sums: `[mtp_layers]`: each depth's cross entropy, summed as `loss_sum` is and not yet weighted.
+        values: `[batch, seq, outputs]`: the value head's result for each token. Only on request.
+        scores: `[sequences, outputs]`: its result at the last real token of each row or document. Likewise.
+        expert_ids: int64 `[batch, seq, layers with experts, top_k]`: each token's experts. Only on request.
     """
 
     logits: Tensor | None = None
@@ -42,6 +45,9 @@ class ModelOutput(NamedTuple):
     tokens_per_expert: Tensor | None = None
     dropped: Tensor | None = None
     mtp_loss_sums: Tensor | None = None
+    values: Tensor | None = None
+    scores: Tensor | None = None
+    expert_ids: Tensor | None = None
 
 
 def predict(
