@@ -1,9 +1,10 @@
 """Walks a module and gives each of its tensors the name and record that hold at every layout.
 
-A module can take part through three optional methods:
+A module can take part through four optional methods:
 
 - `shardings() -> dict[str, Sharding]`. A dotted key speaks for a descendant, and overrides it.
 - `logical_names() -> dict[str, str]` renames children in logical names; `""` leaves a child's name out.
+- `weight_roles() -> dict[Module | Tensor, Role]` gives roles to parts that can't know theirs, such as a head.
 - `spread_over() -> tuple[Group, ...]`: the ranks of these groups hold different layers of this module.
 """
 
@@ -15,10 +16,10 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor, nn
 
 from parallel_core._weights.dtensors import local_part, narrow, reshard
-from parallel_core._weights.sharding import Box, Sharding
+from parallel_core._weights.sharding import ROLES, Box, Role, Sharding
 from parallel_core._weights.wrappers import child_names
 from parallel_core.comm.group import Group
-from parallel_core.errors import LayoutError
+from parallel_core.errors import LayoutError, require_choice
 
 # The children under which torch.compile and the activation checkpoint wrapper keep a module.
 _WRAPPED = {"_orig_mod": "", "_checkpoint_wrapped_module": ""}
@@ -131,10 +132,36 @@ def declared_shardings(module: nn.Module) -> dict[tuple[nn.Module, str], Shardin
     return records
 
 
+def _roles(module: nn.Module, records: dict[tuple[nn.Module, str], Sharding]) -> dict[int, Role]:
+    """By the id of a tensor, the role that all its uses add up to."""
+    uses: list[tuple[nn.Module | Tensor | None, Role]] = [
+        (owner._parameters.get(attribute), record.role) for (owner, attribute), record in records.items()
+    ]
+    for part in module.modules():
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+            uses.append((part, "embedding"))
+        if hasattr(type(part), "weight_roles"):
+            for user, role in part.weight_roles().items():  # type: ignore[operator]
+                require_choice(f"A role in {type(part).__name__}.weight_roles()", role, ROLES)
+                if not isinstance(user, nn.Module | Tensor | None):
+                    raise LayoutError(
+                        f"{type(part).__name__}.weight_roles() has the key {user!r}. Use the module or the "
+                        "parameter itself."
+                    )
+                uses.append((user, role))
+    roles: dict[int, Role] = {}
+    for user, role in uses:
+        if role != "weight":
+            for tensor in user.parameters() if isinstance(user, nn.Module) else (user,):
+                roles[id(tensor)] = max(role, roles.get(id(tensor), role), key=ROLES.index)
+    return roles
+
+
 def held_tensors(module: nn.Module) -> list[ShardedTensorInfo]:
     """Every parameter and buffer once, in module order. A tied one goes by its first name."""
     reshard(module)
     records = declared_shardings(module)
+    roles = _roles(module, records)
     found: dict[int, ShardedTensorInfo] = {}
     for prefix, owner in logical_modules(module):
         for attribute, tensor in (*owner._parameters.items(), *owner._buffers.items()):
@@ -151,7 +178,7 @@ def held_tensors(module: nn.Module) -> list[ShardedTensorInfo]:
             name = _join(prefix, attribute)
             _check_fit(name, tensor, record)
             persistent = attribute not in owner._non_persistent_buffers_set
-            record = replace(record, boxes=boxes)
+            record = replace(record, boxes=boxes, role=roles.get(id(tensor), record.role))
             found[id(tensor)] = ShardedTensorInfo(
                 name, tensor, narrow(name, tensor, record), persistent, [(owner, attribute)], record
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -15,8 +15,11 @@ from parallel_core._geometry.partition import split_ranges
 from parallel_core._weights.randomness import Init
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import LayoutError
+from parallel_core.errors import LayoutError, require_choice
 from parallel_kernels.dispatch import apply
+
+Role = Literal["weight", "router", "head", "embedding"]
+ROLES: tuple[Role, ...] = get_args(Role)  # A tensor with several uses has the last of their roles.
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class Sharding:
         init: How `initialize` fills the tensor: `Normal`, `Uniform`, `Constant`, or any element-wise function
             of float64 draws in (0, 1). With `None`, the module's `reset_parameters()` does it.
         expert: The gradient is summed over `mesh.expert_dp`, not `mesh.dp_cp`.
+        role: `"embedding"` for a table that is looked up, `"head"` for an output layer, `"router"` for what
+            chooses experts, or else `"weight"`. Muon and weight decay go by it.
     """
 
     boxes: tuple[Box, ...]
@@ -92,25 +97,40 @@ class Sharding:
     split_over: tuple[Group, ...] = ()
     init: Init | None = None
     expert: bool = False
+    role: Role = "weight"
+
+    def __post_init__(self) -> None:
+        require_choice("role", self.role, ROLES)
 
     @staticmethod
     def split(
-        shape: Sequence[int], dim: int, group: GroupLike, *, unit: int = 1, init: Init | None = None
+        shape: Sequence[int],
+        dim: int,
+        group: GroupLike,
+        *,
+        unit: int = 1,
+        init: Init | None = None,
+        role: Role = "weight",
     ) -> Sharding:
         """A logical tensor of `shape`, cut along `dim` in whole units. The first ranks take one unit more."""
         group = Group.of(group)
         if not -len(shape) <= dim < len(shape):
             raise LayoutError(f"A tensor of shape {tuple(shape)} has no dimension {dim}.")
         mine = split_ranges(shape[dim], group.size, unit=unit)[group.rank]
-        return Sharding((box_along(shape, dim, mine),), split_over=(group,), init=init)
+        return Sharding((box_along(shape, dim, mine),), split_over=(group,), init=init, role=role)
 
     @staticmethod
     def replicated(
-        shape: Sequence[int], *, partial_over: GroupLike = None, init: Init | None = None
+        shape: Sequence[int],
+        *,
+        partial_over: GroupLike = None,
+        init: Init | None = None,
+        role: Role = "weight",
     ) -> Sharding:
         """A tensor that is whole on every rank. With `partial_over`, forward must use `complete_grad`."""
         group = None if partial_over is None else Group.of(partial_over)
-        return Sharding((Box(tuple(shape), (0,) * len(shape), tuple(shape), partial_over=group),), init=init)
+        box = Box(tuple(shape), (0,) * len(shape), tuple(shape), partial_over=group)
+        return Sharding((box,), init=init, role=role)
 
     @property
     def local_shape(self) -> tuple[int, ...]:

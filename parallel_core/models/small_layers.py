@@ -25,7 +25,7 @@ class Table(DeclaredModule):
     """A small embedding, whole on every rank. The ranks of `group` look up different tokens."""
 
     def __init__(self, count: int, hidden: int, *, group: Group | None, std: float, **placed: Any) -> None:
-        record = Sharding.replicated((count, hidden), partial_over=group, init=Normal(std))
+        record = Sharding.replicated((count, hidden), partial_over=group, init=Normal(std), role="embedding")
         super().__init__({"weight": record}, **placed)
         self.count = count
 

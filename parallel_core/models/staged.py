@@ -17,6 +17,7 @@ from torch import nn
 from parallel_core import _torch
 from parallel_core._weights.drift import ModelChecks
 from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.sharding import Role
 from parallel_core._weights.wrappers import refuse_rank_zero_save
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
@@ -72,6 +73,10 @@ class StagedModel(nn.Module):
     def spread_over(self) -> tuple[Group, ...]:
         """Pipeline ranks hold different layers."""
         return (self.mesh.pp,)
+
+    def weight_roles(self) -> dict[nn.Module | None, Role]:
+        """Whatever module stands in the place of a head has that role."""
+        return {self._modules.get(name): "head" for name in ("head", "pair_head")}
 
     def checkpoint_config(self) -> dict[str, Any]:
         """What a checkpoint records beside the weights, and `from_checkpoint` builds the model from."""

@@ -148,10 +148,12 @@ class Router(DeclaredModule):
         check_scale(route_scale)
         tp = Group.of(tp_group)
         record = Sharding.replicated(
-            (num_experts, hidden), partial_over=tp, init=init or Uniform(hidden**-0.5)
+            (num_experts, hidden), partial_over=tp, init=init or Uniform(hidden**-0.5), role="router"
         )
         offsets = (
-            Sharding.replicated((num_experts,), partial_over=tp, init=Constant(0)) if logit_bias else None
+            Sharding.replicated((num_experts,), partial_over=tp, init=Constant(0), role="router")
+            if logit_bias
+            else None
         )
         super().__init__({"weight": record, "logit_bias": offsets}, copies=tp, device=device, dtype=dtype)
         self.hidden, self.num_experts, self.top_k = hidden, num_experts, top_k

@@ -21,7 +21,7 @@ class SharedGate(DeclaredModule):
     ) -> None:
         partial_over = group if sequence_parallel else None
         record = Sharding.replicated(
-            (1, hidden), partial_over=partial_over, init=init or Uniform(hidden**-0.5)
+            (1, hidden), partial_over=partial_over, init=init or Uniform(hidden**-0.5), role="router"
         )
         super().__init__({"weight": record}, copies=group, **placed)
 

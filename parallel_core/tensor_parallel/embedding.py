@@ -54,7 +54,9 @@ class VocabParallelEmbedding(DeclaredModule):
         require_positive(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
         if padding_idx is not None and not 0 <= padding_idx < num_embeddings:
             raise ConfigError(f"padding_idx={padding_idx} is not one of the {num_embeddings} ids.")
-        record = Sharding.split((num_embeddings, embedding_dim), 0, group, init=init or Normal())
+        record = Sharding.split(
+            (num_embeddings, embedding_dim), 0, group, init=init or Normal(), role="embedding"
+        )
         super().__init__({"weight": record}, device=device, dtype=dtype)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.group, self.sequence_parallel = group, sequence_parallel

@@ -57,7 +57,8 @@ class RelativeBias(DeclaredModule):
                 f"buckets={buckets} must be at least 4, and few beside max_distance={max_distance}."
             )
         mine = split_heads(heads, kv_heads or heads, group.size)[0][group.rank]
-        record = Sharding((box_along((buckets, heads), 1, mine),), split_over=(group,), init=init or Normal())
+        box = box_along((buckets, heads), 1, mine)
+        record = Sharding((box,), split_over=(group,), init=init or Normal(), role="embedding")
         super().__init__({"weight": record}, device=device, dtype=dtype)
         self.each_way, self.max_distance, self.bidirectional = each_way, max_distance, bidirectional
 

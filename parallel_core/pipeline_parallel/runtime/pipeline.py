@@ -129,6 +129,10 @@ class Pipeline(nn.Module):
         """Global names leave the stages out."""
         return {"stages": ""} if isinstance(self.stages, _GloballyNamed) else {}
 
+    def weight_roles(self) -> Mapping[Tensor, str]:
+        """The copies of a tied tensor have one role."""
+        return self._ties.roles()
+
     def spread_over(self) -> tuple[Group, ...]:
         """The ranks of the group hold different layers."""
         return (self.group,)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from parallel_core._autograd.grad_owners import accumulated_grad, owner_of
 from parallel_core._weights.dtensors import is_dtensor, under_fsdp
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
+from parallel_core._weights.sharding import ROLES, Role
 from parallel_core.comm.group import Group
 from parallel_core.comm.point_to_point import exchange
 from parallel_core.comm.values import gather_values
@@ -33,11 +34,17 @@ class Ties:
         self.group = group
         self.equalized: set[str] = set()
         held = {stage: held_tensors(module) for stage, module in stages.items()}
-        mine = [[stage, *_signature(entry)] for stage, entries in held.items() for entry in entries]
+        mine = [
+            [stage, each.declared.role, *_signature(each)]
+            for stage, entries in held.items()
+            for each in entries
+        ]
         found: dict[str, list[tuple[int, int, list[object]]]] = defaultdict(list)
+        self._roles: dict[str, Role] = {}
         for rank, rows in enumerate(gather_values(mine, side)):
-            for stage, names, form in rows:
+            for stage, role, names, form in rows:
                 for name in names:
+                    self._roles[name] = max(role, self._roles.get(name, role), key=ROLES.index)
                     found[name].append((stage, rank, form))
         _check(found, tied)
         first: dict[str, ShardedTensorInfo] = {}
@@ -55,6 +62,10 @@ class Ties:
     def copies(self) -> dict[str, tuple[Tensor, list[int]]]:
         """This rank's copies by name, each with the ranks that hold one."""
         return {name: (getattr(*place), holders) for name, (place, holders) in self._copies.items()}
+
+    def roles(self) -> dict[Tensor, Role]:
+        """A copy has the role that its uses on all the ranks add up to."""
+        return {tensor: self._roles[name] for name, (tensor, _) in self.copies().items()}
 
     def check_current(self, stages: nn.Module) -> None:
         """Refuse copies that have left the stages or been sharded, whose gradients would no longer be summed."""
