@@ -97,6 +97,9 @@ class StageModule(nn.Module):
     def logical_names(self) -> dict[str, str]:
         return vars(self)["_modules"].paths()
 
+    def weight_roles(self) -> dict[Any, Any]:
+        return vars(self)["model"].weight_roles()
+
     def checkpoint_config(self) -> dict[str, Any]:
         return description.checkpoint_config(self.model)
 
