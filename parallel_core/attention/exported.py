@@ -8,11 +8,12 @@ from torch import Tensor
 
 from parallel_core.attention.call import Call
 from parallel_core.attention.mask import Mask, Packing
+from parallel_kernels.rows import wide_dtype
 
 
 def serves(mask: Mask, call: Call) -> bool:
-    """It takes the options that `scaled_dot_product_attention` has a form for."""
-    plain = not any(call.mods) and call.sinks is None and call.dropout is None and not mask.generating
+    """It takes all but dropout, a cache, and a dense mask over packed documents."""
+    plain = call.dropout is None and not mask.generating
     return plain and not (mask.dense and mask.queries.cu_seqlens is not None)
 
 
@@ -37,7 +38,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, call: Call) -> Tensor:
             counted = counted - (same & ~begun[:, None]).long().sum(-1)
         chunks = counted.clamp(min=0) // mask.chunk
         limits.append((chunks[:, :, None] == chunks[:, None])[:, None])
-    flag = mask.causal and mask.prefix_lengths is None and not limits and call.bias is None
+    fused = not any(call.mods) and call.sinks is None
+    flag = fused and mask.causal and mask.prefix_lengths is None and not limits and call.bias is None
     if mask.prefix_lengths is not None:
         prefixes = mask.prefix_lengths.to(q.device)
         limits.append(
@@ -58,12 +60,30 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, call: Call) -> Tensor:
         _batched(k, rows, key.shape[0]),
         _batched(v, rows, key.shape[0]),
     )
-    grouped = q.shape[1] != k.shape[1]
-    out = F.scaled_dot_product_attention(
-        *operands, bias, is_causal=flag, scale=call.scale, enable_gqa=grouped
-    )
+    if fused:
+        out = F.scaled_dot_product_attention(
+            *operands, bias, is_causal=flag, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    else:
+        out = _with_explicit_scores(*operands, bias, call)
     out = (out if empty is None else out.masked_fill(empty, 0)).transpose(1, 2).flatten(0, 1)
     return out if out.shape[0] == q.shape[0] else F.pad(out, (0, 0, 0, 0, 0, q.shape[0] - out.shape[0]))
+
+
+def _with_explicit_scores(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, call: Call) -> Tensor:
+    """Soft caps and sinks, which `scaled_dot_product_attention` lacks. Scores are in at least fp32."""
+    wide = wide_dtype(q)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    with torch.autocast(q.device.type, enabled=False):
+        scores = q.to(wide) @ k.to(wide).mT * call.scale
+    if cap := call.mods.softcap:
+        scores = cap * (scores / cap).tanh()
+    if bias is not None:
+        scores = scores + bias
+    if call.sinks is None:
+        return scores.softmax(-1).to(v.dtype) @ v
+    sinks = call.sinks[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(v.dtype) @ v
 
 
 def _places(side: Packing, packed: bool, device: torch.device) -> tuple[Tensor, Tensor]:

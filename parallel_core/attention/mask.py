@@ -219,7 +219,7 @@ def to_blocks(mask: Mask, q: Tensor, k: Tensor, *, narrow: bool) -> list[Block]:
     )
     only.gapless = same and not narrowed and mask.queries.rows * mask.queries.length == len(q) == len(k)
     only.generating = mask.generating
-    if chunk is not None and mask.queries.length > 1:
+    if chunk is not None and mask.queries.length > 1 and mask.queries.sequences:
         _cut_into_chunks(only, chunk, len(k))
     return [only]
 

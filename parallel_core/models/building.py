@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -71,6 +71,17 @@ def build(
         initialize(model, seed=seed, device=device)
         model._checks.after_build()
     return model
+
+
+def with_changes(config: Config, options: dict[str, Any]) -> Config:
+    """The config with the fields that `options` names, which are taken out of it. The rest must be options of `build`."""
+    names = [entry.name for entry in fields(config)]
+    if unknown := sorted(options.keys() - {*OPTIONS, *names}):
+        raise ConfigError(
+            f"Unknown option {', '.join(unknown)}. The model's options are {', '.join(OPTIONS)}. Its type is dtype, "
+            f"and its config changes by these names, not by those of config.json: {', '.join(names)}."
+        )
+    return replace(config, **{name: options.pop(name) for name in names if name in options})
 
 
 def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, options: dict[str, Any]) -> Model:

@@ -16,7 +16,7 @@ from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing import Checkpoint, load
 from parallel_core.dist_checkpointing.modules import own_forward
 from parallel_core.errors import CheckpointError, ConfigError
-from parallel_core.models.building import Model, skeleton
+from parallel_core.models.building import Model, skeleton, with_changes
 from parallel_core.models.config import Config
 from parallel_core.models.description import is_model_record, stored_config
 
@@ -47,6 +47,7 @@ def from_checkpoint(
         device: By default the mesh's, or the CPU with no mesh.
         seed: Fixes the dropout masks.
         **options: The options of `build`, and fields of the config to change, such as `hidden_dropout=0.0`.
+            `mtp_layers=0` leaves out the modules of multi-token prediction.
     """
     mesh = check_mesh(mesh)
     with fail_together(mesh.world):
@@ -60,13 +61,12 @@ def from_checkpoint(
                 f"{stored.path} was saved with trainable_only=True, and lacks weights. {_ADVICE}"
             )
         types = {n: info.dtype for n, info in stored.tensors.items() if n.startswith(prefix)}
-        config = _config(stored, record, len(types))
-        changed = {f.name: options.pop(f.name) for f in dataclasses.fields(config) if f.name in options}
+        saved_config = _config(stored, record, len(types))
+        changed = [field.name for field in dataclasses.fields(saved_config) if field.name in options]
+        config = with_changes(saved_config, options)
         if f"{prefix}embedding.weight" not in types:
             raise CheckpointError(f"{stored.path} lacks {prefix}embedding.weight. {_ADVICE}")
-    model = skeleton(
-        dataclasses.replace(config, **changed), mesh, dtype or types[f"{prefix}embedding.weight"], options
-    )
+    model = skeleton(config, mesh, dtype or types[f"{prefix}embedding.weight"], options)
     with fail_together(mesh.world):
         forwards = stored._table("forwards")
         for inner, part in logical_modules(model):
@@ -93,8 +93,10 @@ def from_checkpoint(
         modules_only=True,
         convert_dtype=True,
         rename=rename,
-        allow_changes=[*changed],
+        allow_changes=changed,
     )
+    if "mtp_layers" in changed:  # Nothing else reads the depths that were left out.
+        around |= {n for n in types if n.startswith(f"{prefix}mtp.")}
     if odd := [*report.missing, *(n for n in report.unexpected if n not in around)]:
         raise CheckpointError(
             f"The model in {stored.path} is not the one that its config builds: only one of them has {odd[0]}. "

@@ -37,13 +37,21 @@ def register_mixer(name: str, make: Callable[..., Mixer]) -> None:
     _mixers[name] = make
 
 
+def _rotary(value: object) -> Rotary | None:
+    if not isinstance(value, dict | Rotary | None):
+        raise ConfigError(
+            f"mixer_options has rotary={value!r}. Pass a dict of Rotary's fields, such as {{'theta': 10000}}, "
+            "or None for a layer with no rotary positions."
+        )
+    return Rotary(**value) if isinstance(value, dict) else value
+
+
 def _attention(config: DecoderConfig, **keywords: Any) -> Attention:
     shared = ("heads", "kv_heads", "head_dim", "rotary", "qk_norm", "qk_norm_over", "qkv_bias", "out_bias")
     given = {name: getattr(config, name) for name in shared}
     given |= {"qk_norm_eps": config.norm_eps, "qk_norm_gain": config.norm_gain}
     given |= {"dropout": config.attention_dropout, **keywords}
-    if isinstance(given["rotary"], dict):
-        given["rotary"] = Rotary(**given["rotary"])
+    given["rotary"] = _rotary(given["rotary"])
     return Attention(config.hidden, **given)
 
 
@@ -55,8 +63,7 @@ def _latent_attention(config: DecoderConfig, **keywords: Any) -> LatentAttention
     given = {name: getattr(config, name) for name in ("heads", "rotary", "norm_eps", "out_bias")}
     given |= {"head_dim": config.head_dim or config.hidden // config.heads, "down_bias": config.qkv_bias}
     given |= {"dropout": config.attention_dropout, **keywords}
-    if isinstance(given["rotary"], dict):
-        given["rotary"] = Rotary(**given["rotary"])
+    given["rotary"] = _rotary(given["rotary"])
     return LatentAttention(config.hidden, **given)
 
 

@@ -99,6 +99,7 @@ def test_a_description_that_is_kept_across_steps_follows_its_learned_mask():
         ("rows", "all", None),
         ("packed", "none", None),
         ("packed", "bias", None),
+        ("packed", "sinks", None),
         ("rows", "bias", 4),
         ("packed", "odd width", 4),
     ],
@@ -116,7 +117,7 @@ def test_an_exported_call_keeps_every_option(packing, extra, chunk):
 
     program = torch.export.export(Call(), (q, k, v), strict=extra == "none")
     assert_exact(program.module()(q, k, v), case.reference(q, k, v, sinks, bias))
-    assert ("parallel_core.attention" in str(program.graph)) == (extra == "all")
+    assert "parallel_core.attention" not in str(program.graph)
 
 
 @pytest.mark.parametrize("scores", ["auto", "explicit"])

@@ -248,3 +248,16 @@ def test_experts_outside_a_model_refuse_another_activation(tmp_path, change):
         ckpt.load(tmp_path, {"experts": other}, mesh=None)
     ckpt.load(tmp_path, {"experts": other}, mesh=None, allow_changes=[*change])
     assert torch.equal(other.up_weight, saved.up_weight)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_depths_of_multi_token_prediction_can_be_left_out_and_not_made_up(tmp_path, nested):
+    model, ids = models.build(replace(TINY, mtp_layers=2)).eval(), torch.arange(6)[None]
+    ckpt.save(tmp_path, {"model": torch.nn.Sequential(model) if nested else model}, mesh=None)
+    assert torch.equal(models.from_checkpoint(tmp_path, mtp_layers=0)(ids).logits, model(ids).logits)
+    first = models.from_checkpoint(tmp_path, mtp_layers=1)(ids, targets=ids).mtp_loss_sums
+    assert torch.equal(first, model(ids, targets=ids).mtp_loss_sums[:1])
+    with pytest.raises(pc.CheckpointError, match=r"mtp\.2"):
+        models.from_checkpoint(tmp_path, mtp_layers=3)
+    with pytest.raises(pc.ConfigError, match=r"Unknown option mtp_num_layers.*mtp_layers"):
+        models.from_checkpoint(tmp_path, mtp_num_layers=0)

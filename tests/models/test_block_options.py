@@ -218,3 +218,10 @@ def test_bad_options_are_refused():
         tp.cross_entropy(torch.zeros(1, 2), torch.tensor([0]), vocab_size=2, group=None, softcap=0.0)
     with pytest.raises(pc.InputError, match="prefix_lengths"):
         models.build(FURTHER)(IDS, targets=TARGETS, prefix_lengths=torch.tensor([3]))
+
+
+def test_a_layers_rotary_is_a_dict_or_none():
+    sizes = {"vocab_size": 5, "hidden": 4, "layers": 1, "heads": 2, "ffn_hidden": 4}
+    spec = models.LayerSpec(mixer_options={"rotary": False})
+    with pytest.raises(pc.ConfigError, match=r"rotary=False.*None for a layer"):
+        models.build(models.DecoderConfig(**sizes, layer_specs=[spec]))

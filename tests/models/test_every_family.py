@@ -104,6 +104,13 @@ def test_cached_decoding_with_left_padding_equals_the_whole_pass(pair, name):
         assert_exact(found[skipped + 1 :], whole.gather(1, tokens[skipped + 1 :, None])[:, 0])
 
 
+@every_case
+def test_a_batch_of_no_rows_gives_zero_gradients(pair, name):
+    ours = pair(name).ours
+    loss = ours(IDS[:0], MASK[:0], targets=TARGETS[:0]).loss_sum
+    assert not any(grad.any() for grad in (loss, *torch.autograd.grad(loss, list(ours.parameters()))))
+
+
 @pytest.mark.parametrize("name", SPARSE)
 def test_experts_load_as_transformers_holds_them_in_memory(pair, name, tmp_path):
     theirs, _, ours = pair(name)

@@ -15,7 +15,12 @@ from tests.harness.configs import BERT, GPT2, QWEN, T5
 GEMMA_LIKE = {
     **{
         "norm_gain": "one_plus_weight",
-        "layer_specs": [models.LayerSpec(norm_order="sandwich")],
+        "layer_specs": [
+            models.LayerSpec(
+                norm_order="sandwich", mixer_options={"softcap": 0.5, "sinks": True, "window": 4}
+            ),
+            models.LayerSpec(),
+        ],
         "mtp_layers": 1,
     },
     **{"embedding_scale": 3.0, "residual_scale": 0.5, "logit_scale": 0.7, "logit_softcap": 2.0},
@@ -23,7 +28,7 @@ GEMMA_LIKE = {
 CONFIGS = {
     "gpt2": replace(GPT2, layers=1, hidden_dropout=0.5),
     "qwen": replace(
-        QWEN, layers=1, rotary=Rotary(original_length=6, dynamic_ntk=True, log_n=True), **GEMMA_LIKE
+        QWEN, layers=2, rotary=Rotary(original_length=6, dynamic_ntk=True, log_n=True), **GEMMA_LIKE
     ),
     "bert": replace(BERT, layers=1),
     "t5": replace(

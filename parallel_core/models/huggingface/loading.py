@@ -22,7 +22,7 @@ from parallel_core._weights.state import summarize
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import agreeing, fail_together
 from parallel_core.errors import CheckpointError, ConfigError
-from parallel_core.models.building import Model, check_mesh, skeleton
+from parallel_core.models.building import Model, check_mesh, skeleton, with_changes
 from parallel_core.models.config import Config
 from parallel_core.models.families import Family, Settings
 from parallel_core.models.families._configs import read_config
@@ -79,10 +79,7 @@ def from_pretrained(
     with fail_together(mesh.world):
         files = _Files(folder, *described, read_quantization(Settings(text_config(values))))
         stored_config = files.config
-        fields = {field.name for field in dataclasses.fields(stored_config)}
-        config = dataclasses.replace(
-            stored_config, **{key: options.pop(key) for key in fields & options.keys()}
-        )
+        config = with_changes(stored_config, options)
         if config.vocab_size < stored_config.vocab_size:
             raise ConfigError(
                 f"vocab_size={config.vocab_size} would drop tokens. It must be at least {stored_config.vocab_size}."
