@@ -53,8 +53,8 @@ class Sequences:
         position_bias: Added to the scores of every sequence: `[local heads, seq, seq]`, from a `RelativeBias`.
             Shorter sequences use its top left corner.
         positions: For rotary embeddings. By default each sequence counts from 0.
-        sample_ids: int64, one for each row of the batch (for plain `thd`, each sequence), never repeated in a
-            run. With them, dropout masks are the same at every layout and batch size.
+        sample_ids: int64, one for each row of the batch or for each sequence of `cu_seqlens`, never repeated
+            in a run. With them, dropout masks are the same at every layout and batch size.
         targets: Shaped as `padding_mask`, with -100 where the loss has no target. Layers with experts weight each
             sequence's auxiliary losses by its number of targets; by default, by its real tokens.
 
@@ -303,7 +303,8 @@ class Sequences:
         def derive() -> Tensor:
             # Keys follow the place in the sample, not `positions`, which repeat in a packed row.
             samples = self._packing(tokens)
-            samples = samples if self.shape is None else Packing(None, *samples[1:])
+            if self.shape is not None and ids.shape == self.shape[:1]:
+                samples = Packing(None, *samples[1:])
             self._per_sequence("sample_ids", ids, samples)
             sample, place = self._places(samples, tokens, device)
             return self._unflatten(token_keys(to_device(ids, device)[sample], place), tokens)

@@ -1,11 +1,13 @@
-"""Token files, pretraining objectives, and a loader whose order is the same at every layout."""
+"""Token files, pretraining objectives, packing, and a loader whose order is the same at every layout."""
 
+from parallel_core.data.batch import Batch, sum_by_sample
 from parallel_core.data.blend import Blend
 from parallel_core.data.causal import CausalLM
 from parallel_core.data.collation import collate
 from parallel_core.data.denoising import UL2, Denoiser, SpanCorruption
-from parallel_core.data.loader import Batch, Loader
+from parallel_core.data.loader import Loader
 from parallel_core.data.masked import MaskedLM
+from parallel_core.data.packing import pack
 from parallel_core.data.ramp import BatchRamp
 from parallel_core.data.sampler import Sampler, Step
 from parallel_core.data.spans import SpanLengths
@@ -30,4 +32,6 @@ __all__ = [
     "TokenWriter",
     "Vocabulary",
     "collate",
+    "pack",
+    "sum_by_sample",
 ]

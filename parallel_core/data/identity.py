@@ -76,10 +76,12 @@ def _digest(read: Callable[[int], Any], length: int, probes: int) -> str | None:
     digest = xxh3_64()
     try:
         for index in sorted({probe * (length - 1) // (probes - 1) for probe in range(probes)}):
-            sample = read(index)
-            # A resumed run may well add a key, or mask other targets.
-            for key in ["input_ids"] if "input_ids" in sample else sorted(sample):
-                digest.update(np.asarray(sample[key]).astype(np.float64).tobytes() + b",")
+            item = read(index)
+            for sample in item if isinstance(item, list | tuple) else [item]:
+                # A resumed run may well add a key, or mask other targets.
+                for key in ["input_ids"] if "input_ids" in sample else sorted(sample):
+                    if (array := np.asarray(sample[key])).dtype.kind in "biuf":
+                        digest.update(array.astype(np.float64).tobytes() + b",")
     except Exception:
         return None  # The step that needs the bad sample raises, on all ranks together.
     return digest.hexdigest()

@@ -3,55 +3,34 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh32_intdigest
 
 from parallel_core import _devices as devices
 from parallel_core._devices import host_list
 from parallel_core.comm.collectives import all_reduce
-from parallel_core.comm.group import GroupLike
+from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.values import agreeing, fail_together
+from parallel_core.data.batch import Batch, Placement
 from parallel_core.data.blend import size_of
-from parallel_core.data.collation import Arrays, emptied, join
+from parallel_core.data.collation import as_tensors, emptied, join
 from parallel_core.data.draws import global_generators_kept
 from parallel_core.data.objective import IGNORED, check_seed
 from parallel_core.data.order import Order
+from parallel_core.data.packing import Packer
+from parallel_core.data.ragged import Ragged
 from parallel_core.data.ramp import BatchRamp
 from parallel_core.data.sampler import Sampler, Step
 from parallel_core.errors import CheckpointError, ConfigError, LayoutError, require_positive
 from parallel_kernels.hardware import capabilities
 
-
-@dataclass(frozen=True)
-class Batch:
-    """One optimizer step's data. All but `microbatches` is equal on every rank.
-
-    Attributes:
-        microbatches: This data rank's dicts of model arguments, with `sample_ids`, on the CPU.
-        num_targets: The `targets` of all ranks that are not -100, by which to divide the loss; or 1 if there
-            are none. A sample without that key counts as one target.
-        num_tokens: The tokens of all ranks, in an encoder and a decoder together, without padding.
-        num_samples: The samples of all ranks.
-        step: This step's number, from 1. It counts on through later loops.
-        size_changes: The next step has another size, by the ramp or as a short last one. Save a checkpoint now.
-        source_samples: How many of the samples each source of a `Blend` gave, in the order of the sources.
-    """
-
-    microbatches: list[dict[str, Tensor]]
-    num_targets: int
-    num_tokens: int
-    num_samples: int
-    step: int
-    size_changes: bool
-    source_samples: tuple[int, ...]
+_MEMBER_SHIFT = 48  # The samples of a group share a position in the run, and differ in the bits above it.
 
 
 class _Count(NamedTuple):
@@ -62,8 +41,8 @@ class _Count(NamedTuple):
 class Loader:
     """Iterates over a run's batches. The samples of each step are the same at every layout.
 
-    Each rank builds only its own samples, and one small all-reduce on the host counts the targets. If a rank
-    can't build its samples, all ranks of the group raise.
+    Each rank builds only its own samples, or with `max_tokens` those of the whole step. One small all-reduce on the
+    host counts the targets. If a rank can't build its samples, all ranks of the group raise.
 
     A loop goes on from where the last one stopped, or from a loaded state. Once a loop has given its last batch,
     the next is as long again, with the samples that follow: by default, the next epoch. With `shuffle=False` it
@@ -74,6 +53,11 @@ class Loader:
         group: The data ranks: `mesh.dp`.
         batch_size: The samples of a step over all ranks, or a `BatchRamp`.
         microbatch_size: As for `Sampler`.
+        max_tokens: Take samples of any lengths, and `pack` each step into microbatches of at most so many tokens.
+            The dataset's items may then be tuples of samples that stay together; each tuple counts as one sample.
+        min_microbatches: As for `pack`.
+        per_sample: As for `pack`.
+        cost: As for `pack`.
         steps: The length of a loop. Give at most one of `steps`, `samples` and `epochs`; the default is 1 epoch.
         samples: See `steps`.
         epochs: See `steps`.
@@ -106,6 +90,10 @@ class Loader:
         group: GroupLike,
         batch_size: int | BatchRamp,
         microbatch_size: int | None = None,
+        max_tokens: int | None = None,
+        min_microbatches: int = 1,
+        per_sample: Collection[str] = (),
+        cost: Callable[[np.ndarray], np.ndarray] | None = None,
         steps: int | None = None,
         samples: int | None = None,
         epochs: int | None = None,
@@ -123,6 +111,16 @@ class Loader:
         require_positive(
             **given, **({} if trim is None else {"trim": trim}), **({"workers": workers} if workers else {})
         )
+        if max_tokens is None and (min_microbatches != 1 or per_sample or cost):
+            raise ConfigError(
+                "min_microbatches, per_sample and cost are options of packing. Give max_tokens too."
+            )
+        if max_tokens is not None and (microbatch_size, trim, uneven) != (None, None, True):
+            raise ConfigError(
+                "max_tokens packs samples into rows with no padding, so microbatch_size, trim and uneven have no "
+                "meaning. Leave them out."
+            )
+        packer = None if max_tokens is None else Packer(max_tokens, min_microbatches, per_sample, cost)
         check_seed(seed)
         size_of(dataset)
         self._sampler = Sampler(batch_size, microbatch_size=microbatch_size, group=group, stop=0)
@@ -131,11 +129,12 @@ class Loader:
         self._unit = 1 if uneven else self._group.size * (microbatch_size or 1)
         self._in_worker = workers > 0
         self._fresh = Order.fresh(dataset, seed=int(seed), shuffle=bool(shuffle), in_worker=self._in_worker)
-        self._steps = _Steps(self._fresh, trim)
+        self._steps = _Steps(self._fresh, trim, packer, self._group)
         self._batches = DataLoader(
             self._steps,
             batch_size=None,
             sampler=self._sampler,
+            collate_fn=_unchanged,
             num_workers=workers,
             pin_memory=capabilities(devices.default_device()).gpu if pin_memory is None else pin_memory,
             generator=torch.Generator(),  # Without it, each loop draws from torch's global generator.
@@ -207,18 +206,18 @@ class Loader:
         if not len(self._sampler):
             self._vote(facts, [0, 0], None)  # A rank whose loop is not empty would wait for ever.
             return
-        built = iter(self._batches)
+        ahead = iter(self._batches)
         for step in self._sampler:
             if step.samples.start != self.samples_done or seeks != self._seeks:
                 raise ConfigError(
                     "The loader was moved, by a load or another loop, during this loop. Start a new one."
                 )
-            microbatches, counts, failure = [], [0, 0], None
+            built, failure = _Built([], [0, 0], {}), None
             try:
-                microbatches, counts = next(built)
+                built = next(ahead)
             except Exception as error:
                 failure = error
-            targets, tokens = self._vote(facts, counts, failure)
+            targets, tokens = self._vote(facts | built.facts, built.counts, failure)
             facts, size = {}, len(step.samples)
             if size % self._unit:
                 raise LayoutError(self._indivisible_message(size, self.samples_done))
@@ -226,7 +225,17 @@ class Loader:
             following = min(self._ramp.size_at(self.samples_done), self.planned_samples - self.samples_done)
             sources = tuple(mixture.counts(step.samples.start, step.samples.stop))
             changes = following not in (0, size)
-            yield Batch(microbatches, max(targets, 1), tokens, size, self.steps_done, changes, sources)
+            packed = built.placement and (built.placement, self._group)
+            yield Batch(
+                built.microbatches,
+                max(targets, 1),
+                tokens,
+                size,
+                self.steps_done,
+                changes,
+                sources,
+                _packed=packed,
+            )
 
     def _facts(self) -> dict[str, Any]:
         """What the data ranks compare at the start of a loop."""
@@ -245,6 +254,7 @@ class Loader:
             "the digest of the blend's weights": order.mixture.digest(),
             "the samples at which the loop ends": self.planned_samples,
             "batch_size": repr(self._ramp),
+            "the options of packing": self._steps.packer and self._steps.packer.facts(),
             "microbatch_size": microbatch and int(microbatch),
             "the multiple that uneven=False asks for": int(self._unit),
         }
@@ -292,25 +302,70 @@ def _count_in(state: Any) -> _Count:
     return _Count._make(counts)
 
 
-class _Steps(Dataset[Any]):
+class _Built(NamedTuple):
+    """One rank's part of a step.
+
+    Attributes:
+        counts: What it adds to the targets and the tokens.
+        facts: What must be equal on all data ranks.
+    """
+
+    microbatches: list[dict[str, Any]]
+    counts: list[int]
+    facts: dict[str, Any]
+    placement: Placement | None = None
+
+
+class _Steps(Dataset[_Built]):
     """What a worker does: builds one rank's microbatches of a step, and counts their targets and tokens."""
 
-    def __init__(self, order: Order, trim: int | None) -> None:
-        self.order, self.trim = order, trim
+    def __init__(self, order: Order, trim: int | None, packer: Packer | None, group: Group) -> None:
+        self.order, self.trim, self.packer, self.ranks, self.rank = (
+            order,
+            trim,
+            packer,
+            group.size,
+            group.rank,
+        )
 
-    def __getitem__(self, step: Step) -> tuple[list[Arrays], list[int]]:
+    def __getitem__(self, step: Step) -> _Built:
         with global_generators_kept() if self.order.draws else nullcontext():
-            return self._build(step)
+            return self._stack(step) if self.packer is None else self._pack(step, self.packer)
 
-    def _build(self, step: Step) -> tuple[list[Arrays], list[int]]:
+    def _stack(self, step: Step) -> _Built:
         microbatches, targets, tokens = [], 0, 0
         for ids in step.microbatches:
             batch = join([self.order.sample(at) for at in ids or step.samples[:1]], self.trim)
             batch = batch if ids else emptied(batch)
-            microbatches.append(batch | {"sample_ids": np.arange(ids.start, ids.stop, dtype=np.int64)})
+            microbatches.append(
+                as_tensors(batch | {"sample_ids": np.arange(ids.start, ids.stop, dtype=np.int64)})
+            )
             targets += int(np.count_nonzero(batch["targets"] != IGNORED)) if "targets" in batch else len(ids)
             for prefix in ("", "decoder_"):
                 rows, mask = batch.get(f"{prefix}input_ids"), batch.get(f"{prefix}attention_mask")
                 if rows is not None:
                     tokens += rows.size if mask is None or mask.ndim != 2 else int(np.count_nonzero(mask))
-        return microbatches, [targets, tokens]
+        return _Built(microbatches, [targets, tokens], {})
+
+    def _pack(self, step: Step, packer: Packer) -> _Built:
+        """Every rank reads the whole step: the lengths decide the shares, and a worker can't ask other ranks."""
+        items = [self.order.sample(at) for at in step.samples]
+        ragged = Ragged(items, packer.per_sample, origin=lambda item: self.order.describe(step.samples[item]))
+        packed = packer.pack(ragged, self.ranks, self.rank)
+        sizes = np.diff(ragged.bounds).tolist()
+        ids = [
+            at + (member << _MEMBER_SHIFT)
+            for at, size in zip(step.samples, sizes, strict=True)
+            for member in range(size)
+        ]
+        for microbatch, indices in zip(packed.microbatches, packed.placement.samples[self.rank], strict=True):
+            microbatch["sample_ids"] = torch.tensor(
+                [ids[i] for i in indices], dtype=torch.int64, device="cpu"
+            )
+        counts = [0, 0] if self.rank else list(packed.counts)
+        return _Built(packed.microbatches, counts, packed.facts, packed.placement)
+
+
+def _unchanged(built: _Built) -> _Built:
+    """torch's default would convert the arrays and tuples within a user's own objects."""
+    return built

@@ -79,14 +79,23 @@ class Order:
 
     def sample(self, position: int) -> Mapping[str, Any]:
         """If `draws`, it seeds the global generators."""
-        source, turn = self.mixture.locate(position)
-        dataset, cursor = self.mixture.sources[source], self.cursors[source]
-        epoch, index = divmod(cursor.given + turn, length := len(dataset))
-        if cursor.seed is not None:
-            index = permuted(index, length, cursor.seed, epoch)
+        source, index, epoch = self._locate(position)
+        dataset = self.mixture.sources[source]
         if self._may_draw[source]:
             seed_draws(dataset, self.seed, position)
         return sample_of(dataset, index, epoch)
+
+    def describe(self, position: int) -> str:
+        """Where a user finds the sample at this position."""
+        source, index, _ = self._locate(position)
+        return f"{index} of " + (f"source {source}" if len(self.cursors) > 1 else "the dataset")
+
+    def _locate(self, position: int) -> tuple[int, int, int]:
+        """The source, the index in it, and its epoch."""
+        source, turn = self.mixture.locate(position)
+        cursor, length = self.cursors[source], len(self.mixture.sources[source])
+        epoch, index = divmod(cursor.given + turn, length)
+        return source, index if cursor.seed is None else permuted(index, length, cursor.seed, epoch), epoch
 
     def rewound(self) -> Order:
         cursors = [replace(cursor, given=0) for cursor in self.cursors]

@@ -56,7 +56,7 @@ class Sampler(data.Sampler[Step]):
         if not all(hasattr(end, "__index__") and end >= 0 for end in (start, stop)):
             raise ConfigError(f"start and stop are counts of samples, but are {start!r} and {stop!r}.")
         self._ramp = batch_size if isinstance(batch_size, BatchRamp) else BatchRamp({0: batch_size})
-        self._microbatch_size, self._group = microbatch_size, _data_group(group)
+        self._microbatch_size, self._group = microbatch_size, data_group(group)
         self._start, self._stop = start, stop
 
     def __len__(self) -> int:
@@ -74,7 +74,7 @@ class Sampler(data.Sampler[Step]):
         return Step(samples, tuple(mine[part.start : part.stop] for part in split_ranges(len(mine), count)))
 
 
-def _data_group(given: GroupLike) -> Group:
+def data_group(given: GroupLike) -> Group:
     group = Group.of(given)
     if group._data_ranks not in (None, group.ranks):
         raise LayoutError(

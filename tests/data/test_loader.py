@@ -205,7 +205,7 @@ def test_a_short_last_step_that_will_not_fit_is_announced_too():
         (lambda file: data.UL2(file, {"a": 0}, length=8), "from_tokenizer"),
         (lambda file: data.MaskedLM(file, vocabulary(), length=8, spans=3), "spans is 3"),
         (lambda file: data.UL2(file, vocabulary(), length=8, denoisers=[(3, 0.15)]), "one Denoiser"),
-        (lambda _: data.collate([{"input_ids": [1], "text": "a"}]), "text is 'a'"),
+        (lambda _: data.collate([{"input_ids": [1], "targets": "a"}]), "targets is 'a'"),
         (lambda _: data.collate([{"features": torch.ones(1).bfloat16()}]), "features is"),
         (lambda _: data.Sampler(2, group=None, stop=1e9), "counts of samples"),
     ],
