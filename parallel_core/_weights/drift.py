@@ -16,8 +16,9 @@ from parallel_core import _devices as devices
 from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.dtensors import local_part
-from parallel_core._weights.fingerprints import copy_reports, may_drift, shard_reports
+from parallel_core._weights.fingerprints import copy_reports, may_drift
 from parallel_core._weights.logical import held_tensors
+from parallel_core._weights.shard_samples import ShardSamples
 from parallel_core._weights.state import summarize
 from parallel_core.comm.checks import Checks, Report, facts, is_due
 from parallel_core.comm.mesh import Mesh
@@ -88,7 +89,7 @@ class StepChecks:
             )
             reports = {"settings": report, f"settings/{mesh.pp.rank}": report}
             reports |= _copies(module, mesh, (*_STAGE, "pp"), when, steps=self.steps)
-            reports |= shard_reports(module, mesh.tp)
+            reports |= ShardSamples(module, mesh).reports()
         name = f"step/{self._checks.number('step')}"
         self._checks.compare(name, reports, ranks=mesh.world.size, patience=_IN_STEP, era=self.steps)
 
@@ -112,12 +113,14 @@ class ModelChecks:
         self._built = self._checks.number("built") if self.enabled else 0
         self._calls, self._training_calls, self._name, self._steps = 0, 0, "", _StepCounter()
         self._grad: tuple[Tensor, Tensor] | None = None
+        self._shards: ShardSamples | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelChecks:
         """A copy, such as an average of the weights, may exist on some ranks only."""
         twin = copy.copy(self)
         twin._checks, twin._lineage = copy.copy(self._checks), f"{self._lineage}+"
         twin._calls, twin._training_calls, twin._name, twin._steps = 0, 0, "", _StepCounter()
+        twin._shards = None
         return twin
 
     def after_build(self) -> None:
@@ -206,7 +209,7 @@ class ModelChecks:
                 reports["rescaling"] = rescaling
             axes = ("tp", "pp", *(["cp"] if first else []))
             reports |= _copies(model, mesh, axes, f" by call {self._calls}", steps=self._calls)
-            reports |= shard_reports(model, mesh.tp)
+            reports |= ShardSamples(model, mesh, ["tp"]).reports()
         self._compare_replica("call", reports)
 
     def _compare_replica(self, kind: str, reports: Mapping[str, Report]) -> None:
@@ -222,11 +225,17 @@ class ModelChecks:
             kind = f"trained/{mesh.pp.rank}/{names}{self._lineage}"
             self._name = f"{kind}/{self._checks.number(kind)}"
         ranks = mesh.world.size // mesh.pp.size
-        if not is_due(steps) or ranks == 1 or may_drift(model) or self._steps.taken_together():
+        if (steps and not is_due(steps)) or ranks == 1 or may_drift(model) or self._steps.taken_together():
             return
         with _unobserved():
+            if not steps:
+                self._shards = ShardSamples(model, mesh)
+                return
             reports = {"setup": facts(self.setup, "Ranks", "Give all ranks the same.")}
             reports |= _copies(model, mesh, _STAGE, f" after step {steps}", steps=steps)
+            if self._shards is not None:
+                reports |= self._shards.reports(ShardSamples(model, mesh))
+                self._shards = None
         # A rank that has missed a batch may count too few steps. Only the version shows which step it is at.
         era = [self._built, self._steps.version if self._steps.writes else f"rank {mesh.world.rank}"]
         self._checks.compare(

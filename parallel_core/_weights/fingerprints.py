@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor, nn
 
 from parallel_core import _torch
@@ -104,34 +103,6 @@ def copy_reports(
         f"{axis}/{groups[axis].ranks[0]}/{which}": report(axis, values)
         for (axis, which), values in topics.items()
     }
-
-
-def shard_reports(module: nn.Module, tp: Group) -> dict[str, Report]:
-    """Tells if two ranks have the same values in all their shards, as a load of one rank's tensors leaves them.
-
-    `load_state_dict` refuses that itself, but only while the dict has its `_metadata`.
-    """
-    samples = [
-        _torch.uncounted_numpy(held.local.flatten()[:64].cpu().double())
-        for held in compared_tensors(module)
-        if tp.size > 1 and not held.sharding.expert and held.tensor.is_floating_point()
-        if any(group.ranks == tp.ranks for group in held.declared.split_over)
-        if any(box.size != box.shape for box in held.declared.boxes)
-    ]
-    varied = [sample.tobytes() for sample in samples if len(sample) and sample.min() < sample.max()]
-
-    def judge(ranks: dict[int, Mapping[str, Any]]) -> str | None:
-        ours, theirs = ranks.values()
-        if ours != theirs:
-            return None
-        return (
-            f"Ranks {min(ranks)} and {max(ranks)} of mesh.tp hold different parts of the weights, but with the same "
-            "values. Likely one rank's state_dict() was loaded on both: use dist_checkpointing, or "
-            "pc.full_state_dict and pc.load_full_state_dict. Or both drew them from one seed: use pc.initialize."
-        )
-
-    digest = xxhash.xxh64_hexdigest(b"".join(varied))
-    return {f"shards/{tp.ranks[0]}": Report({"digest": digest}, judge)} if varied else {}
 
 
 def _holders(

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -416,3 +417,45 @@ def test_a_frozen_model_is_searched_for_trained_weights_only_in_checked_calls(ma
     for step in range(6):
         model(**batch(step))
     assert len(searches) == 3
+
+
+MIXTURE = dataclasses.replace(TINY, moe=models.MoEConfig(num_experts=4, top_k=2))
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize(("axis", "config"), [("tp", TINY), ("ep", MIXTURE)])
+def test_gradients_of_shards_may_not_be_averaged_over_all_ranks(make_mesh, axis, config):
+    mesh = make_mesh(**{axis: 2})
+    model = models.build(config, mesh=mesh)
+
+    def average():
+        for parameter in model.parameters():
+            parameter.grad = all_reduce(parameter.grad / 2, mesh.world).wait()
+
+    with pytest.raises(pc.CommError, match=f"mesh.{axis} hold different parts.*took the same step"):
+        train(model, mesh, between=average, optimizer=torch.optim.AdamW(model.parameters()))
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("ours", [False, True])
+@pytest.mark.parametrize("upcycled", [False, True])
+def test_one_ranks_experts_may_not_be_broadcast_unless_all_are_equal(make_mesh, ours, upcycled):
+    mesh = make_mesh(ep=2)
+    model = models.build(MIXTURE, mesh=mesh)
+    for name, parameter in model.named_parameters():
+        dist.broadcast(parameter.data, 0)
+        if upcycled and ".experts." in name:
+            parameter.data[1] = parameter.data[0]
+
+    def sum_dense():
+        for name, parameter in model.named_parameters():
+            if ".experts." not in name:
+                parameter.grad = all_reduce(parameter.grad, mesh.dp_cp).wait()
+
+    options = (
+        {"optimizer": DistributedOptimizer(model, torch.optim.SGD, mesh=mesh)}
+        if ours
+        else {"between": sum_dense}
+    )
+    with nullcontext() if upcycled else pytest.raises(pc.CommError, match=r"mesh.ep hold.*the same values"):
+        train(model, mesh, **options)
