@@ -17,7 +17,7 @@ from parallel_core.attention import compiled, exported, function, vendor
 from parallel_core.attention.call import Call, ScoreMods, WeightDropout
 from parallel_core.attention.dense import dense_parts
 from parallel_core.attention.mask import Mask, cached_keys
-from parallel_core.attention.sequences import Memory, Sequences
+from parallel_core.attention.sequences import Memory, Sequences, given_or_plain
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.backends.native import NATIVE, Backend
 from parallel_core.comm.group import Group, GroupLike
@@ -79,9 +79,7 @@ def attention(
     Returns:
         `[..., heads, width of v]`.
     """
-    if not isinstance(sequences, Sequences | None):
-        raise InputError(f"sequences is a {type(sequences).__name__}. For a mask, pass Sequences(mask=mask).")
-    sequences, cross = sequences or Sequences(), memory is not None
+    sequences, cross = given_or_plain(sequences), memory is not None
     causal = not cross if causal is None else causal
     if _torch.any_autocast():
         q, k, v = (x.to(compute_dtype(x)) for x in (q, k, v))

@@ -318,6 +318,16 @@ class Sequences:
         return dropout._next_call(), dropout.group.ranks[0]
 
 
+def given_or_plain(sequences: Sequences | None) -> Sequences:
+    """A layer's argument, where other libraries take a mask. `None` means `[batch, seq]` with no padding."""
+    if not isinstance(sequences, Sequences | None):
+        raise InputError(
+            f"sequences is a {type(sequences).__name__}. Pass Sequences(padding_mask=mask) for a [batch, seq] mask "
+            "that is 1 at real tokens, or Sequences(mask=mask) for a dense one."
+        )
+    return sequences or Sequences()
+
+
 def _version(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 

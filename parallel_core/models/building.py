@@ -74,7 +74,7 @@ def build(
 
 
 def with_changes(config: Config, options: dict[str, Any]) -> Config:
-    """The config with the fields that `options` names, which are taken out of it. The rest must be options of `build`."""
+    """Move the config's fields from `options` into a copy of it. The rest must be options of `build`."""
     names = [entry.name for entry in fields(config)]
     if unknown := sorted(options.keys() - {*OPTIONS, *names}):
         raise ConfigError(

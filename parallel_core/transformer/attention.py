@@ -19,6 +19,7 @@ from parallel_core._weights.sharding import Sharding, box_along
 from parallel_core._weights.undeclared import Region
 from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.core import checked_options
+from parallel_core.attention.sequences import given_or_plain
 from parallel_core.backends.native import NATIVE, HasBackend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
@@ -224,7 +225,7 @@ class Attention(nn.Module, HasBackend):
         """
         if self.cross != (memory is not None):
             raise InputError("Cross attention needs a memory, and self-attention takes none.")
-        sequences = sequences or Sequences()
+        sequences = given_or_plain(sequences)
         gate = None
         if memory is None:
             q, k, v, gate = self._project(x, sequences)

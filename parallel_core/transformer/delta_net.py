@@ -18,6 +18,7 @@ from parallel_core._weights.randomness import Init, Uniform
 from parallel_core._weights.sharding import Sharding, box_along
 from parallel_core._weights.undeclared import Region
 from parallel_core.attention import Sequences
+from parallel_core.attention.sequences import given_or_plain
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.context_parallel.heads import _HeadAllToAll, _Move
 from parallel_core.context_parallel.sequences import SplitSequences
@@ -123,7 +124,7 @@ class GatedDeltaNet(nn.Module):
         With `SplitSequences`, `x` is this rank's part of the sequences, and the call is collective over their
         group too. The layer has no dropout.
         """
-        sequences = sequences or Sequences()
+        sequences = given_or_plain(sequences)
         _check_supported(sequences.whole if isinstance(sequences, SplitSequences) else sequences)
         heads, value_dim = len(self.local_heads), self.value_dim
         channels = 2 * len(self.local_key_heads) * self.key_dim + heads * value_dim

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from parallel_core import tensor_parallel as tp
 from parallel_core._weights.randomness import Init
 from parallel_core.attention import Sequences
+from parallel_core.attention.sequences import given_or_plain
 from parallel_core.errors import InputError
 from parallel_core.moe import MoEOutput
 from parallel_core.tensor_parallel.norms import Gain
@@ -82,7 +83,7 @@ def shift_tokens(ids: Tensor, targets: Tensor, sequences: Sequences | None = Non
         targets: Of the same shape, with -100 where there is none.
         sequences: Describes them.
     """
-    sequences, tokens = sequences or Sequences(), ids.shape
+    sequences, tokens = given_or_plain(sequences), ids.shape
     require_shiftable(sequences)
     if targets.shape != tokens:
         raise InputError(f"targets has shape {tuple(targets.shape)}, but ids has {tuple(tokens)}.")

@@ -3,7 +3,7 @@ import torch
 
 import parallel_core as pc
 from parallel_core.attention import Memory, Sequences, attention
-from parallel_core.transformer import Attention, SplitSequences
+from parallel_core.transformer import Attention, GatedDeltaNet, SplitSequences
 from tests.attention.cases import Case
 from tests.harness.cards import on_device, pretending
 from tests.harness.compare import assert_exact, assert_relative
@@ -158,3 +158,9 @@ def test_sequences_can_be_made_inside_a_compiled_function():
     x = torch.randn(6, 2, 8)
     for bounds in ([0, 2, 6], torch.tensor([0, 1, 4, 6])):
         assert torch.equal(torch.compile(attend, backend="aot_eager")(x, bounds), attend(x, bounds))
+
+
+def test_a_layer_that_gets_a_mask_in_the_place_of_sequences_says_what_to_pass():
+    for layer in (Attention(8, 2, group=None), GatedDeltaNet(8, 2, group=None)):
+        with pytest.raises(pc.InputError, match=r"Sequences\(padding_mask=mask\)"):
+            layer(torch.ones(2, 3, 8), torch.ones(2, 3))
