@@ -24,8 +24,8 @@ from tests.kernels.interpreter import interpreted
 TARGET = 1.1
 ONE_READ_WIDTH = 8192
 ROWS_PER_PROCESSOR = 128
-# Matmuls move most of the first one's bytes, and the second one skips the keys that it hides.
-NOT_ROW_WISE = ("linear_cross_entropy", "causal_softmax")
+# Matmuls move most of the losses' bytes, and the softmax skips the keys that it hides.
+NOT_ROW_WISE = ("linear_cross_entropy", "linear_kl_divergence", "causal_softmax")
 
 
 def bytes_moved(work: Callable[[], Any], width: int) -> tuple[Any, int]:

@@ -1,21 +1,17 @@
-"""The output projection and its cross entropy, under autograd and under `torch.compile`.
+"""The losses that include the output layer, and so never hold all the logits in fp32."""
 
-`loss_passes.py` has the arithmetic, and chooses what forward leaves for backward.
-"""
-
-import weakref
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from parallel_kernels.backend import exporting, forced_backend
-from parallel_kernels.checks import check_floats, check_operand
-from parallel_kernels.errors import ConfigError, InputError
-from parallel_kernels.loss_passes import Held, LossPasses, Settings, merge_chunks
-from parallel_kernels.losses import CrossEntropy, Objective, VocabShard, checked_objective
+from parallel_kernels.checks import check_choice, check_floats, check_operand
+from parallel_kernels.chunked_loss import chunked_loss
+from parallel_kernels.divergence import Divergence
+from parallel_kernels.loss_passes import Operands
+from parallel_kernels.losses import checked_cross_entropy
+from parallel_kernels.objective import VocabShard, checked_span, checked_transform
 from parallel_kernels.products import Accumulate
-from parallel_kernels.rows import wide_dtype
 
 
 def linear_cross_entropy(
@@ -29,11 +25,15 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
+    temperature: float = 1.0,
     reduction: Literal["mean", "sum", "none"] = "mean",
+    log_probs: bool = False,
+    entropy: bool = False,
+    return_z_loss: bool = False,
     shard: VocabShard | None = None,
     chunk_size: int | None = None,
     _accumulate: Accumulate | None = None,
-) -> Tensor:
+) -> Any:
     """`cross_entropy(F.linear(hidden, weight, bias), target, ...)`, in memory that the weight's size bounds.
 
     However many calls on one weight await their backward, together they hold at most twice the bytes of
@@ -50,164 +50,91 @@ def linear_cross_entropy(
         z_loss: As in `cross_entropy`.
         logit_scale: As in `cross_entropy`.
         softcap: As in `cross_entropy`.
+        temperature: As in `cross_entropy`.
         reduction: As in `cross_entropy`.
+        log_probs: As in `cross_entropy`.
+        entropy: As in `cross_entropy`.
+        return_z_loss: As in `cross_entropy`.
         shard: As in `cross_entropy`. Its `gather` is called once for each chunk.
         chunk_size: The most rows whose logits exist at a time. By default all of them, if they fit in that
             bound and the weight is trained. Otherwise a quarter of them in whole multiples of 128, and no
             more than have 2**28 logits over the whole vocabulary.
     """
-    check_floats(hidden, what="hidden")
-    check_floats(weight, what="weight", dims=2)
-    check_operand(weight, (weight.shape[0], hidden.shape[-1]), hidden, what="weight")
-    check_operand(bias, weight.shape[:1], hidden, what="bias")
-    if chunk_size is not None and chunk_size < 1:
-        raise ConfigError(f"chunk_size is {chunk_size}. Use a positive number of rows, or None.")
-    objective = checked_objective(
-        hidden,
-        target,
-        weight.shape[0],
-        ignore_index,
-        label_smoothing,
-        z_loss,
-        logit_scale,
-        softcap,
-        reduction,
-        shard,
+    _check_layer(hidden, weight, bias, "")
+    terms, asked = (ignore_index, label_smoothing, z_loss), (log_probs, entropy, return_z_loss)
+    transform = checked_transform(logit_scale, softcap, temperature)
+    objective = checked_cross_entropy(
+        hidden, target, weight.shape[0], shard, terms, transform, reduction, asked
     )
-    dtype = _matmul_dtype(hidden, weight)
-    if not torch.compiler.is_dynamo_compiling() and exporting():
-        # A loop over chunks would fix the number of rows in the exported graph.
-        logits = torch.nn.functional.linear(hidden, weight, bias)
-        return CrossEntropy.apply(logits, target, objective, shard)
-    wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)]
-    settings = Settings(forced_backend(), dtype, chunk_size, wanted)
-    return _LinearCrossEntropy.apply(hidden, weight, bias, target, objective, settings, shard, _accumulate)
+    operands = Operands(hidden, weight, bias, target)
+    return objective.output(chunked_loss(operands, objective, shard, chunk_size, _accumulate))
 
 
-def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    device = hidden.device.type
-    exact = torch.float64 in (hidden.dtype, weight.dtype)
-    if not exact and device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    if hidden.dtype != weight.dtype:
-        raise InputError(
-            f"hidden has dtype {hidden.dtype} and weight has {weight.dtype}. Convert one, or use autocast."
-        )
-    return hidden.dtype
-
-
-def _is_traced(hidden: Tensor) -> bool:
-    return torch.compiler.is_compiling() or type(hidden) not in (Tensor, torch.nn.Parameter)
-
-
-class _LinearCrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        target: Tensor,
-        objective: Objective,
-        settings: Settings,
-        shard: VocabShard | None,
-        accumulate: Accumulate | None,
-    ) -> Tensor:
-        inputs = hidden, weight, bias, target.reshape(-1)
-        if _is_traced(hidden):
-            local = _forward(*inputs, shard is not None, *objective, *settings)
-            statistics, ctx.held = merge_chunks(local, shard, settings.chunk_size), None
-        else:
-            statistics, ctx.held = LossPasses(*inputs, objective, settings).forward(shard)
-            local = None
-        losses, lse = objective.row_losses(statistics, inputs[3])
-        ctx.objective, ctx.settings, ctx.accumulate = objective, settings, accumulate
-        # All ways save the same tensors: a checkpoint's second run may not go the way of its first.
-        ctx.save_for_backward(hidden, weight, bias, target, lse, local)
-        return objective.reduce(losses, target)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise ConfigError(
-                "linear_cross_entropy has no second derivative, and create_graph=True needs one. "
-                "Use torch.nn.functional where you take second derivatives."
-            )
-        hidden, weight, bias, target, lse, local = ctx.saved_tensors
-        inputs, grad = (hidden, weight, bias, target.reshape(-1)), grad.reshape(-1)
-        if local is not None:
-            found = _backward(*inputs, local, lse, grad, *ctx.objective, *ctx.settings)
-            wanted = ctx.settings.wanted
-            grads = [found[sum(wanted[:index])] if wanted[index] else None for index in range(3)]
-        else:
-            # What is held is overwritten and handed over, so a second backward goes the late way.
-            held, ctx.held = ctx.held, None
-            grads = LossPasses(*inputs, ctx.objective, ctx.settings).backward(held, lse, grad, ctx.accumulate)
-        return *grads, None, None, None, None, None
-
-
-# A graph is built once, but how much a call may hold depends on the calls that await their backward when it runs.
-# So what it holds stays outside the graph, for as long as the statistics that the graph saves. Nothing here is an
-# input's memory, which the compiler may reuse, and a backward that finds no entry goes the late way.
-_held_for: weakref.WeakKeyDictionary[torch.UntypedStorage, Held] = weakref.WeakKeyDictionary()
-# The compiler's CUDA graphs refuse an operator that keeps memory which they don't know of.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
-_INPUTS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor target"
-_OPTIONS = (
-    "SymInt start, SymInt total, SymInt ignore_index, float smoothing, float z_loss, float logit_scale, "
-    "float softcap, str reduction, str backend, ScalarType dtype, SymInt? chunk_size, bool[] wanted"
-)
-
-
-def _unpack(options: tuple[Any, ...]) -> tuple[Objective, Settings]:
-    count = len(Objective._fields)
-    return Objective(*options[:count]), Settings(*options[count:])
-
-
-@torch.library.custom_op(
-    "parallel_kernels::linear_loss_statistics",
-    mutates_args=(),
-    schema=f"({_INPUTS}, bool sharded, {_OPTIONS}) -> Tensor",
-    tags=_TAGS,
-)
-def _forward(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, sharded: bool, *options: Any
-) -> Tensor:
-    """This rank's statistics. Early gradients would need the other ranks', which an operator can't reach."""
-    passes = LossPasses(hidden, weight, bias, target, *_unpack(options))
-    statistics, held = passes.forward(None, allow_early=not sharded)
-    if held is not None:
-        _held_for[statistics.untyped_storage()] = held
-    return statistics
-
-
-@_forward.register_fake
-def _(hidden: Tensor, _weight: Tensor, _bias: Tensor | None, target: Tensor, *_: Any) -> Tensor:
-    return hidden.new_empty(target.shape[0], 3, dtype=wide_dtype(hidden))
-
-
-@torch.library.custom_op(
-    "parallel_kernels::linear_loss_gradients",
-    mutates_args=(),
-    schema=f"({_INPUTS}, Tensor statistics, Tensor lse, Tensor grad, {_OPTIONS}) -> Tensor[]",
-    tags=_TAGS,
-)
-def _backward(
+def linear_kl_divergence(
     hidden: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    statistics: Tensor,
-    lse: Tensor,
-    grad: Tensor,
-    *options: Any,
-) -> list[Tensor]:
-    """The gradients that are wanted."""
-    held = _held_for.pop(statistics.untyped_storage(), None)
-    grads = LossPasses(hidden, weight, bias, target, *_unpack(options)).backward(held, lse, grad, None)
-    return [x for x in grads if x is not None]
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    *,
+    temperature: float = 1.0,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_bias: Tensor | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    shard: VocabShard | None = None,
+    chunk_size: int | None = None,
+    _accumulate: Accumulate | None = None,
+) -> Tensor:
+    """KL(teacher || student) of two output layers, in the memory of `linear_cross_entropy` and one more chunk.
+
+    The teacher gets no gradient, and may have another width and dtype. The result is not multiplied by the square
+    of the temperature.
+
+    Args:
+        hidden: `[..., features]`.
+        weight: `[classes, features]`; with a shard, this rank's classes.
+        teacher_hidden: `[..., teacher's features]`.
+        teacher_weight: `[classes, teacher's features]`, for the same classes.
+        temperature: Divides both logits, after their caps.
+        reduction: `"mean"` over the rows that count, `"sum"` or `"none"`. The mean of no rows is 0.
+        mask: Boolean `[...]`, true at the rows that count. The others give 0.
+        bias: `[classes]`.
+        logit_scale: As in `cross_entropy`.
+        softcap: As in `cross_entropy`.
+        teacher_bias: The teacher's `bias`.
+        teacher_logit_scale: The teacher's `logit_scale`.
+        teacher_softcap: The teacher's `softcap`.
+        shard: As in `linear_cross_entropy`.
+        chunk_size: As in `linear_cross_entropy`.
+    """
+    _check_layer(hidden, weight, bias, "")
+    _check_layer(teacher_hidden, teacher_weight, teacher_bias, "teacher_")
+    check_operand(
+        teacher_hidden, (*hidden.shape[:-1], teacher_hidden.shape[-1]), hidden, what="teacher_hidden"
+    )
+    check_operand(teacher_weight, (weight.shape[0], teacher_weight.shape[1]), weight, what="teacher_weight")
+    check_operand(mask, hidden.shape[:-1], hidden, what="mask", dtypes=(torch.bool,))
+    check_choice(reduction, ("mean", "sum", "none"), what="reduction")
+    objective = Divergence(
+        max(checked_span(weight.shape[0], shard)[1], 1),
+        *checked_transform(logit_scale, softcap, temperature),
+        *checked_transform(teacher_logit_scale, teacher_softcap, temperature),
+        reduction,
+        0,
+    )
+    mask = hidden.new_ones(hidden.shape[:-1], dtype=torch.bool) if mask is None else mask
+    teacher = [None if x is None else x.detach() for x in (teacher_hidden, teacher_weight, teacher_bias)]
+    return chunked_loss(
+        Operands(hidden, weight, bias, mask, *teacher), objective, shard, chunk_size, _accumulate
+    )[0]
 
 
-@_backward.register_fake
-def _(*args: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, wanted in zip(args[:3], args[-1], strict=True) if wanted]
+def _check_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None, whose: str) -> None:
+    check_floats(hidden, what=f"{whose}hidden")
+    check_floats(weight, what=f"{whose}weight", dims=2)
+    check_operand(weight, (weight.shape[0], hidden.shape[-1]), hidden, what=f"{whose}weight")
+    check_operand(bias, weight.shape[:1], hidden, what=f"{whose}bias")

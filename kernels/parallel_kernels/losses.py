@@ -1,38 +1,41 @@
-"""Cross entropy over a whole vocabulary or one rank's share of it.
+"""Cross entropy, log-probabilities and entropy, over a whole vocabulary or one rank's share of it."""
 
-A kernel reduces each row to three numbers: its log-sum-exp, its target's logit and the sum of its logits.
-Those of all shards give the loss, and the whole log-sum-exp is all that the gradient needs from the others.
-"""
-
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from parallel_kernels.backend import forced_backend
 from parallel_kernels.checks import check_choice, check_floats, check_fraction, check_ids, check_operand
 from parallel_kernels.dispatch import Kernel
-from parallel_kernels.errors import ConfigError, InputError
+from parallel_kernels.errors import ConfigError
+from parallel_kernels.objective import (
+    LogitsLoss,
+    VocabShard,
+    checked_span,
+    checked_transform,
+    mixture,
+    per_target,
+    reduced,
+    row_scales,
+)
 from parallel_kernels.rows import wide_dtype
 
 
-@dataclass(frozen=True)
-class VocabShard:
-    """The part of a vocabulary that this rank holds, and its way to reach the other ranks.
+class LossOutput(NamedTuple):
+    """What a cross entropy returns when it is asked for more than the loss. A field not asked for is `None`.
 
     Attributes:
-        start: The first class of this rank. The width of the logits, which may be 0, gives their number.
-        total: The number of classes on all ranks together.
-        gather: Takes this rank's `[rows, 3]` statistics and returns every rank's, as `[ranks, rows, 3]`.
-            It is called in forward only, and equally often on every rank.
+        loss: As it would be returned alone.
+        log_probs: Each target's log-probability, and 0 where it is ignored. Smoothing and z-loss don't change it.
+        entropy: That of each row's distribution, in nats, and 0 where the target is ignored.
+        z_loss: The part of `loss` that the z-loss makes, reduced alike. It is for logs, and has no gradient.
     """
 
-    start: int
-    total: int
-    gather: Callable[[Tensor], Tensor]
+    loss: Tensor
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+    z_loss: Tensor | None = None
 
 
 def cross_entropy(
@@ -44,9 +47,13 @@ def cross_entropy(
     z_loss: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
+    temperature: float = 1.0,
     reduction: Literal["mean", "sum", "none"] = "mean",
+    log_probs: bool = False,
+    entropy: bool = False,
+    return_z_loss: bool = False,
     shard: VocabShard | None = None,
-) -> Tensor:
+) -> Any:
     """`F.cross_entropy` over the last dimension, in at least fp32, with no fp32 copy of the logits.
 
     Args:
@@ -57,27 +64,27 @@ def cross_entropy(
         z_loss: The weight of `logsumexp(logits) ** 2`, added to each row's loss (as in PaLM).
         logit_scale: A factor on the logits.
         softcap: With a cap `c`, the scaled logits `z` count as `c * tanh(z / c)` (as in Gemma 2).
+        temperature: Divides the logits after the cap, for every result.
         reduction: `"mean"`, `"sum"` or `"none"`. The mean of no targets is 0.
+        log_probs: Also return each target's log-probability.
+        entropy: Also return each row's entropy.
+        return_z_loss: Also return the z-loss by itself.
         shard: Where the logits lie in a vocabulary split across ranks. Every rank gets the whole loss.
+
+    Returns:
+        The loss, or a `LossOutput` if more is asked for.
     """
     check_floats(logits, what="logits")
-    objective = checked_objective(
-        logits,
-        target,
-        logits.shape[-1],
-        ignore_index,
-        label_smoothing,
-        z_loss,
-        logit_scale,
-        softcap,
-        reduction,
-        shard,
+    terms, asked = (ignore_index, label_smoothing, z_loss), (log_probs, entropy, return_z_loss)
+    transform = checked_transform(logit_scale, softcap, temperature)
+    objective = checked_cross_entropy(
+        logits, target, logits.shape[-1], shard, terms, transform, reduction, asked
     )
-    return CrossEntropy.apply(logits, target, objective, shard)
+    return objective.output(LogitsLoss.apply(logits, None, target, objective, shard))
 
 
-class Objective(NamedTuple):
-    """The options of a loss, and the arithmetic on whole rows that both losses share. A `softcap` of 0 is none."""
+class CrossEntropy(NamedTuple):
+    """The `Objective` of both cross entropies. Its statistics are those of `logits_statistics`."""
 
     start: int
     total: int
@@ -87,86 +94,104 @@ class Objective(NamedTuple):
     logit_scale: float
     softcap: float
     reduction: str
+    log_probs: bool
+    entropy: bool
+    return_z_loss: bool
 
-    def row_losses(self, statistics: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss and the log-sum-exp of each row, from the statistics of the whole vocabulary."""
-        lse, picked, logit_sum = statistics.unbind(-1)
-        losses = lse - picked
+    def columns(self) -> int:
+        return 4 if self.entropy else 3
+
+    def is_scalar(self) -> bool:
+        return not (self.reduction == "none" or self.log_probs or self.entropy)
+
+    def statistics(self, backend: str, logits: Sequence[Tensor], target: Tensor) -> Tensor:
+        options = self.start, self.ignore_index, self.smoothing > 0, self.entropy
+        return logits_statistics(backend, logits[0], target, *options, self.logit_scale, self.softcap)
+
+    def merge(self, gathered: Tensor) -> Tensor:
+        lse = gathered[..., :1].logsumexp(0)
+        columns = [lse, gathered[..., 1:3].sum(0)]
+        if self.entropy:  # That of the choice of a shard, and then of a class in it.
+            log_shares = gathered[..., :1] - lse
+            columns.append(mixture(log_shares, gathered[..., 3:] - log_shares))
+        return torch.cat(columns, -1)
+
+    def results(self, statistics: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+        lse, picked, logit_sum = statistics[:, :3].unbind(-1)
+        losses, others = lse - picked, []
         if self.smoothing:
             losses = losses + self.smoothing * (picked - logit_sum / self.total)
         if self.z_loss:
             losses = losses + self.z_loss * lse.square()
-        return losses.masked_fill(target == self.ignore_index, 0), lse.contiguous()
+        if self.log_probs:
+            others.append(per_target(self, picked - lse, target))
+        if self.entropy:
+            others.append(per_target(self, statistics[:, 3], target))
+        if self.return_z_loss:
+            others.append(reduced(self, self.z_loss * lse.square(), target))
+        return reduced(self, losses, target), *others
 
-    def reduce(self, losses: Tensor, target: Tensor) -> Tensor:
-        """The result of the call, from the losses of the rows."""
-        if self.reduction == "none":
-            # A view of a tensor made inside a Function could not be changed in place by the caller.
-            return losses.view(target.shape).clone()
-        return losses.sum() if self.reduction == "sum" else losses.sum() / self._count(target)
-
-    def row_scales(self, grad: Tensor, target: Tensor) -> Tensor:
-        """The gradient of each row's loss, from that of the result."""
-        if self.reduction == "mean":
-            grad = grad / self._count(target)
-        return torch.where(target == self.ignore_index, 0, grad).reshape(-1)
-
-    def statistics_options(self) -> tuple[int, int, bool, float, float]:
-        """The last arguments of `logits_statistics`."""
-        return self.start, self.ignore_index, self.smoothing > 0, self.logit_scale, self.softcap
-
-    def gradient_options(self) -> tuple[int, int, float, float, float, float]:
-        """The last arguments of `logits_gradient`."""
-        return self.start, self.total, self.smoothing, self.z_loss, self.logit_scale, self.softcap
-
-    def _count(self, target: Tensor) -> Tensor:
-        return (target != self.ignore_index).sum().clamp(min=1)
-
-
-def merge_shards(statistics: Tensor, shard: VocabShard | None) -> Tensor:
-    """The statistics of the whole vocabulary, from this rank's."""
-    if shard is None:
-        return statistics
-    gathered = shard.gather(statistics)
-    if gathered.shape[1:] != statistics.shape:
-        raise InputError(
-            f"gather returned shape {list(gathered.shape)} for statistics of shape "
-            f"{list(statistics.shape)}. It must stack those of all ranks on a new first dimension."
+    def output(self, results: Sequence[Tensor]) -> Tensor | LossOutput:
+        """What the caller gets."""
+        if len(results) == 1:
+            return results[0]
+        return LossOutput(
+            results[0],
+            results[1] if self.log_probs else None,
+            results[1 + self.log_probs] if self.entropy else None,
+            results[-1].detach() if self.return_z_loss else None,
         )
-    return torch.cat([gathered[..., :1].logsumexp(0), gathered[..., 1:].sum(0)], -1)
+
+    def saved(self, statistics: Tensor) -> Tensor:
+        """The log-sum-exp, and the entropy if there is one."""
+        return (statistics[:, ::3] if self.entropy else statistics[:, :1]).contiguous()
+
+    def upstream(self, grads: Sequence[Tensor], saved: Tensor, target: Tensor) -> Tensor:
+        if not (self.log_probs or self.entropy):
+            return grads[0].reshape(-1)
+        scales = row_scales(self, grads[0].reshape(-1), target)
+        on_prob = scales * (1 + 2 * self.z_loss * saved[:, 0]) if self.z_loss else scales
+        on_log, on_target = torch.zeros_like(scales), scales * (1 - self.smoothing)
+        if self.log_probs:
+            on_prob, on_target = on_prob - grads[1].reshape(-1), on_target - grads[1].reshape(-1)
+        if self.entropy:  # Its derivative is -p * (log p + entropy).
+            on_log = -grads[1 + self.log_probs].reshape(-1)
+            on_prob = on_prob + on_log * saved[:, 1]
+        terms = torch.stack([on_prob, on_log, on_target, scales * (self.smoothing / self.total)], 1)
+        return terms.masked_fill((target == self.ignore_index)[:, None], 0)
+
+    def gradient(
+        self, logits: Sequence[Tensor], target: Tensor, saved: Tensor, scales: Tensor
+    ) -> tuple[Kernel, tuple[Any, ...]]:
+        options = self.start, self.total, self.smoothing, self.z_loss, self.logit_scale, self.softcap
+        return logits_gradient, (logits[0], target, saved[:, 0], scales, *options)
 
 
-def checked_objective(
+def check_penalties(label_smoothing: float, z_loss: float) -> None:
+    check_fraction(label_smoothing, what="label_smoothing")
+    if not 0 <= z_loss < float("inf"):
+        raise ConfigError(f"z_loss is {z_loss}. Use a weight that is not negative, such as 1e-4.")
+
+
+def checked_cross_entropy(
     x: Tensor,
     target: Tensor,
     classes: int,
-    ignore_index: int,
-    label_smoothing: float,
-    z_loss: float,
-    logit_scale: float,
-    softcap: float | None,
-    reduction: str,
     shard: VocabShard | None,
-) -> Objective:
+    terms: tuple[int, float, float],
+    transform: tuple[float, float],
+    reduction: str,
+    asked: tuple[bool, bool, bool],
+) -> CrossEntropy:
     """Check the options and the targets of a loss over the rows of `x`, with `classes` on this rank."""
+    ignore_index, label_smoothing, z_loss = terms
     check_choice(reduction, ("mean", "sum", "none"), what="reduction")
-    check_fraction(label_smoothing, what="label_smoothing")
-    if not z_loss >= 0:
-        raise ConfigError(f"z_loss is {z_loss}. Use a weight that is not negative, such as 1e-4.")
-    if not (0 < logit_scale < math.inf and (softcap is None or 0 < softcap < math.inf)):
-        raise ConfigError(
-            f"logit_scale is {logit_scale} and softcap {softcap}. Use positive numbers, or None for no cap."
-        )
-    start, total = (0, classes) if shard is None else (shard.start, shard.total)
-    if start < 0 or start + classes > total:
-        raise InputError(
-            f"This rank's {classes} classes, starting at {start}, do not fit in a vocabulary of {total}. "
-            "Pass this rank's classes only, without padding."
-        )
+    check_penalties(label_smoothing, z_loss)
+    start, total = checked_span(classes, shard)
     check_operand(target, x.shape[:-1], x, what="target", dtypes=(torch.int64, torch.int32))
     check_ids(target, total, what="target", ignore_index=ignore_index)
-    numbers = float(label_smoothing), float(z_loss), float(logit_scale), float(softcap or 0)
-    return Objective(start, max(total, 1), ignore_index, *numbers, reduction)
+    numbers, flags = (float(label_smoothing), float(z_loss), *transform), [bool(flag) for flag in asked]
+    return CrossEntropy(start, max(total, 1), ignore_index, *numbers, reduction, *flags)
 
 
 @Kernel
@@ -176,14 +201,16 @@ def logits_statistics(
     start: int,
     ignore_index: int,
     with_sum: bool,
+    with_entropy: bool,
     logit_scale: float,
     softcap: float,
 ) -> Tensor:
-    """For each row: its log-sum-exp, its target's logit (0 if elsewhere) and its sum (0 if not wanted).
+    """For each row: its log-sum-exp, its target's logit (0 if elsewhere), its sum (0 if not wanted) and, only if
+    wanted, the entropy of its softmax.
 
-    All three are of the scaled and capped logits. `target` is flat. The statistics of an ignored row mean nothing.
+    All are of the scaled and capped logits. `target` is flat. The statistics of an ignored row mean nothing.
     """
-    return logits.new_empty(target.shape[0], 3, dtype=wide_dtype(logits))
+    return logits.new_empty(target.shape[0], 4 if with_entropy else 3, dtype=wide_dtype(logits))
 
 
 @Kernel
@@ -199,29 +226,9 @@ def logits_gradient(
     logit_scale: float,
     softcap: float,
 ) -> Tensor:
-    """The gradient of the logits. `fill` may be given the logits themselves to write it into."""
+    """The gradient of the logits. `fill` may be given the logits themselves to write it into.
+
+    `scales` is the gradient of each row's loss. Or it is `[rows, 4]`, in place of `smoothing` and `z_loss` too: with
+    `a, b, c, d` in a row, the capped logits get `p * (a + b * log p) - c * is_target - d`.
+    """
     return logits.new_empty(logits.shape)
-
-
-class CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, target: Tensor, objective: Objective, shard: VocabShard | None
-    ) -> Tensor:
-        ctx.backend, ctx.objective = forced_backend(), objective
-        flat = target.reshape(-1)
-        statistics = logits_statistics(ctx.backend, logits, flat, *objective.statistics_options())
-        losses, lse = objective.row_losses(merge_shards(statistics, shard), flat)
-        ctx.save_for_backward(logits, target, lse)
-        return objective.reduce(losses, target)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        logits, target, lse = ctx.saved_tensors
-        scales, options = ctx.objective.row_scales(grad, target), ctx.objective.gradient_options()
-        return (
-            logits_gradient(ctx.backend, logits, target.reshape(-1), lse, scales, *options),
-            None,
-            None,
-            None,
-        )

@@ -1,4 +1,4 @@
-"""The matmuls of `linear_cross_entropy`: a linear layer's forward and backward, by chunks of rows."""
+"""The matmuls of the chunked losses: a linear layer's forward and backward, by chunks of rows."""
 
 from dataclasses import dataclass
 

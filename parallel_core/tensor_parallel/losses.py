@@ -1,8 +1,8 @@
-"""Cross entropy over classes that are split across a group."""
+"""Losses over classes that are split across a group."""
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -28,6 +28,11 @@ def _shard(held: int, what: str, vocab_size: int, group: Group) -> kernels.Vocab
     return kernels.VocabShard(mine.start, vocab_size, lambda stats: all_gather(stats[None], group).wait())
 
 
+def _all_tokens(hidden: Tensor, group: Group, sequence_parallel: bool) -> Tensor:
+    """Each rank's classes give a part of their gradient."""
+    return gather_tokens(hidden, group, partial_grad=True) if sequence_parallel else sum_grads(hidden, group)
+
+
 def cross_entropy(
     local_logits: Tensor,
     target: Tensor,
@@ -39,8 +44,12 @@ def cross_entropy(
     z_loss: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
+    temperature: float = 1.0,
     reduction: Literal["mean", "sum", "none"] = "mean",
-) -> Tensor:
+    log_probs: bool = False,
+    entropy: bool = False,
+    return_z_loss: bool = False,
+) -> Any:
     """`F.cross_entropy` of logits whose last dimension is split, as a `ColumnParallelLinear` gives them.
 
     Forward all-gathers a few numbers for each token, and backward sends nothing. The result is at least fp32
@@ -56,7 +65,14 @@ def cross_entropy(
         z_loss: Adds this weight times the squared log of the softmax's denominator.
         logit_scale: A factor on the logits.
         softcap: With a cap `c`, the scaled logits `z` count as `c * tanh(z / c)`.
+        temperature: Divides the logits after the cap, for every result.
         reduction: As in `F.cross_entropy`.
+        log_probs: Also return each target's log-probability.
+        entropy: Also return each token's entropy.
+        return_z_loss: Also return the z-loss by itself, for logs.
+
+    Returns:
+        The loss, or a `parallel_kernels.LossOutput` if more is asked for.
     """
     held = local_logits.shape[-1] if local_logits.ndim else 0
     return kernels.cross_entropy(
@@ -67,7 +83,11 @@ def cross_entropy(
         z_loss=z_loss,
         logit_scale=logit_scale,
         softcap=softcap,
+        temperature=temperature,
         reduction=reduction,
+        log_probs=log_probs,
+        entropy=entropy,
+        return_z_loss=return_z_loss,
         shard=_shard(held, "the logits have", vocab_size, Group.of(group)),
     )
 
@@ -86,9 +106,13 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
+    temperature: float = 1.0,
     reduction: Literal["mean", "sum", "none"] = "mean",
+    log_probs: bool = False,
+    entropy: bool = False,
+    return_z_loss: bool = False,
     chunk_size: int | None = None,
-) -> Tensor:
+) -> Any:
     """An output layer and `cross_entropy` in one, in memory that does not grow with tokens × classes.
 
     Args:
@@ -104,17 +128,18 @@ def linear_cross_entropy(
         z_loss: As in `cross_entropy`.
         logit_scale: As in `cross_entropy`.
         softcap: As in `cross_entropy`.
+        temperature: As in `cross_entropy`.
         reduction: As in `cross_entropy`.
+        log_probs: As in `cross_entropy`.
+        entropy: As in `cross_entropy`.
+        return_z_loss: As in `cross_entropy`.
         chunk_size: The most tokens whose logits exist at a time, the same on every rank. By default it follows
             from the sizes.
     """
     group = Group.of(group)
     shard = _shard(weight.shape[0], "the weight has rows for", vocab_size, group)
-    hidden = (
-        gather_tokens(hidden, group, partial_grad=True) if sequence_parallel else sum_grads(hidden, group)
-    )
     return kernels.linear_cross_entropy(
-        hidden,
+        _all_tokens(hidden, group, sequence_parallel),
         weight,
         target,
         bias=bias,
@@ -123,7 +148,80 @@ def linear_cross_entropy(
         z_loss=z_loss,
         logit_scale=logit_scale,
         softcap=softcap,
+        temperature=temperature,
         reduction=reduction,
+        log_probs=log_probs,
+        entropy=entropy,
+        return_z_loss=return_z_loss,
+        chunk_size=chunk_size,
+        shard=shard,
+        _accumulate=accumulate_at_once(weight),
+    )
+
+
+def linear_kl_divergence(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    *,
+    vocab_size: int,
+    group: GroupLike,
+    temperature: float = 1.0,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    mask: Tensor | None = None,
+    sequence_parallel: bool = False,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_bias: Tensor | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """KL(teacher || student) of two output layers, in memory that does not grow with tokens × classes.
+
+    Beside the traffic of `hidden`, forward all-gathers three numbers for each token. The result is at least fp32 and
+    the same on every rank. It is not multiplied by the square of the temperature. The teacher gets no gradient.
+
+    Args:
+        hidden: `[T, ..., width]`, or `[T / n, ..., width]` under sequence parallelism.
+        weight: `[vocab_size / n, width]`: that of a `ColumnParallelLinear` or a `VocabParallelEmbedding`.
+        teacher_hidden: `[T, ..., teacher's width]`. Under sequence parallelism it may be split as `hidden` is.
+        teacher_weight: `[vocab_size / n, teacher's width]`, for the same classes.
+        vocab_size: The number of classes over all ranks.
+        group: The ranks that share the classes.
+        temperature: Divides both logits, after their caps.
+        reduction: `"mean"` over the tokens that count, `"sum"` or `"none"`. The mean of no tokens is 0.
+        mask: Boolean `[T, ...]`, whole on every rank, and true at the tokens that count.
+        sequence_parallel: `hidden` holds only this rank's tokens.
+        bias: `[vocab_size / n]`.
+        logit_scale: As in `cross_entropy`.
+        softcap: As in `cross_entropy`.
+        teacher_bias: The teacher's `bias`.
+        teacher_logit_scale: The teacher's `logit_scale`.
+        teacher_softcap: The teacher's `softcap`.
+        chunk_size: As in `linear_cross_entropy`.
+    """
+    group = Group.of(group)
+    shard = _shard(weight.shape[0], "the weight has rows for", vocab_size, group)
+    _shard(teacher_weight.shape[0], "the teacher's weight has rows for", vocab_size, group)
+    if sequence_parallel and teacher_hidden.shape[:1] == hidden.shape[:1]:
+        teacher_hidden = gather_tokens(teacher_hidden.detach(), group)
+    return kernels.linear_kl_divergence(
+        _all_tokens(hidden, group, sequence_parallel),
+        weight,
+        teacher_hidden,
+        teacher_weight,
+        temperature=temperature,
+        reduction=reduction,
+        mask=mask,
+        bias=bias,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        teacher_bias=teacher_bias,
+        teacher_logit_scale=teacher_logit_scale,
+        teacher_softcap=teacher_softcap,
         chunk_size=chunk_size,
         shard=shard,
         _accumulate=accumulate_at_once(weight),

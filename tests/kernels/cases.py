@@ -122,6 +122,49 @@ def reference_loss(
     return losses.sum() / (counted.sum().clamp(min=1) if reduction == "mean" else 1)
 
 
+def transformed(logits, scale=1.0, cap=None, temperature=1.0):
+    return (logits * scale if cap is None else cap * (logits * scale / cap).tanh()) / temperature
+
+
+def reference_policy(logits, target, *, logit_scale=1.0, softcap=None, temperature=1.0, **options):
+    """The loss, the log-probabilities and the entropy."""
+    logits = transformed(logits, logit_scale, softcap, temperature)
+    logs, counted = logits.log_softmax(-1), target != -100
+    picked = logs.gather(-1, target.clamp(min=0)[..., None])[..., 0]
+    entropy = -(logs.exp() * logs.masked_fill(logs.isneginf(), 0)).sum(-1)
+    return reference_loss(logits, target, **options), picked.where(counted, 0), entropy.where(counted, 0)
+
+
+def reference_kl(
+    hidden,
+    weight,
+    teacher_hidden,
+    teacher_weight,
+    *,
+    temperature=1.0,
+    reduction="mean",
+    mask=None,
+    bias=None,
+    logit_scale=1.0,
+    softcap=None,
+    teacher_bias=None,
+    teacher_logit_scale=1.0,
+    teacher_softcap=None,
+    chunk_size=None,
+):
+    teacher = F.linear(
+        *(None if x is None else x.detach().double() for x in (teacher_hidden, teacher_weight, teacher_bias))
+    )
+    teacher = transformed(teacher, teacher_logit_scale, teacher_softcap, temperature).softmax(-1)
+    student = transformed(F.linear(hidden, weight, bias), logit_scale, softcap, temperature).log_softmax(-1)
+    losses = F.kl_div(student.masked_fill(teacher == 0, 0), teacher.to(student), reduction="none").sum(-1)
+    mask = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask
+    losses = losses.where(mask, 0)
+    if reduction == "none":
+        return losses
+    return losses.sum() / (mask.sum().clamp(min=1) if reduction == "mean" else 1)
+
+
 def reference_permute(tokens, slots, rows, *, gaps=True):
     used = (slots >= 0) & (slots < rows)
     copies = tokens[:, None].expand(-1, slots.shape[1], -1)
@@ -199,6 +242,22 @@ def _clamped_swiglu(gate, up):
 
 def _linear_loss(hidden, weight, target, *, bias=None, chunk_size=None, **options):
     return reference_loss(F.linear(hidden, weight, bias), target, **options)
+
+
+def _policy(logits, target, **options):
+    return kernels.cross_entropy(logits, target, log_probs=True, entropy=True, **options)[:3]
+
+
+def _distilled(function, hidden, weight, bias):
+    """The teacher is a constant made from the student's inputs by exact steps, so every dtype has the same one."""
+    x, w = hidden.detach(), weight.detach()
+    teacher = torch.cat([x, -x[:, :1]], 1), torch.cat([w.flip(1), w[:, :1]], 1)
+    options = {"softcap": 2.5, "teacher_logit_scale": 0.7, "temperature": 1.5, "chunk_size": 4}
+    return function(hidden, weight, *teacher, bias=bias, mask=_row_ids(x) % 3 != 1, **options)
+
+
+def _head_layer(rows, width):
+    return [(rows, 2), (max(1, width), 2), (max(1, width),)]
 
 
 _LOSS_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01}
@@ -294,8 +353,22 @@ CASES = [
         (0,),
     ),
     Case(
+        "entropy",
+        lambda rows, width: [(rows, max(1, width))],
+        *_pair(
+            _policy, reference_policy, lambda f, x: f(x, _targets(x, x.shape[1]), temperature=0.8, **_CAPPED)
+        ),
+        (0,),
+    ),
+    Case(
+        "linear_kl_divergence",
+        _head_layer,
+        *_pair(kernels.linear_kl_divergence, reference_kl, _distilled),
+        (0, 1, 2),
+    ),
+    Case(
         "linear_cross_entropy",
-        lambda rows, width: [(rows, 2), (max(1, width), 2), (max(1, width),)],
+        _head_layer,
         *_pair(
             kernels.linear_cross_entropy,
             _linear_loss,

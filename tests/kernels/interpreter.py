@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 # These are defined now, so that they are compilable functions and not bound to the interpreter for good.
 import parallel_kernels._triton.activations
+import parallel_kernels._triton.divergence
 import parallel_kernels._triton.drop
 import parallel_kernels._triton.embedding
 import parallel_kernels._triton.fp8

@@ -49,7 +49,7 @@ def test_one_column(case, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [768, 4096, 5120, 8192, 16_384])
 def test_a_full_gpu_matches_the_twin_and_repeats_exactly(case, width):
-    inputs = case.inputs(600 if case.name == "linear_cross_entropy" else 4099, width, torch.bfloat16, "cuda")
+    inputs = case.inputs(600 if case.name.startswith("linear_") else 4099, width, torch.bfloat16, "cuda")
     with kernels.use_backend("torch"):
         expected = outputs_and_grads(case.kernel, inputs)
     with kernels.use_backend("triton"):
@@ -99,8 +99,8 @@ def test_strides_change_nothing(case, device, layout):
 
 def test_offsets_past_32_bits(case, device):
     """The third row starts at element 2**31. On CPU the pages between the rows are never touched."""
-    if case.name == "linear_cross_entropy":
-        pytest.skip("Its kernels read logits that it makes itself; cross_entropy has the same ones.")
+    if case.name.startswith("linear_"):
+        pytest.skip("Its kernels read logits that it makes itself.")
     memory, used = torch.empty(2**31 + 4096, dtype=torch.bfloat16, device=device), [0]
 
     def spread(x):
@@ -162,7 +162,9 @@ def test_backward_keeps_only_what_it_needs(case, device):
         outputs = as_tuple(case.kernel(*inputs))
     needed = sum((outputs[0] if i == "out" else inputs[i]).nbytes for i in case.saves)
     # Row statistics, keys and targets; for rope, 64 cosines and sines.
-    per_row = 512 if case.name.endswith("rope") else 12
+    per_row = 512 if case.name.endswith("rope") else 16 if case.name == "entropy" else 12
+    if case.name == "linear_kl_divergence":
+        needed += (rows + width) * 3 * 2  # The teacher's hidden states and weight.
     assert needed <= sum(saved) <= needed + rows * per_row
     grads = torch.autograd.grad(outputs, inputs, output_grads(outputs))
     assert_all_equal([*outputs, *grads], outputs_and_grads(case.kernel, inputs))

@@ -69,7 +69,7 @@ def compiling(name):
 def compile_launches(case, name, width, dtype):
     """Each kernel of a forward and a backward."""
     with compiling(name) as compiled:
-        inputs = case.inputs(4 if case.name == "linear_cross_entropy" else 8192, width, dtype, "meta")
+        inputs = case.inputs(4 if case.name.startswith("linear_") else 8192, width, dtype, "meta")
         outputs = as_tuple(case.kernel(*inputs))
         torch.autograd.grad(outputs, inputs, [torch.empty_like(out) for out in outputs])
     return compiled
@@ -96,7 +96,7 @@ def test_compiles_at_its_real_settings(case, target, width, dtype, tmp_path):
             assert re.search(WIDE_LOAD, ptx), kernel.name
             # The narrow loads allowed are those of the target's logit and of the last few logits of a row.
             narrow = re.findall(r"ld\.global\.b16", ptx)
-            assert len(narrow) <= 2 * (kernel.name == "_logits_statistics"), kernel.name
+            assert len(narrow) <= 2 * kernel.name.endswith("_statistics"), kernel.name
 
 
 def test_a_vocabulary_of_50257_gets_wide_loads_and_stores():

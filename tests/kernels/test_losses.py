@@ -202,11 +202,12 @@ def test_one_compiled_graph_takes_three_matmuls_while_there_is_room(compiler, ro
 @pytest.mark.parametrize("chunk_size", [None, 2])
 def test_the_compilers_operators_pass_opcheck(chunk_size):
     hidden, weight, target = (x.detach() for x in head(dtype=torch.float64))
-    options = (0, 11, -100, 0.1, 0.0, "sum", "", torch.float64, chunk_size, [True, True, False])
-    inputs, operators = (hidden, weight, None, target), torch.ops.parallel_kernels
+    objective = (0, 11, -100, 0.1, 0.0, 1.0, 0.0, "sum", False, False, False)
+    options = (*objective, "", torch.float64, None, chunk_size, [True, True, False])
+    inputs, operators = (hidden, weight, None, target, None, None, None), torch.ops.parallel_kernels
     torch.library.opcheck(operators.linear_loss_statistics, (*inputs, False, *options))
     statistics = operators.linear_loss_statistics(*inputs, False, *options)
-    saved = statistics, statistics[:, 0].clone(), torch.ones(1, dtype=torch.float64)
+    saved = statistics, statistics[:, :1].clone(), torch.ones(1, dtype=torch.float64)
     torch.library.opcheck(operators.linear_loss_gradients, (*inputs, *saved, *options))
 
 

@@ -7,6 +7,9 @@ from torch import Tensor
 from parallel_kernels._twins.blocks import row_blocks, widen
 from parallel_kernels.rows import as_rows
 
+# Its exponential is 0 in float64 too. Unlike -inf, it gives 0 when it is multiplied by that.
+LEAST_LOG = -1000.0
+
 
 def _local_targets(target: Tensor, start: int, classes: int) -> tuple[Tensor, Tensor]:
     """Each row's target as a column that is safe to index, and whether the target really is there."""
@@ -15,7 +18,7 @@ def _local_targets(target: Tensor, start: int, classes: int) -> tuple[Tensor, Te
     return column, column == local
 
 
-def _transformed(logits: Tensor, logit_scale: float, softcap: float) -> Tensor:
+def transformed(logits: Tensor, logit_scale: float, softcap: float) -> Tensor:
     logits = widen(logits)
     if softcap:
         return (logits * (logit_scale / softcap)).tanh_().mul_(softcap)
@@ -29,6 +32,7 @@ def logits_statistics(
     start: int,
     _ignore_index: int,
     with_sum: bool,
+    with_entropy: bool,
     logit_scale: float,
     softcap: float,
 ) -> None:
@@ -38,12 +42,15 @@ def logits_statistics(
         statistics[:, 0] = -math.inf
         return
     column, here = _local_targets(target, start, logits.shape[1])
-    statistics[:, 1:2] = _transformed(logits.gather(1, column), logit_scale, softcap).where(here, 0)
+    statistics[:, 1:2] = transformed(logits.gather(1, column), logit_scale, softcap).where(here, 0)
     for rows, out in row_blocks(logits, statistics):
-        rows = _transformed(rows, logit_scale, softcap)
+        rows = transformed(rows, logit_scale, softcap)
         out[:, 0] = rows.logsumexp(1)
         if with_sum:
             out[:, 2] = rows.sum(1)
+        if with_entropy:
+            logs = (rows - out[:, :1]).clamp_(min=LEAST_LOG)
+            out[:, 3] = -logs.exp().mul_(logs).sum(1)
 
 
 def logits_gradient(
@@ -62,21 +69,26 @@ def logits_gradient(
     if logits.numel() == 0:
         return
     column, here = _local_targets(target, start, logits.shape[-1])
-    scales, unused = scales[:, None], scales[:, None] == 0
     if logit_scale != 1:
         scales = scales * logit_scale
-    prob_scales = (scales * (1 + 2 * z_loss * lse[:, None])).masked_fill_(unused, 0)
-    target_terms = (scales * (smoothing - 1)).mul_(here)
-    shifts = lse[:, None].masked_fill(unused, math.inf)
-    blocks = row_blocks(logits, logits_grad, shifts, prob_scales, scales, column, target_terms)
-    for rows, out, shift, prob_scale, scale, target_column, target_term in blocks:
+    if scales.ndim == 2:
+        unused, (on_prob, on_log, on_target, on_each) = (scales == 0).all(1, True), scales.split(1, 1)
+    else:
+        scales, unused = scales[:, None], scales[:, None] == 0
+        on_prob, on_log = (scales * (1 + 2 * z_loss * lse[:, None])).masked_fill_(unused, 0), None
+        on_target, on_each = scales * (1 - smoothing), scales * (smoothing / total) if smoothing else None
+    terms = on_prob, on_log, -on_target * here, on_each
+    blocks = row_blocks(logits, logits_grad, lse[:, None].masked_fill(unused, math.inf), column, *terms)
+    for rows, out, shift, target_column, prob_term, log_term, target_term, each_term in blocks:
         if softcap or logit_scale != 1:
-            rows = _transformed(rows, logit_scale, softcap)
-        result = (rows - shift).exp_().mul_(prob_scale)
+            rows = transformed(rows, logit_scale, softcap)
+        result = rows - shift
+        factor = prob_term if log_term is None else result.clamp(min=LEAST_LOG).mul_(log_term).add_(prob_term)
+        result.exp_().mul_(factor)
         if smoothing:
-            result.sub_(scale, alpha=smoothing / total)
+            result.sub_(each_term)
         result.scatter_add_(1, target_column, target_term)
         if softcap:
             result.addcmul_(result, rows.square_(), value=-1 / softcap**2)
         out.copy_(result)
-        del result, rows  # Or the next block's would exist beside it.
+        del result, rows, factor  # Or the next block's would exist beside it.
