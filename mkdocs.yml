@@ -47,6 +47,7 @@ nav:
       - api/metrics.md
       - api/attention.md
       - api/transformer.md
+      - api/lora.md
       - api/models.md
       - api/backends.md
       - api/comm.md

@@ -256,3 +256,21 @@ def apply_linear(
 
 
 _apply_eagerly = _torch.disable_dynamo(apply_linear)
+
+
+class Adaptable:
+    """A linear layer that `lora` can give an adapter. While it has one, no fused path may read its weight alone."""
+
+    _adapter: Any = None
+
+    def _multiply(
+        self,
+        kind: Literal["column", "row"],
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        settings: Settings,
+    ) -> Tensor:
+        if self._adapter is None:
+            return apply_linear(kind, x, weight, bias, settings)
+        return self._adapter(self, kind, x, weight, bias, settings)

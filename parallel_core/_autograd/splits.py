@@ -38,6 +38,8 @@ def _change(node: Any) -> tuple[Group, Split, Split] | None:
     name = node.name()
     if name == "_PairBackward":
         return node.group, *_COLLECTIVES[node.forward_op]
+    if hasattr(node, "split_change"):  # An adapter's products, which stand in for a linear's collectives.
+        return node.split_change
     if name not in ("ColumnLinearBackward", "RowLinearBackward"):
         return None
     outer: Split = "tokens" if node.settings.sequence_parallel else "whole"
@@ -88,7 +90,8 @@ def uses(
         rest: Split
         first = rest = "whole" if name in _SUMS else node.metadata.get("split", split)
         if (change := _change(node)) is not None and change[0].ranks == group.ranks:
-            first, rest = change[1], "whole"  # A linear looks after the gradients of its weight and bias.
+            # A linear looks after the gradients of its weight and bias. An adapter's second input is an activation.
+            first, rest = change[1], change[1] if hasattr(node, "split_change") else "whole"
         recomputed |= "CheckpointFunction" in name and split != "whole"
         hides = name == "CompiledFunctionBackward" and split != "whole"
         for place, (earlier, index) in enumerate(node.next_functions):

@@ -72,7 +72,7 @@ class DeclaredModule(nn.Module):
 
     def _is_as_declared(self, split_tokens: bool) -> bool:
         """A quick test that its records say all there is to say of it, in a place where tokens are split or not."""
-        grown = self._modules or len(self._parameters) != self._declared_count
+        grown = len(self._modules) + len(self._parameters) != self._declared_count
         return not grown and not (split_tokens and self._for_one_rank)
 
     def _shards(self) -> dict[str, list[Any]]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core import _torch
+from parallel_core._autograd.linear import Adaptable, native_settings
 from parallel_core._autograd.tables import lookup
 from parallel_core._devices import on_host
 from parallel_core._weights.declared import DeclaredModule
@@ -37,7 +38,7 @@ class Table(DeclaredModule):
         return lookup(ids.clamp(0, self.count - 1), weight)
 
 
-class Dense(DeclaredModule):
+class Dense(DeclaredModule, Adaptable):
     """A small linear, whole on every rank. The ranks of `group` apply it to different tokens."""
 
     def __init__(self, inputs: int, outputs: int, *, group: Group | None, std: float, **placed: Any) -> None:
@@ -51,7 +52,10 @@ class Dense(DeclaredModule):
         self.group, self.sequence_parallel = Group(), False
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self._with_grad_reduction("weight"), self._with_grad_reduction("bias"))
+        weight, bias = self._with_grad_reduction("weight"), self._with_grad_reduction("bias")
+        if self._adapter is None:
+            return F.linear(x, weight, bias)
+        return self._multiply("column", x, weight, bias, native_settings(self.group))
 
 
 def dropped(hidden: Tensor, dropout: Dropout, tokens: Tokens) -> Tensor:

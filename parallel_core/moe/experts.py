@@ -58,6 +58,7 @@ class Experts(DeclaredModule, HasBackend):
     """
 
     _role = "experts"
+    _adapter: Any = None  # Set by `lora`.
     up_weight: nn.Parameter
     down_weight: nn.Parameter
     up_bias: nn.Parameter | None
@@ -156,12 +157,18 @@ class Experts(DeclaredModule, HasBackend):
                 f"The input is {rows.dtype}, but the experts are {self.up_weight.dtype}. Cast one, or use autocast."
             )
         segments, function = Segments(sizes, rows.device), self._activation()
-        widened = _GroupedLinear.apply(rows.to(dtype), self.up_weight, self.up_bias, segments, True)
+        widened = self._multiply("up_weight", rows.to(dtype), self.up_bias, segments, True)
         inner = function(widened)
         with recompute.discard_output(self.selective, inner, function, widened):
             # Every rank gets the whole gradient of the sum, so the copies of the bias need no reduction.
             first = self.expert_tp_group.rank == 0
-            return _GroupedLinear.apply(inner, self.down_weight, self.down_bias, segments, first)
+            return self._multiply("down_weight", inner, self.down_bias, segments, first)
+
+    def _multiply(
+        self, weight: str, x: Tensor, bias: Tensor | None, segments: Segments, add_bias: bool
+    ) -> Tensor:
+        out = _GroupedLinear.apply(x, getattr(self, weight), bias, segments, add_bias)
+        return out if self._adapter is None else self._adapter(self, weight, x, out, segments)
 
     def _activation(self) -> Callable[[Tensor], Tensor]:
         if self.activation == "silu" and self.gated:
@@ -175,6 +182,11 @@ class Experts(DeclaredModule, HasBackend):
             f"{self.hidden}, {self.ffn_hidden}, {self.num_experts}, local_experts={self.local_experts}, "
             f"activation={self.activation!r}, gated={self.gated}"
         )
+
+
+def grouped_linear(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
+    """Each run of the rows `[R, in]` times its own matrix of `[groups, out, in]`."""
+    return _GroupedLinear.apply(x, weight, None, segments, False)
 
 
 class _GroupedLinear(torch.autograd.Function):

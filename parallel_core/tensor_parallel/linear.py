@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core import _torch
-from parallel_core._autograd.linear import WHOLE, Overlap, Settings, apply_linear
+from parallel_core._autograd.linear import WHOLE, Adaptable, Overlap, Settings
 from parallel_core._autograd.splits import expects_split_tokens, note_origin
 from parallel_core._geometry.partition import check_ranges, split_ranges
 from parallel_core._weights.declared import DeclaredModule
@@ -47,7 +47,7 @@ def gather_features(x: Tensor, ranges: Sequence[Sequence[range]], group: Group) 
     return torch.cat([theirs[part] for part in range(len(ranges)) for theirs in pieces], -1)
 
 
-class _Linear(DeclaredModule, HasBackend):
+class _Linear(DeclaredModule, HasBackend, Adaptable):
     _role = "linear"
     _overlap = WHOLE
     weight: torch.nn.Parameter
@@ -205,7 +205,7 @@ class ColumnParallelLinear(_Linear):
         self._check_width(x, self.in_features)
         if not (self.sequence_parallel or torch.compiler.is_compiling() or self._source_checked):
             self._check_source(x)
-        out = apply_linear("column", x, self._with_grad_reduction("weight"), bias, self._settings())
+        out = self._multiply("column", x, self._with_grad_reduction("weight"), bias, self._settings())
         return gather_features(out, self._shares, self.group) if self.gather_output else out
 
     def _check_source(self, x: Tensor) -> None:
@@ -283,7 +283,7 @@ class RowParallelLinear(_Linear):
         advice = " It takes this rank's share of them, as a ColumnParallelLinear with the same unit gives."
         self._check_width(x, self._width, advice if self.group.size > 1 else "")
         weight, bias = self._with_grad_reduction("weight"), self._with_grad_reduction("bias")
-        out = apply_linear("row", x, weight, bias, self._settings())
+        out = self._multiply("row", x, weight, bias, self._settings())
         if self.group.size > 1 and not torch.compiler.is_compiling() and not out.requires_grad:
             note_origin(out, self.group, "tokens" if self.sequence_parallel else "whole")
         return out

@@ -15,6 +15,7 @@ from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
 from parallel_core._weights.dropout import Dropout
+from parallel_core._weights.inner_dropout import inner_sites
 from parallel_core._weights.undeclared import Region
 from parallel_core.attention import Cache, Memory, Sequences
 from parallel_core.backends.matmul import compute_dtype
@@ -262,6 +263,8 @@ class Block(nn.Module):
         (keys,) = _keys or (self._dropout_keys(x.residual if isinstance(x, Unsummed) else x, sequences),)
         if mode == "full" and _keys is None:
             return recompute.checkpoint_layers(self, self._recomputed, x, sequences, memory, keys)
+        if keys is not None:
+            self._offer_keys(keys, memory)
         if self.norm_order == "post":
             return self._post_norm(x, sequences, memory, keys)
         if self.norm_order == "pre":
@@ -362,6 +365,15 @@ class Block(nn.Module):
         if not self.training or not _drops(self):
             return None
         return sequences._keys_for(self.attention_dropout, whole_tokens(x, self.attention_dropout), x.device)
+
+    def _offer_keys(self, keys: Tensor, memory: Memory | None) -> None:
+        """For dropout inside linears, as an adapter's. It is part of what full recompute runs again."""
+        for site in inner_sites(self):
+            site.offered = keys, local_share(keys, self.attention_dropout)
+        if memory is not None and isinstance(reader := getattr(self.cross_attention, "kv", None), nn.Module):
+            for site in inner_sites(reader):
+                tokens = whole_tokens(memory.hidden, self.attention_dropout)
+                site.offered = (memory.sequences._keys_for(site, tokens, memory.hidden.device),)
 
     def _recomputed(self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None) -> Any:
         return Block.forward(self, x, sequences, memory=memory, _keys=(keys,))

@@ -27,6 +27,7 @@ def takes_casts(linear: Any) -> bool:
     return (
         type(linear) in _LINEARS
         and linear._backend.casts_to_fp8
+        and linear._adapter is None
         and not _torch.may_compile()
         and _torch.runs_plainly(linear)
         and not (_gathers(linear) and any(linear._overlap))

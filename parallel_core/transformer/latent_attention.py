@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
-from parallel_core._autograd.linear import Settings, apply_linear
+from parallel_core._autograd.linear import Adaptable, Settings
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Constant, Init, Uniform
@@ -251,7 +251,7 @@ class LatentAttention(nn.Module, HasBackend):
         )
 
 
-class _ReplicatedLinear(DeclaredModule, HasBackend):
+class _ReplicatedLinear(DeclaredModule, HasBackend, Adaptable):
     """Fused linears that are whole on every rank. Under sequence parallelism, backward adds up their gradients."""
 
     _role = "linear"
@@ -295,4 +295,4 @@ class _ReplicatedLinear(DeclaredModule, HasBackend):
     def forward(self, x: Tensor) -> Tensor:
         self._check_width(x, self.in_features)
         weight, bias = self._with_grad_reduction("weight"), self._with_grad_reduction("bias")
-        return apply_linear("column", x, weight, bias, Settings(self._alone, backend=self._backend))
+        return self._multiply("column", x, weight, bias, Settings(self._alone, backend=self._backend))

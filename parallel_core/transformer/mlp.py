@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
+from parallel_core._autograd.linear import Adaptable
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Constant, Init
 from parallel_core.backends.activation import Activation, activate, inner_unit
@@ -21,8 +22,12 @@ from parallel_core.transformer.fused_casts import activation_for, takes_casts
 
 
 def is_untouched(module: nn.Module, kinds: type | tuple[type, ...]) -> bool:
-    """Whether a fused path may go around the module's call: nobody has replaced, wrapped or hooked it."""
-    return type(module) in (kinds if isinstance(kinds, tuple) else (kinds,)) and _torch.runs_plainly(module)
+    """Whether a fused path may go around the module's call: nobody has replaced, adapted or hooked it."""
+    return (
+        type(module) in (kinds if isinstance(kinds, tuple) else (kinds,))
+        and _torch.runs_plainly(module)
+        and not (isinstance(module, Adaptable) and module._adapter is not None)
+    )
 
 
 class MLP(nn.Module):
