@@ -18,6 +18,7 @@ from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.inner_dropout import inner_sites
 from parallel_core._weights.undeclared import Region
 from parallel_core.attention import Cache, Memory, Sequences
+from parallel_core.attention.sequences import given_or_plain
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError, LayoutError, require_choice
@@ -256,7 +257,7 @@ class Block(nn.Module):
         _leave_sum: bool = False,
     ) -> Tensor | MoEOutput:
         """Apply the layer. `sequences` and `memory` are as for `Attention`."""
-        sequences, mode = sequences or Sequences(), self._recompute
+        sequences, mode = given_or_plain(sequences), self._recompute
         if _keys is None and self._region.has_undeclared(self):
             return self._region.run(self, self._again, x, sequences, memory)
         self._check_call(sequences._is_split, memory)

@@ -19,6 +19,7 @@ from parallel_core._weights.randomness import Constant, Init, Uniform
 from parallel_core._weights.sharding import Sharding, box_along
 from parallel_core.attention import Cache, Sequences, attention
 from parallel_core.attention.core import checked_options
+from parallel_core.attention.sequences import given_or_plain
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, require_positive
@@ -155,7 +156,7 @@ class LatentAttention(nn.Module, HasBackend):
         self, x: Tensor, sequences: Sequences | None = None, *, dropout_keys: Tensor | None = None
     ) -> Tensor:
         """Attend within the sequences of `x`. The arguments are as for `Attention`."""
-        sequences = sequences or Sequences()
+        sequences = given_or_plain(sequences)
         q, latent, shared_key = self._compress(x, sequences)
         cache = sequences.cache
         if cache is None:

@@ -3,7 +3,7 @@ import torch
 
 import parallel_core as pc
 from parallel_core.attention import Memory, Sequences, attention
-from parallel_core.transformer import Attention, GatedDeltaNet, SplitSequences
+from parallel_core.transformer import MLP, Attention, Block, GatedDeltaNet, LatentAttention, SplitSequences
 from tests.attention.cases import Case
 from tests.harness.cards import on_device, pretending
 from tests.harness.compare import assert_exact, assert_relative
@@ -161,6 +161,8 @@ def test_sequences_can_be_made_inside_a_compiled_function():
 
 
 def test_a_layer_that_gets_a_mask_in_the_place_of_sequences_says_what_to_pass():
-    for layer in (Attention(8, 2, group=None), GatedDeltaNet(8, 2, group=None)):
+    mixer = Attention(8, 2, group=None)
+    latent = LatentAttention(8, 2, group=None, kv_rank=2, head_dim=4, rotary_dim=2, value_dim=2)
+    for layer in (mixer, latent, GatedDeltaNet(8, 2, group=None), Block(mixer, MLP(8, 8, group=None))):
         with pytest.raises(pc.InputError, match=r"Sequences\(padding_mask=mask\)"):
             layer(torch.ones(2, 3, 8), torch.ones(2, 3))
