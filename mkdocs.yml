@@ -24,6 +24,7 @@ nav:
       - backends.md
   - Training:
       - data.md
+      - packing.md
       - metrics.md
       - checkpoints.md
       - checkpoint-format.md

@@ -32,6 +32,7 @@ from parallel_core.models.output import ModelOutput
 from parallel_core.models.planning.report import DryRun
 from parallel_core.models.planning.step import dry_run
 from parallel_core.models.t5 import T5
+from parallel_core.models.validation import validation_loss
 
 __all__ = [
     "T5",
@@ -67,6 +68,7 @@ __all__ = [
     "register_family",
     "register_mixer",
     "save_pretrained",
+    "validation_loss",
     "write_layer_rotary",
     "write_rotary",
     "write_windows",

@@ -14,10 +14,11 @@ from parallel_core.data.packing import Packer
 from parallel_core.data.ragged import Ragged
 from tests.conftest import WORLD
 from tests.harness.compare import assert_exact
-from tests.harness.configs import GPT2, LLAMA
+from tests.harness.configs import BERT, GPT2, LLAMA
 
 DROPPING = {"hidden_dropout": 0.2, "attention_dropout": 0.2, "embedding_dropout": 0.2}
 CONFIGS = {
+    "bert": dataclasses.replace(BERT, hidden_dropout=0.2, attention_dropout=0.2),
     "gpt2": dataclasses.replace(GPT2, **DROPPING),
     "llama": dataclasses.replace(LLAMA, **DROPPING),
     "moe": dataclasses.replace(LLAMA, **DROPPING, moe=models.MoEConfig(num_experts=4, top_k=2, ffn_hidden=8)),
@@ -50,6 +51,7 @@ def numbered(lengths):
 @pytest.mark.parametrize(
     ("name", "axis", "lengths"),
     [
+        ("bert", "dp", LENGTHS),
         pytest.param("gpt2", "dp", LENGTHS, marks=pytest.mark.world(1, 2)),
         *(pytest.param("llama", axis, LENGTHS, marks=pytest.mark.world(2)) for axis in ("tp", "cp", "pp")),
         *(pytest.param("moe", "ep", lengths, marks=pytest.mark.world(2)) for lengths in (LENGTHS, [6])),
@@ -57,6 +59,8 @@ def numbered(lengths):
 )
 def test_packing_changes_no_gradient(make_mesh, name, axis, lengths):
     mesh, samples = make_mesh(**({} if axis == "dp" else {axis: WORLD})), ragged(lengths)
+    if name == "bert":
+        samples = [sample | {"pair_targets": torch.tensor(len(sample["targets"]) % 2)} for sample in samples]
     alone, model = (models.build(CONFIGS[name], mesh=m, dtype=torch.float64) for m in (None, mesh))
     for index, sample in enumerate(samples):
         out = alone(**{key: row[None] for key, row in sample.items()}, sample_ids=torch.tensor([40 + index]))
