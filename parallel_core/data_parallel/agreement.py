@@ -55,6 +55,7 @@ class Settings(NamedTuple):
 
     sharded: ShardedState
     max_grad_norm: float | None
+    skip_grad_norm: float | None
     scaler: LossScaler
     unscale: Tensor | None
     grad_scale: Tensor | None
@@ -63,12 +64,13 @@ class Settings(NamedTuple):
         """Stands for what is likely to change and is known to the host. It is cheap enough for every step."""
         rates = (group.get("lr") for group in self.sharded.inner.param_groups)
         numbers = [rate for rate in rates if isinstance(rate, float | int)]
-        return hash((*numbers, self.max_grad_norm or 0, self.unscale is None))
+        return hash((*numbers, self.max_grad_norm or 0, self.skip_grad_norm or 0, self.unscale is None))
 
     def shared(self) -> dict[str, Any]:
         """What is the same on all ranks."""
         return {
             "max_grad_norm": _plain(self.max_grad_norm),
+            "skip_grad_norm": _plain(self.skip_grad_norm),
             "the GradScaler's scale": _plain(self.grad_scale),
         }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -93,15 +93,24 @@ class Bucket:
 
 
 def make_buckets(
-    placements: Mapping[int, Placement], edits: StepEdits, *, limit: int, sharded: bool
+    placements: Mapping[int, Placement],
+    edits: StepEdits,
+    *,
+    limit: int,
+    sharded: bool,
+    apart: Container[Tensor],
 ) -> list[Bucket]:
-    """Buckets of about `limit` bytes of gradients, for parameters that are keyed by their index in the model."""
+    """Buckets of about `limit` bytes of gradients, for parameters that are keyed by their index in the model.
+
+    Those in `apart` share no bucket with the others.
+    """
     filling: dict[object, list[int]] = {}
     room: dict[object, int] = {}
     full = []
     for index, each in reversed(list(placements.items())):
         tensor, record = each.held.tensor, each.held.sharding
         kind = (record.expert, tensor.dtype, tensor.device, bool(record._partial_boxes), *each.sharers)
+        kind += (tensor in apart,)
         filling.setdefault(kind, []).insert(0, index)
         room[kind] = room.get(kind, limit) - each.extent * _wide(tensor.dtype).itemsize
         if room[kind] <= 0:

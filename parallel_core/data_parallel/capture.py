@@ -14,6 +14,8 @@ from parallel_core.data_parallel.shards import ShardedState
 from parallel_core.data_parallel.update import Groups, settings_of
 from parallel_core.errors import ConfigError
 
+_READ_BY_STEPS = ("lr", "betas", "eps", "weight_decay", "momentum", "adamw_betas", "adamw_eps")
+
 
 def check_step(sharded: ShardedState, groups: Groups, *, dynamic_scale: bool) -> None:
     """Refuse to capture a step that depends on the host."""
@@ -46,7 +48,7 @@ def _check_settings(groups: Groups, device: torch.device) -> None:
         for name, value in settings_of(group).items():
             tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
             # Schedulers keep notes of their own in the groups, which no step reads.
-            if name in ("lr", "betas", "eps", "weight_decay") and (
+            if name in _READ_BY_STEPS and (
                 any(tensor.device != device for tensor in tensors) or (name == "lr" and not tensors)
             ):
                 raise ConfigError(

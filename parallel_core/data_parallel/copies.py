@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -153,6 +153,14 @@ class LayoutSurvey:
 
 def data_group_of(held: ShardedTensorInfo, mesh: Mesh) -> Group:
     return mesh.expert_dp if held.declared.expert else mesh.dp_cp
+
+
+def gather_over_shards(value: Any, mesh: Mesh, *, expert: bool) -> list[Any]:
+    """Collective. The values of the ranks that hold one copy of the experts, or of the other weights, between them."""
+    values = [value]
+    for group in (mesh.expert_tp, mesh.ep, mesh.pp) if expert else (mesh.tp, mesh.pp):
+        values = [each for theirs in gather_values(values, group) for each in theirs]
+    return values
 
 
 def _place(held: ShardedTensorInfo, mesh: Mesh) -> Placement:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,9 @@ from parallel_core.data_parallel.torch_update import Make, TorchUpdate
 from parallel_core.data_parallel.update import Groups, Shard
 from parallel_core.errors import ConfigError
 from parallel_kernels import optimizers as kernels
+from parallel_kernels.dispatch import Kernel
 
-_ADAM_MOMENTS, _SGD_MOMENTS = ("exp_avg", "exp_avg_sq"), ("momentum_buffer",)
+ADAM_MOMENTS, SGD_MOMENTS = ("exp_avg", "exp_avg_sq"), ("momentum_buffer",)
 # With dampening, a buffer of zeros is not the same as none, and the host does not know which a skip has left.
 _UNSERVED = ("amsgrad", "differentiable", "dampening")
 
@@ -61,10 +62,10 @@ class FusedUpdate(TorchUpdate):
     the torch optimizer takes the step itself, on the same state.
     """
 
-    def __init__(self, make: Make, groups: Groups, buckets: Sequence[Bucket]) -> None:
+    def __init__(self, make: Make, groups: Groups, buckets: Sequence[Bucket], device: torch.device) -> None:
         super().__init__(make, groups)
         self._adam = isinstance(self.optimizer, torch.optim.Adam)
-        self._device = buckets[0].values.device
+        self._device = device
         firsts = itertools.accumulate((len(bucket.views) for bucket in buckets), initial=0)
         self._flats = [_FlatState(bucket, first) for bucket, first in zip(buckets, firsts, strict=False)]
         self._rows = [(flat, view) for flat in self._flats for view in flat.bucket.views]
@@ -77,7 +78,7 @@ class FusedUpdate(TorchUpdate):
         # What the device was last told, beside its copy.
         self._numbers: list[list[float]] = []
         self._used: list[bool] = []
-        self._numbers_table = self._used_mask = self._steps
+        self._numbers_table, self._used_mask = self._steps, self._steps.bool()
         self._read_by_graphs: list[Tensor] = []
 
     def serves(self) -> bool:
@@ -109,27 +110,41 @@ class FusedUpdate(TorchUpdate):
         settings, grad_scale = self._settings_table()[self._group_index], to_device(grad_scale, self._device)
         if capturing():
             self._read_by_graphs += [self._numbers_table, self._used_mask]
+        return self._launch(rows, settings, grad_scale, active)
+
+    def _launch(self, rows: Sequence[int], settings: Tensor, grad_scale: Tensor, active: Tensor) -> None:
+        """Step the parameters in `rows`. `settings` and `active` have a row for each of all the parameters."""
+        flats = dict.fromkeys(self._rows[row][0] for row in rows)
         if self._adam:
             table = kernels.adam_coefficients(settings, self._steps.add_(active), grad_scale, active)
+            self._pass(kernels.adam_step, ADAM_MOMENTS, table, flats)
         else:
-            table = kernels.sgd_coefficients(settings, grad_scale, active)
-        kernel, names = (kernels.adam_step, _ADAM_MOMENTS) if self._adam else (kernels.sgd_step, _SGD_MOMENTS)
+            self._pass(
+                kernels.sgd_step, SGD_MOMENTS, kernels.sgd_coefficients(settings, grad_scale, active), flats
+            )
+
+    def _pass(
+        self, kernel: Kernel, moments: Sequence[str | None], table: Tensor, flats: Iterable[_FlatState]
+    ) -> None:
         tables = {torch.float64: table, torch.float32: table.float()}
-        for flat in dict.fromkeys(self._rows[row][0] for row in rows):
+        for flat in flats:
             bucket = flat.bucket
             weights = bucket.owned_values if bucket.has_masters else None
-            state = (bucket.masters, weights, *map(flat.moments.get, names))
+            state = (bucket.masters, weights, *(flat.moments.get(name) if name else None for name in moments))
             kernels.step_in_place(
                 kernel, state, bucket.owned_grads, tables[bucket.grads.dtype], flat.segments
             )
-        return None
+
+    def _state_names(self, row: int) -> tuple[str, ...]:
+        if self._adam:
+            return "step", *ADAM_MOMENTS
+        return SGD_MOMENTS if self.optimizer.param_groups[self._groups[row]]["momentum"] else ()
 
     def _bind(self, rows: Sequence[int]) -> None:
         """Make the state of these parameters views of the flat buffers, with the values that it has now."""
         strays = []
         for row in rows:
-            group = self.optimizer.param_groups[self._groups[row]]
-            for name in ("step", *_ADAM_MOMENTS) if self._adam else _SGD_MOMENTS if group["momentum"] else ():
+            for name in self._state_names(row):
                 state = self.optimizer.state[self._rows[row][1].shard]
                 value, (bound, address) = state.get(name), self._bound.get((row, name), (None, 0))
                 if bound is None or value is not bound or bound.data_ptr() != address:

@@ -42,9 +42,9 @@ def global_norm(pieces: Sequence[Tensor], mesh: Mesh, *, copies: Sequence[Tensor
 
     `copies` are counted on another rank, so here they count only if they are not finite.
     """
-    total = _sum_of_squares(pieces, mesh.device)
+    total = sum_of_squares(pieces, mesh.device)
     if copies:
-        uncounted = _sum_of_squares(copies, mesh.device)
+        uncounted = sum_of_squares(copies, mesh.device)
         total += uncounted.masked_fill(uncounted.isfinite(), 0)
     return all_reduce(total, mesh.world).wait().sqrt()
 
@@ -62,7 +62,7 @@ def _alike(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return list(lists.values())
 
 
-def _sum_of_squares(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
+def sum_of_squares(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
     squares = [torch.zeros((), device=device)]
     for piece in pieces:
         if _by_dot(piece):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from parallel_core.data_parallel.param_gather import (
 )
 from parallel_core.data_parallel.scaling import DynamicLossScale, LossScaler, ScaleUse
 from parallel_core.data_parallel.shards import ShardedState
+from parallel_core.data_parallel.tensor_norms import NormMeter, TensorNorms
 from parallel_core.data_parallel.trained import TrainedParameters
 from parallel_core.data_parallel.update import without
 from parallel_core.errors import ConfigError, InputError, ParallelCoreError, require_positive
@@ -46,11 +47,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     Args:
         model: Any module or pipeline, already cast and on its device.
-        optimizer_class: An element-wise torch optimizer. `torch.optim.AdamW`, `Adam` and `SGD` are stepped in one
-            pass over the memory, with no wait for the device.
+        optimizer_class: An element-wise torch optimizer, or `Muon`. `torch.optim.AdamW`, `Adam` and `SGD` are
+            stepped in one pass over the memory. They and `Muon` never wait for the device.
         mesh: The model's layout, or `None` for one process.
         param_groups: Parameters or groups of them, as a torch optimizer takes. By default, all of the model's.
         max_grad_norm: Clip the global gradient norm to this.
+        skip_grad_norm: Skip a step whose norm, before clipping, is larger. The device decides, so nothing waits.
         loss_scale: A constant, or a `DynamicLossScale`. By default dynamic for fp16 parameters and under fp16
             autocast, and else 1. It is 1 too if a `torch.amp.GradScaler` takes the steps.
         shard_state: With `False` every data rank keeps all the state, and steps whole tensors after an
@@ -72,6 +74,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         mesh: Mesh | None,
         param_groups: Iterable[Tensor] | Iterable[dict[str, Any]] | None = None,
         max_grad_norm: float | None = None,
+        skip_grad_norm: float | None = None,
         loss_scale: float | DynamicLossScale | None = None,
         shard_state: bool = True,
         overlap_gather: bool = False,
@@ -82,10 +85,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         dtypes = {parameter.dtype for parameter in model.parameters()}
         fp16_weights = any(gather_values(torch.float16 in dtypes, mesh.pp))
         self._captured = False
-        self._max_grad_norm: float | None = None
+        self._limits: dict[str, float | None] = {}
+        self._norm_requests: list[dict[str, TensorNorms]] = []
         with fail_together(mesh.world):
             require_positive(bucket_bytes=bucket_bytes)
-            self.max_grad_norm = max_grad_norm
+            self.max_grad_norm, self.skip_grad_norm = max_grad_norm, skip_grad_norm
             validation.check_options(shard_state=shard_state, overlap_gather=overlap_gather)
             self._scaler = LossScaler(loss_scale, fp16_weights=fp16_weights)
             validation.check_groups(param_groups)
@@ -117,7 +121,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _settings(self, sharded: ShardedState) -> Settings:
         unscale, grad_scale = self._trained.edits.unscale, vars(self).get("grad_scale")
-        return Settings(sharded, self.max_grad_norm, self._scaler, unscale, grad_scale)
+        return Settings(sharded, self.max_grad_norm, self.skip_grad_norm, self._scaler, unscale, grad_scale)
 
     @property
     def optimizer_class(self) -> type[torch.optim.Optimizer]:
@@ -138,15 +142,27 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @property
     def max_grad_norm(self) -> float | None:
         """As given. It may be changed between steps."""
-        return self._max_grad_norm
+        return self._limits["max_grad_norm"]
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
+        self._set_limit("max_grad_norm", value)
+
+    @property
+    def skip_grad_norm(self) -> float | None:
+        """As given. It may be changed between steps."""
+        return self._limits["skip_grad_norm"]
+
+    @skip_grad_norm.setter
+    def skip_grad_norm(self, value: float | None) -> None:
+        self._set_limit("skip_grad_norm", value)
+
+    def _set_limit(self, name: str, value: float | None) -> None:
         if value is not None:
-            validation.require_max_norm("max_grad_norm", value)
-        if self._captured and value != self._max_grad_norm:
-            raise capture.refuse_change("max_grad_norm")
-        unwrap(self)._max_grad_norm = value
+            validation.require_max_norm(name, value)
+        if self._captured and value != self._limits[name]:
+            raise capture.refuse_change(name)
+        self._limits[name] = value
 
     @property
     def grad_norm(self) -> float | None:
@@ -158,8 +174,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @property
     def step_skipped(self) -> bool:
-        """Whether the last step was skipped, on all ranks, because that norm was not finite."""
-        return not math.isfinite(self._outcomes.norm() or 0)
+        """Whether the last step was skipped, on all ranks, for a norm that was not finite or over `skip_grad_norm`."""
+        return self._outcomes.skipped()
 
     @property
     def skipped_steps(self) -> int:
@@ -175,6 +191,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         self._trained.require_open()
         return self._trained.reducer.overlapping()
+
+    @contextmanager
+    def tensor_norms(self) -> Iterator[dict[str, TensorNorms]]:
+        """A context for a `step`, on every rank, that fills the dict it yields with each trained tensor's norms.
+
+        The keys are logical names, of all the pipeline's stages. Such a step copies this rank's master weights, and
+        waits for the device.
+        """
+        self._norm_requests.append({})
+        try:
+            yield self._norm_requests[-1]
+        finally:
+            self._norm_requests.pop()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. Finish the reduction, clip, step and share the new weights. It uses the gradients up."""
@@ -195,6 +224,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._adopt_outside_changes()
         validation.check_frozen(trained.frozen)
         if capturing := devices.capturing():
+            if self._norm_requests:
+                raise ConfigError(
+                    "tensor_norms() waits for the device, so a CUDA graph can't capture its step."
+                )
             capture.check_step(trained.sharded, self.param_groups, dynamic_scale=self._scaler.dynamic)
         else:
             capture.check_uncaptured(trained.buckets)
@@ -205,10 +238,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         elif trained.edits.unscale is not None:
             divisor = divisor / devices.to_device(trained.edits.unscale, self._mesh.device).double()
         norm = norm_of_shares(trained.counted, self._mesh, sound=sound) / divisor
-        skip = ~norm.isfinite()
-        self._outcomes.record(norm, skip)
+        overflow = ~norm.isfinite()
+        skip = self._outcomes.record(norm, overflow, self.skip_grad_norm)
         for flag in trained.edits.overflow_flags:
-            flag.copy_(skip)
+            flag.copy_(overflow)
+        meter = NormMeter(trained.buckets, self._mesh, divisor) if self._norm_requests else None
         # The host needs the next dynamic scale before the next backward. With a constant one, only the device knows.
         overflowed = self._scaler.dynamic and not math.isfinite(norm.item())
         if not overflowed:
@@ -217,6 +251,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._end_round()
         for bucket in trained.buckets:  # A graph can't end with work in flight.
             (wait_on_first_use if self._overlap_gather and not capturing else wait_param_gather)(bucket)
+        if meter is not None:
+            trained.synchronize()
+            norms = meter.finish()
+            for request in self._norm_requests:
+                request.update(norms)
         if capturing:
             self._captured = True
             for bucket in trained.buckets:
@@ -253,7 +292,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _end_round(self) -> None:
         self._trained.reducer.clear()
-        self._trained.edits.reset()
+        self._trained.forget_round()
         self._trained.edits.read_device = self._agreement.checks_next_step
 
     def zero_grad(self, set_to_none: bool = True) -> None:

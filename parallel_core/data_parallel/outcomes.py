@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from parallel_core.data_parallel.scaling import LossScaler
 
 
 class StepOutcomes:
-    """Tells a constant loss scale of the steps that were skipped, as the host learns of them.
+    """Decides which steps are skipped, and tells the loss scale of them as the host learns of them.
 
     The tensors keep their addresses, so they follow the replays of a CUDA graph too.
     """
@@ -18,15 +20,25 @@ class StepOutcomes:
     def __init__(self, scaler: LossScaler, device: torch.device) -> None:
         self._scaler = scaler
         self._norm = torch.zeros((), dtype=torch.float64, device=device)
-        self._skips = torch.zeros((), dtype=torch.int64, device=device)
-        self._reported, self._stepped = 0, False
+        # Overflows, but for those that a dynamic scale has counted itself; and finite norms over the limit.
+        self._skips = torch.zeros(2, dtype=torch.int64, device=device)
+        self._overflows, self._spikes = self._skips.unbind()
+        self._reported, self._stepped, self._counting = [0, 0], False, False
+        self._limit = math.inf
         self._arriving: tuple[Tensor, Timestamp] | None = None
 
-    def record(self, norm: Tensor, skip: Tensor) -> None:
+    def record(self, norm: Tensor, overflow: Tensor, limit: float | None) -> Tensor:
+        """Returns whether to skip the step."""
         self._norm.copy_(norm)
-        self._stepped = True
+        self._stepped, self._limit = True, limit or math.inf
+        self._counting = self._counting or not self._scaler.dynamic or limit is not None
         if not self._scaler.dynamic:
-            self._skips.add_(skip)
+            self._overflows.add_(overflow)
+        if limit is None:
+            return overflow
+        spike = (norm > limit) & ~overflow
+        self._spikes.add_(spike)
+        return overflow | spike
 
     def poll(self) -> None:
         """Report the skips of steps that the device has finished, with no wait for the others."""
@@ -38,16 +50,23 @@ class StepOutcomes:
 
     def settle(self) -> None:
         """Wait for the device, and report all skips so far."""
-        if self._stepped and not self._scaler.dynamic and not self._skips.is_meta:
+        if self._counting and not self._skips.is_meta:
             self._arriving = None
-            self._report(self._skips.tolist())  # type: ignore[arg-type]
+            self._report(self._skips.tolist())
 
     def norm(self) -> float | None:
         """It waits for the device."""
         self.settle()
         return self._norm.item() if self._stepped else None
 
-    def _report(self, skips: int) -> None:
-        new, self._reported = skips - self._reported, skips
-        if new:
-            self._scaler.skipped(new)
+    def skipped(self) -> bool:
+        """Whether the last step was. It waits for the device."""
+        norm = self.norm() or 0
+        return not math.isfinite(norm) or norm > self._limit
+
+    def _report(self, skips: list[int]) -> None:
+        overflows, spikes = (now - before for now, before in zip(skips, self._reported, strict=True))
+        self._reported = skips
+        self._scaler.skipped_steps += spikes  # They say nothing of the scale, and were asked for: no warning.
+        if overflows:
+            self._scaler.skipped(overflows)

@@ -12,6 +12,9 @@ from torch import Tensor
 from parallel_core._weights.optimizer_state import ParameterState
 from parallel_core.data_parallel.buckets import Bucket, BucketView
 from parallel_core.data_parallel.fused_update import FusedUpdate, has_fused_update
+from parallel_core.data_parallel.matrix_exchange import MatrixExchange
+from parallel_core.data_parallel.muon import is_muon
+from parallel_core.data_parallel.muon_update import MuonUpdate
 from parallel_core.data_parallel.torch_update import TorchUpdate
 from parallel_core.data_parallel.update import Groups, Shard, Update, settings_of
 from parallel_core.errors import CheckpointError
@@ -47,13 +50,19 @@ class _Scalars(MutableMapping[str, Any]):
 
 
 def make_update(
-    optimizer_class: Any, options: dict[str, Any], buckets: list[Bucket], groups: Groups
+    optimizer_class: Any,
+    options: dict[str, Any],
+    buckets: list[Bucket],
+    exchange: MatrixExchange,
+    groups: Groups,
 ) -> Update:
     if hasattr(optimizer_class, "whole_matrices"):
         return optimizer_class(groups, **options)
     make = partial(optimizer_class, **options)
+    if is_muon(optimizer_class):
+        return MuonUpdate(make, groups, buckets, exchange)
     if has_fused_update(optimizer_class, buckets):
-        return FusedUpdate(make, groups, buckets)
+        return FusedUpdate(make, groups, buckets, buckets[0].values.device)
     return TorchUpdate(make, groups)
 
 

@@ -12,14 +12,17 @@ from torch import Tensor, nn
 
 from parallel_core._weights.logical import ShardedTensorInfo
 from parallel_core.comm.mesh import Mesh
-from parallel_core.comm.values import fail_together
+from parallel_core.comm.values import agreeing, fail_together
 from parallel_core.data_parallel import takeover, validation
 from parallel_core.data_parallel.autocast import AutocastWatch
 from parallel_core.data_parallel.buckets import Bucket, make_buckets, reattach
 from parallel_core.data_parallel.copies import LayoutSurvey
 from parallel_core.data_parallel.grad_edits import StepEdits
+from parallel_core.data_parallel.matrix_exchange import MatrixExchange
+from parallel_core.data_parallel.muon import Muon, is_muon, takes_muon
 from parallel_core.data_parallel.norms import CountedShare
 from parallel_core.data_parallel.param_gather import wait_param_gather
+from parallel_core.data_parallel.qk_clip import QKClip
 from parallel_core.data_parallel.reduction import Reducer
 from parallel_core.data_parallel.shards import ShardedState, make_update
 from parallel_core.data_parallel.update import Groups
@@ -55,7 +58,8 @@ class TrainedParameters:
         self.counted: list[CountedShare] = []
         self.frozen: list[ShardedTensorInfo] = []
         self._known: set[Tensor] = set()
-        self.close = weakref.finalize(self, _hand_back, self.reducer, self.autocast)
+        self._clips: list[QKClip] = []  # One at most, in a list that outlives this object.
+        self.close = weakref.finalize(self, _hand_back, self.reducer, self.autocast, self._clips)
         self.close.atexit = False
 
     def take(self, groups: Groups, compare: Callable[[ShardedState], None]) -> None:
@@ -78,12 +82,26 @@ class TrainedParameters:
             validation.check_optimizer(self._rule, placements, shard_state=shard_state)
             fresh = trained - taken
             new = {at: each for at, each in enumerate(survey.placements) if each.held.tensor in fresh}
-            added = make_buckets(new, self.edits, limit=self.bucket_bytes, sharded=shard_state)
+            matrices = {
+                each.held.tensor for each in placements if is_muon(self._rule) and takes_muon(each.held)
+            }
+            added = make_buckets(
+                new, self.edits, limit=self.bucket_bytes, sharded=shard_state, apart=matrices
+            )
             buckets = sorted(self.buckets + added, key=lambda bucket: bucket.position)
-            sharded = ShardedState(partial(make_update, self._rule, self._options, buckets), groups, buckets)
+            exchange = MatrixExchange(mesh, buckets)
+            make = partial(make_update, self._rule, self._options, buckets, exchange)
+            sharded = ShardedState(make, groups, buckets)
             validation.check_update(sharded.update, placements, shard_state=shard_state)
         survey.compare_data_ranks(trained)
         compare(sharded)
+        clips = []
+        if isinstance(muon := sharded.inner, Muon):
+            with agreeing(mesh.world, advice="Give all ranks the same settings.") as facts:
+                facts |= muon._shared
+            exchange.plan()
+            if (limit := muon._shared["qk_clip"]) is not None:
+                clips.append(QKClip(model, sharded, mesh, limit))
 
         earlier = takeover.close_earlier(fresh)
         survey.equalize(mesh.device)
@@ -95,7 +113,9 @@ class TrainedParameters:
         takeover.carry_masters(earlier, added)
         if taken:
             sharded.inherit(self.sharded)
-        self.sharded, self.buckets = sharded, buckets
+        self.sharded, self.buckets, self._clips[:] = sharded, buckets, clips
+        for clip in clips:
+            clip.attach()
         self.counted = [CountedShare(bucket) for bucket in buckets]
         frozen = set(chosen) - trained
         self.frozen = [each.held for each in survey.placements if each.held.tensor in frozen]
@@ -108,6 +128,8 @@ class TrainedParameters:
         used = [view.parameter for view in self.reducer.views if view.used]
         shards = [self.sharded.shards[parameter] for parameter in used]
         self.sharded.update.step(shards, grad_scale=grad_scale, skip=skip)
+        for clip in self._clips:
+            clip.apply(skip)
         # The parameters change through the buckets, which autograd and caches of weights would not notice.
         torch.autograd.graph.increment_version(used)
         for bucket in self.buckets:
@@ -118,11 +140,17 @@ class TrainedParameters:
         views = [] if set_to_none else self.reducer.views
         kept = [view for view in views if view.used or view.parameter.grad is not None]
         self.reducer.discard()
-        self.edits.reset()
+        self.forget_round()
         for view in kept:
             view.buffer()
         for held in self.frozen:
             held.tensor.grad = None
+
+    def forget_round(self) -> None:
+        """Forget what was noted of the gradients, once they are used up or discarded."""
+        self.edits.reset()
+        for clip in self._clips:
+            clip.reset()
 
     def has_gradients(self) -> bool:
         return any(view.parameter.grad is not None for view in self.reducer.views)
@@ -157,8 +185,10 @@ class TrainedParameters:
             )
 
 
-def _hand_back(reducer: Reducer, autocast: AutocastWatch) -> None:
+def _hand_back(reducer: Reducer, autocast: AutocastWatch, clips: list[QKClip]) -> None:
     autocast.unhook()
+    for clip in clips:
+        clip.detach()
     for bucket in reducer.buckets:
         wait_param_gather(bucket)
     reducer.close()

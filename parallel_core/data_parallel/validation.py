@@ -15,6 +15,7 @@ from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel.copies import Placement
+from parallel_core.data_parallel.muon import Muon
 from parallel_core.data_parallel.torch_update import TorchUpdate, needs_matrices_by_name
 from parallel_core.data_parallel.update import Update
 from parallel_core.errors import ConfigError, LayoutError
@@ -181,14 +182,23 @@ def check_optimizer(optimizer_class: object, trained: Sequence[Placement], *, sh
             raise ConfigError(
                 f"{name} {_UNSUPPORTED[name]}, so it can't be distributed. Use another optimizer."
             )
+    if kind is Muon:
+        if len(devices := {str(each.held.tensor.device) for each in trained}) > 1:
+            raise ConfigError(
+                f"Muon needs a rank's parameters on one device, but they are on {sorted(devices)}."
+            )
+        return
     # torch's Muon would refuse flat shares itself, and not say what to do.
     if needs_matrices_by_name(kind) and (problem := _cuts_matrices(trained, shard_state=shard_state)):
-        raise ConfigError(f"{kind.__name__} needs whole matrices, {problem}")
+        ours = " data_parallel.Muon works at every layout." if kind.__name__ == "Muon" else ""
+        raise ConfigError(f"{kind.__name__} needs whole matrices, {problem}{ours}")
 
 
 def check_update(update: Update, trained: Sequence[Placement], *, shard_state: bool) -> None:
     """The checks that need the rule itself: `optimizer_class` may be a function, or unknown."""
     kind = type(update.optimizer)
+    if isinstance(update.optimizer, Muon) and type(update) is TorchUpdate:
+        update.optimizer.step()  # It says how to pass it.
     check_optimizer(kind, trained, shard_state=shard_state)
     if (problem := _cuts_matrices(trained, shard_state=shard_state)) and update.whole_matrices:
         name = (kind if isinstance(update, TorchUpdate) else type(update)).__name__
