@@ -6,9 +6,10 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from parallel_core._devices import host_list
+from parallel_core._devices import default_device, host_list
 from parallel_core._weights.sharding import Box, Sharding
 from parallel_core.comm.group import Group
 from parallel_core.errors import LayoutError
@@ -25,7 +26,11 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def under_fsdp(module: nn.Module) -> bool:
     """Whether FSDP2 manages any part of the module. It holds in forward too, where parameters look plain."""
-    return any(getattr(part, "_is_fsdp_managed_module", False) for part in module.modules())
+    return any(map(is_fsdp_managed, module.modules()))
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def fsdp_groups(module: nn.Module) -> list[Group]:
@@ -48,6 +53,12 @@ def is_first_replica(tensor: Any) -> bool:
 def local_part(tensor: Tensor) -> Tensor:
     """The plain tensor in this rank's memory, detached. Writing to it changes `tensor`."""
     return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()  # type: ignore[attr-defined]
+
+
+def compute_device(tensor: Any) -> torch.device:
+    """Where a parameter is when it is used. FSDP2 may keep its shards on the host until then."""
+    offloaded = is_dtensor(tensor) and tensor.is_cpu and tensor.device_mesh.device_type != "cpu"
+    return default_device() if offloaded else tensor.device
 
 
 def reshard(module: nn.Module) -> None:
@@ -86,7 +97,7 @@ def narrow(name: str, tensor: Tensor, record: Sharding) -> Sharding:
         if len(shared := sorted(set(group.ranks).intersection(holders(tensor)))) > 1:
             raise LayoutError(
                 f"FSDP2 takes ranks {shared[0]} and {shared[1]} for copies, but they hold different parts of {name}. "
-                "Build the model again, and give fully_shard a DeviceMesh of mesh.dp_cp alone."
+                "Build the model again, and shard it with data_parallel.fully_shard."
             )
     boxes = [part for box in record.boxes if (part := _clip(box, held)) is not None]
     return replace(record, boxes=tuple(boxes), split_over=(*groups, *record.split_over))

@@ -14,6 +14,7 @@ from parallel_core._weights.ancestry import forget_ancestry
 from parallel_core._weights.drift import ModelChecks
 from parallel_core._weights.dropout import seed_dropout
 from parallel_core._weights.dtensors import is_dtensor, shard_of
+from parallel_core._weights.full_sharding import is_offloaded
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, logical_modules
 from parallel_core._weights.randomness import Constant, Init, derive_key, uniform
 from parallel_core._weights.sharding import Box, Sharding
@@ -142,7 +143,8 @@ def materialize(held: list[ShardedTensorInfo], device: torch.device | str | None
     device = torch.device(device or devices.default_device())
     for entry in held:
         if entry.tensor.is_meta:
-            real = _like(entry.tensor, torch.zeros_like(entry.tensor, device=device))
+            place = devices.HOST if is_offloaded(entry) else device
+            real = _like(entry.tensor, torch.zeros_like(entry.tensor, device=place))
             if type(real) is type(entry.tensor):
                 real.__dict__.update(entry.tensor.__dict__)
             try:

@@ -20,7 +20,9 @@ from torch import Tensor, nn
 from parallel_core._geometry.regions import Region
 from parallel_core._weights.ancestry import set_ancestry
 from parallel_core._weights.dropout import Dropout
+from parallel_core._weights.dtensors import is_dtensor
 from parallel_core._weights.fingerprints import may_drift
+from parallel_core._weights.full_sharding import model_dtype
 from parallel_core._weights.initialization import materialize
 from parallel_core._weights.logical import ShardedTensorInfo, logical_modules, without_wrappers
 from parallel_core._weights.sharding import Box
@@ -96,8 +98,12 @@ def describe_module(
             continue
         local = entry.local
         names = contents.parameters if isinstance(entry.tensor, nn.Parameter) else contents.buffers
+        if (dtype := model_dtype(entry)) != local.dtype:
+            contents.note(key, "masters", [f"{key}/{box.name}" for box in entry.declared.boxes], str(dtype))
+        # FSDP2 cuts tp ranks' copies of a key/value head in different places, if their shares of heads differ.
+        uneven = is_dtensor(entry.tensor)
         for box in entry.sharding.boxes:
-            contents.add(f"{key}/{box.name}", box.shape, box.start, box.view(local))
+            contents.add(f"{key}/{box.name}", box.shape, box.start, box.view(local), may_overlap=uneven)
             names.add(f"{key}/{box.name}")
     contents.frozen |= fingerprints([part for part in left_out if not part[1].tensor.is_meta], reuse=True)
     for name, part in dict(_parts(named, _has_config)).items():
@@ -163,7 +169,7 @@ def restore_module(
     ]
     plan.offered += tensors
     frozen = dict(rows_of(stored, "frozen"))
-    aliases = dict(rows_of(stored, "aliases"))
+    aliases, masters = dict(rows_of(stored, "aliases")), dict(rows_of(stored, "masters"))
     known = options.renamed([*tensors, *frozen, *aliases])
     named, found, left_out = _named(key, module), {}, []
     for entry in held:
@@ -176,7 +182,11 @@ def restore_module(
                 found[f"{key}/{box.name}"] = name  # A frozen one too: it may have state from before.
             if name and name not in frozen:
                 plan.used.add(name)
-                plan.fits(name, box.shape, None if options.convert_dtype else entry.tensor.dtype)
+                # The fp32 shards of a fully sharded 16-bit model are no change of type, in either direction.
+                same = str(model_dtype(entry)) == masters.get(name)
+                plan.fits(
+                    name, box.shape, None if options.convert_dtype or same else _expected(plan, name, entry)
+                )
                 continue
             filled = False
             if not name:
@@ -210,6 +220,11 @@ def restore_module(
                 partial(site._reseed, _int64(name, node["key"]), calls=_int64(name, node["calls"]))
             )
     return found
+
+
+def _expected(plan: LoadPlan, name: str, entry: ShardedTensorInfo) -> torch.dtype:
+    stored = plan.source.tensors.get(name)
+    return stored.dtype if stored and stored.dtype == model_dtype(entry) else entry.tensor.dtype
 
 
 def other_base(name: str) -> str:

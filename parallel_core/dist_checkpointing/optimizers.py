@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from parallel_core._geometry.regions import Region, regions_of_span
-from parallel_core._weights.dtensors import local_part
+from parallel_core._weights.dtensors import is_dtensor, local_part
 from parallel_core._weights.logical import ShardedTensorInfo
 from parallel_core._weights.optimizer_state import ShardedOptimizer
 from parallel_core._weights.sharding import Box
@@ -158,10 +158,11 @@ def _describe_parameter(
         }
     if not all(isinstance(field, str) for field in (*spread, *rest)):
         raise CheckpointError(f"The state of {key} for {owned.held.name} has keys that are not strings.")
+    uneven = sharded or is_dtensor(parameter)
     for part in state_slices(owned.held, state.span if sharded else None):
         for field, values in spread.items():
             name = f"{key}/{owned.key}/{part.box.name}/{field}"
-            contents.add(name, part.box.shape, part.region.start, part.view(values), may_overlap=sharded)
+            contents.add(name, part.box.shape, part.region.start, part.view(values), may_overlap=uneven)
     for field, value in rest.items():
         if not isinstance(value, Tensor):
             fields[field] = {"value": encoder.encode(value, f"{key}/{owned.key}/{owned.held.name}/{field}")}

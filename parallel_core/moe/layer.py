@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core._weights.dtensors import under_fsdp
+from parallel_core._weights.full_sharding import full_sharding_of
 from parallel_core._weights.randomness import Init
 from parallel_core.backends.activation import Activation
 from parallel_core.backends.matmul import compute_dtype
@@ -314,7 +315,7 @@ class MoE(nn.Module):
     def _check_wrappers(self) -> None:
         """DDP's or FSDP2's one group is `expert_dp` too only if the experts are spread over exactly the tp ranks."""
         spread = self.experts.group.size * self.experts.expert_tp_group.size
-        if spread == self.tp_group.size:
+        if spread == self.tp_group.size or full_sharding_of(self) is not None:
             return
         ddp = nn.parallel.DistributedDataParallel._active_ddp_module
         under_ddp = ddp is not None and any(each is self.experts.up_weight for each in ddp._module_parameters)
@@ -322,7 +323,7 @@ class MoE(nn.Module):
             raise LayoutError(
                 f"With ep × expert_tp = {spread} and tp = {self.tp_group.size}, {'DDP' if under_ddp else 'FSDP2'} "
                 "treats the wrong ranks' experts as copies. Build the model again without it, and use "
-                "data_parallel.DistributedOptimizer."
+                "data_parallel.DistributedOptimizer or data_parallel.fully_shard."
             )
 
     def _check_mesh(self, mesh: Mesh) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -47,6 +47,7 @@ def from_pretrained(
     device: torch.device | str | None = None,
     revision: str | None = None,
     seed: int = 0,
+    prepare: Callable[[Model], object] | None = None,
     **options: Any,
 ) -> Model:
     """Load a model from safetensors files, in eval mode. The manual lists the architectures.
@@ -62,6 +63,8 @@ def from_pretrained(
         device: By default the mesh's, or the CPU with no mesh.
         revision: A branch, tag or commit on the hub.
         seed: Fixes the dropout masks, and the rows of added tokens.
+        prepare: Called with the model while it is on the meta device. With `data_parallel.fully_shard` in it,
+            each rank reads and holds only its shards.
         **options: The options of `build`, and fields of the config to change, such as `hidden_dropout=0.1`.
             A larger `vocab_size` adds tokens, whose rows start close to the mean of the stored ones.
             `mtp_layers=1` adds multi-token prediction, with fresh weights.
@@ -86,7 +89,11 @@ def from_pretrained(
             )
         files.check(config)
         chosen = files.dtype() if dtype == "auto" else dtype
+        if prepare is not None and not callable(prepare):
+            raise ConfigError(f"prepare must be a function that takes the model, but is {prepare!r:.80}.")
     model = skeleton(config, mesh, chosen, options)
+    if prepare is not None:
+        prepare(model)
     with fail_together(mesh.world):
         files.fill(model, device or mesh.device, seed)
     seed_dropout(model, seed)

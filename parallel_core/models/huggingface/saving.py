@@ -22,11 +22,13 @@ from parallel_core import _storage as storage
 from parallel_core._devices import host_list
 from parallel_core._torch import tree_leaves
 from parallel_core._weights.drift import require_equal_copies
+from parallel_core._weights.full_sharding import model_dtype
 from parallel_core._weights.gathering import Gatherer, parts_of, require_values
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
 from parallel_core._weights.ranges import require_range
 from parallel_core._weights.state import summarize
 from parallel_core.comm.coordinator import announce
+from parallel_core.comm.group import Group
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
@@ -55,6 +57,7 @@ class _Export:
             held = [entry for entry in held_tensors(core) if entry.persistent]
             require_values(held)
             _refuse_extra_tensors(core)
+        dtype = dtype or _dtype_before_sharding(held, self.world)
         parts = [part for entry in held for part in parts_of(entry, entry.local)]
         self._gatherer = Gatherer(parts, [self.world], self._device)
         shapes = dict(sorted(self._gatherer.shapes.items(), key=lambda item: _natural_order(item[0])))
@@ -98,6 +101,13 @@ class _Export:
             with nullcontext() if whole is None else place.writing(whole, shape) as values:
                 self._gatherer.gather(name, values, to=to)
         return whole
+
+
+def _dtype_before_sharding(held: list[ShardedTensorInfo], world: Group) -> torch.dtype | None:
+    """Collective. The type of a 16-bit model whose shards `fully_shard` has made fp32."""
+    mine = next((str(model_dtype(each)) for each in held if model_dtype(each) != each.tensor.dtype), None)
+    name = next(filter(None, gather_values(mine, world)), None)
+    return name and getattr(torch, name.removeprefix("torch."))
 
 
 def _refuse_extra_tensors(model: nn.Module) -> None:

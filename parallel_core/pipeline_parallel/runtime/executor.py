@@ -48,6 +48,7 @@ def execute(
     rank = mail.group.ranks[mail.group.rank]
     try:
         check()
+        passes.gather_weights()
     except BaseException as error:
         _fail(error, rank, "before its first pass", steps, passes)
         raise

@@ -15,7 +15,7 @@ from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core._devices import to_device
-from parallel_core._weights.dtensors import under_fsdp
+from parallel_core._weights.full_sharding import ShardedStages
 from parallel_core.backends.matmul import no_autocast
 from parallel_core.errors import InputError
 from parallel_core.pipeline_parallel.runtime import boundary
@@ -38,6 +38,7 @@ class Passes:
         scale: The factor on each loss, or `None` for a run with no backward.
         headers: Whether shapes travel as headers.
         at_once: As for `WeightGradQueue`.
+        sharded: Those of the stages that are fully sharded.
     """
 
     def __init__(
@@ -50,11 +51,13 @@ class Passes:
         scale: float | Tensor | None,
         headers: bool,
         at_once: Collection[int],
+        sharded: ShardedStages,
     ) -> None:
         self.stages, self.mailbox, self.microbatches = stages, mailbox, microbatches
         self.scale, self.headers, self._at_once = scale, headers, at_once
-        # FSDP2 reduces a gradient as soon as autograd has passed its layer, so none may come later.
-        self._deferring = {stage for stage, module in stages.items() if not under_fsdp(module)}
+        self._sharded = sharded
+        self._deferring = {stage for stage, module in stages.items() if sharded.may_defer(module)}
+        self._last_actions = {action.stage: action for action in schedule.actions[mailbox.group.rank]}
         self._parameters = {stage: list(module.parameters()) for stage, module in stages.items()}
         self.last = len(schedule.placement) - 1
         self._sums: dict[str, Tensor] = {}
@@ -64,12 +67,25 @@ class Passes:
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._queues: dict[tuple[int, int], WeightGradQueue] = {}
 
+    def gather_weights(self) -> None:
+        """Collective. Gathered weights are other objects than the shards in whose places they stand."""
+        if not self._sharded:
+            return
+        self._sharded.gather()
+        for stage, shards in self._parameters.items():
+            self._parameters[stage] = gathered = list(self.stages[stage].parameters())
+            pairs = zip(shards, gathered, strict=True)
+            self._at_once = {*self._at_once, *(id(new) for old, new in pairs if id(old) in self._at_once)}
+
     def run(self, action: Action) -> None:
         stage, kind, index = action
         if kind == "F":
             with torch.set_grad_enabled(self.scale is not None):
                 self._forward(stage, index)
             return
+        last = action == self._last_actions[stage]
+        if last and kind == "B":  # Each layer's reduction then overlaps the backward of those before it.
+            self._sharded.release(stage)
         # The caller's autocast encloses the whole step, but is meant for forward alone.
         with no_autocast(self.mailbox.device):
             if kind != "W":
@@ -77,6 +93,11 @@ class Passes:
                     self._backward(stage, index)
             if kind != "I":
                 self._queues.pop((stage, index)).run()
+            if kind == "W" and stage in self._deferring:
+                self._sharded.flush()  # Adds 16-bit gradients to their fp32 sums.
+                if last:
+                    self._sharded.release(stage)
+                    self._sharded.flush()
 
     def results(self) -> list[Any]:
         """On the last stage's rank: one dict of the scaled loss and the metrics, or every output in order."""

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from parallel_core import _devices as devices
 from parallel_core._autograd.grad_owners import hold_grads, release_grads
+from parallel_core._weights.dtensors import compute_device
+from parallel_core._weights.full_sharding import ShardedStages
 from parallel_core._weights.logical import held_tensors
 from parallel_core.backends.weight_casts import reuse_if_safe
 from parallel_core.comm.collectives import broadcast as broadcast_tensor
@@ -245,6 +247,8 @@ class Pipeline(nn.Module):
                 )
             with interrupts.allowed():
                 microbatches, device = list(given), self._message_device()
+            sharded = ShardedStages(self._stages_by_id())
+            sharded.check(training=training)
             validation.check_fsdp_count(self.stages, len(microbatches), device)
             declared = self._declared_layouts(microbatches, training)
             facts["the call"] = "step" if training else f"evaluate(broadcast={share})"
@@ -270,12 +274,19 @@ class Pipeline(nn.Module):
         schedule, program = _prepare(source, self._placement, count, footprint, rank, self._batched, headers)
         mailbox = Mailbox(self.group, self._side, device, self._batched, declared)
         passes = Passes(
-            stages, schedule, mailbox, microbatches, scale=scale, headers=headers, at_once=at_once
+            stages,
+            schedule,
+            mailbox,
+            microbatches,
+            scale=scale,
+            headers=headers,
+            at_once=at_once,
+            sharded=sharded,
         )
         tied = [tensor for tensor, _ in copies.values() if training]
         final = _last_actions(stages, schedule.actions[rank], tied) if training else {}
         hold_grads(self.parameters() if training else ())
-        with self._ties.summing() if training else nullcontext(), reuse_if_safe(self):
+        with self._ties.summing() if training else nullcontext(), reuse_if_safe(self), sharded.running():
             descriptions = execute(
                 program,
                 passes,
@@ -360,7 +371,7 @@ class Pipeline(nn.Module):
         if self._given_device is not None:
             return torch.device(self._given_device)
         if tensor is not None:
-            return tensor.device
+            return compute_device(tensor)
         on_gpus = "nccl" in self.group._backends.values()
         return devices.default_device() if on_gpus else devices.HOST
 

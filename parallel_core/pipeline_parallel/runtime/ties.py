@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._autograd.grad_owners import accumulated_grad, owner_of
-from parallel_core._weights.dtensors import is_dtensor, under_fsdp
+from parallel_core._weights.dtensors import is_dtensor, local_part, under_fsdp
+from parallel_core._weights.full_sharding import full_sharding_of
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
 from parallel_core._weights.sharding import ROLES, Role
 from parallel_core.comm.group import Group
@@ -68,10 +69,10 @@ class Ties:
         return {tensor: self._roles[name] for name, (tensor, _) in self.copies().items()}
 
     def check_current(self, stages: nn.Module) -> None:
-        """Refuse copies that have left the stages or been sharded, whose gradients would no longer be summed."""
+        """Refuse copies that have left the stages or been sharded by hand: nothing would sum their gradients."""
         parts = set(stages.modules()) if self._copies else set()
         for name, (place, _) in self._copies.items():
-            if place[0] not in parts or under_fsdp(place[0]):
+            if place[0] not in parts or (under_fsdp(place[0]) and full_sharding_of(place[0]) is None):
                 raise LayoutError(
                     f"{name!r} is tied between ranks, and its module was replaced or sharded after the pipeline "
                     "was made. Make the pipeline again."
@@ -82,10 +83,11 @@ class Ties:
         for name, (tensor, holders) in self.copies().items():
             if name in self.equalized:
                 continue
-            first = self._gather(tensor.detach(), holders)[0]
+            mine = local_part(tensor)
+            first = self._gather(mine, holders)[0]
             # An optimizer takes a write for new weights, and would drop the precision of its master copy.
-            if not torch.equal(first, tensor):
-                tensor.detach().copy_(first)
+            if not torch.equal(first, mine):
+                mine.copy_(first)
             self.equalized.add(name)
 
     @contextmanager
@@ -96,7 +98,7 @@ class Ties:
         try:
             yield
             for tensor, holders in copies:
-                grad = _grad(tensor)
+                grad = local_part(_grad(tensor))  # Copies are sharded alike.
                 parts = self._gather(grad, holders)
                 for part in parts[1:]:  # In one order on all ranks, so that the sums agree to the bit.
                     parts[0].add_(part)
@@ -134,7 +136,10 @@ def _signature(entry: ShardedTensorInfo) -> list[object]:
     """The logical names, and what copies must have in common: `None` for a tensor that can have none."""
     boxes = [[box.name, box.shape, box.start, box.size] for box in entry.declared.boxes]
     form = [str(entry.tensor.dtype), entry.tensor.shape, boxes]
-    return [[box.name for box in entry.declared.boxes], None if is_dtensor(entry.tensor) else form]
+    # Copies are sharded alike, and are one object on one rank, only if one call of `fully_shard` had all the stages.
+    sharding = full_sharding_of(entry.places[0][0])
+    alone = is_dtensor(entry.tensor) and (sharding is None or not hasattr(sharding.units[-1], "spread_over"))
+    return [[box.name for box in entry.declared.boxes], None if alone else form]
 
 
 def _check(found: Mapping[str, list[tuple[int, int, list[object]]]], tied: Collection[str]) -> None:
@@ -151,8 +156,8 @@ def _check(found: Mapping[str, list[tuple[int, int, list[object]]]], tied: Colle
                 )
             if stage != first and (form is None or other is None):
                 raise LayoutError(
-                    f"{name!r} is tied between stages {first} and {stage}, and is a DTensor, whose gradient is "
-                    "reduced before the stages could add theirs up. Untie it, or use DistributedOptimizer."
+                    f"{name!r} is tied between stages {first} and {stage}, and is a DTensor that its stage "
+                    "manages alone. Give the whole model or pipeline to data_parallel.fully_shard instead."
                 )
             if other != form:
                 raise LayoutError(
