@@ -15,7 +15,7 @@ from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import InputError, require_positive
 
 
-def _shard(held: int, what: str, vocab_size: int, group: Group) -> kernels.VocabShard | None:
+def vocab_shard(held: int, what: str, vocab_size: int, group: Group) -> kernels.VocabShard | None:
     require_positive(vocab_size=vocab_size)
     mine = split_ranges(vocab_size, group.size)[group.rank]
     if held != len(mine):
@@ -88,7 +88,7 @@ def cross_entropy(
         log_probs=log_probs,
         entropy=entropy,
         return_z_loss=return_z_loss,
-        shard=_shard(held, "the logits have", vocab_size, Group.of(group)),
+        shard=vocab_shard(held, "the logits have", vocab_size, Group.of(group)),
     )
 
 
@@ -137,7 +137,7 @@ def linear_cross_entropy(
             from the sizes.
     """
     group = Group.of(group)
-    shard = _shard(weight.shape[0], "the weight has rows for", vocab_size, group)
+    shard = vocab_shard(weight.shape[0], "the weight has rows for", vocab_size, group)
     return kernels.linear_cross_entropy(
         _all_tokens(hidden, group, sequence_parallel),
         weight,
@@ -204,8 +204,8 @@ def linear_kl_divergence(
         chunk_size: As in `linear_cross_entropy`.
     """
     group = Group.of(group)
-    shard = _shard(weight.shape[0], "the weight has rows for", vocab_size, group)
-    _shard(teacher_weight.shape[0], "the teacher's weight has rows for", vocab_size, group)
+    shard = vocab_shard(weight.shape[0], "the weight has rows for", vocab_size, group)
+    vocab_shard(teacher_weight.shape[0], "the teacher's weight has rows for", vocab_size, group)
     if sequence_parallel and teacher_hidden.shape[:1] == hidden.shape[:1]:
         teacher_hidden = gather_tokens(teacher_hidden.detach(), group)
     return kernels.linear_kl_divergence(

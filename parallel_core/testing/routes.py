@@ -147,6 +147,24 @@ def _kernel_cases(device: torch.device) -> dict[str, tuple[Callable[..., Any], l
             lambda hidden, weight: kernels.linear_cross_entropy(hidden / 4, weight, index[:5], chunk_size=3),
             [(5, 16), (1000, 16)],
         ),
+        "log-probabilities and entropy": (
+            lambda hidden, weight: kernels.linear_cross_entropy(
+                hidden / 4, weight, index[:5], temperature=1.25, log_probs=True, entropy=True, chunk_size=3
+            )[:3],
+            [(5, 16), (1000, 16)],
+        ),
+        "KL divergence": (
+            lambda hidden, weight: kernels.linear_kl_divergence(
+                hidden / 4,
+                weight,
+                hidden[:, :8] / 4,
+                weight[:, 8:],
+                mask=index[:5] != 1,
+                softcap=9,
+                chunk_size=3,
+            ),
+            [(5, 16), (1000, 16)],
+        ),
         "loss over 50,257 classes": (
             lambda hidden, weight: kernels.linear_cross_entropy(
                 hidden / 4, weight, 50_256 - 9000 * index[:5]

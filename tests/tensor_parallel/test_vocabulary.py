@@ -9,6 +9,7 @@ import parallel_core as pc
 from parallel_core import comm
 from parallel_core import tensor_parallel as tp
 from tests.harness.compare import assert_exact, assert_local_grads, randomize
+from tests.kernels.cases import reference_kl, reference_policy
 
 pytestmark = pytest.mark.world(1, 2, 3, 4)
 DOUBLE = {"dtype": torch.float64, "requires_grad": True}
@@ -85,6 +86,37 @@ def test_z_loss_adds_the_squared_log_denominator(mesh):
     loss.backward()
     assert_exact(loss, expected)
     assert_exact(local.grad, share(logits.grad, mesh.tp, -1))
+
+
+@pytest.mark.parametrize(("vocab", "sequence_parallel"), [(1, False), (11, False), (11, True)])
+def test_entropy_and_divergence_equal_plain_torch_and_send_a_few_numbers(mesh, vocab, sequence_parallel):
+    whole = [torch.randn(shape, **DOUBLE) for shape in ((12, 2, 5), (vocab, 5), (vocab,))]
+    teacher = [torch.randn(shape, **DOUBLE) for shape in ((12, 2, 7), (vocab, 7), (vocab,))]
+    target = torch.randint(vocab, (12, 2)).masked_fill(torch.rand(12, 2) < 0.3, -100)
+    groups = (mesh.tp if sequence_parallel else pc.Group(), mesh.tp, mesh.tp)
+    mine, theirs = ([leaf(share(*pair)) for pair in zip(xs, groups, strict=True)] for xs in (whole, teacher))
+    head = {"logit_scale": 0.7, "softcap": 2.0, "temperature": 1.3}
+    policy, kl = {"label_smoothing": 0.1, "z_loss": 0.1}, {"mask": target >= 0, "teacher_softcap": 3.0}
+    expected = [
+        *reference_policy(F.linear(*whole), target, **head, **policy),
+        reference_kl(*whole[:2], *teacher[:2], bias=whole[2], teacher_bias=teacher[2], **head, **kl),
+    ]
+    head |= {"vocab_size": vocab, "group": mesh.tp, "sequence_parallel": sequence_parallel, "bias": mine[2]}
+    with comm.trace() as trace:
+        actual = [
+            *tp.linear_cross_entropy(*mine[:2], target, log_probs=True, entropy=True, **head, **policy)[:3],
+            tp.linear_kl_divergence(
+                *mine[:2], *theirs[:2], teacher_bias=theirs[2], chunk_size=7, **head, **kl
+            ),
+        ]
+    if not sequence_parallel:
+        assert sum(event.bytes_sent for event in trace.events) == 24 * (4 + 3) * 8 * (mesh.tp.size - 1)
+    upstream = [torch.randn_like(x) for x in expected]
+    torch.autograd.backward([*actual, *expected], upstream * 2)
+    assert_exact(actual, expected)
+    assert_exact(
+        [x.grad for x in mine], [share(x.grad, group) for x, group in zip(whole, groups, strict=True)]
+    )
 
 
 def test_the_mean_of_no_targets_is_zero_and_costs_one_collective(mesh):

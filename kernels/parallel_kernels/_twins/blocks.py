@@ -16,15 +16,21 @@ _ELEMENTS_PER_THREAD = 2**19
 _DEVICE_ELEMENTS = 2**26
 
 
-def row_blocks(x: Tensor, *others: Tensor | None) -> Iterator[tuple[Any, ...]]:
-    """The same rows of every tensor, as matrices. `x` sets their number, and `None` stays `None`."""
+def row_blocks(x: Tensor, *others: Tensor | None, copies: int = 1) -> Iterator[tuple[Any, ...]]:
+    """The same rows of every tensor, as matrices. `x` sets their number, and `None` stays `None`.
+
+    The blocks are smaller for work that holds several fp32 `copies` of one at a time.
+    """
     matrices = [other if other is None or other.ndim == 2 else as_rows(other) for other in others]
-    return leading_blocks(as_rows(x), *matrices, inner=1)
+    return leading_blocks(as_rows(x), *matrices, inner=1, copies=copies)
 
 
-def leading_blocks(x: Tensor, *others: Tensor | None, inner: int) -> Iterator[tuple[Any, ...]]:
+def leading_blocks(
+    x: Tensor, *others: Tensor | None, inner: int, copies: int = 1
+) -> Iterator[tuple[Any, ...]]:
     """Matching views of `x` and of tensors that broadcast to it. The last `inner` dimensions stay whole."""
     elements = _ELEMENTS_PER_THREAD * torch.get_num_threads() if _in_cache(x) else _DEVICE_ELEMENTS
+    elements //= copies
     if exporting() or x.numel() <= elements or x.shape[:-inner].numel() == 1:
         yield x, *others
         return
@@ -34,7 +40,7 @@ def leading_blocks(x: Tensor, *others: Tensor | None, inner: int) -> Iterator[tu
     for start in range(0, size, step):
         length = min(step, size - start)
         parts = (_narrowed(other, dim, start, length) for other in others)
-        yield from leading_blocks(x.narrow(dim, start, length), *parts, inner=inner)
+        yield from leading_blocks(x.narrow(dim, start, length), *parts, inner=inner, copies=copies)
 
 
 def _in_cache(x: Tensor) -> bool:

@@ -21,7 +21,7 @@ def divergence_statistics(
     if logits.shape[-1] == 0:
         statistics.fill_(-math.inf)[:, 2] = 0
         return
-    for rows, teacher, out in row_blocks(logits, teacher_logits, statistics):
+    for rows, teacher, out in row_blocks(logits, teacher_logits, statistics, copies=4):
         rows = transformed(rows, logit_scale, softcap)
         teacher = transformed(teacher.to(out.dtype), teacher_scale, teacher_softcap)
         out[:, 0], out[:, 1] = rows.logsumexp(1), teacher.logsumexp(1)
@@ -45,7 +45,9 @@ def divergence_gradient(
     if logits.numel() == 0:
         return
     scales = scales[:, None] * logit_scale
-    for rows, teacher, out, shifts, scale in row_blocks(logits, teacher_logits, logits_grad, lse, scales):
+    for rows, teacher, out, shifts, scale in row_blocks(
+        logits, teacher_logits, logits_grad, lse, scales, copies=4
+    ):
         teacher = (transformed(teacher.to(lse.dtype), teacher_scale, teacher_softcap) - shifts[:, 1:]).exp_()
         rows = transformed(rows, logit_scale, softcap)
         result = (rows - shifts[:, :1]).exp_().sub_(teacher).mul_(scale)

@@ -43,14 +43,15 @@ def logits_statistics(
         return
     column, here = _local_targets(target, start, logits.shape[1])
     statistics[:, 1:2] = transformed(logits.gather(1, column), logit_scale, softcap).where(here, 0)
-    for rows, out in row_blocks(logits, statistics):
+    for rows, out in row_blocks(logits, statistics, copies=3 if with_entropy else 1):
         rows = transformed(rows, logit_scale, softcap)
         out[:, 0] = rows.logsumexp(1)
         if with_sum:
             out[:, 2] = rows.sum(1)
         if with_entropy:
-            logs = (rows - out[:, :1]).clamp_(min=LEAST_LOG)
+            logs = rows.log_softmax(1).clamp_(min=LEAST_LOG)
             out[:, 3] = -logs.exp().mul_(logs).sum(1)
+            del logs
 
 
 def logits_gradient(
@@ -78,7 +79,14 @@ def logits_gradient(
         on_prob, on_log = (scales * (1 + 2 * z_loss * lse[:, None])).masked_fill_(unused, 0), None
         on_target, on_each = scales * (1 - smoothing), scales * (smoothing / total) if smoothing else None
     terms = on_prob, on_log, -on_target * here, on_each
-    blocks = row_blocks(logits, logits_grad, lse[:, None].masked_fill(unused, math.inf), column, *terms)
+    blocks = row_blocks(
+        logits,
+        logits_grad,
+        lse[:, None].masked_fill(unused, math.inf),
+        column,
+        *terms,
+        copies=1 if on_log is None else 3,
+    )
     for rows, out, shift, target_column, prob_term, log_term, target_term, each_term in blocks:
         if softcap or logit_scale != 1:
             rows = transformed(rows, logit_scale, softcap)
