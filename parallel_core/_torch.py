@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -57,6 +58,26 @@ def in_backward() -> bool:
 def backward_reaches_all_leaves() -> bool:
     """Whether autograd is running on this thread, for a `backward` that names no `inputs`."""
     return in_backward() and torch.autograd._is_checkpoint_valid()
+
+
+def backward_roots() -> list[Any]:
+    """The nodes that the running backward pass began at.
+
+    The engine tells only before its first node has run. So this reads the arguments of the call that is waiting for
+    it, which on a GPU is in another thread.
+    """
+    code, nodes = torch.autograd.graph._engine_run_backward.__code__, []
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_code is code:
+                roots = frame.f_locals[code.co_varnames[0]]
+                nodes += [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    # Other threads may be in passes of their own. The engine does not count a lone root among its nodes.
+    return [
+        node
+        for node in filter(None, nodes)
+        if any(child and will_engine_execute_node(child) for child, _ in node.next_functions)
+    ]
 
 
 def saved_tensors_hooks() -> Any:

@@ -21,7 +21,7 @@ from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig
 from parallel_core.models.output import ModelOutput, predict
-from parallel_core.models.replaced import embedded, run_in_region
+from parallel_core.models.replaced import run_in_region
 from parallel_core.models.small_layers import Dense, dropped, learned_positions
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
@@ -69,10 +69,11 @@ class Bert(StagedModel):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         *,
+        inputs_embeds: Tensor | None = None,
         targets: Tensor | None = None,
         pair_targets: Tensor | None = None,
         position_ids: Tensor | None = None,
@@ -90,6 +91,7 @@ class Bert(StagedModel):
             input_ids: `[batch, seq]`.
             attention_mask: `[batch, seq]`, 1 at real tokens.
             token_type_ids: `[batch, seq]`; by default 0.
+            inputs_embeds: As for `Decoder`.
             targets: `[batch, seq]`: the original token at masked positions, and -100 elsewhere.
             pair_targets: 0, 1 or -100 for each row, or each document of `cu_seqlens`. `aux_loss_sum` is then
                 the sum of each one's loss times its number of `targets` (or 1, with no `targets`), so that one
@@ -104,6 +106,8 @@ class Bert(StagedModel):
         tokens = Tokens(
             input_ids,
             attention_mask,
+            inputs_embeds=inputs_embeds,
+            hidden=config.hidden,
             targets=targets,
             position_ids=position_ids,
             cu_seqlens=cu_seqlens,
@@ -144,7 +148,7 @@ class Bert(StagedModel):
             types = tokens.sequences._per_token("token_type_ids", token_type_ids, types.shape, types.device)
             check_ids(types, self.config.token_types, what="token_type_ids")
         positions = learned_positions(tokens, self.config.max_positions)
-        hidden = embedded(self.embedding, tokens.ids, self._options)
+        hidden = self._input_embeddings(tokens)
         hidden = hidden + self.token_types(local_share(types, self.dropout))
         hidden = hidden + self.positions(local_share(positions, self.dropout))
         return dropped(self.embedding_norm(hidden) if self.config.post_norm else hidden, self.dropout, tokens)

@@ -27,9 +27,9 @@ def _check_fields(config: Config) -> None:
         if name == "pad_id" and value is not None:
             if not isinstance(value, Integral) or not 0 <= int(value) < config.vocab_size:
                 raise ConfigError(f"pad_id is {value!r}, but the ids are 0 to {config.vocab_size - 1}.")
-        elif name == "mtp_layers":
+        elif name in ("mtp_layers", "value_outputs"):
             if type(value) is not int or value < 0:
-                raise ConfigError(f"mtp_layers must be an integer from 0 up, but is {value!r}.")
+                raise ConfigError(f"{name} must be an integer from 0 up, but is {value!r}.")
         elif entry.type == "int" or (
             entry.type == "int | None" and value is not None and not name.endswith("_id")
         ):
@@ -107,6 +107,8 @@ class DecoderConfig:
         mlp_bias: Whether the MLP's linears have one.
         moe: Experts in place of the MLP, on all or some layers.
         layer_specs: A pattern of `LayerSpec`s that repeats through the layers. By default all are alike.
+        lm_head: Whether there is an output layer over the vocabulary. A reward model or a critic needs none.
+        value_outputs: The width of `value_head`, which gives `values` and `scores`; with 0 there is none.
         tie_embeddings: The output layer uses the embedding's weight.
         embedding_scale: A factor on the token embeddings, rounded to their dtype.
         residual_scale: A factor on both branches of each block.
@@ -144,6 +146,8 @@ class DecoderConfig:
     mlp_bias: bool = False
     moe: MoEConfig | None = None
     layer_specs: tuple[LayerSpec, ...] = ()
+    lm_head: bool = True
+    value_outputs: int = 0
     tie_embeddings: bool = False
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -163,6 +167,8 @@ class DecoderConfig:
         require_choice("norm", self.norm, ("rms", "layer"))
         require_choice("norm_gain", self.norm_gain, get_args(Gain))
         require_choice("qk_norm_over", self.qk_norm_over, ("head", "all_heads"))
+        if not self.lm_head and (self.mtp_layers or not self.value_outputs):
+            raise ConfigError("With lm_head=False, set value_outputs to 1 or more, and mtp_layers to 0.")
         if not isinstance(self.moe, MoEConfig | None):
             raise ConfigError(f"moe must be a models.MoEConfig or None, but is {self.moe!r}.")
         if self.moe is not None and self.moe.layer_ids and self.moe.layer_ids[-1] >= self.layers:

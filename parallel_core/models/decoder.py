@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,21 +17,31 @@ from parallel_core._devices import to_device
 from parallel_core._weights.undeclared import Region
 from parallel_core.comm.group import Group
 from parallel_core.context_parallel.heads import require_heads
+from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.decoder_layers import make_layer, make_predictor
 from parallel_core.models.output import ModelOutput, apply_output_layer
 from parallel_core.models.output_layer import OutputLayer
-from parallel_core.models.replaced import embedded, run_in_region
+from parallel_core.models.replaced import run_in_region
 from parallel_core.models.small_layers import dropped, learned_positions
 from parallel_core.models.split_tokens import SplitTokens
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
 from parallel_core.models.tokens import IGNORED, Decoding, Tokens
+from parallel_core.models.value_head import ValueHead, last_values
 from parallel_core.moe import MoEOutput
 from parallel_core.transformer import Attention, Block, LatentAttention, split_heads
 from parallel_core.transformer.block import chained, local_share, norm_and_sum
 from parallel_core.transformer.multi_token import require_shiftable, shift_tokens
+
+
+class _Wanted(NamedTuple):
+    """What a call computes beside the logits or the loss."""
+
+    hidden_states: bool
+    values: bool
+    further_tokens: bool
 
 
 class Decoder(StagedModel):
@@ -41,6 +51,7 @@ class Decoder(StagedModel):
         config: Its architecture.
         mesh: Its layout.
         layers: This rank's blocks, keyed by their index in the whole model as a string.
+        value_head: With `value_outputs`, on the last stage. Any token-wise module may take its place.
         mtp: With `mtp_layers`, this rank's `transformer.MultiTokenPredictor`s, keyed by depth likewise.
     """
 
@@ -50,7 +61,8 @@ class Decoder(StagedModel):
         options.check(config.layers, unused_axes=() if config.moe else ("ep", "expert_tp"))
         first = ("embedding", *(() if config.rotary else ("positions",)), "dropout")
         predictors = [f"mtp.{depth}" for depth in range(config.mtp_layers)]
-        last = ("norm", "embedding" if config.tie_embeddings else "head", *predictors)
+        heads = ["embedding" if config.tie_embeddings else "head"] * config.lm_head
+        last = ("norm", *heads, *["value_head"] * bool(config.value_outputs), *predictors)
         if predictors and not config.tie_embeddings:
             last += ("embedding",)
         super().__init__(config, options, [first, *((f"layers.{i}",) for i in range(config.layers)), last])
@@ -69,14 +81,18 @@ class Decoder(StagedModel):
             **{f"layers.{i}": lambda i=i: make_layer(config, options, i) for i in range(config.layers)},
             norm=lambda: options.norm(config.norm, hidden, config.norm_eps, config.norm_gain),
             head=lambda: options.head(hidden, config.vocab_size, std),
+            value_head=lambda: ValueHead(
+                hidden, config.value_outputs, group=options.token_group, std=std, **options.placed
+            ),
             **dict.fromkeys(predictors, lambda: make_predictor(config, options)),
         )
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         *,
+        inputs_embeds: Tensor | None = None,
         targets: Tensor | None = None,
         position_ids: Tensor | None = None,
         cu_seqlens: Tensor | Sequence[int] | None = None,
@@ -84,6 +100,7 @@ class Decoder(StagedModel):
         sample_ids: Tensor | None = None,
         log_probs: bool = False,
         hidden_states: bool = False,
+        return_values: bool = False,
         _decoding: Decoding | None = None,
         _stage: Stage | None = None,
     ) -> ModelOutput:
@@ -93,6 +110,8 @@ class Decoder(StagedModel):
             input_ids: `[batch, seq]`.
             attention_mask: `[batch, seq]`, 1 at real tokens; or a dense mask, as for `Sequences`, of three or
                 four dimensions. Causality applies as well.
+            inputs_embeds: `[batch, seq, hidden]`, in place of what `embed(input_ids)` gives. Learned positions and
+                dropout still apply. With cp > 1 its gradient adds up over the ranks, as those of weights do.
             targets: `[batch, seq]`: the token that each position should predict, or -100. Nothing shifts them.
                 With targets the logits take no more memory than twice the output layer's gradient in fp32.
             position_ids: `[batch, seq]`. By default each row, or each packed document, counts from 0. With no
@@ -103,10 +122,13 @@ class Decoder(StagedModel):
             sample_ids: int64 `[batch]`, never repeated in a run; they fix the dropout masks.
             log_probs: Also return each target's log-probability.
             hidden_states: Return the final norm's output, in place of the logits or beside the loss.
+            return_values: Return `values` and `scores`, likewise. A model with no `lm_head` always does.
         """
         stage = _stage or self._whole()
         arguments: dict[str, Any] = {
             "input_ids": input_ids,
+            "inputs_embeds": inputs_embeds,
+            "hidden": self.config.hidden,
             "attention_mask": attention_mask,
             "targets": targets,
             "position_ids": position_ids,
@@ -116,13 +138,24 @@ class Decoder(StagedModel):
             "log_probs": log_probs,
             "_decoding": _decoding,
         }
-        if self._region.has_undeclared(self):
-            again = partial(Decoder.forward, self, **arguments, hidden_states=hidden_states, _stage=stage)
-            return run_in_region(self, stage, again)
-        tokens = self._prepare(**arguments)
-        predicts_further = self.config.mtp_layers > 0 and targets is not None and _decoding is None
+        tokens, config = self._prepare(**arguments), self.config
+        # These checks run on every stage, so that none is left waiting.
+        if not config.lm_head and (targets is not None or _decoding is not None):
+            raise InputError("The model has lm_head=False, so it takes no targets and can't generate.")
+        if return_values and not config.value_outputs:
+            raise InputError("return_values=True needs a value head. Make the model with value_outputs=1.")
+        predicts_further = config.mtp_layers > 0 and targets is not None and _decoding is None
         if predicts_further:
-            require_shiftable(tokens.unsplit)  # On every stage, so that none is left waiting.
+            require_shiftable(tokens.unsplit)
+            if input_ids is None:
+                raise InputError(
+                    "Multi-token prediction looks tokens up. Pass input_ids beside inputs_embeds."
+                )
+        wanted = _Wanted(hidden_states, return_values or not config.lm_head, predicts_further)
+        run = partial(self._run, stage, tokens, input_ids, wanted)
+        return run_in_region(self, stage, run) if self._region.has_undeclared(self) else run()
+
+    def _run(self, stage: Stage, tokens: Tokens, input_ids: Any, wanted: _Wanted) -> ModelOutput:
         statistics = dict(stage.inputs)
         hidden = self._embed(tokens) if stage.first else statistics.pop("hidden")
         layers = [self.layers[str(index)] for index in stage.layers]
@@ -137,10 +170,14 @@ class Decoder(StagedModel):
             return {"hidden": hidden, **statistics}  # type: ignore[return-value]
         hidden, _ = norm_and_sum(self.norm, hidden)
         config, shards = self.config, self._options.token_group or Group()
-        if hidden_states:
+        if wanted.hidden_states:
             statistics["hidden_states"] = tokens.unflatten(tp.gather_tokens(hidden, shards))
-            if targets is None:
-                return ModelOutput(**statistics)
+        if wanted.values:
+            statistics["values"] = tokens.unflatten(tp.gather_tokens(self.value_head(hidden), shards))
+            if tokens.unsplit.mask is None:  # A dense mask does not say which tokens are real.
+                statistics["scores"] = last_values(statistics["values"], tokens, input_ids, config.pad_id)
+        if tokens.targets is None and (wanted.hidden_states or wanted.values):
+            return ModelOutput(**statistics)
         head = OutputLayer(
             self.head,
             self.embedding,
@@ -152,9 +189,9 @@ class Decoder(StagedModel):
             config.logit_softcap,
         )
         output = _torch.replaced(apply_output_layer(head, hidden, tokens, shards), **statistics)
-        return (
-            self._with_further_tokens(output, hidden, input_ids, tokens, head) if predicts_further else output
-        )
+        if wanted.further_tokens:
+            return self._with_further_tokens(output, hidden, input_ids, tokens, head)
+        return output
 
     def _with_further_tokens(
         self, output: ModelOutput, hidden: Tensor, ids: Tensor, tokens: Tokens, head: OutputLayer
@@ -181,11 +218,11 @@ class Decoder(StagedModel):
         return Tokens(**arguments, shards=self._options.shards, device=self._weights_device())
 
     def _look_up(self, ids: Tensor) -> Tensor:
-        hidden, scale = embedded(self.embedding, ids, self._options), self.config.embedding_scale
+        hidden, scale = super()._look_up(ids), self.config.embedding_scale
         return hidden if scale == 1 else hidden * _rounded(scale, hidden.dtype)
 
     def _embed(self, tokens: Tokens) -> Tensor:
-        hidden = self._look_up(tokens.ids)
+        hidden = self._input_embeddings(tokens)
         if self.positions is not None:
             positions = learned_positions(tokens, self.config.max_positions)
             hidden = hidden + self.positions(local_share(positions, self.dropout))
@@ -209,10 +246,11 @@ class Decoder(StagedModel):
         return sum(layer.flops(length) for layer in layers) + self._output_flops(layers[-1], length)
 
     def _output_flops(self, last: Block, length: float) -> float:
-        """The head's, and for each depth of multi-token prediction a projection's, a block's and the head's again."""
+        """The heads', and for each depth of multi-token prediction a projection's, a block's and the head's again."""
         hidden, depths = self.config.hidden, self.config.mtp_layers
         head = 2 * length * hidden * self.config.vocab_size
-        return head + depths * (4 * length * hidden**2 + last.flops(length) + head)
+        heads = head * self.config.lm_head + 2 * length * hidden * self.config.value_outputs
+        return heads + depths * (4 * length * hidden**2 + last.flops(length) + head)
 
     def _costs(self, layers: Sequence[Block]) -> list[float]:
         # A causal token sees half of its sequence. A lookup multiplies nothing, but its backward moves memory.

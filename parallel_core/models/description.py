@@ -22,7 +22,7 @@ _SHOWN_BY_TENSORS = {
     *("vocab_size", "hidden", "layers", "decoder_layers", "ffn_hidden", "shared_ffn_hidden", "token_types"),
     *("num_experts", "layer_ids", "tie_embeddings", "qk_norm", "qkv_bias", "out_bias", "mlp_bias"),
     *("pooler", "mlm_head", "pair_head", "cross_attention_bias", "moe", "mtp_layers"),
-    *("logit_bias", "choice_bias", "shared_gate"),
+    *("logit_bias", "choice_bias", "shared_gate", "lm_head", "value_outputs"),
 }
 _TUNED = {"rotary", "max_positions", "window", "capacity", "capacity_factor"}  # As for a longer context.
 

@@ -68,6 +68,8 @@ def _input_names(model: Any, part: str, inputs: Sequence[str] | None) -> list[st
         raise ConfigError(
             "A mixture of experts can't be exported: the shapes of its matmuls depend on the data."
         )
+    if getattr(model.config, "value_outputs", 0):
+        raise ConfigError("The graph would lack the model's value head. Use save_pretrained.")
     if any(spec.mixer == "gated_delta_net" for spec in getattr(model.config, "layer_specs", ())):
         raise ConfigError("A gated delta net can't be exported: its number of steps depends on the length.")
     required, usual, rare = ["input_ids"], ["attention_mask"], ["position_ids"]

@@ -9,13 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallel_core import _torch
-from parallel_core.comm.differentiable import sum_partials
 from parallel_core.comm.group import Group
 from parallel_core.models.output import ModelOutput
+from parallel_core.models.whole_outputs import dividing_loss, leave_model
 from parallel_kernels.rows import wide_dtype
-
-_SUMS = ("loss_sum", "aux_loss_sum", "mtp_loss_sums", "tokens_per_expert", "dropped")
 
 
 def own_loss(model: Any, loss_fn: Callable[..., Any], output: ModelOutput, microbatch: Any) -> Any:
@@ -27,22 +24,13 @@ def own_loss(model: Any, loss_fn: Callable[..., Any], output: ModelOutput, micro
     group = model.mesh.cp
     if group.size == 1:
         return loss_fn(output, microbatch)
-    # `loss_fn` may call the model again.
-    with model.register_forward_hook(lambda _module, _args, again: _whole(again, group)):
-        result = loss_fn(_whole(output, group), microbatch)
+    with dividing_loss():  # `loss_fn` may call this model again, or another.
+        result = loss_fn(leave_model(model, output), microbatch)
     if isinstance(result, Mapping):
         return {name: _share(value, group) for name, value in result.items()}
     if type(result) in (list, tuple):
         return type(result)(_share(value, group) for value in result)
     return _share(result, group)
-
-
-def _whole(output: ModelOutput, group: Group) -> ModelOutput:
-    fields = {name: value for name, value in output._asdict().items() if isinstance(value, Tensor)}
-    for name, value in fields.items():
-        value = sum_partials(value, group) if name in _SUMS else value
-        fields[name] = _ScaleGrad.apply(value, group.size) if value.requires_grad else value
-    return _torch.replaced(output, **fields)
 
 
 def _share(value: Any, group: Group) -> Any:
@@ -54,14 +42,3 @@ def _share(value: Any, group: Group) -> Any:
     if isinstance(value, Integral):
         return (int(value) + (group.size - 1 - group.rank)) // group.size
     return float(value) / group.size if isinstance(value, Real) else value
-
-
-class _ScaleGrad(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: int) -> Tensor:
-        ctx.factor = factor
-        return x.detach()  # Unlike a view that a Function returns, this may be changed in place.
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.factor, None

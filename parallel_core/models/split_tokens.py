@@ -37,7 +37,7 @@ class SplitTokens(Tokens):
         self.sequences, self.split, self.ids = mine, mine.split, mine.split.shard(self.ids)
 
     def flatten(self, x: Tensor, fill: int) -> Tensor:
-        return self.split.shard(x.flatten(), fill=fill)
+        return self.split.shard(x.flatten(0, min(x.ndim - 1, 1)), fill=fill)
 
     def unflatten(self, x: Tensor) -> Tensor:
         return self.split.gather(x).unflatten(0, self.shape)

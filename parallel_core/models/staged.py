@@ -12,20 +12,27 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from parallel_core import _torch
+from parallel_core._devices import to_device
 from parallel_core._weights.drift import ModelChecks
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.sharding import Role
 from parallel_core._weights.wrappers import refuse_rank_zero_save
+from parallel_core.comm.differentiable import gather_tokens, scatter_tokens
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
+from parallel_core.comm.values import fail_together
 from parallel_core.errors import ConfigError
 from parallel_core.models import description
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.cutting import cut
+from parallel_core.models.output import ModelOutput
+from parallel_core.models.replaced import embedded
 from parallel_core.models.stages import LossFn, Stage, StageModule, pipeline_of
+from parallel_core.models.tokens import Tokens
+from parallel_core.models.whole_outputs import enter_model, leave_model
 from parallel_core.pipeline_parallel import Pipeline
 from parallel_core.pipeline_parallel.schedules.named import placement_of
 from parallel_core.transformer import Block
@@ -68,7 +75,23 @@ class StagedModel(nn.Module):
         # Not in `forward`: the checks must run under `torch.compile(model)` too, and before FSDP2 gathers weights.
         if not torch.compiler.is_compiling():
             self._check_call(args, kwargs)
-        return super().__call__(*args, **kwargs)
+        output = super().__call__(*args, **kwargs)
+        split = self.mesh.cp.size > 1 and isinstance(output, ModelOutput)
+        return leave_model(self, output) if split else output
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        """Collective over tp. The `inputs_embeds` of these ids: `[batch, seq, hidden]`, whole on every rank."""
+        if self.embedding is None:
+            raise ConfigError(
+                "This rank's stages hold no embedding. Give model.pipeline() an encoder, which gets the embeddings."
+            )
+        tokens = Tokens(input_ids, shards=self._options.shards, device=self._weights_device())
+
+        def look_up() -> Tensor:
+            return tokens.unflatten(gather_tokens(self._look_up(tokens.ids), self._options.token_group))
+
+        plain = self._region.has_undeclared(self.embedding)
+        return self._region.run(self.embedding, look_up, gives_whole=True) if plain else look_up()
 
     def spread_over(self) -> tuple[Group, ...]:
         """Pipeline ranks hold different layers."""
@@ -76,7 +99,7 @@ class StagedModel(nn.Module):
 
     def weight_roles(self) -> dict[nn.Module | None, Role]:
         """Whatever module stands in the place of a head has that role."""
-        return {self._modules.get(name): "head" for name in ("head", "pair_head")}
+        return {self._modules.get(name): "head" for name in ("head", "pair_head", "value_head")}
 
     def checkpoint_config(self) -> dict[str, Any]:
         """What a checkpoint records beside the weights, and `from_checkpoint` builds the model from."""
@@ -105,7 +128,9 @@ class StagedModel(nn.Module):
             self._counted = self._plain_layers()
         return round(3 * batch_size * self._forward_flops(self._counted, length, decoder_length or length))
 
-    def pipeline(self, loss_fn: LossFn | None = None, *, batched: bool = False) -> Pipeline:
+    def pipeline(
+        self, loss_fn: LossFn | None = None, *, encoder: nn.Module | None = None, batched: bool = False
+    ) -> Pipeline:
         """Collective. A `Pipeline` over this model's own parameters, at any pp.
 
         A microbatch is a dict of the model's keyword arguments. By default the loss is `loss_sum` plus
@@ -114,9 +139,12 @@ class StagedModel(nn.Module):
         Args:
             loss_fn: Called as `loss_fn(output, microbatch)` on the last stage, for `evaluate` too. It returns
                 what a last stage does. Microbatches may then have more keys, for it alone.
+            encoder: Called as `encoder(model.embed(input_ids), microbatch)` on the first stage, and returns the
+                `inputs_embeds`. All ranks pass it, and that stage holds it as `input_encoder`: give the pipeline to the
+                optimizer and to checkpoints. Microbatches may then have more keys too.
             batched: As for `Pipeline`.
         """
-        return pipeline_of(self, loss_fn, batched=batched)
+        return pipeline_of(self, loss_fn, encoder, batched=batched)
 
     @partial(_torch.run_eagerly, callees=True)
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -156,6 +184,18 @@ class StagedModel(nn.Module):
             for entry in held_tensors(module)
             for box in entry.sharding.boxes
         ]
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        return embedded(self.embedding, ids, self._options)
+
+    def _input_embeddings(self, tokens: Tokens) -> Tensor:
+        """Those of this rank's tokens, looked up or as the call gave them."""
+        if (embeds := tokens.embeds) is None:
+            return self._look_up(tokens.ids)
+        embeds = enter_model(embeds) if self.mesh.cp.size > 1 else embeds
+        dtype = next(p.dtype for p in self.embedding.parameters() if p.is_floating_point())
+        mine = tokens.flatten(to_device(embeds, tokens.ids.device), 0)
+        return scatter_tokens(mine.to(dtype), self._options.token_group)
 
     def _make_layer(self, options: BuildOptions, index: int) -> Block:
         raise NotImplementedError
@@ -229,7 +269,10 @@ def _setup_facts(config: Any, options: BuildOptions, stages: Sequence[range]) ->
 
 
 def unwrap(module: nn.Module, *, whole: bool = False) -> StagedModel:
-    """The one model in DDP, `torch.compile`, a `Pipeline` or another wrapper. With `whole`, it has all the weights."""
+    """The one model in DDP, `torch.compile`, a `Pipeline` or another wrapper.
+
+    With `whole`, which is collective, it has all the wrapper's weights.
+    """
     name = type(module).__name__
     parts = module.modules() if isinstance(module, nn.Module) else ()
     found = {
@@ -242,10 +285,13 @@ def unwrap(module: nn.Module, *, whole: bool = False) -> StagedModel:
             f"{name} holds {len(found)} models from models.build or models.from_pretrained. Pass exactly one."
         )
     (model,) = found
-    own = set(model.parameters()) if whole else None
-    if own is not None and (extra := [key for key, p in module.named_parameters() if p not in own]):
-        raise ConfigError(
-            f"{name} has {extra[0]}, which is no part of its {type(model).__name__} and would be left out. Pass "
-            "that model alone, or save all of it with dist_checkpointing."
-        )
+    if not whole:
+        return model
+    own = set(model.parameters())
+    with fail_together(model.mesh.world):  # Only one stage of a pipeline may hold more.
+        if extra := [key for key, p in module.named_parameters() if p not in own]:
+            raise ConfigError(
+                f"{name} has {extra[0]}, which is no part of its {type(model).__name__} and would be left out. Pass "
+                "that model alone, or save all of it with dist_checkpointing."
+            )
     return model

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import gather_values
-from parallel_core.errors import InputError, LayoutError
+from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.models import description
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.own_loss import own_loss
@@ -19,7 +19,17 @@ from parallel_core.pipeline_parallel import Pipeline, StepResult
 
 StageState: TypeAlias = dict[str, Tensor]
 LossFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor | Mapping[str, Any]]
-_PER_SAMPLE = ("logits", "log_probs", "hidden_states", "pooled", "pair_logits")
+_PER_SAMPLE = (
+    "logits",
+    "log_probs",
+    "hidden_states",
+    "pooled",
+    "pair_logits",
+    "values",
+    "scores",
+    "expert_ids",
+)
+_ENCODER = "input_encoder"
 
 
 class Stage(NamedTuple):
@@ -38,18 +48,20 @@ class Stage(NamedTuple):
     inputs: StageState
 
 
-def pipeline_of(model: Any, loss_fn: LossFn | None, *, batched: bool) -> Pipeline:
+def pipeline_of(model: Any, loss_fn: LossFn | None, encoder: nn.Module | None, *, batched: bool) -> Pipeline:
     """Collective. What `StagedModel.pipeline` returns."""
-    return _ModelPipeline(model, loss_fn, batched=batched)
+    return _ModelPipeline(model, loss_fn, encoder, batched=batched)
 
 
 class _Parts(MutableMapping[str, "nn.Module | None"]):
     """A stage's children, looked up in the model at each use, so that it holds what it runs after any replacement.
 
     The last stage also gets the modules that were added to the model, such as a head on a tied model.
+    Those in `own` are the stage's alone.
     """
 
-    def __init__(self, model: Any, stage: int) -> None:
+    def __init__(self, model: Any, stage: int, own: dict[str, nn.Module]) -> None:
+        self.own = nn.ModuleDict(own)
         self.model, self.last = model, stage == len(model._cut) - 1
         self.planned = {path.replace(".", "_"): path for path in model._parts(stage)}
         self.known = {path.partition(".")[0] for unit in model._units for path in unit}
@@ -57,9 +69,11 @@ class _Parts(MutableMapping[str, "nn.Module | None"]):
     def paths(self) -> dict[str, str]:
         children = self.model._modules.items() if self.last else ()
         added = {name: name for name, child in children if child is not None and name not in self.known}
-        return self.planned | added
+        return {name: name for name in self.own} | self.planned | added
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
+        if name in self.own:
+            return self.own, name
         parent, _, child = (self.planned.get(name) or self.paths()[name]).rpartition(".")
         return self.model.get_submodule(parent), child
 
@@ -68,7 +82,7 @@ class _Parts(MutableMapping[str, "nn.Module | None"]):
         return parent._modules.get(child)
 
     def __setitem__(self, name: str, module: nn.Module | None) -> None:
-        parent, child = self._place(name) if name in self.planned else (self.model, name)
+        parent, child = self._place(name) if name in self.planned or name in self.own else (self.model, name)
         parent.add_module(child, module)
 
     def __delitem__(self, name: str) -> None:
@@ -84,12 +98,14 @@ class _Parts(MutableMapping[str, "nn.Module | None"]):
 class StageModule(nn.Module):
     """Some of a model's units, with the modules that they use under the model's own logical names."""
 
-    def __init__(self, model: Any, stage: int, loss_fn: LossFn | None) -> None:
+    def __init__(self, model: Any, stage: int, loss_fn: LossFn | None, encoder: nn.Module | None) -> None:
         super().__init__()
         self.units, self.last = model._cut[stage], stage == len(model._cut) - 1
         self.keywords = inspect.signature(model.forward).parameters.keys() - {"self", "_stage"}
+        self.takes_any_keys = loss_fn is not None or encoder is not None
+        own = {_ENCODER: encoder} if encoder is not None and stage == 0 else {}
         # The model is not a child: the other stages' layers are no part of this one.
-        vars(self).update(model=model, loss_fn=loss_fn, _modules=_Parts(model, stage))
+        vars(self).update(model=model, loss_fn=loss_fn, _modules=_Parts(model, stage, own))
         if self.last:
             for name in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
                 vars(self)[name] = vars(model)[name]
@@ -109,13 +125,21 @@ class StageModule(nn.Module):
     def forward(self, previous: StageState | None, microbatch: Mapping[str, Any]) -> Any:
         model: Any = self.model
         loss_fn: Any = self.loss_fn
-        if not isinstance(microbatch, Mapping) or (not loss_fn and microbatch.keys() - self.keywords):
+        if not isinstance(microbatch, Mapping) or (
+            not self.takes_any_keys and microbatch.keys() - self.keywords
+        ):
             given = f"has the keys {list(microbatch)}" if isinstance(microbatch, Mapping) else "is no dict"
             raise InputError(
                 f"A microbatch is a dict of the model's arguments ({', '.join(sorted(self.keywords))}), but this "
                 f"one {given}. Other keys need a loss_fn that reads them."
             )
         arguments = {key: value for key, value in microbatch.items() if key in self.keywords}
+        if (encoder := vars(self)["_modules"].own._modules.get(_ENCODER)) is not None:
+            if microbatch.get("inputs_embeds") is not None:
+                raise InputError(
+                    "The pipeline's encoder makes the inputs_embeds. Give the microbatch input_ids."
+                )
+            arguments["inputs_embeds"] = encoder(model.embed(arguments.get("input_ids")), microbatch)
         if not self.units:
             return previous
         layers = range(max(self.units.start - 1, 0), self.units.stop - 1 - self.last)
@@ -139,11 +163,15 @@ class _ModelPipeline(Pipeline):
     _model: Any
     _shared: list[str]
 
-    def __init__(self, model: Any, loss_fn: LossFn | None, *, batched: bool) -> None:
+    def __init__(
+        self, model: Any, loss_fn: LossFn | None, encoder: nn.Module | None, *, batched: bool
+    ) -> None:
+        if not isinstance(encoder, nn.Module | None):
+            raise ConfigError(f"encoder must be an nn.Module, but is a {type(encoder).__name__}.")
         mine = model._tied()
         vars(self).update(_model=model, _own_loss=loss_fn is not None, _shared=mine)
         super().__init__(
-            {stage: StageModule(model, stage, loss_fn) for stage in model._stage_ids},
+            {stage: StageModule(model, stage, loss_fn, encoder) for stage in model._stage_ids},
             group=model.mesh.pp,
             schedule=model._options.schedule,
             batched=batched,

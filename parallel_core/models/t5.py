@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Normal
@@ -18,7 +19,7 @@ from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import T5Config
 from parallel_core.models.output import ModelOutput, predict
-from parallel_core.models.replaced import embedded, run_in_region
+from parallel_core.models.replaced import run_in_region
 from parallel_core.models.small_layers import dropped
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
@@ -85,9 +86,10 @@ class T5(StagedModel):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         *,
+        inputs_embeds: Tensor | None = None,
         decoder_input_ids: Tensor | None = None,
         decoder_attention_mask: Tensor | None = None,
         targets: Tensor | None = None,
@@ -95,6 +97,7 @@ class T5(StagedModel):
         decoder_cu_seqlens: Tensor | Sequence[int] | None = None,
         sample_ids: Tensor | None = None,
         log_probs: bool = False,
+        hidden_states: bool = False,
         _decoding: Decoding | None = None,
         _stage: Stage | None = None,
     ) -> ModelOutput:
@@ -103,6 +106,7 @@ class T5(StagedModel):
         Args:
             input_ids: `[batch, source]`, for the encoder.
             attention_mask: `[batch, source]`, 1 at real tokens.
+            inputs_embeds: For the encoder, as for `Decoder`.
             decoder_input_ids: `[batch, seq]`: the start token, and then the output so far. It is required.
             decoder_attention_mask: `[batch, seq]`. Padding on the right needs none.
             targets: `[batch, seq]`, lined up with `decoder_input_ids`; -100 is ignored.
@@ -110,6 +114,7 @@ class T5(StagedModel):
             decoder_cu_seqlens: The same for the decoder. Its nth document reads the encoder's nth.
             sample_ids: As for `Decoder`.
             log_probs: As for `Decoder`.
+            hidden_states: Return the decoder's last hidden states, as for `Decoder`.
         """
         if decoder_input_ids is None:
             raise InputError(
@@ -125,17 +130,18 @@ class T5(StagedModel):
             "device": self._weights_device(),
             "sample_ids": sample_ids,
         }
-        source = Tokens(input_ids, attention_mask, cu_seqlens=cu_seqlens, **shared)
+        embeds: dict[str, Any] = {"inputs_embeds": inputs_embeds, "hidden": self.config.hidden}
+        source = Tokens(input_ids, attention_mask, cu_seqlens=cu_seqlens, **embeds, **shared)
         shared |= {"targets": targets, "log_probs": log_probs, "_decoding": _decoding}
         target = Tokens(decoder_input_ids, decoder_attention_mask, cu_seqlens=decoder_cu_seqlens, **shared)
         if source.shape[0] != target.shape[0]:
             raise InputError(
                 f"input_ids has {source.shape[0]} rows, but decoder_input_ids has {target.shape[0]}."
             )
-        run = partial(self._run, stage, source, target)
+        run = partial(self._run, stage, source, target, hidden_states)
         return run_in_region(self, stage, run) if self._region.has_undeclared(self) else run()
 
-    def _run(self, stage: Stage, source: Tokens, target: Tokens) -> ModelOutput:
+    def _run(self, stage: Stage, source: Tokens, target: Tokens, hidden_states: bool) -> ModelOutput:
         config = self.config
         if (cache := target.sequences.cache) is not None and cache.length:
             memory: Any = source.ids[:0]  # Each layer has cached what it reads of the encoder.
@@ -154,13 +160,19 @@ class T5(StagedModel):
             state = {"memory": memory if needed else None, "hidden": hidden}
             return {name: x for name, x in state.items() if x is not None}  # type: ignore[return-value]
         hidden = _leave(hidden, self.decoder_norm, self.decoder_dropout, target)
+        whole = (
+            target.unflatten(tp.gather_tokens(hidden, self._options.token_group)) if hidden_states else None
+        )
+        if hidden_states and target.targets is None:
+            return ModelOutput(hidden_states=whole)
         hidden = hidden * config.hidden**-0.5 if config.scale_output else hidden
-        return predict(
+        output = predict(
             hidden, self.head, self.embedding, target, vocab_size=config.vocab_size, **self._options.split
         )
+        return _torch.replaced(output, hidden_states=whole)
 
     def _embed(self, tokens: Tokens, dropout: Dropout) -> Tensor:
-        hidden = dropped(embedded(self.embedding, tokens.ids, self._options), dropout, tokens)
+        hidden = dropped(self._input_embeddings(tokens), dropout, tokens)
         return hidden.float() if hidden.dtype == torch.float16 else hidden  # The residuals outgrow fp16.
 
     def _encode(self, layers: list[int], hidden: Any, source: Tokens) -> Any:

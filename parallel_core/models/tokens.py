@@ -41,6 +41,7 @@ class Tokens:
     padding every row would, and attention sees each row as a view.
 
     Attributes:
+        embeds: The call's `inputs_embeds`, as they were given.
         sequences: What attention sees.
         unsplit: The same, as it is before context parallelism divides it.
         samples: The rows, or the documents of `cu_seqlens`. Documents that only positions mark don't count here.
@@ -48,11 +49,13 @@ class Tokens:
 
     def __init__(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None,
         attention_mask: Tensor | None = None,
         *,
         shards: int,
         device: torch.device,
+        inputs_embeds: Tensor | None = None,
+        hidden: int = 0,
         targets: Tensor | None = None,
         position_ids: Tensor | None = None,
         cu_seqlens: Tensor | Sequence[int] | None = None,
@@ -61,6 +64,9 @@ class Tokens:
         log_probs: bool = False,
         _decoding: Decoding | None = None,
     ) -> None:
+        if inputs_embeds is not None:
+            input_ids = _ids_beside(inputs_embeds, input_ids, hidden, device)
+        self.embeds = inputs_embeds
         if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
             given = f"has shape {tuple(input_ids.shape)}" if isinstance(input_ids, Tensor) else "is no tensor"
             raise InputError(f"input_ids must be a [batch, seq] tensor, but {given}.")
@@ -116,12 +122,26 @@ class Tokens:
         return self.sequences._packing(self.ids.shape)
 
     def flatten(self, x: Tensor, fill: int) -> Tensor:
-        """`[batch, seq]` as `[tokens]`, with `fill` in the alignment padding."""
-        return F.pad(x.flatten(), (0, self.padding), value=fill)
+        """`[batch, seq, ...]` or `[batch × seq]` as `[tokens, ...]`, with `fill` in the alignment padding."""
+        x = x.flatten(0, min(x.ndim - 1, 1))
+        return F.pad(x, (0, 0) * (x.ndim - 1) + (0, self.padding), value=fill)
 
     def unflatten(self, x: Tensor) -> Tensor:
         """`[tokens, ...]` as `[batch, seq, ...]`."""
         return (x[: -self.padding] if self.padding else x).unflatten(0, self.shape)
+
+
+def _ids_beside(embeds: Tensor, ids: Tensor | None, hidden: int, device: torch.device) -> Tensor:
+    """The ids of a call that has `inputs_embeds`, or zeros of their shape."""
+    if not isinstance(embeds, Tensor):
+        raise InputError(f"inputs_embeds must be a tensor, but is a {type(embeds).__name__}.")
+    wanted = (*(ids if isinstance(ids, Tensor) else embeds).shape[:2], hidden)
+    if embeds.ndim != 3 or embeds.shape != wanted or not embeds.is_floating_point():
+        raise InputError(
+            f"inputs_embeds must be floating [batch, seq, {hidden}], with the batch and seq of any input_ids, but "
+            f"is {embeds.dtype} {list(embeds.shape)}."
+        )
+    return torch.zeros(wanted[:2], dtype=torch.int64, device=device) if ids is None else ids
 
 
 def _position_shapes(rows: int, length: int) -> tuple[tuple[int, ...], ...]:

@@ -60,6 +60,15 @@ def test_autograd_says_whether_it_reaches_all_leaves():
     assert [*seen, _torch.backward_reaches_all_leaves()] == [True, False, False, False]
 
 
+def test_the_roots_of_the_running_backward_pass_are_found():
+    middle, seen = torch.ones(1, requires_grad=True).exp(), []
+    roots = [middle.sin(), middle.cos()]
+    middle.register_hook(lambda _: seen.extend(_torch.backward_roots()))
+    roots[0].backward(retain_graph=True)
+    torch.autograd.backward([roots[0], torch.autograd.graph.get_gradient_edge(roots[1])], [torch.ones(1)] * 2)
+    assert seen == [root.grad_fn for root in (roots[0], *roots)]
+
+
 def test_the_innermost_saved_tensor_hooks_are_found():
     assert _torch.saved_tensors_hooks() is None
     with torch.autograd.graph.saved_tensors_hooks(abs, round):
