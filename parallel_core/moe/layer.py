@@ -22,7 +22,7 @@ from parallel_core.comm.mesh import Mesh
 from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.moe.dispatcher import TokenDispatcher
 from parallel_core.moe.experts import Experts
-from parallel_core.moe.router import Router, Routing, Scoring
+from parallel_core.moe.router import Router, Routing, Scoring, check_expert_ids
 from parallel_core.moe.shared_gate import SharedGate
 from parallel_kernels.checks import check_operand
 
@@ -30,19 +30,23 @@ from parallel_kernels.checks import check_operand
 class MoEOutput(NamedTuple):
     """The result of an `MoE` call. Read it by name, since fields may be added.
 
-    All but `output` cover the real tokens of all the tp ranks and are the same on each. They add up over cp and dp.
+    The loss and the counts cover the real tokens of all the tp ranks and are the same on each. They add up over cp
+    and dp.
 
     Attributes:
         output: Shaped as the input. The routed experts add nothing to padding.
         aux_loss_sum: The balance loss and the z-loss, already weighted. Add it to the summed loss.
         tokens_per_expert: int64 `[num_experts]`: how many tokens chose each, dropped or not.
         dropped: An int64 scalar: how many of those choices found their expert full.
+        expert_ids: int64, shaped as the input with `top_k` in place of its features, and -1 at padding. Only on
+            request.
     """
 
     output: Tensor
     aux_loss_sum: Tensor
     tokens_per_expert: Tensor
     dropped: Tensor
+    expert_ids: Tensor | None = None
 
 
 class TokenInfo(NamedTuple):
@@ -52,6 +56,8 @@ class TokenInfo(NamedTuple):
     sequence_ids: Tensor | None
     num_sequences: int | None
     target_mask: Tensor | None
+    expert_ids: Tensor | None
+    return_expert_ids: bool
 
 
 class MoE(nn.Module):
@@ -211,6 +217,8 @@ class MoE(nn.Module):
         sequence_ids: Tensor | None = None,
         num_sequences: int | None = None,
         target_mask: Tensor | None = None,
+        expert_ids: Tensor | None = None,
+        return_expert_ids: bool = False,
     ) -> MoEOutput:
         """Collective. The number of tokens may differ between data ranks, and be 0.
 
@@ -220,19 +228,24 @@ class MoE(nn.Module):
             sequence_ids: Shaped likewise: each token's sequence, numbered alike on all tp and cp ranks.
             num_sequences: A bound on those ids.
             target_mask: Shaped likewise, true where the task's loss has a target; as for `Router`.
+            expert_ids: Shaped likewise, and then `top_k`: the experts to force, as for `Router`.
+            return_expert_ids: Return each token's experts. Where tp ranks hold whole tokens, it adds an all-gather.
         """
         # Shapes depend on the data and weight gradients may be queued, so this stays out of compiled graphs.
         run = torch.compiler.disable(self._forward) if torch.compiler.is_compiling() else self._forward
-        return run(x, TokenInfo(padding_mask, sequence_ids, num_sequences, target_mask))
+        given = padding_mask, sequence_ids, num_sequences, target_mask, expert_ids, return_expert_ids
+        return run(x, TokenInfo(*given))
 
     def _forward(self, x: Tensor, given: TokenInfo) -> MoEOutput:
         self._check_wrappers()
-        mask, ids, sequences, targets = self._completed(given, x)
+        mask, ids, sequences, targets, forced, return_expert_ids = self._completed(given, x)
         if x.ndim not in (2, 3):
             raise InputError(f"The input has shape {list(x.shape)}. Give it two or three dimensions.")
         check_operand(mask, x.shape[:-1], x, what="padding_mask", dtypes=(torch.bool,))
         check_operand(ids, x.shape[:-1], x, what="sequence_ids", dtypes=(torch.int64, torch.int32))
         check_operand(targets, x.shape[:-1], x, what="target_mask", dtypes=(torch.bool,))
+        choices = (*x.shape[:-1], self.router.top_k)
+        check_operand(forced, choices, x, what="expert_ids", dtypes=(torch.int64, torch.int32))
         if ids is None and sequences is None and x.ndim == 3:
             ids, sequences = self._rows_as_sequences(x)
         tp, tokens = self.tp_group, x.flatten(0, -2)
@@ -241,8 +254,14 @@ class MoE(nn.Module):
         if whole:
             tokens, (mask, ids, targets) = _share(tokens, tp, mask, ids, targets)
 
+        replay = {} if forced is None else {"expert_ids": self._own_choices(forced.flatten(0, -2), whole)}
         routing = self.router(
-            tokens, padding_mask=mask, sequence_ids=ids, num_sequences=sequences, target_mask=targets
+            tokens,
+            padding_mask=mask,
+            sequence_ids=ids,
+            num_sequences=sequences,
+            target_mask=targets,
+            **replay,
         )
         shared: list[Tensor] = []
 
@@ -259,9 +278,21 @@ class MoE(nn.Module):
         if self.dispatcher.capacity or self.dispatcher.capacity_factor:
             dropped = all_reduce(dropped, tp).wait()
         aux_loss_sum = routing.balance_loss_sum + routing.z_loss_sum
+        chosen = None
+        if return_expert_ids:
+            chosen = routing.expert_ids if mask is None else routing.expert_ids.where(mask[:, None], -1)
+            chosen = (gather_tokens(chosen, tp)[:count] if whole else chosen).view(choices)
         return MoEOutput(
-            output + shared[0] if shared else output, aux_loss_sum, routing.tokens_per_expert, dropped
+            output + shared[0] if shared else output, aux_loss_sum, routing.tokens_per_expert, dropped, chosen
         )
+
+    def _own_choices(self, forced: Tensor, whole: bool) -> Tensor:
+        """The forced experts of the tokens that this rank routes."""
+        if not whole:
+            return forced
+        tp = self.tp_group
+        check_expert_ids(forced, self.router.num_experts)  # A bad id must stop all the ranks that have it.
+        return scatter_tokens(F.pad(forced, (0, 0, 0, -len(forced) % tp.size), value=-1), tp)
 
     def _apply_experts(
         self, tokens: Tensor, routing: Routing, mask: Tensor | None, meanwhile: Callable[[], None]
@@ -300,16 +331,17 @@ class MoE(nn.Module):
             return given
         shape, mine = known.sequence_ids.shape, x.shape[:-1]
         if [size for size in shape if size != 1] != [size for size in mine if size != 1]:
-            if given.padding_mask is None and given.sequence_ids is None:
+            unforced = known.expert_ids is not None and given.expert_ids is None
+            if unforced or (given.padding_mask is None and given.sequence_ids is None):
                 raise InputError(
                     f"A block gave its mlp tokens of shape {list(shape)}, but the MoE inside got {list(mine)}, so it "
                     "can't tell which are padding. Have the mlp's forward take padding_mask, sequence_ids, "
-                    "num_sequences and target_mask, and pass them on in the new order."
+                    "num_sequences, target_mask and any expert_ids, and pass them on in the new order."
                 )
             return given
-        shaped = (value.reshape(mine) if isinstance(value, Tensor) else value for value in known)
+        shaped = (v.reshape(*mine, *v.shape[len(shape) :]) if isinstance(v, Tensor) else v for v in known)
         return TokenInfo._make(
-            theirs if own is None else own for own, theirs in zip(given, shaped, strict=True)
+            theirs if own is None or own is False else own for own, theirs in zip(given, shaped, strict=True)
         )
 
     def _check_wrappers(self) -> None:

@@ -33,7 +33,7 @@ class Routing(NamedTuple):
     The last three cover the real tokens of all the tp ranks and are the same on each. They add up over cp and dp.
 
     Attributes:
-        expert_ids: int64 `[T, k]`, the best first.
+        expert_ids: int64 `[T, k]`, the best first, or as they were forced.
         weights: `[T, k]`, in at least fp32, and 0 for padding.
         balance_loss_sum: Already weighted. Before that, an even load gives 1 for each target.
         z_loss_sum: Already weighted: each sequence's mean squared log-sum-exp of logits, times its targets.
@@ -74,6 +74,22 @@ def check_groups(num_experts: int, top_k: int, expert_groups: int, top_groups: i
 def check_scale(route_scale: float) -> None:
     if not isinstance(route_scale, int | float) or not 0 < route_scale < math.inf:
         raise ConfigError(f"route_scale must be a positive, finite number, but is {route_scale!r}.")
+
+
+def check_expert_ids(ids: Tensor, num_experts: int) -> None:
+    """Each row of `[..., top_k]` names different experts, or is all -1. The host does not wait for a GPU."""
+    check_ids(ids, num_experts, what="expert_ids", ignore_index=-1, advice="Take them from this model.")
+    ordered = ids.sort(-1).values
+    distinct = (ordered.diff() > 0).all(-1) & (ordered[..., 0] >= 0)
+    valid = distinct | (ordered[..., -1] < 0)
+    try:
+        _torch.assert_async(valid.all(), "A token's expert_ids must all differ, or all be -1.")
+    except RuntimeError as error:
+        first = (~valid).nonzero()[0].tolist()
+        raise InputError(
+            f"expert_ids holds {ids[tuple(first)].tolist()} at index {first}. A token's experts must all differ, "
+            "or all be -1, which leaves the choice to the router. Pad with -1."
+        ) from error
 
 
 def renormalizes(renormalize: bool | None, top_k: int) -> bool:
@@ -185,6 +201,7 @@ class Router(DeclaredModule):
         sequence_ids: Tensor | None = None,
         num_sequences: int | None = None,
         target_mask: Tensor | None = None,
+        expert_ids: Tensor | None = None,
     ) -> Routing:
         """Route `[T, hidden]`.
 
@@ -195,6 +212,8 @@ class Router(DeclaredModule):
             num_sequences: A bound on those ids, which is the same on all tp and cp ranks.
             target_mask: Boolean `[T]`, true where the task's loss has a target. Both losses of a sequence are
                 multiplied by their number, to keep their strength beside it. By default every real token has one.
+            expert_ids: `[T, top_k]`: the experts to take in place of the best, or all -1 for a token that chooses
+                its own. Their weights still come from this call's scores.
         """
         self._check(tokens, padding_mask, sequence_ids, num_sequences)
         check_operand(target_mask, tokens.shape[:1], tokens, what="target_mask", dtypes=(torch.bool,))
@@ -205,7 +224,8 @@ class Router(DeclaredModule):
             logits = logits.where(padding_mask[:, None], 0)
         # A softmax of these gives the scores' shares, also where the scores themselves would underflow.
         log_scores = logits.log_softmax(-1) if self.scoring == "softmax" else F.logsigmoid(logits)
-        expert_ids = self._choose(logits.detach(), log_scores.detach())
+        best = self._choose(logits.detach(), log_scores.detach())
+        expert_ids = best if expert_ids is None else self._forced(expert_ids, best)
         chosen = log_scores.gather(-1, expert_ids)
         weights = chosen.softmax(-1) if renormalizes(self.renormalize, self.top_k) else chosen.exp()
         weights = weights if self.route_scale == 1 else weights * self.route_scale
@@ -259,6 +279,12 @@ class Router(DeclaredModule):
             closed = torch.ones_like(merits, dtype=torch.bool).scatter_(1, best, False)
             ranked = ranked.unflatten(1, shape).masked_fill(closed[..., None], -math.inf).flatten(1)
         return ranked.topk(self.top_k, dim=-1).indices
+
+    def _forced(self, ids: Tensor, best: Tensor) -> Tensor:
+        check_operand(ids, best.shape, best, what="expert_ids", dtypes=(torch.int64, torch.int32))
+        check_expert_ids(ids, self.num_experts)
+        # On a GPU the check trips later, so a bad id must not reach an index.
+        return best.where(ids < 0, ids.clamp(max=self.num_experts - 1))
 
     def _count(self, load: Tensor, logits: Tensor) -> None:
         """Add a training pass to the load that `update_biases` goes by, once however it is recomputed."""

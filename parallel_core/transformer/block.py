@@ -34,6 +34,7 @@ Recompute: TypeAlias = Literal["none", "selective", "full"]
 NormOrder: TypeAlias = Literal["pre", "post", "sandwich", "output"]
 # The MLP's branch, the residual that it has yet to join, and from experts the other fields of `MoEOutput`.
 _LastBranch: TypeAlias = tuple[Tensor, Tensor, tuple[Any, ...]]
+_Replay: TypeAlias = tuple[Tensor | None, bool]  # The call's `expert_ids` and `return_expert_ids`.
 _NORMS = {"layer": tp.SequenceParallelLayerNorm, "rms": tp.SequenceParallelRMSNorm}
 _NORM_TYPES = tuple(_NORMS.values())
 # These modules give their input to one linear, and read it nowhere else.
@@ -253,38 +254,42 @@ class Block(nn.Module):
         sequences: Sequences | None = None,
         *,
         memory: Memory | None = None,
+        expert_ids: Tensor | None = None,
+        return_expert_ids: bool = False,
         _keys: tuple[Tensor | None] | None = None,
         _leave_sum: bool = False,
     ) -> Tensor | MoEOutput:
-        """Apply the layer. `sequences` and `memory` are as for `Attention`."""
-        sequences, mode = given_or_plain(sequences), self._recompute
+        """Apply the layer. `sequences` and `memory` are as for `Attention`, and the other two as for `moe.MoE`."""
+        sequences, mode, replay = given_or_plain(sequences), self._recompute, (expert_ids, return_expert_ids)
         if _keys is None and self._region.has_undeclared(self):
-            return self._region.run(self, self._again, x, sequences, memory)
+            return self._region.run(self, self._again, x, sequences, memory, replay)
         self._check_call(sequences._is_split, memory)
         (keys,) = _keys or (self._dropout_keys(x.residual if isinstance(x, Unsummed) else x, sequences),)
         if mode == "full" and _keys is None:
-            return recompute.checkpoint_layers(self, self._recomputed, x, sequences, memory, keys)
+            return recompute.checkpoint_layers(self, self._recomputed, x, sequences, memory, keys, replay)
         if keys is not None:
             self._offer_keys(keys, memory)
         if self.norm_order == "post":
-            return self._post_norm(x, sequences, memory, keys)
+            return self._post_norm(x, sequences, memory, keys, replay)
         if self.norm_order == "pre":
-            out, x, statistics = self._pre_norm(x, sequences, memory, keys)
+            out, x, statistics = self._pre_norm(x, sequences, memory, keys, replay)
         elif self.norm_order == "sandwich":
-            out, x, statistics = self._sandwich_norm(x, sequences, keys)
+            out, x, statistics = self._sandwich_norm(x, sequences, keys, replay)
         else:
-            out, x, statistics = self._output_norm(x, sequences, keys)
+            out, x, statistics = self._output_norm(x, sequences, keys, replay)
         hidden: Any = self._joined(self.mlp_dropout, out, x, keys, now=not _leave_sum)
         return MoEOutput(hidden, *statistics) if statistics else hidden
 
     # A region around this block leaves it to itself, unless a subclass has another.
     _forward_in_region = forward
 
-    def _again(self, x: Tensor, sequences: Sequences, memory: Memory | None) -> Any:
-        return Block.forward(self, x, sequences, memory=memory)
+    def _again(self, x: Tensor, sequences: Sequences, memory: Memory | None, replay: _Replay) -> Any:
+        return Block.forward(
+            self, x, sequences, memory=memory, expert_ids=replay[0], return_expert_ids=replay[1]
+        )
 
     def _pre_norm(
-        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None
+        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None, replay: _Replay
     ) -> _LastBranch:
         selective, norm, mixer = self._recompute == "selective", self.attention_norm, self.attention
         normed, x = norm_and_sum(norm, x, selective, mixer)
@@ -299,10 +304,12 @@ class Block(nn.Module):
         norm = self.mlp_norm
         normed, x = norm_and_sum(norm, self._joined(dropout, out, x, keys), selective, self._modules["mlp"])
         with self._reading(norm, normed := self._cast(norm, normed), x):
-            out, statistics = self._feed_forward(normed, sequences, keys)
+            out, statistics = self._feed_forward(normed, sequences, keys, replay)
         return out, x, statistics
 
-    def _sandwich_norm(self, x: Tensor, sequences: Sequences, keys: Tensor | None) -> _LastBranch:
+    def _sandwich_norm(
+        self, x: Tensor, sequences: Sequences, keys: Tensor | None, replay: _Replay
+    ) -> _LastBranch:
         selective, norm, mixer = self._recompute == "selective", self.attention_norm, self.attention
         normed, x = norm_and_sum(norm, x, selective, mixer)
         with self._reading(norm, normed := self._cast(norm, normed), x), _using(sequences.cache, mixer):
@@ -311,20 +318,22 @@ class Block(nn.Module):
         norm = self.mlp_norm
         normed, x = norm_and_sum(norm, joined, selective, self._modules["mlp"])
         with self._reading(norm, normed := self._cast(norm, normed), x):
-            out, statistics = self._feed_forward(normed, sequences, keys)
+            out, statistics = self._feed_forward(normed, sequences, keys, replay)
         return self.mlp_output_norm(out), x, statistics
 
-    def _output_norm(self, x: Tensor, sequences: Sequences, keys: Tensor | None) -> _LastBranch:
+    def _output_norm(
+        self, x: Tensor, sequences: Sequences, keys: Tensor | None, replay: _Replay
+    ) -> _LastBranch:
         norm = self.attention_output_norm
         with _using(sequences.cache, self.attention):
             out = self.attention(x.to(linear_dtype(norm, x)), sequences, dropout_keys=keys)
         summed: Any = self._joined(self.attention_dropout, norm(out), x, keys, now=True)
         norm = self.mlp_output_norm
-        out, statistics = self._feed_forward(summed.to(linear_dtype(norm, summed)), sequences, keys)
+        out, statistics = self._feed_forward(summed.to(linear_dtype(norm, summed)), sequences, keys, replay)
         return norm(out), summed, statistics
 
     def _post_norm(
-        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None
+        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None, replay: _Replay
     ) -> Tensor | MoEOutput:
         selective, norm = self._recompute == "selective", self.attention_norm
         with _using(sequences.cache, self.attention):
@@ -338,7 +347,7 @@ class Block(nn.Module):
                 norm, self._joined(self.cross_attention_dropout, out, x, keys), selective
             )
         with self._reading(norm, normed := self._cast(norm, x), summed):
-            out, statistics = self._feed_forward(normed, sequences, keys)
+            out, statistics = self._feed_forward(normed, sequences, keys, replay)
         x, _ = norm_and_sum(self.mlp_norm, self._joined(self.mlp_dropout, out, x, keys))
         return MoEOutput(x, *statistics) if statistics else x
 
@@ -376,8 +385,18 @@ class Block(nn.Module):
                 tokens = whole_tokens(memory.hidden, self.attention_dropout)
                 site.offered = (memory.sequences._keys_for(site, tokens, memory.hidden.device),)
 
-    def _recomputed(self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None) -> Any:
-        return Block.forward(self, x, sequences, memory=memory, _keys=(keys,))
+    def _recomputed(
+        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None, replay: _Replay
+    ) -> Any:
+        return Block.forward(
+            self,
+            x,
+            sequences,
+            memory=memory,
+            expert_ids=replay[0],
+            return_expert_ids=replay[1],
+            _keys=(keys,),
+        )
 
     def _joined(
         self, dropout: Dropout, branch: Tensor, residual: Tensor, keys: Tensor | None, *, now: bool = False
@@ -411,7 +430,7 @@ class Block(nn.Module):
         return recompute.discard_output(True, normed, partial(_normed, norm, normed.dtype), source)
 
     def _feed_forward(
-        self, x: Tensor, sequences: Sequences, keys: Tensor | None
+        self, x: Tensor, sequences: Sequences, keys: Tensor | None, replay: _Replay
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """The MLP's output, and from experts the other fields of `MoEOutput`."""
         mlp = self.mlp  # It may have been wrapped or replaced since construction.
@@ -419,20 +438,23 @@ class Block(nn.Module):
         arguments: dict[str, Any] = {}
         if parts and isinstance(parts[0], MLP) and parts[0].dropout is not None:
             arguments = {"dropout_keys": keys}
-        if layers := [part for part in parts if isinstance(part, MoE)]:
-            out = call_with_tokens(mlp, layers, x, self._token_info(x, sequences), **arguments)
+        layers = [part for part in parts if isinstance(part, MoE)]
+        if len(layers) != 1 and (replay[0] is not None or replay[1]):
+            raise InputError(f"expert_ids are those of one MoE, but this block's mlp holds {len(layers)}.")
+        if layers:
+            out = call_with_tokens(mlp, layers, x, self._token_info(x, sequences, replay), **arguments)
         else:
             out = mlp(x, **arguments)
         return (out.output, tuple(out[1:])) if isinstance(out, MoEOutput) else (out, ())
 
-    def _token_info(self, x: Tensor, sequences: Sequences) -> TokenInfo:
+    def _token_info(self, x: Tensor, sequences: Sequences, replay: _Replay) -> TokenInfo:
         tokens = whole_tokens(x, self.mlp_dropout)
         ids, count, valid, targets = sequences._remember(
             ("membership", tokens, x.device),
             lambda: (*sequences._membership(tokens, x.device), sequences._target_mask(tokens, x.device)),
         )
         valid, ids, targets = (local_share(each, self.mlp_dropout) for each in (valid, ids, targets))
-        return TokenInfo(valid, ids, count, targets)
+        return TokenInfo(valid, ids, count, targets, *replay)
 
     def extra_repr(self) -> str:
         return f"recompute={self._recompute!r}"
