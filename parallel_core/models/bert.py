@@ -20,6 +20,7 @@ from parallel_core.backends.activation import activate
 from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig
+from parallel_core.models.loss_options import LossOptions
 from parallel_core.models.output import ModelOutput, predict
 from parallel_core.models.replaced import run_in_region
 from parallel_core.models.small_layers import Dense, dropped, learned_positions
@@ -80,6 +81,10 @@ class Bert(StagedModel):
         cu_seqlens: Tensor | Sequence[int] | None = None,
         sample_ids: Tensor | None = None,
         log_probs: bool = False,
+        entropy: bool = False,
+        temperature: float = 1.0,
+        z_loss: float = 0.0,
+        label_smoothing: float = 0.0,
         hidden_states: bool = False,
         _stage: Stage | None = None,
     ) -> ModelOutput:
@@ -100,6 +105,10 @@ class Bert(StagedModel):
             cu_seqlens: As for `Decoder`.
             sample_ids: As for `Decoder`.
             log_probs: As for `Decoder`.
+            entropy: As for `Decoder`.
+            temperature: As for `Decoder`.
+            z_loss: As for `Decoder`.
+            label_smoothing: As for `Decoder`.
             hidden_states: Also return the last hidden states. A model with no masked-LM head always does.
         """
         stage, config = _stage or self._whole(), self.config
@@ -112,7 +121,7 @@ class Bert(StagedModel):
             position_ids=position_ids,
             cu_seqlens=cu_seqlens,
             sample_ids=sample_ids,
-            log_probs=log_probs,
+            loss=LossOptions(log_probs, entropy, temperature, z_loss, label_smoothing),
             shards=self._options.shards,
             device=self._weights_device(),
         )

@@ -21,6 +21,7 @@ from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.decoder_layers import make_layer, make_predictor
+from parallel_core.models.loss_options import LossOptions
 from parallel_core.models.output import ModelOutput, apply_output_layer
 from parallel_core.models.output_layer import OutputLayer
 from parallel_core.models.replaced import run_in_region
@@ -28,6 +29,7 @@ from parallel_core.models.small_layers import dropped, learned_positions
 from parallel_core.models.split_tokens import SplitTokens
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
+from parallel_core.models.teacher import Teacher
 from parallel_core.models.tokens import IGNORED, Decoding, Tokens
 from parallel_core.models.value_head import ValueHead, last_values
 from parallel_core.moe import MoEOutput
@@ -99,6 +101,11 @@ class Decoder(StagedModel):
         prefix_lengths: Tensor | None = None,
         sample_ids: Tensor | None = None,
         log_probs: bool = False,
+        entropy: bool = False,
+        temperature: float = 1.0,
+        z_loss: float = 0.0,
+        label_smoothing: float = 0.0,
+        teacher: Teacher | None = None,
         hidden_states: bool = False,
         return_values: bool = False,
         _decoding: Decoding | None = None,
@@ -120,7 +127,12 @@ class Decoder(StagedModel):
             cu_seqlens: For packed rows: 0, and where each document ends, counting through the rows in turn.
             prefix_lengths: For each row or document, how many tokens at its start all see each other.
             sample_ids: int64 `[batch]`, never repeated in a run; they fix the dropout masks.
-            log_probs: Also return each target's log-probability.
+            log_probs: Also return each target's log-probability. Smoothing and the z-loss don't change it.
+            entropy: Also return the entropy at each position that has a target.
+            temperature: Divides the logits after any cap: in `logits`, the loss, `log_probs` and `entropy` alike.
+            z_loss: Adds this weight times each target's squared log-sum-exp to `loss_sum`, as in PaLM.
+            label_smoothing: As in `F.cross_entropy`, for `loss_sum`.
+            teacher: Distil from it, at the positions that have a target.
             hidden_states: Return the final norm's output, in place of the logits or beside the loss.
             return_values: Return `values` and `scores`, likewise. A model with no `lm_head` always does.
         """
@@ -135,7 +147,7 @@ class Decoder(StagedModel):
             "cu_seqlens": cu_seqlens,
             "prefix_lengths": prefix_lengths,
             "sample_ids": sample_ids,
-            "log_probs": log_probs,
+            "loss": LossOptions(log_probs, entropy, temperature, z_loss, label_smoothing, teacher),
             "_decoding": _decoding,
         }
         tokens, config = self._prepare(**arguments), self.config
@@ -144,6 +156,8 @@ class Decoder(StagedModel):
             raise InputError("The model has lm_head=False, so it takes no targets and can't generate.")
         if return_values and not config.value_outputs:
             raise InputError("return_values=True needs a value head. Make the model with value_outputs=1.")
+        if teacher is not None:
+            teacher._check_fits(self, tokens.shape)
         predicts_further = config.mtp_layers > 0 and targets is not None and _decoding is None
         if predicts_further:
             require_shiftable(tokens.unsplit)
@@ -178,20 +192,16 @@ class Decoder(StagedModel):
                 statistics["scores"] = last_values(statistics["values"], tokens, input_ids, config.pad_id)
         if tokens.targets is None and (wanted.hidden_states or wanted.values):
             return ModelOutput(**statistics)
-        head = OutputLayer(
-            self.head,
-            self.embedding,
-            hidden.shape[-1],
-            config.vocab_size,
-            native_settings(**self._options.split),
-            None,
-            config.logit_scale,
-            config.logit_softcap,
-        )
+        head = self._output_layer(hidden.shape[-1])
         output = _torch.replaced(apply_output_layer(head, hidden, tokens, shards), **statistics)
         if wanted.further_tokens:
             return self._with_further_tokens(output, hidden, input_ids, tokens, head)
         return output
+
+    def _output_layer(self, width: int) -> OutputLayer:
+        config, settings = self.config, native_settings(**self._options.split)
+        transform = config.logit_scale, config.logit_softcap
+        return OutputLayer(self.head, self.embedding, width, config.vocab_size, settings, None, *transform)
 
     def _with_further_tokens(
         self, output: ModelOutput, hidden: Tensor, ids: Tensor, tokens: Tokens, head: OutputLayer
@@ -206,7 +216,7 @@ class Decoder(StagedModel):
             hidden, aux_loss = (
                 (out.output, aux_loss + out.aux_loss_sum) if isinstance(out, MoEOutput) else (out, aux_loss)
             )
-            losses.append(head.loss(hidden, tokens.flatten(targets, IGNORED), reduction="sum"))
+            losses.append(head.loss(hidden, tokens.flatten(targets, IGNORED), **tokens.loss.terms()))
         sums = torch.stack(losses)
         return _torch.replaced(
             output, aux_loss_sum=aux_loss + self.config.mtp_loss * sums.mean(), mtp_loss_sums=sums

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd.linear import native_settings
+from parallel_core._devices import to_device
 from parallel_core.comm.group import Group
 from parallel_core.models.output_layer import OutputLayer
 from parallel_core.models.tokens import IGNORED, Tokens
@@ -21,7 +22,8 @@ class ModelOutput(NamedTuple):
 
     Attributes:
         logits: `[batch, seq, vocab]`, whole on every rank. Only without targets.
-        loss_sum: The cross entropy, summed over targets; with cp > 1, over this rank's. Only with targets.
+        loss_sum: The cross entropy, summed over targets; with cp > 1, over this rank's. Only with targets. It
+            includes what the call's `label_smoothing`, `z_loss` and `teacher` add.
         aux_loss_sum: Auxiliary losses, already weighted; 0 if the model has none. Only with targets or experts.
         log_probs: `[batch, seq]`: each target's log-probability, and 0 where it is ignored. Only on request.
         hidden_states: `[batch, seq, hidden]`, whole on every rank: BERT's last, or on request the final norm's.
@@ -33,6 +35,9 @@ class ModelOutput(NamedTuple):
         values: `[batch, seq, outputs]`: the value head's result for each token. Only on request.
         scores: `[sequences, outputs]`: its result at the last real token of each row or document. Likewise.
         expert_ids: int64 `[batch, seq, layers with experts, top_k]`: each token's experts. Only on request.
+        entropy: `[batch, seq]`: that of each prediction, in nats, and 0 where the target is ignored. Only on request.
+        z_loss_sum: The part of `loss_sum` that the call's `z_loss` makes. It is for logs, and has no gradient.
+        kl_sum: KL(teacher || model), summed as `loss_sum` is and not yet weighted. For logs too.
     """
 
     logits: Tensor | None = None
@@ -48,6 +53,9 @@ class ModelOutput(NamedTuple):
     values: Tensor | None = None
     scores: Tensor | None = None
     expert_ids: Tensor | None = None
+    entropy: Tensor | None = None
+    z_loss_sum: Tensor | None = None
+    kl_sum: Tensor | None = None
 
 
 def predict(
@@ -79,11 +87,31 @@ def apply_output_layer(layer: OutputLayer, hidden: Tensor, tokens: Tokens, shard
         picked = tp.scatter_tokens(F.pad(picked, (0, 0, 0, -rows % shards.size)), shards)
         output = ModelOutput(logits=layer.logits(picked)[:rows])
     elif tokens.targets is None:
-        output = ModelOutput(logits=tokens.unflatten(layer.logits(hidden)))
+        output = ModelOutput(logits=tokens.unflatten(layer.logits(hidden, tokens.loss.temperature)))
     if tokens.targets is None:
         return output
 
     targets = tokens.flatten(tokens.targets, IGNORED)
-    loss = layer.loss(hidden, targets, reduction="none" if tokens.log_probs else "sum")
-    log_probs = tokens.unflatten(0 - loss) if tokens.log_probs else None
-    return _torch.replaced(output, loss_sum=loss.sum(), aux_loss_sum=loss.new_zeros(()), log_probs=log_probs)
+    options, teacher, share = tokens.loss, tokens.loss.teacher, tokens.loss.cross_entropy_share()
+    fields = _cross_entropy(layer, hidden, targets, tokens) if share or options.per_token() else {}
+    if teacher is not None:
+        theirs = tokens.flatten(to_device(teacher._hidden_states, hidden.device), 0)
+        kl = layer.divergence(hidden, teacher._head(), theirs, targets != IGNORED, teacher._temperature)
+        weighted = kl * (teacher._alpha * teacher._temperature**2)
+        fields |= {"loss_sum": fields["loss_sum"] + weighted if share else weighted, "kl_sum": kl.detach()}
+    return _torch.replaced(output, aux_loss_sum=fields["loss_sum"].new_zeros(()), **fields)
+
+
+def _cross_entropy(layer: OutputLayer, hidden: Tensor, targets: Tensor, tokens: Tokens) -> dict[str, Tensor]:
+    """Its fields of `ModelOutput`. The z-loss is in `loss_sum`, since one scalar lets forward make the gradients."""
+    options, share = tokens.loss, tokens.loss.cross_entropy_share()
+    asked = {"log_probs": options.log_probs, "entropy": options.entropy, "return_z_loss": options.z_loss > 0}
+    # A teacher takes a share of the cross entropy's weight, and none of the z-loss's.
+    terms = options.terms() | {"z_loss": options.z_loss / (share or 1)}
+    result = layer.loss(hidden, targets, **terms, **asked)
+    loss, log_probs, entropy, z_loss = (result, None, None, None) if isinstance(result, Tensor) else result
+    sums, per_token = {"loss_sum": loss, "z_loss_sum": z_loss}, {"log_probs": log_probs, "entropy": entropy}
+    return {
+        **{name: x if share == 1 else x * share for name, x in sums.items() if x is not None},
+        **{name: tokens.unflatten(x) for name, x in per_token.items() if x is not None},
+    }

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd.linear import Settings, apply_linear, native_settings
 from parallel_core._autograd.splits import mark_split_features
 from parallel_core._geometry.partition import split_ranges
+from parallel_core._weights.dtensors import is_dtensor
 from parallel_core._weights.logical import declared_shardings
 from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, LayoutError
 from parallel_core.tensor_parallel.linear import gather_features
+from parallel_core.tensor_parallel.losses import vocab_shard
 from parallel_core.transformer.mlp import is_untouched
+from parallel_kernels.divergence import Divergence
+from parallel_kernels.objective import LogitsLoss, checked_transform
 
 
 class _Logits(NamedTuple):
@@ -62,25 +68,18 @@ class OutputLayer:
             and _is_even(module)
         )
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """`[tokens, classes]`, whole on every rank."""
-        if self._fused:
-            hidden, bias, classes, settings = self._operands(hidden)
-            local, group = apply_linear("column", hidden, self._module.weight, bias, settings), settings.group
-        else:
-            local, classes, group = self._called(hidden)
+        local, classes, group = self._local_logits(hidden)
         if self._softcap is not None:
-            local = (local * (self._scale / self._softcap)).tanh_() * self._softcap
-        elif self._scale != 1:
-            local = local * self._scale
+            local = (local * (self._scale / self._softcap)).tanh_() * (self._softcap / temperature)
+        elif self._scale != temperature:
+            local = local * (self._scale / temperature)
         return gather_features(local, [split_ranges(classes, group.size)], group)
 
-    def loss(self, hidden: Tensor, targets: Tensor, *, reduction: Literal["sum", "none"]) -> Tensor:
-        options: dict[str, Any] = {
-            "logit_scale": self._scale,
-            "softcap": self._softcap,
-            "reduction": reduction,
-        }
+    def loss(self, hidden: Tensor, targets: Tensor, **options: Any) -> Any:
+        """What `tp.cross_entropy` returns for these options, with the loss summed."""
+        options |= {"logit_scale": self._scale, "softcap": self._softcap, "reduction": "sum"}
         if not self._fused:
             local, classes, group = self._called(hidden)
             return tp.cross_entropy(local, targets, vocab_size=classes, group=group, **options)
@@ -96,17 +95,83 @@ class OutputLayer:
             **options,
         )
 
+    def divergence(
+        self, hidden: Tensor, teacher: OutputLayer, teacher_hidden: Tensor, mask: Tensor, temperature: float
+    ) -> Tensor:
+        """KL(teacher || self), summed where `mask` is true. `teacher_hidden` holds all the tokens."""
+        if teacher._fused and is_dtensor(teacher._module.weight):
+            raise LayoutError(
+                "The teacher's output layer is sharded by FSDP2, and the student reads it after the teacher's call. "
+                "Leave the teacher unsharded, or split it by tp."
+            )
+        if not (
+            self._fused and teacher._fused and teacher._product()[2].size in (1, self._product()[2].size)
+        ):
+            return self._divergence_of_logits(hidden, teacher, teacher_hidden, mask, temperature)
+        hidden, bias, classes, settings = self._operands(hidden)
+        teacher_bias, teacher_classes, teacher_group = teacher._product()
+        weight, share = teacher._module.weight, _own_classes(classes, teacher_classes, settings.group)
+        if teacher_group.size == 1:
+            weight, teacher_bias = weight[share], None if teacher_bias is None else teacher_bias[share]
+        return tp.linear_kl_divergence(
+            hidden,
+            self._module.weight,
+            teacher_hidden.to(weight.dtype),
+            weight,
+            vocab_size=classes,
+            group=settings.group,
+            temperature=temperature,
+            reduction="sum",
+            mask=mask,
+            sequence_parallel=settings.sequence_parallel,
+            bias=bias,
+            logit_scale=self._scale,
+            softcap=self._softcap,
+            teacher_bias=teacher_bias,
+            teacher_logit_scale=teacher._scale,
+            teacher_softcap=teacher._softcap,
+        )
+
+    def _divergence_of_logits(
+        self, hidden: Tensor, teacher: OutputLayer, teacher_hidden: Tensor, mask: Tensor, temperature: float
+    ) -> Tensor:
+        """Where either head must be called."""
+        local, classes, group = self._local_logits(hidden)
+        shards = teacher._settings.group if teacher._settings.sequence_parallel else Group()
+        with torch.no_grad():
+            padded = F.pad(teacher_hidden, (0, 0, 0, -len(mask) % shards.size))
+            whole = teacher.logits(tp.scatter_tokens(padded, shards))[: len(mask)]
+        transforms = (*checked_transform(self._scale, self._softcap, temperature), 1 / temperature, 0.0)
+        theirs = whole[:, _own_classes(classes, whole.shape[1], group)]
+        shard = vocab_shard(local.shape[-1], "the logits have", classes, group)
+        return LogitsLoss.apply(local, theirs, mask, Divergence(classes, *transforms, "sum", 0), shard)[0]
+
+    def _local_logits(self, hidden: Tensor) -> _Logits:
+        if not self._fused:
+            return self._called(hidden)
+        hidden, bias, classes, settings = self._operands(hidden)
+        return _Logits(
+            apply_linear("column", hidden, self._module.weight, bias, settings), classes, settings.group
+        )
+
     def _operands(self, hidden: Tensor) -> tuple[Tensor, Tensor | None, int, Settings]:
         """The input, bias, classes and settings of a product with the module's weight."""
-        module, settings = self._module, self._settings
+        bias, classes, group = self._product()
+        if group.size == self._settings.group.size:
+            return hidden, bias, classes, self._settings
+        return self._all_tokens(hidden), bias, classes, native_settings(group)
+
+    def _product(self) -> tuple[Tensor | None, int, Group]:
+        """The bias and the classes of that product, and the ranks that split its weight."""
+        module, group = self._module, self._settings.group
         linear = isinstance(module, tp.ColumnParallelLinear)
         classes = module.out_features if linear else module.num_embeddings
-        if settings.group.size > 1 and (isinstance(module, nn.Embedding) or module.group.size == 1):
-            hidden, settings = self._all_tokens(hidden), native_settings(Group())
-        bias = self._bias_for(classes, settings.group)
+        if group.size > 1 and (isinstance(module, nn.Embedding) or module.group.size == 1):
+            group = Group()
+        bias = self._bias_for(classes, group)
         if linear and module.bias is not None:
             bias = module.bias if bias is None else module.bias + bias
-        return hidden, bias, classes, settings
+        return bias, classes, group
 
     def _called(self, hidden: Tensor) -> _Logits:
         head, (group, split_tokens, *_) = self._module, self._settings
@@ -153,6 +218,16 @@ class OutputLayer:
         if group.size == ours.size:
             return self._bias
         return gather_features(self._bias, [split_ranges(classes, ours.size)], ours)
+
+
+def _own_classes(classes: int, teacher_classes: int, group: Group) -> slice:
+    if classes != teacher_classes:
+        raise ConfigError(
+            f"The student has {classes} classes and the teacher {teacher_classes}. Distillation compares them one "
+            "by one, so give both the same vocabulary."
+        )
+    mine = split_ranges(classes, group.size)[group.rank]
+    return slice(mine.start, mine.stop)
 
 
 def _table_in(embedding: nn.Module | None, width: int) -> nn.Module:

@@ -22,6 +22,7 @@ LossFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor | Mapping[str, Any
 _PER_SAMPLE = (
     "logits",
     "log_probs",
+    "entropy",
     "hidden_states",
     "pooled",
     "pair_logits",

@@ -18,6 +18,7 @@ from parallel_core.backends.matmul import compute_dtype
 from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import T5Config
+from parallel_core.models.loss_options import LossOptions
 from parallel_core.models.output import ModelOutput, predict
 from parallel_core.models.replaced import run_in_region
 from parallel_core.models.small_layers import dropped
@@ -97,6 +98,10 @@ class T5(StagedModel):
         decoder_cu_seqlens: Tensor | Sequence[int] | None = None,
         sample_ids: Tensor | None = None,
         log_probs: bool = False,
+        entropy: bool = False,
+        temperature: float = 1.0,
+        z_loss: float = 0.0,
+        label_smoothing: float = 0.0,
         hidden_states: bool = False,
         _decoding: Decoding | None = None,
         _stage: Stage | None = None,
@@ -114,6 +119,10 @@ class T5(StagedModel):
             decoder_cu_seqlens: The same for the decoder. Its nth document reads the encoder's nth.
             sample_ids: As for `Decoder`.
             log_probs: As for `Decoder`.
+            entropy: As for `Decoder`.
+            temperature: As for `Decoder`.
+            z_loss: As for `Decoder`.
+            label_smoothing: As for `Decoder`.
             hidden_states: Return the decoder's last hidden states, as for `Decoder`.
         """
         if decoder_input_ids is None:
@@ -132,7 +141,11 @@ class T5(StagedModel):
         }
         embeds: dict[str, Any] = {"inputs_embeds": inputs_embeds, "hidden": self.config.hidden}
         source = Tokens(input_ids, attention_mask, cu_seqlens=cu_seqlens, **embeds, **shared)
-        shared |= {"targets": targets, "log_probs": log_probs, "_decoding": _decoding}
+        shared |= {
+            "targets": targets,
+            "loss": LossOptions(log_probs, entropy, temperature, z_loss, label_smoothing),
+            "_decoding": _decoding,
+        }
         target = Tokens(decoder_input_ids, decoder_attention_mask, cu_seqlens=decoder_cu_seqlens, **shared)
         if source.shape[0] != target.shape[0]:
             raise InputError(

@@ -16,8 +16,10 @@ from parallel_core.attention import Sequences
 from parallel_core.attention.cache import Cache
 from parallel_core.attention.mask import Packing
 from parallel_core.errors import InputError
+from parallel_core.models.loss_options import LossOptions
 
 IGNORED = -100
+_PLAIN_LOSS = LossOptions()
 
 
 class Decoding(NamedTuple):
@@ -61,7 +63,7 @@ class Tokens:
         cu_seqlens: Tensor | Sequence[int] | None = None,
         prefix_lengths: Tensor | None = None,
         sample_ids: Tensor | None = None,
-        log_probs: bool = False,
+        loss: LossOptions = _PLAIN_LOSS,
         _decoding: Decoding | None = None,
     ) -> None:
         if inputs_embeds is not None:
@@ -75,13 +77,12 @@ class Tokens:
                 f"targets has shape {tuple(targets.shape)} and input_ids {tuple(input_ids.shape)}. They line "
                 f"up position by position; mark positions with no target by {IGNORED}."
             )
-        if log_probs and targets is None:
-            raise InputError("log_probs=True gives the log-probabilities of targets. Pass targets too.")
+        loss.check(has_targets=targets is not None)
         self.shape = (input_ids.shape[0], input_ids.shape[1])
         self.padding = -input_ids.numel() % shards
         self.ids = F.pad(to_device(input_ids, device).flatten(), (0, self.padding))
         self.targets = None if targets is None else to_device(targets, device)
-        self.log_probs = log_probs
+        self.loss = loss
         bounds, marked = None, attention_mask is None and cu_seqlens is None and _decoding is None
         if marked and position_ids is not None and position_ids.shape in _position_shapes(*self.shape):
             positions = position_ids.expand(self.shape)

@@ -22,7 +22,7 @@ from parallel_core.comm.differentiable import sum_partials
 from parallel_core.errors import LayoutError
 from parallel_core.models.output import ModelOutput
 
-_SUMS = ("loss_sum", "aux_loss_sum", "mtp_loss_sums", "tokens_per_expert", "dropped")
+_SUMS = ("loss_sum", "aux_loss_sum", "mtp_loss_sums", "z_loss_sum", "kl_sum", "tokens_per_expert", "dropped")
 _loss_is_divided = ContextVar("loss_is_divided", default=False)
 
 
