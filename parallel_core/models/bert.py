@@ -20,6 +20,7 @@ from parallel_core.backends.activation import activate
 from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig
+from parallel_core.models.depth_scaling import depth_scaled
 from parallel_core.models.loss_options import LossOptions
 from parallel_core.models.output import ModelOutput, predict
 from parallel_core.models.replaced import run_in_region
@@ -201,7 +202,7 @@ class Bert(StagedModel):
     def _make_layer(self, options: BuildOptions, index: int) -> Block:
         config = self.config
         weights = options.weights(config.init_std)
-        return Block(
+        block = Block(
             Attention(
                 config.hidden,
                 config.heads,
@@ -216,6 +217,7 @@ class Bert(StagedModel):
             dropout=config.hidden_dropout,
             recompute=options.mode(index),
         )
+        return depth_scaled(block, config)
 
     def _forward_flops(self, layers: Sequence[Block], length: float, decoder_length: float) -> float:
         config = self.config

@@ -122,6 +122,8 @@ class DecoderConfig:
         hidden_dropout: Dropout on both branches of each block.
         attention_dropout: Dropout on attention weights.
         init_std: The spread of initial weights. Biases start at 0.
+        depth_scaled_init: Divide that by the root of `2 * layers` for the output projections of mixers, MLPs and
+            experts, as GPT-2 and Megatron do.
         family: The Hugging Face `model_type` that this came from, if any. It changes no computation.
     """
 
@@ -160,6 +162,7 @@ class DecoderConfig:
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
     init_std: float = 0.02
+    depth_scaled_init: bool = False
     family: str | None = None
 
     def __post_init__(self) -> None:
@@ -237,6 +240,7 @@ class BertConfig:
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
     init_std: float = 0.02
+    depth_scaled_init: bool = False
     family: str | None = None
 
     def __post_init__(self) -> None:

@@ -126,7 +126,8 @@ class Decoder(StagedModel):
                 the last, as in `transformers`. Finding that out waits for the device, unless they are on the host.
             cu_seqlens: For packed rows: 0, and where each document ends, counting through the rows in turn.
             prefix_lengths: For each row or document, how many tokens at its start all see each other.
-            sample_ids: int64 `[batch]`, never repeated in a run; they fix the dropout masks.
+            sample_ids: int64 `[batch]`, or one for each document of `cu_seqlens`; never repeated in a run. They
+                fix the dropout masks.
             log_probs: Also return each target's log-probability. Smoothing and the z-loss don't change it.
             entropy: Also return the entropy at each position that has a target.
             temperature: Divides the logits after any cap: in `logits`, the loss, `log_probs` and `entropy` alike.

@@ -8,6 +8,7 @@ from typing import Any
 from parallel_core.errors import ConfigError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
+from parallel_core.models.depth_scaling import depth_scaled
 from parallel_core.models.feed_forward import make_feed_forward
 from parallel_core.transformer import (
     Attention,
@@ -86,7 +87,7 @@ def make_layer(config: DecoderConfig, options: BuildOptions, index: int) -> Bloc
         raise ConfigError(
             f"The mixer {spec.mixer!r} can't be made with {spec.mixer_options}: {error}."
         ) from error
-    return Block(
+    block = Block(
         mixer,
         make_feed_forward(config, options, index),
         norm_order=spec.norm_order,
@@ -97,6 +98,7 @@ def make_layer(config: DecoderConfig, options: BuildOptions, index: int) -> Bloc
         dropout=config.hidden_dropout,
         recompute=options.mode(index),
     )
+    return depth_scaled(block, config)
 
 
 def make_predictor(config: DecoderConfig, options: BuildOptions) -> MultiTokenPredictor:

@@ -18,6 +18,7 @@ from parallel_core.moe.router import renormalizes
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Config)}
 # A load accepts changes of these fields, and of dropouts. It refuses those of any other, a new one included.
 _TRAINING_ONLY = {"family", "init_std", "pad_id", "balance_loss", "z_loss", "bias_rate", "mtp_loss"}
+_TRAINING_ONLY |= {"depth_scaled_init"}
 _SHOWN_BY_TENSORS = {
     *("vocab_size", "hidden", "layers", "decoder_layers", "ffn_hidden", "shared_ffn_hidden", "token_types"),
     *("num_experts", "layer_ids", "tie_embeddings", "qk_norm", "qkv_bias", "out_bias", "mlp_bias"),

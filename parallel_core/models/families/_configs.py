@@ -26,7 +26,7 @@ from parallel_core.moe.router import renormalizes
 
 # These act only in training, so a family that lacks one still computes the same logits.
 _TRAINING_ONLY = {"embedding_dropout", "hidden_dropout", "attention_dropout", "init_std", "pad_id"}
-_TRAINING_ONLY |= {"mtp_layers", "mtp_loss"}
+_TRAINING_ONLY |= {"mtp_layers", "mtp_loss", "depth_scaled_init"}
 _TRAINING_ONLY |= {"moe.balance_loss", "moe.z_loss", "moe.bias_rate"}
 _STALE = ("_", "transformers", "torch_dtype", "reorder_and_upcast_attn", "n_ctx")
 # transformers obeys these keys in every model. A family that does not read one supports only this value.
