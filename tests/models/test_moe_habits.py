@@ -62,7 +62,7 @@ class Twice(nn.Module):
     def forward(self, x):
         first = checkpoint(self.first, x, use_reentrant=False)
         second = checkpoint(self.second, first.output[None], use_reentrant=False)
-        return type(first)(second.output[0], *(a + b for a, b in zip(first[1:], second[1:], strict=True)))
+        return type(first)(second.output[0], *(a + b for a, b in zip(first[1:4], second[1:4], strict=True)))
 
 
 @pytest.mark.parametrize("kind", ["after a dense MLP", "twice"])
