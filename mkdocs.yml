@@ -28,6 +28,7 @@ nav:
       - metrics.md
       - checkpoints.md
       - checkpoint-format.md
+      - weight-handoff.md
   - Your code:
       - own-modules.md
       - extending.md

@@ -57,6 +57,10 @@ BENCHMARKS += bench-data-parallel
 bench-data-parallel: $(READY)
 	$(TOGETHER) benchmarks.data_parallel $(ARGS)
 
+BENCHMARKS += bench-handoff
+bench-handoff: $(READY)
+	$(TOGETHER) benchmarks.handoff $(ARGS)
+
 BENCHMARKS += bench-checks
 bench-checks: $(READY)
 	$(TOGETHER) benchmarks.checks $(ARGS)

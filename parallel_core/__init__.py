@@ -5,6 +5,7 @@ from parallel_core._version import __version__
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.drift import allow_drift
 from parallel_core._weights.dropout import Dropout, token_keys
+from parallel_core._weights.handoff import copy_weights
 from parallel_core._weights.initialization import initialize
 from parallel_core._weights.randomness import Constant, Normal, Uniform
 from parallel_core._weights.sharding import Box, Sharding
@@ -40,6 +41,7 @@ __all__ = [
     "__version__",
     "accumulate",
     "allow_drift",
+    "copy_weights",
     "full_grads",
     "full_state_dict",
     "init_mesh",

@@ -126,7 +126,7 @@ class Dropout(nn.Module):
         """Count one call, and return keys for `count` tokens that start at index `first` of the whole input."""
         # The first rank of a tensor-parallel group stands for its share of the data. Under context
         # parallelism, the rank that does so is `behind` ranks earlier.
-        stream = fold(self.group.ranks[0] - behind + 1, self._next_call())
+        stream = fold(self.group._mesh_ranks[0] - behind + 1, self._next_call())
         return fold(stream, torch.arange(first, first + count, device=device))
 
     def forward(

@@ -315,7 +315,7 @@ class Sequences:
         """`stream` and `rank` of a `WeightDropout`: the sample ids if the host has them, or else a count."""
         if self.sample_ids is not None and self.sample_ids.device.type == "cpu":
             return self.sample_ids, -1
-        return dropout._next_call(), dropout.group.ranks[0]
+        return dropout._next_call(), dropout.group._mesh_ranks[0]
 
 
 def given_or_plain(sequences: Sequences | None) -> Sequences:

@@ -44,6 +44,8 @@ class Group:
                 device_type, _, backend = pair.partition(":")
                 self._backends[device_type] = backend
         self.size = len(self.ranks)
+        # For an axis of a mesh, the ranks' indices in its `world`. Results must not depend on where a mesh lies.
+        self._mesh_ranks = self.ranks
         # In a dry run the other ranks do not exist, and tensors may stay on the meta device.
         self._simulated = "fake" in self._backends.values()
 
@@ -88,3 +90,8 @@ class Group:
 
     def __repr__(self) -> str:
         return f"Group({self.name}, rank {self.rank} of {self.size})"
+
+
+def job_group() -> Group:
+    """All the ranks of the job, on torch's default group."""
+    return Group(dist.group.WORLD if dist.is_initialized() else None, name="job")

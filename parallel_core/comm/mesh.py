@@ -7,10 +7,10 @@ import os
 import socket
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import torch
@@ -48,7 +48,7 @@ class Mesh:
         ep: Ranks that hold different experts.
         expert_tp: Ranks that split each expert's weights.
         expert_dp: What `dp_cp` is to other weights, for the experts.
-        world: Every rank.
+        world: Every rank of the mesh.
     """
 
     device: torch.device
@@ -98,7 +98,9 @@ class Mesh:
         _check_experts(grid[0].size, ep, expert_tp)
         device = torch.device(device_mesh.device_type)
         device = device if device.type == "cpu" else devices.default_device()
-        return _build(grid, ep, expert_tp, device, _as_timedelta(timeout))
+        mesh = _build(grid, ep, expert_tp, device, _as_timedelta(timeout))
+        assert mesh is not None
+        return mesh
 
     def close(self) -> None:
         """Collective. Give back the mesh's sockets, threads and NCCL buffers. What was built on it stops working.
@@ -121,6 +123,30 @@ class Mesh:
         return f"Mesh({sizes}, expert_tp={self.expert_tp.size}, rank={self.world.rank}, device={self.device})"
 
 
+@overload
+def init_mesh(
+    *,
+    tp: int = ...,
+    pp: int = ...,
+    cp: int = ...,
+    ep: int = ...,
+    expert_tp: int = ...,
+    device: torch.device | str | None = ...,
+    timeout: float | timedelta = ...,
+    ranks: None = ...,
+) -> Mesh: ...
+@overload
+def init_mesh(
+    *,
+    tp: int = ...,
+    pp: int = ...,
+    cp: int = ...,
+    ep: int = ...,
+    expert_tp: int = ...,
+    device: torch.device | str | None = ...,
+    timeout: float | timedelta = ...,
+    ranks: Sequence[int],
+) -> Mesh | None: ...
 def init_mesh(
     *,
     tp: int = 1,
@@ -130,8 +156,9 @@ def init_mesh(
     expert_tp: int = 1,
     device: torch.device | str | None = None,
     timeout: float | timedelta = _TIMEOUT,
-) -> Mesh:
-    """Divide the job's ranks into axes. Every rank calls this with the same sizes.
+    ranks: Sequence[int] | None = None,
+) -> Mesh | None:
+    """Divide the job's ranks, or some of them, into axes. Every rank of the job calls this with the same sizes.
 
     It starts `torch.distributed` if a launcher such as torchrun set the job up and nobody has started it.
     With no launcher it gives a mesh of one process. GPUs talk over NCCL and CPUs over gloo; ranks that
@@ -145,6 +172,8 @@ def init_mesh(
         expert_tp: Tensor-parallel size within an expert. ep × expert_tp must divide dp × cp × tp.
         device: By default the GPU of this local rank, or the CPU where there is none.
         timeout: Seconds that a rank waits for the others. Then gloo raises, and NCCL ends the process.
+        ranks: The global ranks to divide, in ascending order; by default all. They then work as a job of their own
+            would, and the other ranks get `None`.
     """
     require_positive(tp=tp, pp=pp, cp=cp, ep=ep, expert_tp=expert_tp)
     limit = _as_timedelta(timeout)
@@ -152,8 +181,30 @@ def init_mesh(
     if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         own_gpu = chosen.type == "cuda" and _local("LOCAL_WORLD_SIZE", 1) <= torch.cuda.device_count()
         startup.start(_GPU_BACKEND if own_gpu else "gloo", limit)
-    grid = rank_grid(dist.get_world_size() if dist.is_initialized() else 1, tp, pp, cp, ep, expert_tp)
+    world = dist.get_world_size() if dist.is_initialized() else 1
+    members = np.arange(world) if ranks is None else _check_ranks(ranks, world, tp * cp * pp)
+    grid = members[rank_grid(len(members), tp, pp, cp, ep, expert_tp)]
     return _build(grid, ep, expert_tp, chosen, limit) if dist.is_initialized() else Mesh.single(chosen)
+
+
+def _check_ranks(ranks: Any, world: int, needed: int) -> np.ndarray:
+    members = list(ranks) if isinstance(ranks, Sequence | np.ndarray) else []
+    if (
+        not members
+        or not all(isinstance(rank, int | np.integer) and not isinstance(rank, bool) for rank in members)
+        or members != sorted(set(members))
+        or not 0 <= members[0] <= members[-1] < world
+    ):
+        raise LayoutError(
+            f"ranks is {ranks!r:.200}. Pass a list or a range of different global ranks from 0 to {world - 1}, "
+            "at least one, in ascending order."
+        )
+    if len(members) % needed:
+        raise LayoutError(
+            f"tp × cp × pp = {needed} does not divide the {len(members)} ranks in ranks=. Pass a multiple of "
+            f"{needed} ranks, or change the sizes."
+        )
+    return np.array(members, dtype=np.int64)
 
 
 def rank_grid(world: int, tp: int, pp: int, cp: int, ep: int, expert_tp: int) -> np.ndarray:
@@ -213,11 +264,13 @@ def _check_experts(stage_ranks: int, ep: int, expert_tp: int) -> None:
         )
 
 
-def _agree_on_backend(layout: list[Any], device: torch.device, timeout: timedelta) -> str:
-    """Check that all ranks asked for one layout, and learn whether any two share a GPU."""
+def _agree_on_backend(
+    layout: list[Any], device: torch.device, timeout: timedelta, members: Sequence[int] | None = None
+) -> str:
+    """Check that all the job's ranks asked for one layout, and learn whether two of its members share a GPU."""
     if dist.get_backend() == "fake":
         return "fake"
-    gpu = None
+    members, gpu = members or range(dist.get_world_size()), None
     if device.type == "cuda":
         # NCCL takes ranks with different values of NCCL_HOSTID for ranks on different machines.
         host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
@@ -226,29 +279,36 @@ def _agree_on_backend(layout: list[Any], device: torch.device, timeout: timedelt
     try:
         with agreeing(Group.of(probe), advice="Give every rank the same sizes.", error=LayoutError) as facts:
             facts["(pp, dp, cp, tp, ep, expert_tp, device)"] = [*layout, device.type]
-        gpus = gather_values(gpu, Group.of(probe))
+            facts["ranks="] = "all" if len(members) == dist.get_world_size() else list(members)
+        everyones = gather_values(gpu, Group.of(probe))
     finally:
         dist.destroy_process_group(probe)
-    users = Counter(gpus)
-    if gpu and len(users) < len(gpus) and dist.get_rank() == 0:
-        sharing = [str(rank) for rank, theirs in enumerate(gpus) if users[theirs] > 1]
+    gpus = {rank: everyones[rank] for rank in members}
+    users = Counter(gpus.values())
+    if gpu and len(users) < len(gpus) and dist.get_rank() == members[0]:
+        sharing = [str(rank) for rank, theirs in gpus.items() if users[theirs] > 1]
         warnings.warn(
             f"Ranks {', '.join(sharing[:16])}{' and more' * (len(sharing) > 16)} each share a GPU with another, which "
-            "NCCL refuses. So the whole job talks over gloo through host memory, which is much slower. Start one "
+            "NCCL refuses. So the whole mesh talks over gloo through host memory, which is much slower. Start one "
             "rank for each GPU.",
             stacklevel=4,
         )
     return _GPU_BACKEND if gpu and len(users) == len(gpus) else "gloo"
 
 
-def _build(grid: np.ndarray, ep: int, expert_tp: int, device: torch.device, timeout: timedelta) -> Mesh:
-    backend = _agree_on_backend([*grid.shape, ep, expert_tp], device, timeout)
+def _build(
+    grid: np.ndarray, ep: int, expert_tp: int, device: torch.device, timeout: timedelta
+) -> Mesh | None:
+    """A rank outside the grid goes through the same calls, since torch names groups by counting them."""
+    members = sorted(grid.flatten().tolist())
+    backend = _agree_on_backend([*grid.shape, ep, expert_tp], device, timeout, members)
 
-    def join(rows: np.ndarray) -> dist.ProcessGroup:
+    def join(rows: np.ndarray) -> dist.ProcessGroup | None:
         with gloo_threads.no_preemption(backend):
             return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout, backend=backend)[0]
 
-    return lay_out(grid, ep, expert_tp, device, join)
+    mesh = lay_out(grid, ep, expert_tp, device, join)
+    return mesh if dist.get_rank() in members else None
 
 
 def lay_out(
@@ -256,12 +316,12 @@ def lay_out(
     ep: int,
     expert_tp: int,
     device: torch.device,
-    join: Callable[[np.ndarray], dist.ProcessGroup],
+    join: Callable[[np.ndarray], dist.ProcessGroup | None],
     kind: Callable[..., Group] = Group,
 ) -> Mesh:
     """`join` gets the ranks of all the groups of an axis, one in each row, and returns this rank's group."""
     experts = np.sort(grid.reshape(len(grid), -1)).reshape(len(grid), -1, ep, expert_tp)
-    made: dict[tuple[str, bytes, int], dist.ProcessGroup] = {}
+    made: dict[tuple[str, bytes, int], dist.ProcessGroup | None] = {}
 
     def axis(name: str, ranks: np.ndarray, *dims: int, traffic: str) -> Group:
         size = math.prod(ranks.shape[dim] for dim in dims)
@@ -286,5 +346,7 @@ def lay_out(
         world=axis("world", grid, 0, 1, 2, 3, traffic="world"),
     )
     for name in _AXES:
-        getattr(mesh, name)._data_ranks = mesh.dp.ranks
+        group = getattr(mesh, name)
+        group._data_ranks = mesh.dp.ranks
+        group._mesh_ranks = tuple(np.searchsorted(mesh.world.ranks, group.ranks).tolist())
     return mesh

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch.distributed as dist
 
+from parallel_core.comm.group import Group, GroupLike, job_group
 from parallel_core.comm.replay import describe, mismatch, replay
 from parallel_core.comm.tracing import Event, Transfer
 from parallel_core.errors import CommError
@@ -49,21 +50,21 @@ class Checker:
     def publish(self, failure: str | None) -> None:
         self.store.set(f"trace/{self.rank}", json.dumps([failure, list(map(vars, self.events))]))
 
-    def judge(self, world: int) -> None:
+    def judge(self, ranks: Sequence[int]) -> None:
         """The first rank to get here replays the traces for all, since ranks under test often share cores."""
         if self.store.add("judges", 1) == 1:
             verdict = None
             try:
-                self._replay(world)
+                self._replay(ranks)
             except CommError as error:
                 verdict = str(error)
             self.store.set("verdict", json.dumps(verdict))
         if verdict := json.loads(self.store.get("verdict")):
             raise CommError(verdict)
 
-    def _replay(self, world: int) -> None:
+    def _replay(self, ranks: Sequence[int]) -> None:
         programs = {}
-        for rank in range(world):
+        for rank in ranks:
             failure, rows = json.loads(self.store.get(f"trace/{rank}"))
             if failure:
                 raise CommError(f"Rank {rank} {failure}")
@@ -77,7 +78,7 @@ open_checkers: list[Checker] = []
 
 
 @contextmanager
-def strict() -> Iterator[None]:
+def strict(*, among: GroupLike = None) -> Iterator[None]:
     """Raise `CommError` on communication that gloo forgives and NCCL does not. All ranks enter together.
 
     While it is open, ranks must agree on the order, kind, shape and dtype of their operations, and on
@@ -85,12 +86,16 @@ def strict() -> Iterator[None]:
     changes before then is an error. On leaving, every handle must have been waited for, and the
     operations of all ranks are replayed under NCCL's blocking rules to find deadlocks. It copies every
     message, so keep it to tests. Collectives inside a compiled graph are not checked.
+
+    Args:
+        among: The ranks that enter, such as `mesh.world`, if they are not the whole job. They must talk to no others.
     """
-    world = dist.group.WORLD if dist.is_initialized() else None
+    group = job_group() if among is None else Group.of(among)
+    world = group.process_group
     if world is None or open_checkers:
         yield
         return
-    checker = Checker(world.get_group_store(), world.rank())
+    checker = Checker(world.get_group_store(), group.ranks[group.rank])
     open_checkers.append(checker)
     try:
         yield
@@ -101,4 +106,4 @@ def strict() -> Iterator[None]:
         open_checkers.clear()
     forgotten = next(iter(checker.unwaited.values()), None)
     checker.publish(None if forgotten is None else f"never waited for {forgotten}.")
-    checker.judge(world.size())
+    checker.judge(group.ranks)

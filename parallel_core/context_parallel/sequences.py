@@ -154,7 +154,7 @@ class SplitSequences(Sequences):
     def _keys_for(self, dropout: Dropout, tokens: Sequence[int], device: torch.device) -> Tensor:
         if self.whole.sample_ids is None:
             group = self.split.group
-            behind = group.ranks[group.rank] - group.ranks[0]
+            behind = group._mesh_ranks[group.rank] - group._mesh_ranks[0]
             return self._mine(dropout._next_keys(0, self.split.total, device, behind=behind), tokens)
         return self._remember(
             ("keys", tokens, device),

@@ -60,7 +60,8 @@ def assert_matches_single_process(
     """
     alone = Mesh.single(mesh.device)
     # The same data rank, so that dropout with no sample ids agrees.
-    alone.tp.ranks = (mesh.tp.ranks[0] - mesh.cp.ranks[mesh.cp.rank] + mesh.cp.ranks[0],)
+    cp = mesh.cp._mesh_ranks
+    alone.tp._mesh_ranks = (mesh.tp._mesh_ranks[0] - cp[mesh.cp.rank] + cp[0],)
     reference, model = (_prepare(build(layout), mesh, seed) for layout in (alone, mesh))
     weights = full_state_dict(reference)
     for tensor in weights.values():
