@@ -111,6 +111,48 @@ class Graph:
         self._graph.replay()
 
 
+def pinned_bytes(size: int, device: torch.device) -> Tensor:
+    """Host memory that `device` can copy to and from while the host goes on."""
+    memory = torch.empty(size, dtype=torch.uint8, device=HOST)
+    return memory.pin_memory() if capabilities(device).gpu else memory
+
+
+def current_place(device: torch.device) -> tuple[torch.device, Any]:
+    """The device as its tensors name it, and its current stream if it has streams."""
+    device = torch.device("cuda", _index(device)) if device.type == "cuda" else torch.device(device.type)
+    return device, torch.cuda.current_stream(device) if _has_streams(device) else None
+
+
+def _has_streams(device: torch.device) -> bool:
+    return device.type != "meta" and capabilities(device).gpu
+
+
+class CopyStream:
+    """A stream for copies, beside the main one that is current now. With no GPU, copies are made at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._main = current_place(device)
+        self._side = torch.cuda.Stream(device) if _has_streams(device) else None
+
+    def serves_current(self) -> bool:
+        return self._side is None or torch.cuda.current_stream(self.device) == self._main
+
+    def follow(self) -> None:
+        """Later copies wait for all that the main stream has been given so far."""
+        if self._side is not None:
+            self._side.wait_stream(self._main)
+
+    def copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
+        """Start to fill the first of each pair from the second. Returns an event for `join`, or `None` if done."""
+        with nullcontext() if self._side is None else torch.cuda.stream(self._side):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=self._side is not None)
+        return None if self._side is None else self._side.record_event()
+
+    def join(self, event: Any) -> None:
+        self._main.wait_event(event)
+
+
 def _index(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 

@@ -85,10 +85,10 @@ def saved_tensors_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def storage_is_shared(x: Tensor) -> bool:
-    """Whether another tensor refers to the memory of `x`."""
+def storage_is_shared(x: Tensor, known: int = 1) -> bool:
+    """Whether more than `known` tensors, of which `x` is one, refer to the memory of `x`."""
     storage = x.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # `x` and `storage` are two.
+    return torch._C._storage_Use_Count(storage._cdata) > known + 1  # `storage` counts too.
 
 
 def compiler_loaded() -> bool:

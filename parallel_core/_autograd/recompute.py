@@ -54,7 +54,7 @@ def discard_output(
         return nullcontext()
     # Only the innermost hooks are called, so pass everything on to any that were there: offloading, say.
     outer = _torch.saved_tensors_hooks()
-    pack, unpack = outer or (_pack_plainly, _unpack_plainly)
+    pack, unpack = outer or (pack_plainly, unpack_plainly)
     storage, version = StorageWeakRef(x.untyped_storage()), x._version
     device = "cpu" if x.is_meta else x.device.type  # Autocast knows no meta device.
     autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
@@ -81,11 +81,11 @@ def discard_output(
     return stack
 
 
-def _pack_plainly(tensor: Tensor) -> tuple[Tensor, int]:
+def pack_plainly(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.detach(), tensor._version
 
 
-def _unpack_plainly(saved: tuple[Tensor, int]) -> Tensor:
+def unpack_plainly(saved: tuple[Tensor, int]) -> Tensor:
     tensor, version = saved
     if tensor._version != version:  # Autograd skips this check of its own when hooks are in use.
         raise InputError(f"A tensor of shape {tuple(tensor.shape)} was changed in place before its backward.")

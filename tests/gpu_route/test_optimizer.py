@@ -118,7 +118,7 @@ def test_a_skip_is_reported_once_the_device_gets_there_or_someone_asks(monkeypat
         ours.step()
 
     (model, ours, _, _), device = pair(None), SimpleNamespace(done=False)
-    monkeypatch.setattr(cards._Event, "query", lambda _: device.done)
+    monkeypatch.setattr(cards.Event, "query", lambda _: device.done)
     with pretending("H100"):
         with comm.count_host_syncs() as syncs:
             overflow()

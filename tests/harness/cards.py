@@ -9,7 +9,6 @@ The records come from the library's own detection, fed with each card's publishe
 
 import contextlib
 import os
-import time
 import warnings
 from importlib import metadata
 from types import SimpleNamespace
@@ -20,6 +19,7 @@ import torch
 from parallel_kernels import hardware
 from tests.harness.cuda_operators import Operators
 from tests.harness.graphs import Graph
+from tests.harness.streams import Event, Streams
 
 _NVIDIA = {"warp_size": 32, "minor": 0}
 _MI300 = {"name": "AMD Instinct MI300X", "gcnArchName": "gfx942:sramecc+:xnack-", "warp_size": 64}
@@ -66,23 +66,6 @@ def on_device(x):
     return torch.as_tensor(x).as_subclass(OnDevice)
 
 
-class _Event:
-    def __init__(self, enable_timing):
-        assert enable_timing
-
-    def record(self, stream):
-        self.seconds = time.perf_counter()
-
-    def query(self):
-        return True
-
-    def synchronize(self):
-        pass
-
-    def elapsed_time(self, later):
-        return 1e3 * (later.seconds - self.seconds)
-
-
 @contextlib.contextmanager
 def pretending(card, *, triton=False, **changes):
     """Yields the card's `Operators`. With `triton` its kernels run in the interpreter, and otherwise their twins do."""
@@ -95,19 +78,18 @@ def pretending(card, *, triton=False, **changes):
     operators = Operators(
         record, generator, rocm="MI300" in card, padded_lse="2.11" in card, cublas_scales=card == "H100"
     )
+    streams = operators.streams = Streams(operators.calls)
     runtime = {
         "default_generators": (generator,),
         "current_device": lambda: -1,
         "device": lambda device: contextlib.nullcontext(),
-        "current_stream": lambda device: SimpleNamespace(
-            synchronize=lambda: operators.calls.update(["synchronize"]), wait_stream=lambda other: None
-        ),
-        "Stream": lambda device: SimpleNamespace(wait_stream=lambda other: None),
-        "stream": lambda stream: contextlib.nullcontext(),
+        "current_stream": lambda device: streams.current,
+        "Stream": streams.new,
+        "stream": streams.using,
         "CUDAGraph": Graph,
         "is_current_stream_capturing": lambda: Graph.recording,
         "is_initialized": lambda: Graph.recording,
-        "Event": _Event,
+        "Event": Event,
         "max_memory_allocated": lambda device: 2**30,
     }
     library = torch.library.Library("aten", "IMPL")
@@ -119,7 +101,7 @@ def pretending(card, *, triton=False, **changes):
                 library.impl(name, operator, "CPU")
         stack.enter_context(mock.patch("parallel_core._devices.torch", _WithCuda(runtime)))
         stack.enter_context(mock.patch.object(torch.cuda, "current_device", runtime["current_device"]))
-        stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone))
+        stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", lambda x: streams.pin(x)))
         stack.enter_context(hardware.assume(record))
         if triton:
             from tests.kernels.interpreter import interpreted

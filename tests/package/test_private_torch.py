@@ -91,6 +91,7 @@ def test_a_view_shares_a_storage():
     x = torch.ones(2)
     assert not _torch.storage_is_shared(x)
     assert _torch.storage_is_shared(x[:1])
+    assert not _torch.storage_is_shared(x[:1], 2)
 
 
 def test_modes_and_subclasses_can_be_stepped_around():

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from parallel_core import _torch
+from parallel_core._autograd import offload
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core._devices import to_device
@@ -115,6 +116,7 @@ class Passes:
             arrived = mail.layouts[stage - 1, index], mail.tensors.pop((True, stage - 1, index))
             previous, input_grads = boundary.enter(*arrived)
         if training:
+            offload.begin_pass()
             split = (stage, index) in self._split
             self._queues[stage, index] = WeightGradQueue(module, defer=split, at_once=self._at_once)
         with self._collecting(stage, index):

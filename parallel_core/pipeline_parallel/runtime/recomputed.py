@@ -59,8 +59,11 @@ def plan_deferral(
 
 
 def _layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost modules that name a mode in `recompute`, as `transformer.Block` does."""
-    mode = getattr(module, "recompute", None)
+    """The outermost modules that name a mode in `recompute`, as `transformer.Block` does.
+
+    A layer that offloads keeps as little on the device as one that is fully recomputed, and counts as one.
+    """
+    mode = "full" if getattr(module, "offload", None) is True else getattr(module, "recompute", None)
     if isinstance(mode, str) and mode in _KEPT:
         yield mode, module
         return
