@@ -48,10 +48,10 @@ def parts_of(layer: Any) -> dict[str, list[str]]:
     """The logical linears in each weight of a layer. A plain linear's one is `""`, and all experts share theirs."""
     if isinstance(layer, Experts):
         return {"up_weight": ["gate", "up"] if layer.gated else ["up"], "down_weight": ["down"]}
-    return {"weight": [_part(box) for box in layer._records["weight"].boxes]}
+    return {"weight": [part_of(box) for box in layer._records["weight"].boxes]}
 
 
-def _part(box: Box) -> str:
+def part_of(box: Box) -> str:
     return box.name.rpartition(".")[0].rpartition(".")[2]
 
 
@@ -104,7 +104,7 @@ class Adapter(nn.Module):
         record, terms = layer._records[weight], self.terms[weight]
         boxes: dict[str, list[Box]] = {factor: [] for factor in FACTORS}
         for box in record.boxes:
-            if (term := terms.get(_part(box))) is None:
+            if (term := terms.get(part_of(box))) is None:
                 continue
             for factor, dim, first in (("lora_A", 0, term.first_a), ("lora_B", 1, term.first_b)):
                 shape, start, size = list(box.shape), list(box.start), list(box.size)
@@ -136,7 +136,7 @@ class Adapter(nn.Module):
     def merged(self, layer: Any, weight: str, index: int, rows: slice = slice(None)) -> Tensor | None:
         """Rows of a box of a weight with its adapter added, or `None` if it has none. Nothing is sent."""
         box = layer._records[weight].boxes[index] if weight in self.terms else None
-        if box is None or (term := self.terms[weight].get(_part(box))) is None:
+        if box is None or (term := self.terms[weight].get(part_of(box))) is None:
             return None
         values = box.view(require_plain(layer, weight).detach())[rows]
         wide, stack = wide_dtype(values), box.local_start[:-2]

@@ -26,6 +26,7 @@ from parallel_core.lora.adapters import (
     LinearAdapter,
     Spec,
     factor_names,
+    part_of,
     parts_of,
     require_plain,
 )
@@ -156,6 +157,17 @@ def linears_of(model: nn.Module) -> dict[str, tuple[Any, str]]:
     return {name: place for place, name in found.items()}
 
 
+def logical_weights(model: nn.Module) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """For each `stem.weight` that can take an adapter: its linear, which for experts lacks their index, and its shape."""
+    found = {}
+    for linear, (layer, part) in linears_of(model).items():
+        prefix = linear.removesuffix(part)
+        for box in (box for weight in parts_of(layer) for box in layer._records[weight].boxes):
+            if part_of(box) == part:
+                found[prefix + box.name.removesuffix(".weight")] = linear, box.shape
+    return found
+
+
 def attach(model: nn.Module, specs: Mapping[str, Spec], *, seed: int) -> None:
     """Collective over tp and pp. Adapt those of these linears that this rank holds, or change nothing and raise."""
     chosen: dict[Any, dict[str, Spec]] = {}
@@ -186,6 +198,18 @@ def attach(model: nn.Module, specs: Mapping[str, Spec], *, seed: int) -> None:
     for name, part in logical_modules(model):
         if isinstance(part, LinearAdapter) and part.dropout is not None:
             part.dropout._reseed(derive_key(seed, f"{name}.dropout/dropout"))  # As `initialize` would.
+
+
+def recorded_specs(configs: Mapping[str, Any]) -> dict[str, Spec]:
+    """What `attach` takes, from the `checkpoint_config()` of a model's modules by their logical names."""
+    specs = {}
+    for name, config in configs.items():
+        prefix, _, child = name.rpartition(".")
+        if child.startswith("lora") and isinstance(config, dict) and "adapted" in config:
+            for part, rank, scale in zip(config["adapted"], config["ranks"], config["scales"], strict=True):
+                require_positive(rank=rank)
+                specs[".".join(filter(None, (prefix, part)))] = Spec(rank, float(scale), float(config["dropout"]))
+    return specs
 
 
 def _install(layer: Any, adapter: Adapter) -> None:

@@ -35,7 +35,10 @@ CONFIGS = {
 def adapted(config, mesh=None, *, adapter=None, dtype=F64, **options):
     """A model whose B's are not 0."""
     model = models.build(config, mesh=mesh, dtype=dtype, seed=1, **options)
-    lora.apply(model, **{"rank": 3, "alpha": 5, "seed": 2, **(adapter or {})})
+    return with_random_b(lora.apply(model, **{"rank": 3, "alpha": 5, "seed": 2, **(adapter or {})}))
+
+
+def with_random_b(model):
     weights, generator = pc.full_state_dict(model), torch.Generator().manual_seed(3)
     for name in sorted(weights):
         if name.endswith("lora_B"):
