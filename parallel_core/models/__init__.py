@@ -25,6 +25,8 @@ from parallel_core.models.families import (
     write_windows,
 )
 from parallel_core.models.generation.loop import Generation, generate
+from parallel_core.models.huggingface.adapter_loading import load_adapter
+from parallel_core.models.huggingface.adapter_saving import save_adapter
 from parallel_core.models.huggingface.loading import from_pretrained
 from parallel_core.models.huggingface.saving import pretrained_weights, save_pretrained
 from parallel_core.models.onnx_export import export_onnx
@@ -60,6 +62,7 @@ __all__ = [
     "get_family",
     "layer_options",
     "layer_pattern",
+    "load_adapter",
     "pretrained_weights",
     "read_layer_rotary",
     "read_layer_types",
@@ -67,6 +70,7 @@ __all__ = [
     "read_windows",
     "register_family",
     "register_mixer",
+    "save_adapter",
     "save_pretrained",
     "validation_loss",
     "write_layer_rotary",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from parallel_core.comm.values import fail_together
 from parallel_core.dist_checkpointing import Checkpoint, load
 from parallel_core.dist_checkpointing.modules import own_forward
 from parallel_core.errors import CheckpointError, ConfigError
+from parallel_core.lora.adapters import Spec
+from parallel_core.lora.applying import attach, recorded_specs
 from parallel_core.models.building import Model, skeleton, with_changes
 from parallel_core.models.config import Config
 from parallel_core.models.description import is_model_record, stored_config
@@ -35,7 +37,7 @@ def from_checkpoint(
 ) -> Model:
     """Collective. Build the model that `dist_checkpointing.save` stored, at any layout, in eval mode.
 
-    It has the config, special tokens and source files of the saved model, so it can generate and be exported.
+    It has the config, adapters, special tokens and source files of the saved model, so it can generate and be exported.
     Nothing that the checkpoint names is imported or run: register your own mixers first. To resume training, go on
     with `dist_checkpointing.load`.
 
@@ -67,6 +69,10 @@ def from_checkpoint(
         if f"{prefix}embedding.weight" not in types:
             raise CheckpointError(f"{stored.path} lacks {prefix}embedding.weight. {_ADVICE}")
     model = skeleton(config, mesh, dtype or types[f"{prefix}embedding.weight"], options)
+    with fail_together(mesh.world):
+        adapted = _adapters(stored, prefix, types)
+    if adapted:
+        attach(model, adapted, seed=seed)
     with fail_together(mesh.world):
         forwards = stored._table("forwards")
         for inner, part in logical_modules(model):
@@ -121,6 +127,20 @@ def _find_model(stored: Checkpoint, key: str | None) -> tuple[str, Mapping[str, 
             f"key={key!r} names {len(chosen)} of the models in {stored.path}. Use one of {known}."
         )
     return chosen[0], records[chosen[0]]
+
+
+def _adapters(stored: Checkpoint, prefix: str, names: Collection[str]) -> dict[str, Spec]:
+    ranks = [stored.tensors[name].shape[0] for name in names if name.endswith(".lora_A")]
+    if not ranks:
+        return {}
+    configs = {name.removeprefix(prefix): each for name, each in stored.configs().items() if name.startswith(prefix)}
+    try:
+        specs = recorded_specs(configs)
+    except (TypeError, ValueError, LookupError) as error:
+        raise CheckpointError(f"The adapters in {stored.path} can't be rebuilt: {error!r:.200}. {_ADVICE}") from error
+    if any(spec.rank > max(ranks) for spec in specs.values()):  # Building them could take all the memory.
+        raise CheckpointError(f"{stored.path} has tensors too small for its adapters' ranks. {_ADVICE}")
+    return specs
 
 
 def _config(stored: Checkpoint, record: Mapping[str, Any], tensors: int) -> Config:

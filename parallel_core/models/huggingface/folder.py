@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,21 @@ _MAX_JSON_BYTES = 64 << 20  # The index of a model with 100,000 tensors takes ab
 _MAPPED_VALUES = 1 << 20
 CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_config.json"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 class Folder:
-    """`source` is what messages call it."""
+    """`source` is what messages call it, and `origin` the name and the revision that would open it again."""
 
     def __init__(self, source: str, path: Path) -> None:
         self.source, self._path = source, path
+        self.origin: tuple[str, str | None] = os.fspath(path), None
 
     def fetch_weights(self) -> None:
         """Collective. A local folder has them already."""
+
+    def fetch_adapter(self) -> None:
+        """Collective. The same for an adapter's."""
 
     def _find(self, name: str) -> Path | None:
         path = self._path / name
@@ -51,12 +57,6 @@ class Folder:
         return values
 
     def config(self) -> dict[str, Any]:
-        if self._find(ADAPTER):
-            raise CheckpointError(
-                f"{self.source} holds an adapter ({ADAPTER}), which transformers would apply and this library "
-                "does not. Merge it with PEFT's merge_and_unload() and save the result, or move the adapter's "
-                "files away to load the base model."
-            )
         values = self.json(CONFIG)
         if values is None:
             raise CheckpointError(
@@ -76,6 +76,17 @@ class Folder:
                 raise CheckpointError(f"{path} holds {min(repeated)}, and so does another file of the model.")
             tensors |= {key: _StoredTensor(mapping, path, key) for key in keys}
         return tensors
+
+    def adapter_tensors(self) -> dict[str, Any]:
+        """A lazy tensor for each key of the adapter."""
+        if (path := self._find(ADAPTER_WEIGHTS)) is None:
+            raise CheckpointError(
+                f"{self.source} has an {ADAPTER} but no {ADAPTER_WEIGHTS}. Pickled weights (.bin) are not read: "
+                "save the adapter again with PEFT, which writes safetensors."
+            )
+        mapping = _Mapping()
+        keys = mapping.open(path).keys()
+        return {key: _StoredTensor(mapping, path, key) for key in keys}
 
     def weight_files(self) -> list[str]:
         if self._find(SINGLE):

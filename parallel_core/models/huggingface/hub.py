@@ -7,6 +7,7 @@ import os
 import re
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from parallel_core.comm.coordinator import announce
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import agreeing, fail_together, gather_values
 from parallel_core.errors import CheckpointError
-from parallel_core.models.huggingface.folder import ADAPTER, CONFIG, GENERATION, INDEX, SINGLE, Folder
+from parallel_core.models.huggingface.folder import ADAPTER, ADAPTER_WEIGHTS, CONFIG, GENERATION, INDEX, SINGLE, Folder
 
 
 def open_folder(source: str | os.PathLike[str], revision: str | None, world: Group) -> Folder:
@@ -55,14 +56,28 @@ class Repository(Folder):
     def __init__(self, hub: Any, name: str, revision: str | None, world: Group) -> None:
         super().__init__(name, Path(name))
         self._hub, self._world, self._revision = hub, world, revision
+        self.origin = name, revision
         self._paths: dict[str, Path] = {}
         caches = gather_values([socket.gethostname(), os.fspath(hub.constants.HF_HUB_CACHE)], world)
         self._fills_cache = caches.index(caches[world.rank]) == world.rank
         with fail_together(world):
             # The cache keeps a file under snapshots/<commit>/.
-            commit = "" if world.rank else self._require(CONFIG).parent.name
-        self._revision = announce(commit, world)
-        self._fetch(self._present([CONFIG, GENERATION, ADAPTER]))
+            first = Path() if world.rank else self._first_config()
+        self._revision = announce(first.parent.name, world)
+        self._fetch(self._present([ADAPTER] if first.name == ADAPTER else [CONFIG, GENERATION, ADAPTER]))
+
+    def _first_config(self) -> Path:
+        """The model's, or the adapter's in a repository that has only an adapter."""
+        try:
+            return self._require(CONFIG)
+        except CheckpointError as error:
+            if error.__cause__ is None or self._known_absent(CONFIG, error.__cause__.__cause__):
+                with suppress(CheckpointError):
+                    return self._require(ADAPTER)
+            raise
+
+    def fetch_adapter(self) -> None:
+        self._fetch(self._present([ADAPTER_WEIGHTS]))
 
     def fetch_weights(self) -> None:
         single = self._present([SINGLE])
