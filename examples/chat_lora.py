@@ -63,7 +63,9 @@ else:
         ]
         for topic, text in topics.items()
     ]
-answers = [sample(chat[: i + 1]) for chat in chats for i in range(1, len(chat)) if chat[i]["role"] == "assistant"]
+answers = [
+    sample(chat[: i + 1]) for chat in chats for i in range(1, len(chat)) if chat[i]["role"] == "assistant"
+]
 samples = [each for each in answers if len(each["input_ids"]) <= args.max_tokens]
 log(f"{len(samples)} answers; {len(answers) - len(samples)} more are longer than --max-tokens")
 if not 1 <= args.batch <= len(samples):
@@ -74,7 +76,9 @@ dtype = torch.bfloat16 if capabilities(mesh.device).bf16 else torch.float32
 model = models.from_pretrained(args.model, mesh=mesh, dtype=dtype).train()
 lora.apply(model, rank=args.rank, alpha=2 * args.rank, dropout=0.05)
 pipeline = model.pipeline()
-optimizer = data_parallel.DistributedOptimizer(model, torch.optim.AdamW, mesh=mesh, max_grad_norm=1.0, lr=args.lr)
+optimizer = data_parallel.DistributedOptimizer(
+    model, torch.optim.AdamW, mesh=mesh, max_grad_norm=1.0, lr=args.lr
+)
 
 # 3. The loop. All ranks draw the same samples, and each data rank packs its share.
 draws, run = random.Random(0), metrics.RunMetrics(mesh=mesh)

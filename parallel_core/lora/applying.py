@@ -208,7 +208,9 @@ def recorded_specs(configs: Mapping[str, Any]) -> dict[str, Spec]:
         if child.startswith("lora") and isinstance(config, dict) and "adapted" in config:
             for part, rank, scale in zip(config["adapted"], config["ranks"], config["scales"], strict=True):
                 require_positive(rank=rank)
-                specs[".".join(filter(None, (prefix, part)))] = Spec(rank, float(scale), float(config["dropout"]))
+                specs[".".join(filter(None, (prefix, part)))] = Spec(
+                    rank, float(scale), float(config["dropout"])
+                )
     return specs
 
 

@@ -133,11 +133,15 @@ def _adapters(stored: Checkpoint, prefix: str, names: Collection[str]) -> dict[s
     ranks = [stored.tensors[name].shape[0] for name in names if name.endswith(".lora_A")]
     if not ranks:
         return {}
-    configs = {name.removeprefix(prefix): each for name, each in stored.configs().items() if name.startswith(prefix)}
+    configs = {
+        name.removeprefix(prefix): each for name, each in stored.configs().items() if name.startswith(prefix)
+    }
     try:
         specs = recorded_specs(configs)
     except (TypeError, ValueError, LookupError) as error:
-        raise CheckpointError(f"The adapters in {stored.path} can't be rebuilt: {error!r:.200}. {_ADVICE}") from error
+        raise CheckpointError(
+            f"The adapters in {stored.path} can't be rebuilt: {error!r:.200}. {_ADVICE}"
+        ) from error
     if any(spec.rank > max(ranks) for spec in specs.values()):  # Building them could take all the memory.
         raise CheckpointError(f"{stored.path} has tensors too small for its adapters' ranks. {_ADVICE}")
     return specs

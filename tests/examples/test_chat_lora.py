@@ -29,11 +29,17 @@ def test_only_answers_are_learned_and_the_adapter_gives_them(tmp_path, monkeypat
     (tmp_path / "chats").write_text("\n".join(json.dumps({"messages": chat}) for chat in turns))
     options = {"model": tmp_path, "chats": tmp_path / "chats", "out": tmp_path / "out", "max-tokens": 20}
     options |= {"steps": 15, "batch": 2, "lr": 0.01}
-    monkeypatch.setattr(sys, "argv", ["chat_lora.py", *(f"--{key}={value}" for key, value in options.items())])
+    monkeypatch.setattr(
+        sys, "argv", ["chat_lora.py", *(f"--{key}={value}" for key, value in options.items())]
+    )
     first, second = runpy.run_path("examples/chat_lora.py")["samples"]
     assert first == {"input_ids": [0, 1, 4, 3, 2, 5, 6], "targets": [-100] * 4 + [5, 6, 3]}
     assert second["targets"] == [-100] * 11 + [4, 3]
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     assert losses[-1] < losses[0] / 4
     model = models.from_pretrained(tmp_path / "out")
-    assert models.generate(model, torch.tensor([[0, 1, 4, 3, 2]]), max_new_tokens=3)[0, -3:].tolist() == [5, 6, 3]
+    assert models.generate(model, torch.tensor([[0, 1, 4, 3, 2]]), max_new_tokens=3)[0, -3:].tolist() == [
+        5,
+        6,
+        3,
+    ]

@@ -19,8 +19,16 @@ from tests.models.family_cases import CASES, SIZES, their_model
 pytestmark = pytest.mark.filterwarnings("error:.*(missing adapter keys|Unexpected keyword)")
 BERT = {"model_type": "bert", **SIZES, "pad_token_id": 0}
 del BERT["num_key_value_heads"]
-T5 = {"model_type": "t5", "vocab_size": 37, "d_model": 12, "d_kv": 5, "d_ff": 9, "num_layers": 1, "num_heads": 2}
-OTHERS = {"bert": (BERT, "MaskedLM"), "bare bert": (BERT, ""), "t5": (T5, "Seq2SeqLM")}
+T5 = {
+    "model_type": "t5",
+    "vocab_size": 37,
+    "d_model": 12,
+    "d_kv": 5,
+    "d_ff": 9,
+    "num_layers": 1,
+    "num_heads": 2,
+}
+OTHERS = {"bert": (BERT, "MaskedLM"), "bare bert": (BERT, "TextEncoding"), "t5": (T5, "Seq2SeqLM")}
 
 
 def outputs(model, name):
@@ -61,8 +69,16 @@ def test_peft_loads_ours_and_we_load_its(name, tmp_path):
         (
             "llama",
             {
-                **{"target_modules": ["q_proj", "v_proj", "up_proj"], "layers_to_transform": [1], "use_rslora": True},
-                **{"rank_pattern": {"v_proj": 5}, "alpha_pattern": {r"1\.self_attn\.q_proj": 0.7}, "lora_dropout": 0.1},
+                **{
+                    "target_modules": ["q_proj", "v_proj", "up_proj"],
+                    "layers_to_transform": [1],
+                    "use_rslora": True,
+                },
+                **{
+                    "rank_pattern": {"v_proj": 5},
+                    "alpha_pattern": {r"1\.self_attn\.q_proj": 0.7},
+                    "lora_dropout": 0.1,
+                },
             },
         ),
         ("llama", {"target_modules": r".*(o_proj|lm_head)", "exclude_modules": ["0.self_attn.o_proj"]}),
@@ -82,7 +98,9 @@ def test_the_options_of_peft_are_followed_and_saved_again(name, options, tmp_pat
     models.load_adapter(ours, tmp_path / "theirs")
     assert_relative(outputs(ours, name), outputs(theirs, name), 1e-4)
     models.save_adapter(ours, tmp_path / "ours")
-    assert_relative(outputs(peft.PeftModel.from_pretrained(plain, tmp_path / "ours"), name), outputs(theirs, name), 1e-4)
+    assert_relative(
+        outputs(peft.PeftModel.from_pretrained(plain, tmp_path / "ours"), name), outputs(theirs, name), 1e-4
+    )
     shapes = [
         {key: value.shape for key, value in load_file(tmp_path / side / "adapter_model.safetensors").items()}
         for side in ("ours", "theirs")
@@ -104,7 +122,10 @@ def test_an_adapter_for_each_experts_module_loads_as_in_peft(tmp_path):
     ours = models.from_pretrained(tmp_path / "base")
     models.load_adapter(ours, tmp_path)
     assert_relative(ours(IDS).logits, peft.PeftModel.from_pretrained(theirs, tmp_path)(IDS).logits, 1e-4)
-    save_file({key: t for key, t in tensors.items() if ".experts.1." not in key}, tmp_path / "adapter_model.safetensors")
+    save_file(
+        {key: t for key, t in tensors.items() if ".experts.1." not in key},
+        tmp_path / "adapter_model.safetensors",
+    )
     with pytest.raises(pc.CheckpointError, match=r"lacks .*experts\.1\."):
         models.load_adapter(ours, tmp_path)
 
@@ -112,7 +133,10 @@ def test_an_adapter_for_each_experts_module_loads_as_in_peft(tmp_path):
 @pytest.mark.world(2)
 @pytest.mark.parametrize(
     ("name", "targets", "first", "second"),
-    [("phi3", ["q", "v", "1.mlp.up"], {"tp": 2}, {"pp": 2}), ("gpt_oss", None, {"ep": 2}, {"tp": 2, "expert_tp": 2})],
+    [
+        ("phi3", ["q", "v", "1.mlp.up"], {"tp": 2}, {"pp": 2}),
+        ("gpt_oss", None, {"ep": 2}, {"tp": 2, "expert_tp": 2}),
+    ],
 )
 def test_files_and_checkpoints_move_between_layouts(make_mesh, shared_path, name, targets, first, second):
     mesh, other = make_mesh(**first), make_mesh(**second)
@@ -125,7 +149,9 @@ def test_files_and_checkpoints_move_between_layouts(make_mesh, shared_path, name
     for each in (loaded, models.from_checkpoint(shared_path / "all", mesh=other)):
         assert_exact(pc.full_state_dict(each), expected)
         assert all(key.endswith(("lora_A", "lora_B")) for key in pc.full_grads(each))
-        assert_exact(pc.full_state_dict(lora.merge(each)), pc.full_state_dict(lora.merge(copy.deepcopy(model))))
+        assert_exact(
+            pc.full_state_dict(lora.merge(each)), pc.full_state_dict(lora.merge(copy.deepcopy(model)))
+        )
 
 
 @pytest.mark.world(2)
@@ -162,7 +188,13 @@ def test_what_a_file_has_and_we_can_not_follow_is_refused_before_any_change(save
     model, path = models.build(LLAMA), saved / "adapter_config.json"
     good, tensors = json.loads(path.read_text()), load_file(saved / "adapter_model.safetensors")
     for key, value in [
-        *{"peft_type": "IA3", "use_dora": True, "bias": "all", "modules_to_save": ["score"], "r": "3"}.items(),
+        *{
+            "peft_type": "IA3",
+            "use_dora": True,
+            "bias": "all",
+            "modules_to_save": ["score"],
+            "r": "3",
+        }.items(),
         *{"init_lora_weights": "pissa", "from_a_later_release": 1, "rank_pattern": {"(": 2}}.items(),
         *{"lora_alpha": float("inf"), "use_rslora": "false", "lora_dropout": 1, "target_modules": 5}.items(),
     ]:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import parallel_core as pc
-from parallel_core import models
+from parallel_core import lora, models
 from parallel_core.comm.values import gather_values
 
 CONFIG = models.DecoderConfig(vocab_size=37, hidden=16, layers=1, heads=2, ffn_hidden=24)
@@ -128,7 +128,19 @@ def test_the_cache_serves_when_the_hub_is_down_or_switched_off(hub, monkeypatch)
 def test_a_revision_is_followed_and_a_refusal_comes_before_the_weights(hub):
     assert models.from_pretrained(NAME, revision=NEW).special_tokens == {"eos_token_id": 6}
     hub.requests.clear()
-    (hub.root / OLD / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-    with pytest.raises(pc.CheckpointError, match="holds an adapter"):
+    (hub.root / OLD / "adapter_config.json").write_text(json.dumps({"peft_type": "IA3"}))
+    with pytest.raises(pc.CheckpointError, match="peft_type='IA3'"):
         models.from_pretrained(NAME)
     assert not any("safetensors" in name for *_, name in hub.requests)
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_repository_with_only_an_adapter_is_loaded_onto_its_base(mesh, hub, mirror):
+    model = lora.apply(models.from_pretrained(NAME, revision=NEW), rank=2, seed=5)
+    hub.main = "c" * 40
+    models.save_adapter(model, hub.root / hub.main)
+    # The base's files are in the cache by now.
+    hub.statuses = {"config.json": 404} if mirror else {}
+    loaded = models.from_pretrained(NAME, mesh=mesh)
+    torch.testing.assert_close(pc.full_state_dict(loaded), pc.full_state_dict(model))

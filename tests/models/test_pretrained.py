@@ -263,7 +263,7 @@ def test_the_settings_of_generation_come_from_the_file_that_transformers_takes(t
     assert ours._source_files[path.name].get("repetition_penalty") == expected.repetition_penalty
 
 
-def test_an_adapter_a_broken_link_or_a_value_past_fp16_is_refused(tmp_path):
+def test_a_bad_adapter_a_broken_link_or_a_value_past_fp16_is_refused(tmp_path):
     save_small("llama", tmp_path)
     edit_weights(tmp_path, lambda weights: weights | {"model.norm.weight": torch.full((48,), -1e5)})
     with pytest.raises(pc.ConfigError, match=r"model\.norm\.weight has a value of size 1e\+05"):
@@ -273,7 +273,7 @@ def test_an_adapter_a_broken_link_or_a_value_past_fp16_is_refused(tmp_path):
     with pytest.raises(pc.CheckpointError, match=r"generation_config\.json is a link"):
         models.from_pretrained(tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(pc.CheckpointError, match=r"holds an adapter.*merge_and_unload"):
+    with pytest.raises(pc.CheckpointError, match=r"adapter_config\.json has peft_type=None"):
         models.from_pretrained(tmp_path)
 
 

@@ -19,7 +19,14 @@ _FOLLOWED = {
 }
 # The family says which weights are transposed. The others serve options that are refused, or only PEFT's own loader.
 _NO_EFFECT = {
-    *("task_type", "auto_mapping", "inference_mode", "runtime_config", "fan_in_fan_out", "ensure_weight_tying"),
+    *(
+        "task_type",
+        "auto_mapping",
+        "inference_mode",
+        "runtime_config",
+        "fan_in_fan_out",
+        "ensure_weight_tying",
+    ),
     *("megatron_config", "megatron_core", "qalora_group_size", "loftq_config", "eva_config"),
 }
 # PiSSA, OLoRA, LoftQ and the like also change the base's weights when PEFT loads the adapter.
@@ -114,11 +121,14 @@ class Target(NamedTuple):
 
     name: str
     is_parameter: bool
+    transposed: bool
     spec: Spec
     parts: list[Spec]
 
 
-def write_adapter_config(targets: list[Target], task: str | None, base: tuple[str | None, str | None]) -> dict[str, Any]:
+def write_adapter_config(
+    targets: list[Target], task: str | None, base: tuple[str | None, str | None]
+) -> dict[str, Any]:
     """Names are spelled in full, since PEFT gives short ones such as `gate_proj` other meanings in models with experts."""
 
     def alpha(spec: Spec) -> float:
@@ -136,8 +146,11 @@ def write_adapter_config(targets: list[Target], task: str | None, base: tuple[st
         "inference_mode": True,
         "r": usual.rank,
         "lora_alpha": alpha(usual),
-        "lora_dropout": 0.0 if parameters else usual.dropout,  # PEFT refuses dropout beside adapted parameters.
+        "lora_dropout": 0.0
+        if parameters
+        else usual.dropout,  # PEFT refuses dropout beside adapted parameters.
         "bias": "none",
+        "fan_in_fan_out": not parameters and all(target.transposed for target in targets),
         "target_modules": [target.name for target in targets if not target.is_parameter],
         "target_parameters": parameters or None,
         "rank_pattern": {re.escape(t.name): t.spec.rank for t in targets if t.spec.rank != usual.rank},

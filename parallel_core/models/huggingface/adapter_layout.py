@@ -50,6 +50,7 @@ class Weight:
 
     name: str
     stacked: bool
+    transposed: bool
     swapped: bool
     inputs: int
     parts: list[Part]
@@ -101,8 +102,12 @@ class Weight:
         """The share of the rank that each part needs: all, unless `joined` made B from adapters of the `usual` rank."""
         blocks, rest = divmod(b.shape[-1], usual)
         if not rest and 1 <= blocks <= len(self.parts) > 1:
-            used = [part.rows_of(b).unflatten(-1, (blocks, usual)).any((0, 1, 3)).tolist() for part in self.parts]
-            kept = [pair for pair in zip(self.parts, used, strict=True) if blocks == len(used) or any(pair[1])]
+            used = [
+                part.rows_of(b).unflatten(-1, (blocks, usual)).any((0, 1, 3)).tolist() for part in self.parts
+            ]
+            kept = [
+                pair for pair in zip(self.parts, used, strict=True) if blocks == len(used) or any(pair[1])
+            ]
             strays = [flag for i, (_, flags) in enumerate(kept) for j, flag in enumerate(flags) if i != j]
             if len(kept) == blocks and not any(strays):
                 return [(part, slice(i * usual, (i + 1) * usual)) for i, (part, _) in enumerate(kept)]
@@ -130,7 +135,11 @@ class AdapterLayout:
         if config.family:
             family = get_family(config.family)
         else:
-            held = [entry for entry in held_tensors(whole) if entry.persistent and not entry.name.startswith("mtp.")]
+            held = [
+                entry
+                for entry in held_tensors(whole)
+                if entry.persistent and not entry.name.startswith("mtp.")
+            ]
             shapes = {box.name: box.shape for entry in held for box in entry.declared.boxes}
             family = write_config(exported_config(config), shapes, None)[1]
         self.table, linears = TensorTable(family, config), logical_weights(whole)
@@ -152,5 +161,5 @@ def _weights(table: TensorTable, linears: Mapping[str, tuple[str, tuple[int, ...
             parts.append(Part(linear, place._replace(stack=(), transposed=False), outputs, stems))
         name, stacked = key if place.stack else key.removesuffix(".weight"), bool(place.stack)
         swapped = stacked and place.transposed and table.family.model_type in _UNDECLARED_TRANSPOSES
-        weights[name] = Weight(name, stacked, swapped, inputs, parts)
+        weights[name] = Weight(name, stacked, place.transposed, swapped, inputs, parts)
     return weights

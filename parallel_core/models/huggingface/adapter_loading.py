@@ -26,7 +26,9 @@ from parallel_core.models.huggingface.folder import ADAPTER, CONFIG, Folder
 from parallel_core.models.huggingface.hub import open_folder
 from parallel_core.models.staged import unwrap
 
-_KEY = re.compile(r"(?:base_model\.model\.)?(?P<module>.+?)(?P<inner>\.base_layer)?\.(?P<factor>lora_[AB])\.weight")
+_KEY = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>.+?)(?P<inner>\.base_layer)?\.(?P<factor>lora_[AB])\.weight"
+)
 _ADVICE = "Use the base model that it was trained on, or merge it with PEFT's merge_and_unload() and load the result."
 
 
@@ -47,7 +49,9 @@ def load_adapter(
     core = unwrap(model)
     folder = open_folder(name_or_folder, revision, core.mesh.world)
     if (config := read_adapter_config(folder, core.mesh.world)) is None:
-        raise CheckpointError(f"{folder.source} has no {ADAPTER}. Pass the folder that save_adapter or PEFT wrote.")
+        raise CheckpointError(
+            f"{folder.source} has no {ADAPTER}. Pass the folder that save_adapter or PEFT wrote."
+        )
     fill_adapters(core, folder, config, seed)
 
 
@@ -66,11 +70,15 @@ def open_base(folder: Folder, config: AdapterConfig, world: Group) -> Folder:
         return folder
     advice = "Load the base with from_pretrained, and then call load_adapter."
     if not config.base:
-        raise CheckpointError(f"{folder.source} holds only an adapter, whose config names no base model. {advice}")
+        raise CheckpointError(
+            f"{folder.source} holds only an adapter, whose config names no base model. {advice}"
+        )
     try:
         return open_folder(config.base, config.revision, world)
     except CheckpointError as error:
-        raise CheckpointError(f"The base of the adapter {folder.source} can't be opened. {advice} ({error})") from error
+        raise CheckpointError(
+            f"The base of the adapter {folder.source} can't be opened. {advice} ({error})"
+        ) from error
 
 
 def fill_adapters(model: Any, folder: Folder, config: AdapterConfig, seed: int) -> None:
@@ -103,7 +111,9 @@ def fill_adapters(model: Any, folder: Folder, config: AdapterConfig, seed: int) 
                 continue
             a, b = each.read()
             for part, ranks in parts:
-                for factor, values in zip(FACTORS, (a[:, ranks], part.rows_of(b)[..., ranks].movedim(1, 0)), strict=True):
+                for factor, values in zip(
+                    FACTORS, (a[:, ranks], part.rows_of(b)[..., ranks].movedim(1, 0)), strict=True
+                ):
                     for stem, matrix in zip(part.stems, values, strict=True):
                         if (held := boxes.get(f"{stem}.{factor}")) is not None:
                             held[1].view(held[0].local).copy_(matrix[held[1].slices])
@@ -189,7 +199,9 @@ def _plan(
         a, b = each.read()
         for values in (a, b):
             if not values.isfinite().all():
-                raise CheckpointError(f"The adapter {source} has a NaN or an infinity for {each.weight.name}.")
+                raise CheckpointError(
+                    f"The adapter {source} has a NaN or an infinity for {each.weight.name}."
+                )
             require_range(each.weight.name, values, dtype)
         shares.append(each.weight.ranks_of_parts(b, config.rank))
         for part, ranks in shares[-1]:
@@ -197,7 +209,9 @@ def _plan(
             if part.stems != [part.linear]:
                 spec, undropped = spec._replace(dropout=0.0), spec.dropout > 0
             if specs.setdefault(part.linear, spec) != spec:
-                raise CheckpointError(f"In {source}, the experts of {part.linear} differ in rank or alpha. {_ADVICE}")
+                raise CheckpointError(
+                    f"In {source}, the experts of {part.linear} differ in rank or alpha. {_ADVICE}"
+                )
     if undropped:
         warnings.warn(f"The experts' adapters will train without the lora_dropout of {source}.", stacklevel=4)
     return specs, shares
@@ -207,7 +221,9 @@ def _require_each_once(shares: list[list[tuple[Part, slice]]], layout: AdapterLa
     """A layer's experts have adapters together."""
     counts = Counter(stem for parts in shares for part, _ in parts for stem in part.stems)
     linears = {part.linear for parts in shares for part, _ in parts}
-    for part in (part for weight in layout.weights.values() for part in weight.parts if part.linear in linears):
+    for part in (
+        part for weight in layout.weights.values() for part in weight.parts if part.linear in linears
+    ):
         if odd := [stem for stem in part.stems if counts[stem] != 1]:
             fault = "repeats" if counts[odd[0]] else "lacks"
             raise CheckpointError(f"The adapter {source} {fault} the factors of {odd[0]}. {_ADVICE}")

@@ -47,7 +47,9 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str], *, base: str 
     """
     core = unwrap(model)
     world, config = core.mesh.world, core.config
-    specs = {n: Spec(*spec) for some in gather_values(specs_of(core), core.mesh.pp) for n, spec in some.items()}
+    specs = {
+        n: Spec(*spec) for some in gather_values(specs_of(core), core.mesh.pp) for n, spec in some.items()
+    }
     with fail_together(world):
         if not specs:
             raise ConfigError("The model has no adapters. Call lora.apply first, or use save_pretrained.")
@@ -59,7 +61,9 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str], *, base: str 
         known = {part.linear for weight in weights for part in weight.parts}
         unknown = [name for name in specs if name not in known]
         if lost := [name for name in unknown if not name.startswith("mtp.") or not known]:
-            raise ConfigError(f"{layout.table.family.model_type} has no module for {summarize(lost)}. {_INSTEAD}.")
+            raise ConfigError(
+                f"{layout.table.family.model_type} has no module for {summarize(lost)}. {_INSTEAD}."
+            )
     if unknown and world.rank == 0:
         warnings.warn("The files leave out the adapters of multi-token prediction.", stacklevel=2)
     require_equal_copies(core, core.mesh, frozen=False)
@@ -87,7 +91,9 @@ def _factors(model: nn.Module, core: nn.Module) -> list[ShardedTensorInfo]:
     require_values(held)
     factors = {id(entry.tensor) for entry in held}
     others = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in factors]
-    others += [f"{name}.bias" for name, part in core.named_modules() if isinstance(part, Router) and part.bias_rate]
+    others += [
+        f"{name}.bias" for name, part in core.named_modules() if isinstance(part, Router) and part.bias_rate
+    ]
     if others:
         raise ConfigError(
             f"The model also trains {summarize(others)}, which an adapter's files would lack. {_INSTEAD}, or freeze "
@@ -120,7 +126,9 @@ def _converted(
         for factor, values in zip(FACTORS, weight.to_stored(a, b), strict=True):
             tensors[f"base_model.model.{module}.{factor}.weight"] = values.contiguous()
         of_parts = [specs[part.linear] for part in parts]
-        targets.append(Target(name, weight.stacked, spec._replace(rank=a.shape[1]), of_parts))
+        targets.append(
+            Target(name, weight.stacked, weight.transposed, spec._replace(rank=a.shape[1]), of_parts)
+        )
     return tensors, targets
 
 

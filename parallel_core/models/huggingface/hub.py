@@ -16,7 +16,15 @@ from parallel_core.comm.coordinator import announce
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import agreeing, fail_together, gather_values
 from parallel_core.errors import CheckpointError
-from parallel_core.models.huggingface.folder import ADAPTER, ADAPTER_WEIGHTS, CONFIG, GENERATION, INDEX, SINGLE, Folder
+from parallel_core.models.huggingface.folder import (
+    ADAPTER,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION,
+    INDEX,
+    SINGLE,
+    Folder,
+)
 
 
 def open_folder(source: str | os.PathLike[str], revision: str | None, world: Group) -> Folder:

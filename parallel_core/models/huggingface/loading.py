@@ -30,6 +30,7 @@ from parallel_core.models.families._quantization import Quantization, read_quant
 from parallel_core.models.families._registry import text_config
 from parallel_core.models.families._tensors import TensorTable
 from parallel_core.models.families._tokens import generation_settings, special_tokens
+from parallel_core.models.huggingface.adapter_loading import fill_adapters, open_base, read_adapter_config
 from parallel_core.models.huggingface.folder import CONFIG, GENERATION, Folder
 from parallel_core.models.huggingface.hub import open_folder
 from parallel_core.models.huggingface.quantized import Quantized, dequantized
@@ -57,6 +58,7 @@ def from_pretrained(
 
     Args:
         name_or_folder: A hub name, or a folder with `config.json` and one safetensors file or several.
+            An adapter in it is loaded as by `load_adapter`; if it is alone there, onto the base that it names.
         mesh: The layout, or `None` for one process.
         dtype: The weights' type: by default torch's, and with `"auto"` that of the stored embedding.
             Block-scaled FP8 and MXFP4 weights are turned into this type.
@@ -70,7 +72,9 @@ def from_pretrained(
             `mtp_layers=1` adds multi-token prediction, with fresh weights.
     """
     mesh = check_mesh(mesh)
-    folder = open_folder(name_or_folder, revision, mesh.world)
+    folder = given = open_folder(name_or_folder, revision, mesh.world)
+    if (adapter := read_adapter_config(given, mesh.world)) is not None:
+        folder = open_base(given, adapter, mesh.world)
     with agreeing(mesh.world, advice="Give all ranks copies of one folder.", error=CheckpointError) as facts:
         values, stored_generation = folder.config(), folder.json(GENERATION)
         with _naming(folder, CONFIG):
@@ -101,6 +105,9 @@ def from_pretrained(
     model._source_files = {CONFIG: values, GENERATION: generation}
     model._checks.seed = seed
     model._checks.after_build()
+    model._loaded_from = folder.origin
+    if adapter is not None:
+        fill_adapters(model, given, adapter, seed)
     return model.eval()
 
 

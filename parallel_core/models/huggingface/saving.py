@@ -34,6 +34,7 @@ from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunks
 from parallel_core.errors import CheckpointError, ConfigError, require_choice, require_positive
+from parallel_core.lora.applying import adapters
 from parallel_core.models.config import BertConfig, T5Config
 from parallel_core.models.families._configs import carried_over, exported_config, read_config, write_config
 from parallel_core.models.families._tensors import TensorTable
@@ -57,6 +58,11 @@ class _Export:
             held = [entry for entry in held_tensors(core) if entry.persistent]
             require_values(held)
             _refuse_extra_tensors(core)
+            if adapters(core):
+                raise ConfigError(
+                    "The model has adapters, for which these weights have no place. Write them with "
+                    "models.save_adapter, or first fold them in with lora.merge."
+                )
         dtype = dtype or _dtype_before_sharding(held, self.world)
         parts = [part for entry in held for part in parts_of(entry, entry.local)]
         self._gatherer = Gatherer(parts, [self.world], self._device)
