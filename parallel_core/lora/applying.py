@@ -158,7 +158,7 @@ def linears_of(model: nn.Module) -> dict[str, tuple[Any, str]]:
 
 
 def logical_weights(model: nn.Module) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """For each `stem.weight` that can take an adapter: its linear, which for experts lacks their index, and its shape."""
+    """For each `stem.weight` that can take an adapter: its linear, which has no expert's index, and its shape."""
     found = {}
     for linear, (layer, part) in linears_of(model).items():
         prefix = linear.removesuffix(part)

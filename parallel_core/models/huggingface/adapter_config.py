@@ -129,7 +129,7 @@ class Target(NamedTuple):
 def write_adapter_config(
     targets: list[Target], task: str | None, base: tuple[str | None, str | None]
 ) -> dict[str, Any]:
-    """Names are spelled in full, since PEFT gives short ones such as `gate_proj` other meanings in models with experts."""
+    """Names are spelled in full: in a model with experts, PEFT gives `gate_proj` and the like other meanings."""
 
     def alpha(spec: Spec) -> float:
         value = spec.scale * spec.rank
