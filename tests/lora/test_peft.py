@@ -171,7 +171,9 @@ def test_training_resumes_from_the_adapters_alone_but_not_with_another_alpha(mak
     state, resumed = start(mesh), start(other, seed=8)
     step(**state)
     ckpt.save(shared_path / "step", state, mesh=mesh, trainable_only=True)
-    assert all("lora_" in name for name in ckpt.Checkpoint(shared_path / "step").tensors)
+    stored = ckpt.Checkpoint(shared_path / "step").tensors
+    assert "model/layers.0.mlp.up.lora_A" in stored
+    assert not any(".weight" in name for name in stored)
     ckpt.load(shared_path / "step", resumed, mesh=other)
     assert_exact(step(**resumed), step(**state))
     with pytest.raises(pc.CheckpointError, match="alpha=5"):
