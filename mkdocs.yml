@@ -25,6 +25,7 @@ nav:
   - Training:
       - data.md
       - packing.md
+      - adapters.md
       - metrics.md
       - checkpoints.md
       - checkpoint-format.md
