@@ -80,6 +80,11 @@ def backward_roots() -> list[Any]:
     ]
 
 
+def after_backward(function: Callable[[], None]) -> None:
+    """From within a backward pass, have a function called when that ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
 def saved_tensors_hooks() -> Any:
     """The innermost pack and unpack hooks, or `None`."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
@@ -183,3 +188,74 @@ def run_eagerly(function: F, *, callees: bool) -> F:
         function.__code__, frames._FrameExecStrategy(skip, skip if callees else default)
     )
     return function
+
+
+def _fsdp_groups(unit: Any) -> list[Any]:
+    """FSDP2's managers of a unit's parameters. torch 2.11 has one at most."""
+    state = unit._get_fsdp_state()
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
+
+
+def _fsdp_tree(root: Any) -> list[Any]:
+    return [
+        group for part in root.modules() if hasattr(part, "_get_fsdp_state") for group in _fsdp_groups(part)
+    ]
+
+
+def fsdp_initialize(root: Any) -> None:
+    """Do what FSDP2 does at a root's first call. A later call takes the types anew from what is trained now."""
+    root._get_fsdp_state()._lazy_init()
+    for group in _fsdp_tree(root):
+        group.lazy_init()
+
+
+def fsdp_end_backward(root: Any) -> None:
+    """What FSDP2 runs when autograd is done: each unit reduces or accumulates its gradients, as it is set to."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def fsdp_in_backward(root: Any) -> bool:
+    """Whether a backward pass has begun and not ended."""
+    return root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued
+
+
+def fsdp_abandon(root: Any) -> None:
+    """Forget a pass that has raised, and drop the gradients that have not been reduced."""
+    root._get_fsdp_state()._state_ctx.iter_forward_root = None
+    for group in _fsdp_tree(root):
+        group._training_state = type(group._training_state).IDLE
+        _drop_grads(group.fsdp_params)
+
+
+def fsdp_before_reduction(unit: Any, choose: Callable[[list[bool]], list[bool]]) -> None:
+    """Have a function see which of a unit's parameters have gradients, and say which are reduced, if as zeros.
+
+    One with no elements never is, since FSDP2 can't take it.
+    """
+    (group,) = _fsdp_groups(unit)
+    reduce = group.post_backward
+
+    def post_backward(*args: Any) -> None:
+        if group.reduce_grads:
+            known = [each for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+            _drop_grads([each for each in known if not each.sharded_param.numel()])
+            summed = [each.unsharded_accumulated_grad is not None for each in known]
+            had = [
+                old or each.unsharded_param.grad is not None for each, old in zip(known, summed, strict=True)
+            ]
+            for each, wanted, old in zip(known, choose(had) if known else (), summed, strict=True):
+                if wanted and not old:
+                    if each.unsharded_param.grad is None:
+                        each.unsharded_param.grad = torch.zeros_like(each.unsharded_param)
+                    if any(summed):  # One reduction takes one type.
+                        each.to_accumulated_grad_if_needed()
+        reduce(*args)
+
+    group.post_backward = post_backward
+
+
+def _drop_grads(fsdp_params: list[Any]) -> None:
+    for each in fsdp_params:
+        each.unsharded_accumulated_grad = None
+        if hasattr(each, "_unsharded_param"):
+            each._unsharded_param.grad = None

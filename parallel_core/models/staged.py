@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core._devices import to_device
 from parallel_core._weights.drift import ModelChecks
+from parallel_core._weights.dtensors import compute_device
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.sharding import Role
 from parallel_core._weights.wrappers import refuse_rank_zero_save
@@ -245,7 +246,7 @@ class StagedModel(nn.Module):
 
     def _weights_device(self) -> torch.device:
         parameter = next(self.parameters(), None)
-        return self.mesh.device if parameter is None else parameter.device
+        return self.mesh.device if parameter is None else compute_device(parameter)
 
     def _parts(self, stage: int) -> list[str]:
         return list(dict.fromkeys(part for index in self._cut[stage] for part in self._units[index]))

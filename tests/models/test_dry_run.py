@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +17,9 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 import parallel_core as pc
 from parallel_core import comm, models
-from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core._weights.dtensors import local_part
+from parallel_core.comm import collectives
+from parallel_core.data_parallel import DistributedOptimizer, fully_shard
 from parallel_core.pipeline_parallel import build_schedule
 from parallel_kernels.dispatch import Kernel
 
@@ -98,6 +101,12 @@ def through_numpy(out, x, *sizes, swap=dist.all_to_all_single, **options):
     return work
 
 
+def in_place_as_nccl(out, x, **_):
+    """gloo's all-gather and reduce-scatter allocate. This repeats or cuts the rank's own part, unseen by torch."""
+    out.numpy()[:] = np.resize(x.numpy(), len(out))
+    return SimpleNamespace(wait=lambda: None)
+
+
 def round_robin(scores, k, dim):
     """A `topk` that gives every expert the same load."""
     tokens, experts = scores.shape
@@ -153,6 +162,56 @@ def test_it_is_within_5_percent_of_a_real_run(world, config, sizes, options, mak
     print(f"rank {mesh.world.rank}:", {name: f"{error:+.1%}" for name, error in shown.items()})
     assert report.bytes_sent.keys() == real.sent.keys()
     assert max(map(abs, errors.values())) <= 0.05, errors
+
+
+SHARDED_RUNS = [
+    (2, "free", GROUPED, {}, {"recompute": "full"}, {}),
+    (2, "kept-bf16", MOE, {}, {"dtype": torch.bfloat16}, {"reshard_after_forward": False}),
+    (2, "ep", MOE, {"ep": 2}, {}, {"param_dtype": torch.bfloat16}),
+    (4, "pp", GROUPED, {"pp": 2}, {"schedule": "zero_bubble"}, {}),
+]
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    ("config", "sizes", "options", "sharding"),
+    [pytest.param(*run, id=name, marks=pytest.mark.world(world)) for world, name, *run in SHARDED_RUNS],
+)
+def test_full_sharding_is_within_5_percent_of_fsdp2(config, sizes, options, sharding, make_mesh, monkeypatch):
+    """The sequences are short, so that gathered weights are much of the peak."""
+    mesh, batch = make_mesh(**sizes), BATCH | {"length": 16}
+    report = models.dry_run(
+        config,
+        world_size=mesh.world.size,
+        rank=mesh.world.rank,
+        fully_shard=sharding,
+        **sizes,
+        **batch,
+        **options,
+    )
+    monkeypatch.setattr(torch.Tensor, "topk", round_robin)
+    monkeypatch.setattr(dist, "all_to_all_single", through_numpy)
+    monkeypatch.setattr(
+        collectives, "_on_gloo", lambda *_: False
+    )  # gloo's route takes one more buffer than NCCL's.
+    for name in ("_all_gather", "_reduce_scatter"):
+        monkeypatch.setattr(collectives, name, in_place_as_nccl)
+    model = fully_shard(models.build(config, mesh=mesh, **options), mesh=mesh, **sharding)
+    pipeline, optimizer = model.pipeline(), torch.optim.AdamW(model.parameters())
+    ids = torch.randint(config.vocab_size, (batch["microbatch_size"], batch["length"]))
+    pipeline.step([])
+    with comm.trace() as trace:
+        _, rise = peaks(lambda: pipeline.step([{"input_ids": ids, "targets": ids}] * batch["microbatches"]))
+    optimizer.step()
+    shards = sum(local_part(p).nbytes for p in model.parameters())
+    moments = sum(local_part(x).nbytes for own in optimizer.state.values() for x in own.values() if x.ndim)
+    real = {"parameter_bytes": shards, "gradient_bytes": shards, "optimizer_bytes": moments}
+    errors = {name: getattr(report, name) / count - 1 for name, count in real.items()}
+    errors["rise"] = (report.gradient_bytes + report.activation_bytes) / rise - 1
+    for axis, count in report.bytes_sent.items():
+        errors[axis] = count / sum(event.bytes_sent for event in trace.events if event.axis == axis) - 1
+    print(f"rank {mesh.world.rank}:", {name: f"{error:+.1%}" for name, error in errors.items()})
+    assert "dp_cp" in errors and max(map(abs, errors.values())) <= 0.05, errors
 
 
 @on_linux

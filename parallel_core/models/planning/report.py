@@ -18,7 +18,7 @@ class DryRun:
         gradient_bytes: Their gradients.
         optimizer_bytes: The master weights and moments.
         activation_bytes: The most that forward and backward hold beyond those three: saved tensors,
-            temporaries and messages.
+            temporaries and messages, and under full sharding the gathered weights and their gradients.
         bytes_sent: For each axis of the mesh that carries anything, as `comm.Trace.bytes_sent` counts it.
         bubble: The share of the step in which the pipeline's busiest rank waits, if time goes by FLOPs.
     """

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 import parallel_kernels as kernels
-from parallel_core import comm
+from parallel_core import _torch, comm
 from parallel_core._autograd.grad_owners import accumulated_grad
 from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, rank_grid
 from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.data_parallel.fully_sharded import agreed_plan
 from parallel_core.errors import ConfigError, require_positive
 from parallel_core.models.building import Model, build
 from parallel_core.models.config import Config, T5Config
@@ -27,9 +28,11 @@ from parallel_core.models.planning.device import Meter, stored_bytes
 from parallel_core.models.planning.peers import Line, fake_mesh, unwatched
 from parallel_core.models.planning.report import DryRun
 from parallel_core.models.planning.shapes import ShapeCache
+from parallel_core.models.planning.shards import CountedSharding
 from parallel_core.pipeline_parallel import Pipeline
 
 Tensors = dict[str, Tensor]
+_SHARDING = ("replicas", "reshard_after_forward", "param_dtype", "cpu_offload")
 _one_at_a_time = threading.Lock()
 
 
@@ -50,6 +53,7 @@ def dry_run(
     dtype: torch.dtype | None = None,
     optimizer_class: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
     optimizer_options: Mapping[str, Any] | None = None,
+    fully_shard: bool | Mapping[str, Any] = False,
     **options: Any,
 ) -> DryRun:
     """Find what one rank of a job would hold and send in a training step, with no cluster and no GPU.
@@ -74,6 +78,7 @@ def dry_run(
         dtype: As for `build`.
         optimizer_class: As for `DistributedOptimizer`.
         optimizer_options: Its other keywords, such as `shard_state`.
+        fully_shard: `True`, or the options of `data_parallel.fully_shard`, for that with a plain optimizer.
         **options: Those of `build`, such as `schedule` and `recompute`. The back end must be the native one.
     """
     require_positive(world_size=world_size, tp=tp, pp=pp, cp=cp, ep=ep, expert_tp=expert_tp)
@@ -91,10 +96,21 @@ def dry_run(
         )
     if not isinstance(optimizer_options, Mapping | None):
         raise ConfigError(f"optimizer_options must be a dict of keywords, but is {optimizer_options!r}.")
+    sharding = dict(fully_shard) if isinstance(fully_shard, Mapping) else {} if fully_shard is True else None
+    if (sharding is None and fully_shard is not False) or not set(sharding or ()) <= set(_SHARDING):
+        raise ConfigError(
+            f"fully_shard must be True, False or a dict with some of {', '.join(_SHARDING)}, but is {fully_shard!r}."
+        )
+    optimize = (
+        optimizer_class
+        if sharding is not None
+        else partial(DistributedOptimizer, optimizer_class=optimizer_class)
+    )
     grid = rank_grid(world_size, tp, pp, cp, ep, expert_tp)
     job = _Job(
         partial(build, config, dtype=dtype, **options),
-        partial(DistributedOptimizer, optimizer_class=optimizer_class, **(optimizer_options or {})),
+        partial(optimize, **(optimizer_options or {})),
+        sharding,
         (microbatches, microbatch_size, length, decoder_length),
         rank,
         Line(),
@@ -129,7 +145,8 @@ class _Costs(NamedTuple):
 @dataclass(frozen=True)
 class _Job:
     build: Callable[..., Model]
-    optimize: Callable[..., DistributedOptimizer]
+    optimize: Callable[..., Any]
+    sharding: dict[str, Any] | None
     batch: tuple[int, int, int, int | None]
     rank: int
     line: Line
@@ -137,6 +154,7 @@ class _Job:
     def play(self, mesh: Mesh, meter: Meter) -> DryRun | None:
         """Be one rank of the pipeline. All but the reported one compute one microbatch, and repeat its shapes."""
         model, reported = self.build(mesh=mesh), mesh.world.rank == self.rank
+        shards = None if self.sharding is None else CountedSharding(agreed_plan(model, mesh, **self.sharding))
         pipeline, microbatches = model.pipeline(), self._microbatches(model.config)
         costs, at_once = [], pipeline._deferral(len(microbatches)).at_once
         for name, stage in pipeline.stages.items():
@@ -151,6 +169,12 @@ class _Job:
         by_pass: dict[str, Any] = dict(zip(_Costs._fields, zip(*by_rank, strict=True), strict=True))
         bubble = pipeline.simulate(len(microbatches), **by_pass).bubble
 
+        if shards is not None:
+            pipeline.step([])
+            if reported:
+                return self._measure_shards(model, pipeline, shards, microbatches, meter, bubble)
+            pipeline.step(microbatches)
+            return None
         optimizer = self.optimize(pipeline, mesh=mesh)
         try:
             pipeline.step([])  # What only the first step sends goes now.
@@ -187,7 +211,6 @@ class _Job:
         meter: Meter,
         bubble: float,
     ) -> DryRun:
-        mesh = model.mesh
         gradient_bytes = stored_bytes(map(accumulated_grad, pipeline.parameters()))
         optimizer.zero_grad()
         meter.peak = resident = meter.held
@@ -198,24 +221,64 @@ class _Job:
             for settings in optimizer.param_groups:
                 settings["fused"] = None  # The meta device has no such step. The state is the same.
             optimizer.step()
-        groups = {f.name: group for f in fields(mesh) if isinstance(group := getattr(mesh, f.name), Group)}
-        sent: Counter[str] = Counter()
-        for event in trace.events:  # The trace has the other threads' too.
-            if event.bytes_sent and event.channel == groups[event.axis]._key:
-                sent[event.axis] += event.bytes_sent
         states = optimizer._parameter_states().values()
-        return DryRun(
-            rank=self.rank,
-            sizes={axis: group.size for axis, group in groups.items() if axis not in ("dp_cp", "expert_dp")},
-            stage_layers=tuple(model.stage_layers),
+        return self._report(
+            model,
+            trace,
+            Counter(),
             parameter_bytes=stored_bytes([*pipeline.parameters(), *pipeline.buffers()]),
             gradient_bytes=gradient_bytes,
             optimizer_bytes=stored_bytes(
                 x for state in states for x in (state.master, *state.moments.values())
             ),
             activation_bytes=activation_bytes,
-            bytes_sent={axis: sent[axis] for axis in groups if axis in sent},
             bubble=bubble,
+        )
+
+    def _measure_shards(
+        self,
+        model: Model,
+        pipeline: Pipeline,
+        sharding: CountedSharding,
+        microbatches: list[Tensors],
+        meter: Meter,
+        bubble: float,
+    ) -> DryRun:
+        meter.peak = resident = meter.held
+        with comm.trace() as trace:
+            pipeline.step(microbatches)
+        rise = meter.peak - resident
+        on_device = [] if sharding.offloaded else list(sharding.shards.values())
+        # Gradients come as backward goes, so what is left of the peak is less than the activations at their most.
+        gradient_bytes = stored_bytes(shard.grad for shard in on_device)
+        optimizer = self.optimize([{"params": on_device}])
+        for settings in optimizer.param_groups:
+            settings["fused"] = None
+        optimizer.step()
+        state = _torch.tree_leaves(list(optimizer.state.values()))
+        return self._report(
+            model,
+            trace,
+            sharding.sent,
+            parameter_bytes=stored_bytes([*on_device, *pipeline.buffers()]),
+            gradient_bytes=gradient_bytes,
+            optimizer_bytes=stored_bytes(x for x in state if isinstance(x, Tensor) and x.is_meta),
+            activation_bytes=rise - gradient_bytes,
+            bubble=bubble,
+        )
+
+    def _report(self, model: Model, trace: comm.Trace, sent: Counter[str], **figures: Any) -> DryRun:
+        mesh = model.mesh
+        groups = {f.name: group for f in fields(mesh) if isinstance(group := getattr(mesh, f.name), Group)}
+        for event in trace.events:  # The trace has the other threads' too.
+            if event.bytes_sent and event.channel == groups[event.axis]._key:
+                sent[event.axis] += event.bytes_sent
+        return DryRun(
+            rank=self.rank,
+            sizes={axis: group.size for axis, group in groups.items() if axis not in ("dp_cp", "expert_dp")},
+            stage_layers=tuple(model.stage_layers),
+            bytes_sent={axis: sent[axis] for axis in groups if sent[axis]},
+            **figures,
         )
 
 
