@@ -61,6 +61,10 @@ BENCHMARKS += bench-handoff
 bench-handoff: $(READY)
 	$(TOGETHER) benchmarks.handoff $(ARGS)
 
+BENCHMARKS += bench-full-sharding
+bench-full-sharding: $(READY)
+	$(TOGETHER) benchmarks.full_sharding $(ARGS)
+
 BENCHMARKS += bench-checks
 bench-checks: $(READY)
 	$(TOGETHER) benchmarks.checks $(ARGS)

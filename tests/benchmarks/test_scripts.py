@@ -50,6 +50,14 @@ def test_checks(run, mesh):
         assert_measured(results()["cases"], "%")
 
 
+@pytest.mark.world(2)
+@pytest.mark.lenient
+def test_full_sharding(run, mesh):
+    results = run("full_sharding")
+    if mesh.world.rank == 0:
+        assert_measured(results()["cases"], "ms")
+
+
 def test_activation_memory(run):
     assert_measured(run("activation_memory")()["cases"], "bytes / (tokens × hidden)")
 

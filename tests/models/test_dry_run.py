@@ -211,7 +211,8 @@ def test_full_sharding_is_within_5_percent_of_fsdp2(config, sizes, options, shar
     for axis, count in report.bytes_sent.items():
         errors[axis] = count / sum(event.bytes_sent for event in trace.events if event.axis == axis) - 1
     print(f"rank {mesh.world.rank}:", {name: f"{error:+.1%}" for name, error in errors.items()})
-    assert "dp_cp" in errors and max(map(abs, errors.values())) <= 0.05, errors
+    assert "dp_cp" in errors
+    assert max(map(abs, errors.values())) <= 0.05, errors
 
 
 @on_linux

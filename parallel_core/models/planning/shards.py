@@ -1,4 +1,4 @@
-"""Full sharding in a dry run. FSDP2 refuses the meta device, so this takes and frees the same buffers at the same times.
+"""Full sharding in a dry run. FSDP2 refuses the meta device, so this takes and frees the buffers that it would.
 
 The model keeps whole parameters, which the count leaves out. Meta tensors stand for the shards and the buffers.
 """

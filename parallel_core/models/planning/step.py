@@ -101,15 +101,11 @@ def dry_run(
         raise ConfigError(
             f"fully_shard must be True, False or a dict with some of {', '.join(_SHARDING)}, but is {fully_shard!r}."
         )
-    optimize = (
-        optimizer_class
-        if sharding is not None
-        else partial(DistributedOptimizer, optimizer_class=optimizer_class)
-    )
+    distributed = partial(DistributedOptimizer, optimizer_class=optimizer_class)
     grid = rank_grid(world_size, tp, pp, cp, ep, expert_tp)
     job = _Job(
         partial(build, config, dtype=dtype, **options),
-        partial(optimize, **(optimizer_options or {})),
+        partial(distributed if sharding is None else optimizer_class, **(optimizer_options or {})),
         sharding,
         (microbatches, microbatch_size, length, decoder_length),
         rank,
