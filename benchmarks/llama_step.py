@@ -90,6 +90,8 @@ class Contenders:
         self._bench, self._shape, self._cleanup = bench, shape, cleanup
         self._weights = shape.weights(bench.device)
         self._model = our_llama(shape, self._weights, bench.device)
+        for layer in list(self._model.layers.values())[: bench.args.offload_layers]:
+            layer.offload = True
         self._transformers, self._worker = cache(self._build_transformers), cache(self._start_worker)
 
     def ours(self, case: Case) -> Workload:
@@ -201,13 +203,17 @@ def main() -> None:
     parser.add_argument(
         "--peers", default="", help='run the peers whose name has one of these texts: "Liger;titan"'
     )
+    parser.add_argument(
+        "--offload-layers", type=int, default=0, help="offload the activations of this many of our layers"
+    )
     bench = Bench("llama_step", __doc__, parser)
     dtype = str(training_dtype(bench.device)).removeprefix("torch.")
+    offloaded = f", offload_layers={count}" if (count := bench.args.offload_layers) else ""
     for name, (shape, cases) in _MODELS["quick" if bench.quick else bench.device.type].items():
         with ExitStack() as cleanup:
             built = None
             for case in cases:
-                if bench.wants(title := f"{name}, {case}, {dtype}"):
+                if bench.wants(title := f"{name}, {case}, {dtype}{offloaded}"):
                     built = built or Contenders(bench, shape, cleanup)
                     time_case(bench, title, shape, case, built)
         del built

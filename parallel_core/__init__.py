@@ -1,5 +1,6 @@
 """Parallel transformer primitives for PyTorch. The layout changes the speed, never the answer."""
 
+from parallel_core._autograd.offload import offload_activations
 from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._version import __version__
 from parallel_core._weights.declared import DeclaredModule
@@ -47,5 +48,6 @@ __all__ = [
     "init_mesh",
     "initialize",
     "load_full_state_dict",
+    "offload_activations",
     "token_keys",
 ]

@@ -32,6 +32,8 @@ class BuildOptions:
     sequence_parallel: bool = True
     recompute: Recompute = "none"
     recompute_layers: int | Sequence[int] | None = None
+    offload: bool = False
+    offload_layers: int | Sequence[int] | None = None
     attention_scores: Literal["auto", "fused", "explicit"] = "auto"
     context_parallel: Method = "ring"
     backend: Any = "native"
@@ -49,33 +51,29 @@ class BuildOptions:
                     f"The mesh has {axis}={getattr(self.mesh, axis).size}, but this model can't be divided "
                     f"over that axis. Make the mesh with {axis}=1."
                 )
-        count = self.recompute_layers
-        fits = isinstance(count, Sequence) or (isinstance(count, Integral) and 0 <= int(count) <= layers)
-        if count is not None and (self.recompute == "none" or not fits):
-            raise ConfigError(
-                f"recompute_layers={count!r} needs a recompute mode, and a count from 0 to {layers} or a list "
-                "with one for each stage."
-            )
+        require_choice("offload", self.offload, (False, True))
+        for name, on, needs in (
+            ("recompute_layers", self.recompute != "none", "a recompute mode"),
+            ("offload_layers", self.offload, "offload=True"),
+        ):
+            count = getattr(self, name)
+            fits = isinstance(count, Sequence) or (isinstance(count, Integral) and 0 <= int(count) <= layers)
+            if count is not None and not (on and fits):
+                raise ConfigError(
+                    f"{name}={count!r} needs {needs}, and a count from 0 to {layers} or a list with one for "
+                    "each stage."
+                )
 
     def layers_not_recomputed(self, stage_layers: Sequence[int]) -> list[int]:
         """The layers that a count for each stage leaves without recompute."""
         counts = self.recompute_layers
-        if not isinstance(counts, Sequence):
-            return []
-        if len(counts) != len(stage_layers) or not all(
-            type(count) is int and 0 <= count <= most
-            for count, most in zip(counts, stage_layers, strict=True)
-        ):
-            raise ConfigError(
-                f"recompute_layers is {counts!r}. It needs a count for each stage, from 0 to that stage's number "
-                f"of layers. The stages have {list(stage_layers)}."
-            )
-        spans = pairwise(accumulate(stage_layers, initial=0))
-        return [
-            layer
-            for (start, stop), count in zip(spans, counts, strict=True)
-            for layer in range(start + count, stop)
-        ]
+        return _left_out("recompute_layers", counts, stage_layers) if isinstance(counts, Sequence) else []
+
+    def layers_offloaded(self, stage_layers: Sequence[int]) -> list[int]:
+        counts, layers = self.offload_layers, list(range(sum(stage_layers) if self.offload else 0))
+        if isinstance(counts, Sequence):
+            return sorted(set(layers).difference(_left_out("offload_layers", counts, stage_layers)))
+        return layers[:counts]
 
     @property
     def token_group(self) -> Group | None:
@@ -114,3 +112,20 @@ class BuildOptions:
 
     def head(self, hidden: int, vocab_size: int, std: float) -> tp.ColumnParallelLinear:
         return tp.ColumnParallelLinear(hidden, vocab_size, bias=False, **self.weights(std))
+
+
+def _left_out(name: str, counts: Sequence[int], stage_layers: Sequence[int]) -> list[int]:
+    """The layers that come after the first `counts` of each stage."""
+    if len(counts) != len(stage_layers) or not all(
+        type(count) is int and 0 <= count <= most for count, most in zip(counts, stage_layers, strict=True)
+    ):
+        raise ConfigError(
+            f"{name} is {counts!r}. It needs a count for each stage, from 0 to that stage's number "
+            f"of layers. The stages have {list(stage_layers)}."
+        )
+    spans = pairwise(accumulate(stage_layers, initial=0))
+    return [
+        layer
+        for (start, stop), count in zip(spans, counts, strict=True)
+        for layer in range(start + count, stop)
+    ]

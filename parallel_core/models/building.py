@@ -20,6 +20,7 @@ from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Con
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.families._configs import read_config, special_tokens
 from parallel_core.models.t5 import T5
+from parallel_core.transformer import Block
 
 Model: TypeAlias = Decoder | Bert | T5
 _CLASSES: dict[type, Any] = {DecoderConfig: Decoder, BertConfig: Bert, T5Config: T5}
@@ -49,6 +50,7 @@ def build(
             `sequence_parallel=True` splits the tokens between layers over tp.
             `recompute="none"` is as for `transformer.Block`, and `recompute_layers=n` limits it to the first n
             layers; `recompute_layers=[4, 1]` does so for each stage of a pipeline.
+            `offload=False` is as for `transformer.Block` too, and `offload_layers` limits it in the same way.
             `attention_scores="auto"` is `scores` of `transformer.Attention`.
             `context_parallel="ring"` or `"all_to_all"` is how attention reaches the other tokens at cp > 1.
             `overlap_gather=False` and `overlap_scatter=False` are those of `ColumnParallelLinear`, and
@@ -98,6 +100,10 @@ def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, optio
     model = next(model for kind, model in _CLASSES.items() if isinstance(config, kind))(config, chosen)
     if isinstance(head := getattr(model, "head", None), tp.ColumnParallelLinear):
         head._stays_native = True  # It is multiplied inside the loss, in the model's own type.
+    for layer in chosen.layers_offloaded(model.stage_layers):
+        for part in model._modules_at(model._held.intersection(model._units[1 + layer])).values():
+            if isinstance(part, Block):
+                part.offload = True
     backends.use(model, chosen.backend)
     tp.set_overlap(model, gather=chosen.overlap_gather, scatter=chosen.overlap_scatter)
     return model

@@ -12,6 +12,7 @@ from torch import Tensor
 import parallel_kernels as kernels
 from parallel_core import backends
 from parallel_core import tensor_parallel as tp
+from parallel_core._autograd.offload import offload_activations
 from parallel_core._autograd.tables import lookup
 from parallel_core._devices import HOST, Graph
 from parallel_core._weights.dropout import Dropout
@@ -103,6 +104,9 @@ def selected_checks(mesh: Mesh) -> Iterator[Check]:
     yield from optional("grouped_matmul", "uneven and empty experts", partial(_grouped, draw))
     yield from optional("fla", "the delta rule on packed documents", partial(_delta_rule, draw))
     yield from optional("fla", "a prompt's state", partial(_delta_state, draw))
+    if record.gpu:
+        advice = "It runs only on request: use recompute in its place."
+        yield Check("offload", "four layers, twice", 0, advice, partial(_offload, draw))
     recipes = {
         "fp8": record.fp8,
         "fp8_rowwise": record.fp8_row_outputs,
@@ -351,6 +355,23 @@ def _delta_state(draw: _Draw) -> _Results:
     inputs = [*_delta_inputs(draw), draw(2, 4, 128, 128, dtype=torch.float32)]
     twins = [x.double() for x in inputs]
     return [delta_rule(*inputs), inputs[-1]], [delta_rule(*twins), twins[-1]]
+
+
+def _offload(draw: _Draw) -> _Results:
+    """The kernels are far quicker than the copies, so a missing wait shows. The second pass reuses the pages."""
+
+    def layers(enabled: bool, x: Tensor) -> Tensor:
+        for _ in range(4):
+            with offload_activations(x.device, enabled=enabled):
+                x = (x + 1).t().sin()
+        return x
+
+    inputs = [draw(1031, 1000), draw(1000, 517)]
+    found, expected = (
+        [y for x in inputs for y in _with_gradients(partial(layers, enabled), [x])]
+        for enabled in (True, False)
+    )
+    return found, expected
 
 
 def _fp8(draw: _Draw, backend: str) -> _Results:

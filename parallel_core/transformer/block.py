@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
+from parallel_core._autograd.offload import is_pending, offload_activations
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.inner_dropout import inner_sites
 from parallel_core._weights.undeclared import Region
@@ -147,7 +148,11 @@ class Block(nn.Module):
         recompute: What backward computes again in place of keeping it. `"selective"`: the norms' outputs and the
             activation's output, but no linear. `"full"`: all but the
             input. Gradients and dropout masks are the same in every mode. It can be changed at any time.
+        offload: Whether what the block keeps for backward waits in pinned host memory, as under
+            `offload_activations`. It can be changed at any time.
     """
+
+    offload = False
 
     def __init__(
         self,
@@ -163,8 +168,10 @@ class Block(nn.Module):
         residual_scale: float = 1.0,
         dropout: float = 0.0,
         recompute: Recompute = "none",
+        offload: bool = False,
     ) -> None:
         super().__init__()
+        require_choice("offload", offload, (False, True))
         group, sequence_parallel = attention.group, attention.sequence_parallel
         for part in (mlp, cross_attention):
             if isinstance(part, MLP | MoE | Attention):
@@ -203,7 +210,15 @@ class Block(nn.Module):
             self.mlp_output_norm = norms()
         self.mlp_dropout = dropouts()
         self.norm_order = "post" if post_norm else norm_order
-        self.residual_scale, self.recompute = residual_scale, recompute
+        self.residual_scale, self.recompute, self.offload = residual_scale, recompute, offload
+
+    @partial(_torch.run_eagerly, callees=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Not in `forward`, so that the copies stay outside the graph of a compiled block.
+        if not self.offload and (torch.compiler.is_compiling() or not is_pending()):
+            return super().__call__(*args, **kwargs)
+        with offload_activations(_device_of(args, kwargs), enabled=self.offload):
+            return super().__call__(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("attention", "cross_attention", "mlp") and isinstance(value, nn.Module):
@@ -457,7 +472,15 @@ class Block(nn.Module):
         return TokenInfo(valid, ids, count, targets, *replay)
 
     def extra_repr(self) -> str:
-        return f"recompute={self._recompute!r}"
+        return f"recompute={self._recompute!r}" + (", offload=True" if self.offload else "")
+
+
+@partial(_torch.run_eagerly, callees=True)
+def _device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
+    x = args[0] if args else kwargs.get("x")
+    if not isinstance(x, Tensor | Unsummed):
+        raise InputError(f"A block's first argument is its hidden states, but it got {type(x).__name__}.")
+    return x.residual.device if isinstance(x, Unsummed) else x.device
 
 
 def _drops(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from parallel_kernels import hardware
 from tests.harness import cuda_operators
 from tests.harness.cards import pretending
 
-SHARED = {"flash_attention", "efficient_attention"}
+SHARED = {"flash_attention", "efficient_attention", "offload"}
 FP8 = {"fp8", "fp8_rowwise"}
 ROUTES = {
     "H100": SHARED
