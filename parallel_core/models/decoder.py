@@ -25,6 +25,7 @@ from parallel_core.models.loss_options import LossOptions
 from parallel_core.models.output import ModelOutput, apply_output_layer
 from parallel_core.models.output_layer import OutputLayer
 from parallel_core.models.replaced import run_in_region
+from parallel_core.models.routing_replay import RoutingReplay
 from parallel_core.models.small_layers import dropped, learned_positions
 from parallel_core.models.split_tokens import SplitTokens
 from parallel_core.models.staged import StagedModel
@@ -108,6 +109,8 @@ class Decoder(StagedModel):
         teacher: Teacher | None = None,
         hidden_states: bool = False,
         return_values: bool = False,
+        expert_ids: Tensor | None = None,
+        return_expert_ids: bool = False,
         _decoding: Decoding | None = None,
         _stage: Stage | None = None,
     ) -> ModelOutput:
@@ -136,6 +139,8 @@ class Decoder(StagedModel):
             teacher: Distil from it, at the positions that have a target.
             hidden_states: Return the final norm's output, in place of the logits or beside the loss.
             return_values: Return `values` and `scores`, likewise. A model with no `lm_head` always does.
+            expert_ids: `[batch, seq, layers with experts, top_k]`: the experts to force, as for `moe.Router`.
+            return_expert_ids: Also return each token's experts, in that shape.
         """
         stage = _stage or self._whole()
         arguments: dict[str, Any] = {
@@ -167,20 +172,26 @@ class Decoder(StagedModel):
                     "Multi-token prediction looks tokens up. Pass input_ids beside inputs_embeds."
                 )
         wanted = _Wanted(hidden_states, return_values or not config.lm_head, predicts_further)
-        run = partial(self._run, stage, tokens, input_ids, wanted)
+        shards = self._options.token_group or Group()
+        replay = RoutingReplay(config, tokens, shards, expert_ids, return_expert_ids)
+        run = partial(self._run, stage, tokens, input_ids, wanted, replay)
         return run_in_region(self, stage, run) if self._region.has_undeclared(self) else run()
 
-    def _run(self, stage: Stage, tokens: Tokens, input_ids: Any, wanted: _Wanted) -> ModelOutput:
-        statistics = dict(stage.inputs)
+    def _run(
+        self, stage: Stage, tokens: Tokens, input_ids: Any, wanted: _Wanted, replay: RoutingReplay
+    ) -> ModelOutput:
+        statistics, chosen = dict(stage.inputs), {}
         hidden = self._embed(tokens) if stage.first else statistics.pop("hidden")
         layers = [self.layers[str(index)] for index in stage.layers]
-        for layer in chained(layers, to_norm=stage.last):
-            out = layer(hidden, tokens.sequences)
+        for index, layer in zip(stage.layers, chained(layers, to_norm=stage.last), strict=True):
+            out = layer(hidden, tokens.sequences, **replay.arguments(index))
+            chosen[index] = out.expert_ids if isinstance(out, MoEOutput) else None
             hidden, statistics = (
                 (out.output, _with_layer(statistics, out))
                 if isinstance(out, MoEOutput)
                 else (out, statistics)
             )
+        statistics.update(replay.recorded(stage.inputs.get("expert_ids"), chosen, whole=stage.last))
         if not stage.last:
             return {"hidden": hidden, **statistics}  # type: ignore[return-value]
         hidden, _ = norm_and_sum(self.norm, hidden)

@@ -15,6 +15,7 @@ from typing import Any
 
 from parallel_core.errors import ConfigError, require_choice
 from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Config
+from parallel_core.models.families._classifiers import read_classifier, write_classifier
 from parallel_core.models.families._family import ConfigKey, Converter, Family
 from parallel_core.models.families._quantization import read_quantization
 from parallel_core.models.families._registry import FAMILIES, PRIORITIES, family_of, text_config
@@ -64,6 +65,8 @@ def _read(family: Family, settings: Settings) -> Config:
                 fields[name] = entry._read(settings) if isinstance(entry, ConfigKey) else entry.read(settings)
     except TypeError as error:
         raise ConfigError(f"A value in the config has the wrong type: {error}.") from error
+    if issubclass(family.config, DecoderConfig):
+        fields |= read_classifier(settings)
     paired, encoder = issubclass(family.config, T5Config), issubclass(family.config, BertConfig)
     neutral = _NEUTRAL | {"is_encoder_decoder": paired, "is_causal": None if paired else not encoder}
     settled = {*settings._read, *family.ignored_keys}
@@ -109,6 +112,8 @@ def _write(family: Family, config: Config) -> dict[str, Any]:
             values = entry._write(getattr(config, name)) | values
         elif isinstance(entry, Converter):
             values = {**entry.write(config), **values}
+    if isinstance(config, DecoderConfig):
+        values |= write_classifier(config, architecture)
     return json.loads(json.dumps(values))  # The check must see what a reader of the file will, such as lists.
 
 

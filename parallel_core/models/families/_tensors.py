@@ -76,7 +76,7 @@ class TensorTable:
     def __init__(self, family: Family, config: Config, present: Collection[str] = ()) -> None:
         self.family, self._config, self._present = family, config, present
         extra = family.tensors_from_config(config) if family.tensors_from_config else {}
-        self._entries = {**family.tensors, **extra}
+        self._entries = {"value_head": "score", **family.tensors, **extra}
 
     def locate(self, name: str) -> Place | None:
         usual = self._look_up(self._entries, name)

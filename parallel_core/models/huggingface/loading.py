@@ -69,7 +69,7 @@ def from_pretrained(
             each rank reads and holds only its shards.
         **options: The options of `build`, and fields of the config to change, such as `hidden_dropout=0.1`.
             A larger `vocab_size` adds tokens, whose rows start close to the mean of the stored ones.
-            `mtp_layers=1` adds multi-token prediction, with fresh weights.
+            `mtp_layers=1` adds multi-token prediction, with fresh weights, and `value_outputs=1` a value head.
     """
     mesh = check_mesh(mesh)
     folder = given = open_folder(name_or_folder, revision, mesh.world)
@@ -157,8 +157,9 @@ class _Files:
         if self.config.tie_embeddings and config.tie_embeddings and self.head in self.tensors:
             self._repeats.append(self.tensors[self.head])
         shapes, integers = {}, set()
+        fresh = ("mtp.",) if getattr(self.config, "value_outputs", 0) else ("mtp.", "value_head.")
         for entry in held_tensors(skeleton(config, None, None, {})):
-            stored = entry.persistent and not entry.name.startswith("mtp.")
+            stored = entry.persistent and not entry.name.startswith(fresh)
             for box in entry.sharding.boxes if stored else ():
                 if isinstance(entry.tensor, torch.nn.Parameter) or self.table.key(box.name):
                     by_token = box.name in _BY_TOKEN
@@ -178,7 +179,7 @@ class _Files:
                 )
         settled = {
             *needed,
-            self.head if self.config.tie_embeddings else "",
+            self.head if self.config.tie_embeddings or not getattr(config, "lm_head", True) else "",
             *self.table.ignored(self.tensors),
         }
         extra = [key for key in self.tensors if key not in settled]

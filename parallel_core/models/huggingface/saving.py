@@ -12,8 +12,9 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,7 @@ from parallel_core.dist_checkpointing.shard_writer import TensorFile, byte_chunk
 from parallel_core.errors import CheckpointError, ConfigError, require_choice, require_positive
 from parallel_core.lora.applying import adapters
 from parallel_core.models.config import BertConfig, T5Config
+from parallel_core.models.families._classifiers import without_stale_labels
 from parallel_core.models.families._configs import carried_over, exported_config, read_config, write_config
 from parallel_core.models.families._tensors import TensorTable
 from parallel_core.models.families._tokens import TOKENS, check_tokens, generation_settings, special_tokens
@@ -43,6 +45,7 @@ from parallel_core.models.huggingface.folder import ADAPTER, CONFIG, GENERATION,
 from parallel_core.models.huggingface.matching import require_match
 from parallel_core.models.staged import unwrap
 
+Head: TypeAlias = Literal["lm", "value"] | None
 _ADAPTER_FILES = (ADAPTER, "adapter_model.safetensors", "adapter_model.bin")
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json|\.[0-9a-f]{16}\.partial)?")
 
@@ -50,7 +53,9 @@ _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json|
 class _Export:
     """Constructing one is collective. Nothing is gathered until `tensor` is called."""
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype | None, model_type: str | None) -> None:
+    def __init__(
+        self, model: nn.Module, dtype: torch.dtype | None, model_type: str | None, head: Head
+    ) -> None:
         core: Any = unwrap(model, whole=True)
         require_choice("dtype", dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
         self.model, self.world, self._device = core, core.mesh.world, core._weights_device()
@@ -67,10 +72,10 @@ class _Export:
         parts = [part for entry in held for part in parts_of(entry, entry.local)]
         self._gatherer = Gatherer(parts, [self.world], self._device)
         shapes = dict(sorted(self._gatherer.shapes.items(), key=lambda item: _natural_order(item[0])))
-        shapes = {name: shape for name, shape in shapes.items() if not name.startswith("mtp.")}
-        config = exported_config(core.config)
+        config, others = _with_one_head(exported_config(core.config), head)
+        shapes = {name: shape for name, shape in shapes.items() if not name.startswith(("mtp.", *others))}
         self.config, family, self.left_out = write_config(config, shapes, model_type)
-        built = type(core)(config, core._options)
+        built = type(core)(exported_config(core.config), core._options)
         with fail_together(self.world):
             self.left_out += require_match(core, built)
             _require_finite(held, shapes, self._device)
@@ -116,6 +121,24 @@ def _dtype_before_sharding(held: list[ShardedTensorInfo], world: Group) -> torch
     return name and getattr(torch, name.removeprefix("torch."))
 
 
+def _with_one_head(config: Any, head: Head) -> tuple[Any, tuple[str, ...]]:
+    """The config that is exported, and what the names of the other head's tensors begin with."""
+    require_choice("head", head, (None, "lm", "value"))
+    both = getattr(config, "lm_head", False) and config.value_outputs
+    if both and head is None:
+        raise ConfigError(
+            "The model has an output layer and a value head, and transformers' classes have one or the other. "
+            "Pass head='lm' or head='value', or save all of it with dist_checkpointing."
+        )
+    if head is None:
+        return config, ()
+    if not both:
+        raise ConfigError(f"head={head!r} is for a decoder that has both heads. Leave it out.")
+    if head == "lm":
+        return replace(config, value_outputs=0), ("value_head.",)
+    return replace(config, lm_head=False, mtp_layers=0), ("head.",)
+
+
 def _refuse_extra_tensors(model: nn.Module) -> None:
     for name, part in model.named_modules():
         has_extra = type(part).get_extra_state is not nn.Module.get_extra_state
@@ -159,6 +182,7 @@ def pretrained_weights(
     dtype: torch.dtype | None = None,
     rank: int | None = None,
     model_type: str | None = None,
+    head: Head = None,
 ) -> Iterator[tuple[str, Tensor]]:
     """Collective. Yield what `save_pretrained` would write, as keys with whole tensors on the model's device.
 
@@ -170,8 +194,9 @@ def pretrained_weights(
         dtype: As for `save_pretrained`.
         rank: The one global rank that gets the tensors; the others' iterators yield nothing. By default all do.
         model_type: As for `save_pretrained`.
+        head: As for `save_pretrained`.
     """
-    export = _Export(model, dtype, model_type)
+    export = _Export(model, dtype, model_type, head)
     if rank is not None and rank not in export.world.ranks:
         raise ConfigError(f"rank={rank!r} is none of the model's {export.world.size} ranks.")
     to = None if rank is None else export.world.ranks.index(rank)
@@ -184,6 +209,7 @@ def save_pretrained(
     *,
     dtype: torch.dtype | None = None,
     model_type: str | None = None,
+    head: Head = None,
     eos_token_id: int | Sequence[int] | None = None,
     max_file_bytes: int = 4 << 30,
     progress: Report | None = None,
@@ -201,13 +227,14 @@ def save_pretrained(
         folder: A folder that every rank sees.
         dtype: The type to store; by default the model's. Buffers, such as a router's bias, keep fp32.
         model_type: The family, such as `"qwen2"`. By default the one that was loaded, or the first that fits.
+        head: For a decoder with an output layer and a value head, the one to export: `"lm"` or `"value"`.
         eos_token_id: The token or tokens that end a text; by default those of `model.special_tokens`.
         max_file_bytes: Start a new file before one grows past this.
         progress: Called with the bytes done and the bytes in all. By default rank 0 writes a line to stderr
             every 10 seconds.
     """
     require_positive(max_file_bytes=max_file_bytes)
-    export = _Export(model, dtype, model_type)
+    export = _Export(model, dtype, model_type, head)
     world, suffix = export.world, f".{announce(secrets.token_hex(8), export.world)}.partial"
     if export.left_out and world.rank == 0:
         lost = summarize(export.left_out)
@@ -293,14 +320,15 @@ def _configs(export: _Export, folder: Path, eos_token_id: int | Sequence[int] | 
     if isinstance(model.config, T5Config):
         unsaid["decoder_start_token_id"] = tokens.setdefault("decoder_start_token_id", 0)
     dtype = str(next(iter(export.tensors.values())).dtype).removeprefix("torch.")
-    config = unsaid | carried_over(source) | changed | export.config | {"dtype": dtype, "torch_dtype": dtype}
+    carried = without_stale_labels(carried_over(source), export.config)
+    config = unsaid | carried | changed | export.config | {"dtype": dtype, "torch_dtype": dtype}
     if read_config(config)[0] != read_config(export.config)[0]:
         raise ConfigError(
             f"The keys that carry over from the loaded config would change the model: {config}."
         )
     if source.get("model_type") == config["model_type"] and _has_code(folder, source.get("auto_map")):
         config["auto_map"] = source["auto_map"]
-    if isinstance(model.config, BertConfig):
+    if isinstance(model.config, BertConfig) or "num_labels" in export.config:
         return {CONFIG: config}
     settings = generation_settings(source, stored_generation).items()
     return {CONFIG: config, GENERATION: {key: value for key, value in settings if key not in TOKENS} | tokens}
