@@ -58,6 +58,7 @@ class Call(NamedTuple):
         bias: Added to the scores. It broadcasts to `[sequences, heads, queries, keys]`.
         bias_grad: Whether the bias needs a gradient.
         sinks: `[heads]`: logits that take part in each softmax and have no value.
+        max_logits: `[heads]`: backward raises each to the largest log-sum-exp of a query that has a gradient.
     """
 
     scale: float
@@ -67,6 +68,7 @@ class Call(NamedTuple):
     bias: Tensor | None
     bias_grad: bool
     sinks: Tensor | None
+    max_logits: Tensor | None = None
 
     @property
     def p(self) -> float:

@@ -48,6 +48,7 @@ def attention(
     group: GroupLike = None,
     first_head: int = 0,
     total_heads: int | None = None,
+    max_logits: Tensor | None = None,
     _backend: Backend = NATIVE,
 ) -> Tensor:
     """Attend within each sequence, with the fastest kernel that honours every option.
@@ -75,6 +76,8 @@ def attention(
         group: Where heads are split over ranks, those ranks. They add up the gradient of a learned dense mask.
         first_head: The index of this rank's first head, for dense masks and dropout.
         total_heads: The number of heads on all those ranks; by default `heads`.
+        max_logits: `[total_heads]`, for the QK clip. Backward raises this rank's entries to each head's largest
+            log-sum-exp, which exceeds its largest logit by at most ln(keys). It breaks a compiled graph.
 
     Returns:
         `[..., heads, width of v]`.
@@ -106,6 +109,7 @@ def attention(
             bias,
             bias is not None and bias.requires_grad and torch.is_grad_enabled(),
             None if sinks is None else sinks.to(wide_dtype(q)),
+            _own_heads(max_logits, q, *heads[1:]),
         )
         if sequences._is_split:
             return sequences._attend, (call, causal, window, chunk, heads, _backend)  # type: ignore[attr-defined]
@@ -117,6 +121,7 @@ def attention(
 
     # Layers whose calls differ only in the values of q, k and v share one plan.
     plain = sinks is None and sequences.mask is None and sequences.position_bias is None
+    plain = plain and max_logits is None
     plain = plain and (dropout is None or (isinstance(dropout, Dropout) and not dropout._active))
     if plain and not cross and not sequences._is_split and not torch.compiler.is_compiling():
         operands = (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device)
@@ -154,7 +159,7 @@ def route(
     if _torch.exporting() and exported.serves(mask, call):
         return exported.attend, (mask, call)
     if torch.compiler.is_compiling():
-        if backend.has_attention:
+        if backend.has_attention or call.max_logits is not None:
             return _eagerly, (sequences, theirs, mask, call, backend)
         return compiled.attend, (mask, call)
     # Layers that ask the same share their blocks, and so the offsets and biases that kernels derive from them.
@@ -268,6 +273,18 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> No
         )
     if not q.is_floating_point() or not q.dtype == k.dtype == v.dtype:
         raise InputError(f"q, k and v need one floating type, but are {q.dtype}, {k.dtype} and {v.dtype}.")
+
+
+def _own_heads(max_logits: Tensor | None, q: Tensor, first_head: int, total_heads: int) -> Tensor | None:
+    if max_logits is None:
+        return None
+    fits = isinstance(max_logits, Tensor) and max_logits.is_floating_point()
+    if not fits or max_logits.shape != (total_heads,) or max_logits.device != q.device:
+        raise InputError(
+            f"max_logits is {max_logits!r:.80}. It needs a floating-point tensor with an entry for each of the "
+            f"{total_heads} heads of all ranks, on {q.device}."
+        )
+    return max_logits[first_head : first_head + q.shape[-2]]
 
 
 def _dropout_and_route(

@@ -86,6 +86,10 @@ def backward(saved: Saved, schedule: Schedule, call: Call) -> list[Tensor | None
     bias_grad, sinks_grad = None if bias is None else bias.new_zeros(bias.shape, dtype=wide), None
     saved = saved if saved.grad.is_contiguous() else saved._replace(grad=saved.grad.contiguous())
     with no_autocast(saved.q.device):
+        if call.max_logits is not None and len(saved.lse):
+            # What padding attends to differs between kernels, and padding has no gradient.
+            peaks = saved.lse.where(saved.grad.any(-1), -torch.inf).amax(0)
+            torch.maximum(call.max_logits, peaks, out=call.max_logits)
         grads = schedule.backward(saved, call, bias_grad)
         if call.sinks is not None:
             means = (saved.grad.to(wide) * saved.out).sum(-1)

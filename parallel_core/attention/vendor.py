@@ -19,6 +19,7 @@ from parallel_core.backends.native import Backend
 def serves(q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], call: Call) -> bool:
     """Whether we pass on to it every option of the call. In 32 bits it would hold all the scores."""
     block, plain = blocks[0], call.bias is None and call.sinks is None and call.fusable
+    plain = plain and call.max_logits is None
     unmasked = len(blocks) == 1 and block.key_mask is None and block.allowed is None and not block.generating
     fits = q.element_size() == 2 and q.shape[2] == v.shape[2] and q.numel() > 0 and k.numel() > 0
     return (

@@ -79,6 +79,7 @@ class Attention(nn.Module, HasBackend):
 
     _role = "attention"
     context_parallel = True
+    max_logits: Tensor | None = None
 
     def __init__(
         self,
@@ -209,6 +210,21 @@ class Attention(nn.Module, HasBackend):
         """What the weights' shapes don't show, and a load must find unchanged."""
         return {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
 
+    def qk_clip_rows(self) -> dict[Tensor, list[tuple[int, float]]]:
+        """For the QK clip: each row's head, and the power of that head's factor by which the row shrinks.
+
+        Queries and keys share the factor, unless several heads read one key.
+        """
+        if self.q_norm is not None or self.k_norm is not None:
+            raise ConfigError(
+                "A QK norm would cancel qk_clip, and bounds the logits itself. Leave qk_clip out."
+            )
+        share = 0.5 if self.kv_heads == self.heads else 0.0
+        powers = {"q": [1 - share] * self.head_dim, "k": [share] * self.head_dim}
+        if self.cross:
+            return _clip_rows(self.q, {"": powers["q"]}) | _clip_rows(self.kv, powers)
+        return _clip_rows(self.qkv, powers)
+
     def forward(
         self,
         x: Tensor,
@@ -249,6 +265,7 @@ class Attention(nn.Module, HasBackend):
             group=self.group,
             first_head=self.local_heads.start,
             total_heads=self.heads,
+            max_logits=self.max_logits,
             _backend=self._backend,
         )
         merged = _merge_heads(heads)
@@ -355,6 +372,21 @@ class _Sinks(DeclaredModule):
 
     def forward(self) -> Tensor:
         return self.sinks.clone()  # Backward reads it, when FSDP2 may have freed the parameter.
+
+
+def _clip_rows(linear: nn.Module, powers: dict[str, list[float]]) -> dict[Tensor, list[tuple[int, float]]]:
+    """`powers` has those of one head's rows, for each part of a column linear that shrinks."""
+    names = {name for name, _ in linear.named_parameters()}
+    if not isinstance(linear, tp.ColumnParallelLinear) or not names <= {"weight", "bias"}:
+        raise ConfigError(
+            f"qk_clip can't shrink queries and keys that come from a {type(linear).__name__} with the parameters "
+            f"{sorted(names)}. It needs the plain linear, with no adapter. Leave qk_clip out."
+        )
+    rows = []
+    for part, features in linear.local_ranges.items():
+        head = powers.get(part)
+        rows += [(row // len(head), head[row % len(head)]) if head else (0, 0.0) for row in features]
+    return dict.fromkeys(linear.parameters(), rows)
 
 
 def _merge_heads(heads: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from parallel_core.attention.sequences import given_or_plain
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, require_positive
-from parallel_core.transformer.attention import _merge_heads
+from parallel_core.transformer.attention import _clip_rows, _merge_heads
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.mlp import is_untouched
 from parallel_core.transformer.rotary import Rotary
@@ -68,6 +68,7 @@ class LatentAttention(nn.Module, HasBackend):
 
     _role = "attention"
     context_parallel = True
+    max_logits: Tensor | None = None
 
     def __init__(
         self,
@@ -151,6 +152,11 @@ class LatentAttention(nn.Module, HasBackend):
     def checkpoint_config(self) -> dict[str, int]:
         """What the weights' shapes don't show, and a load must find unchanged."""
         return {"heads": self.heads, "head_dim": self.head_dim}
+
+    def qk_clip_rows(self) -> dict[Tensor, list[tuple[int, float]]]:
+        """As `Attention`'s. All heads read the key's rotary part, so that of the query takes the whole factor."""
+        own = [0.5] * (self.head_dim - self.rotary_dim)
+        return _clip_rows(self.q, {"": own + [1.0] * self.rotary_dim}) | _clip_rows(self.kv, {"k": own})
 
     def forward(
         self, x: Tensor, sequences: Sequences | None = None, *, dropout_keys: Tensor | None = None
@@ -248,6 +254,7 @@ class LatentAttention(nn.Module, HasBackend):
             group=self.group,
             first_head=self.local_heads.start,
             total_heads=self.heads,
+            max_logits=self.max_logits,
             _backend=self._backend,
         )
 
