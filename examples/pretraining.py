@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections import Counter
 
+import torch.distributed as dist
 from corpus import published_tokenizer, read_text
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -14,7 +15,7 @@ from parallel_core import data, metrics
 from parallel_core.pipeline_parallel import Pipeline
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "</s>"]
-WORDS, SENTENCES_IN_A_DOCUMENT = 1000, 32
+WORDS, SENTENCES_IN_A_DOCUMENT, SHARDS = 1000, 32, 8
 SHOWN = ("steps", "samples", "loss", "validation_loss", "recent_tokens_per_second", "remaining_seconds")
 
 
@@ -53,15 +54,36 @@ def load_tokenizer(name: str | None, sentences: list[str]) -> Tokenizer:
     return tokenizer
 
 
-def write_corpus(sentences: list[str], tokenizer: Tokenizer) -> list[data.TokenFile]:
-    """The training and validation splits. A real corpus is written once, beforehand, and not by each rank."""
+def write_token_file(prefix: str, sentences: list[str], tokenizer: Tokenizer) -> None:
     ids = [row.ids for row in tokenizer.encode_batch([f" {s}" for s in sentences], add_special_tokens=False)]
-    size = min(SENTENCES_IN_A_DOCUMENT, len(ids) // 20)
+    size = max(min(SENTENCES_IN_A_DOCUMENT, len(ids) // 20), 1)
+    with data.TokenWriter(prefix, vocab_size=tokenizer.get_vocab_size()) as writer:
+        for start in range(0, len(ids), size):
+            writer.add_sentences(ids[start : start + size])
+
+
+def write_corpus(sentences: list[str], tokenizer: Tokenizer) -> list[data.TokenFile]:
+    """The training and validation splits of a small text, which each rank tokenises for itself."""
     with tempfile.TemporaryDirectory() as folder:
-        with data.TokenWriter(f"{folder}/corpus", vocab_size=tokenizer.get_vocab_size()) as writer:
-            for start in range(0, len(ids), size):
-                writer.add_sentences(ids[start : start + size])
+        write_token_file(f"{folder}/corpus", sentences, tokenizer)
         return data.TokenFile(f"{folder}/corpus").split([9, 1])  # A mapped file outlives its name.
+
+
+def write_shards(
+    sentences: list[str], tokenizer: Tokenizer, folder: str, mesh: pc.Mesh
+) -> list[data.TokenFile]:
+    """Collective. The ranks tokenise different shards into a folder that all can read.
+
+    The number of shards is not that of the ranks, so that the corpus is the same at every layout.
+    """
+    count = min(SHARDS, len(sentences) // 20)
+    prefixes = [f"{folder}/shard-{index}" for index in range(count)]
+    for index in range(mesh.world.rank, count, mesh.world.size):
+        mine = sentences[index * len(sentences) // count : (index + 1) * len(sentences) // count]
+        write_token_file(prefixes[index], mine, tokenizer)
+    if dist.is_initialized():
+        dist.barrier()
+    return [data.TokenFile(prefix) for prefix in prefixes]
 
 
 def start_metrics(mesh: pc.Mesh, loader: data.Loader, *sinks: metrics.JsonLinesSink) -> metrics.RunMetrics:

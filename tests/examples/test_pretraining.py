@@ -75,6 +75,16 @@ def test_t5_saves_at_each_change_of_size_and_a_resume_at_another_layout_repeats_
 
 @pytest.mark.world(2)
 @pytest.mark.lenient
+def test_a_decoder_learns_with_muon_from_shards_that_both_ranks_wrote(losses, shared_path):
+    sizes = ("--steps", 10, "--length", 16, "--batch", 4, "--hidden", 32)
+    steps, (*_, after) = losses("decoder", "--out", shared_path, "--lr", 0.03, *sizes)
+    assert len(steps) == 10
+    assert after < steps[0] - 1
+    assert len(list(shared_path.glob("shard-*.idx"))) == 8
+
+
+@pytest.mark.world(2)
+@pytest.mark.lenient
 @pytest.mark.download
 @pytest.mark.deadline(240)
 def test_distilgpt2_learns_ul2_as_a_prefix_lm_with_a_grown_vocabulary(losses):

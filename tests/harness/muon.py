@@ -14,7 +14,7 @@ class PlainMuon:
             if weight.ndim == 2 and not any(part in name for part in _FOR_ADAMW)
         }
         others = [weight for weight in weights.values() if weight not in self.means]
-        self.adamw = torch.optim.AdamW(others, weight_decay=weight_decay, eps=adamw_eps)
+        self.adamw = torch.optim.AdamW([{"params": others}], weight_decay=weight_decay, eps=adamw_eps)
 
     @torch.no_grad()
     def step(self):

@@ -37,6 +37,8 @@ class Case:
     length: int
     rows: str
     layouts: tuple
+    muon: bool
+    skip_grad_norms: tuple
 
     def batch(self, step, samples=range(SAMPLES)):
         """The model's arguments for some of a step's samples."""
@@ -89,7 +91,17 @@ def draw_case(seed, world):
     layouts = tuple(_draw_layout(rng, family, world) for _ in range(2))
     if decoder:  # These draws come last, so that a seed keeps its layouts when an option is added.
         config = _vary_decoder(rng, config, rounded, prefixed=rows == "prefixed")
-    return Case(seed, config, dtype, autocast, frozen, length, rows, layouts)
+    return Case(seed, config, dtype, autocast, frozen, length, rows, layouts, *_draw_updates(seed, dtype))
+
+
+def _draw_updates(seed, dtype):
+    """Whether Muon steps, and each step's `skip_grad_norm`. A generator of their own leaves the other draws alone.
+
+    Below float64, Muon's iteration runs in bf16, whose rounding would hide an error in the other updates.
+    """
+    rng = random.Random(f"updates {seed}")
+    muon = rng.random() < 0.5 and dtype == torch.float64
+    return muon, rng.choice([(None,) * 4, (None,) * 4, (1e-6, 1e6, 1e6, 1e6), (1e6, 1e6, 1e-6, None)])
 
 
 def _draw_config(rng, family, rounded):

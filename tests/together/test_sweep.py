@@ -15,9 +15,10 @@ from parallel_core import models, moe, testing
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.state import local_grad
 from parallel_core.comm.values import gather_values
-from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.data_parallel import DistributedOptimizer, Muon
 from parallel_kernels import capabilities
 from tests.harness.cards import pretending
+from tests.harness.muon import PlainMuon
 from tests.together.draws import SAMPLES, draw_case
 
 WORLD = int(os.environ.get("SWEEP_WORLD", "8"))
@@ -33,6 +34,7 @@ RUNS = [(seed, DEVICE or "cpu") for seed in SEEDS] + (
 STEPS = ((0, 1, 2), (3,))
 # The large epsilon keeps Adam from turning the rounding of a gradient that should be 0 into a whole step.
 ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
+MUON = {"lr": 0.01, "adamw_eps": 1e-3, "weight_decay": 0.1}
 MAX_NORM = 1.0
 # The error that a gradient may have, relative to its norm. A missed or doubled reduction gives 0.5 or more.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
@@ -97,11 +99,11 @@ def train(case, phase, mesh, path):
     scale = 64.0 if case.dtype == torch.float16 else 1.0
     optimizer = DistributedOptimizer(
         model,
-        torch.optim.AdamW,
+        Muon if case.muon else torch.optim.AdamW,
         mesh=mesh,
         max_grad_norm=MAX_NORM,
         loss_scale=scale,
-        **ADAM,
+        **(MUON if case.muon else ADAM),
         **layout.optimizer,
     )
     state = {"model": model, "optimizer": optimizer}
@@ -119,6 +121,7 @@ def train(case, phase, mesh, path):
             result = pipeline.step(microbatches, scale=scale / targets_in(case.batch(step)))
         loss = sum(gather_values(result.loss.item(), mesh.dp_cp)) / scale
         write_grads(model, mesh, scale, path / f"grads-{step}-{mesh.world.rank}")
+        optimizer.skip_grad_norm = case.skip_grad_norms[step]
         optimizer.step()
         optimizer.zero_grad()
         update_biases(case, model, mesh)
@@ -142,12 +145,12 @@ def assert_near(actual, expected, tolerance, what):
 
 
 def assert_follows_one_process(case, seen, final, path):
-    """One float64 process checks each gradient, and plain AdamW, fed the run's gradients, each update."""
+    """One float64 process checks each gradient, and plain AdamW or Muon, fed the run's gradients, each update."""
     alone = pc.Mesh.single()
     weights = pc.full_state_dict(build(case, alone, seed=0, dtype=case.dtype))
     reference = build(case, alone, seed=0, dtype=torch.float64)
     masters = {name: weights[name].double() for name in pc.full_grads(reference)}
-    adam = torch.optim.AdamW(masters.values(), **ADAM)
+    plain = PlainMuon(masters, **MUON) if case.muon else torch.optim.AdamW(masters.values(), **ADAM)
     tolerance = TOLERANCES[torch.bfloat16 if case.autocast else case.dtype]
     exact = TOLERANCES[torch.promote_types(case.dtype, torch.float32)]
     for step, (loss, grad_norm) in enumerate(seen):
@@ -168,7 +171,8 @@ def assert_follows_one_process(case, seen, final, path):
             master.grad = grads[name] if name in used else None
         norm = torch.nn.utils.clip_grad_norm_(masters.values(), MAX_NORM)
         assert grad_norm == pytest.approx(norm.item(), rel=exact), f"the norm of step {step}"
-        adam.step()
+        if norm <= (case.skip_grad_norms[step] or torch.inf):
+            plain.step()
         update_biases(case, reference, alone)
         weights = pc.full_state_dict(reference) | {n: m.to(case.dtype, copy=True) for n, m in masters.items()}
     # A master weight that differs in its last bit may round to the next 16-bit number.
