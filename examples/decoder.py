@@ -11,7 +11,7 @@ import torch
 import parallel_core as pc
 from parallel_core import data, data_parallel, models
 
-parser = pretraining.options("Pretrain a decoder with Muon across ranks.", steps=200, length=64)
+parser = pretraining.options("Pretrain a decoder with Muon across ranks.", steps=100, length=64)
 parser.add_argument("--out", required=True, help="a folder for the token files, which all ranks can read")
 parser.add_argument("--tokenizer", help="a hub name or a folder; by default, one is made from the text")
 parser.add_argument("--optimizer", choices=["muon", "adamw"], default="muon")

@@ -99,7 +99,7 @@ def _draw_updates(seed, dtype):
 
     Below float64, Muon's iteration runs in bf16, whose rounding would hide an error in the other updates.
     """
-    rng = random.Random(f"updates {seed}")
+    rng = random.Random(f"steps {seed}")
     muon = rng.random() < 0.5 and dtype == torch.float64
     return muon, rng.choice([(None,) * 4, (None,) * 4, (1e-6, 1e6, 1e6, 1e6), (1e6, 1e6, 1e-6, None)])
 

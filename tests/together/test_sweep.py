@@ -25,7 +25,7 @@ WORLD = int(os.environ.get("SWEEP_WORLD", "8"))
 # "cuda", or the name of a card whose routes the CPU then takes, such as "H100".
 DEVICE = os.environ.get("SWEEP_DEVICE")
 # By default one of each family, in float64, with sharded state at both layouts; and an empty packed microbatch.
-# The decoders among them have all three mixers, windows, chunks and multi-token prediction.
+# The decoders among them have all three mixers, windows, chunks and multi-token prediction. Two step with Muon.
 CHOSEN = os.environ.get("SWEEP_SEEDS")
 SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else (10620, 29, 18, 51, 47)
 RUNS = [(seed, DEVICE or "cpu") for seed in SEEDS] + (
