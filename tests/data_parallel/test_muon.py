@@ -16,7 +16,7 @@ from parallel_core import dist_checkpointing as ckpt
 from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel import DistributedOptimizer, DynamicLossScale, Muon, matrix_owners
 from parallel_core.data_parallel.matrix_owners import Holder, Matrix, multiplications, plan_rounds
-from tests.data_parallel.training import mlp, rows, tokens, train
+from tests.data_parallel.training import assert_same_weights, mlp, rows, tokens, train
 from tests.harness.cards import pretending
 from tests.harness.muon import PlainMuon
 
@@ -237,3 +237,45 @@ def test_ranks_that_differ_in_the_iteration_or_train_half_a_matrix_all_raise(mak
     model.layers["0"].mlp.down.requires_grad_(mesh.tp.rank == 0)
     with pytest.raises(pc.LayoutError, match=r"Muon needs all of layers\.0\.mlp\.down\.weight"):
         DistributedOptimizer(model, Muon, mesh=mesh)
+
+
+class SideBySide(pc.DeclaredModule):
+    """Two matrices in the columns of one parameter, with padding between them."""
+
+    def __init__(self):
+        boxes = [
+            pc.Box((9, n), (0, 0), (9, n), name=name, local_start=(0, at))
+            for name, at, n in [("a", 0, 3), ("b", 4, 7)]
+        ]
+        super().__init__({"weight": pc.Sharding(tuple(boxes), init=pc.Normal())}, dtype=torch.float64)
+
+
+@pytest.mark.world(2)
+def test_a_users_boxes_are_matrices_though_a_share_ends_inside_a_row(make_mesh):
+    mesh, model = make_mesh(), SideBySide()
+    optimizer = DistributedOptimizer(model, Muon, mesh=mesh, **SETTINGS)
+    weights = {name: weight.clone() for name, weight in pc.full_state_dict(model).items()}
+    (model.weight[:, :3].sin().sum() + model.weight[:, 4:].cos().sum()).backward()
+    weights["a"].grad, weights["b"].grad = 2 * weights["a"].cos(), -2 * weights["b"].sin()
+    optimizer.step()
+    PlainMuon(weights, **SETTINGS).step()
+    torch.testing.assert_close(pc.full_state_dict(model), weights, rtol=1e-10, atol=1e-10)
+
+
+def test_triton_steps_and_skips_16_bit_weights_as_the_twins_do():
+    pytest.importorskip("triton")
+    masters = []
+    for triton in (False, True):
+        model = mlp(torch.float16)
+        with pretending("H100", triton=triton):
+            optimizer = DistributedOptimizer(
+                model, Muon, mesh=None, loss_scale=4, skip_grad_norm=1e-3, **SETTINGS
+            )
+            train(model, optimizer, None, [0])
+            assert_same_weights(model, mlp(torch.float16))
+            optimizer.skip_grad_norm = None
+            train(model, optimizer, None, [1])
+        masters.append(optimizer.state_dict()["masters"])
+        assert (model[0].weight - mlp(torch.float16)[0].weight).norm() > 0.02
+        assert model[0].weight.flatten().equal(masters[-1]["0.weight"].half())
+    torch.testing.assert_close(*masters, rtol=0, atol=1e-4)

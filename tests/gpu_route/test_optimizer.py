@@ -17,7 +17,13 @@ import parallel_core as pc
 from parallel_core import comm, models
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core import tensor_parallel as tp
-from parallel_core.data_parallel import DistributedOptimizer, DynamicLossScale, clip_grad_norm_, grad_norm
+from parallel_core.data_parallel import (
+    DistributedOptimizer,
+    DynamicLossScale,
+    Muon,
+    clip_grad_norm_,
+    grad_norm,
+)
 from parallel_core.models.planning.peers import Line, fake_mesh
 from tests.data_parallel.training import ADAM, assert_same_weights, mlp, pair, rows, train
 from tests.harness import cards
@@ -225,6 +231,29 @@ def test_a_cuda_graph_follows_new_data_and_a_scheduler(kind, settings):
     with torch.cuda.stream(stream):
         model, twin = replay_beside_torch(kind, settings, torch.float32, torch.device("cuda", 0), record)
         torch.testing.assert_close(model.state_dict(), twin.float().cuda().state_dict(), rtol=0, atol=1e-5)
+
+
+def test_a_recorded_step_of_muon_follows_new_data_and_skips_a_spike(capture):
+    (model, recorded), (twin, eager) = (tensor_lr(Muon, skip_grad_norm=1e3) for _ in range(2))
+    x = rows(0)
+
+    def step(model, optimizer):
+        model(x).square().sum().backward()
+        optimizer.step()
+
+    step(model, recorded), step(twin, eager)
+    with capture() as graph:
+        step(model, recorded)
+    for index, size in enumerate([1, 1e6, 1], 1):
+        x.copy_(rows(index))
+        for each in (model, twin):
+            each[2].bias.data.fill_(size)
+        graph.replay()
+        step(twin, eager)
+    assert recorded.skipped_steps == eager.skipped_steps == 1
+    assert_same_weights(model, twin)
+    with pytest.raises(pc.ConfigError, match="tensor_norms"), recorded.tensor_norms(), capture():
+        step(model, recorded)
 
 
 def tensor_lr(kind=AdamW, **options):
