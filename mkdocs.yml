@@ -26,6 +26,7 @@ nav:
       - data.md
       - packing.md
       - adapters.md
+      - muon.md
       - metrics.md
       - checkpoints.md
       - checkpoint-format.md

@@ -15,7 +15,7 @@ parser = pretraining.options("Pretrain a decoder with Muon across ranks.", steps
 parser.add_argument("--out", required=True, help="a folder for the token files, which all ranks can read")
 parser.add_argument("--tokenizer", help="a hub name or a folder; by default, one is made from the text")
 parser.add_argument("--optimizer", choices=["muon", "adamw"], default="muon")
-parser.add_argument("--lr", type=float, default=0.01, help="the peak learning rate")
+parser.add_argument("--lr", type=float, default=0.02, help="the peak learning rate")
 parser.add_argument("--batch", type=int, default=16, help="rows in each step, over all ranks")
 parser.add_argument("--hidden", type=int, default=64)
 args = parser.parse_args()

@@ -110,6 +110,7 @@ class SplitSequences(Sequences):
                 bias=bias,
                 bias_grad=bias is not None and bias.requires_grad,
                 sinks=None if call.sinks is None else call.sinks[mine.start : mine.stop],
+                max_logits=None if call.max_logits is None else call.max_logits[mine.start : mine.stop],
             )
             mask = describe(whole, None, self._all, self._all, causal, window, chunk, allowed)
             function, rest = route(q, k, v, whole, whole, mask, share, backend)

@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import parallel_core as pc
 from parallel_core import models
 from parallel_core import pipeline_parallel as pp
-from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.data_parallel import DistributedOptimizer, Muon
 from tests.harness.configs import BERT, GPT2, LLAMA, T5
 from tests.harness.launch import ROOT
 
@@ -20,8 +22,14 @@ def building(config, **options):
     return lambda mesh: models.build(config, mesh=mesh, **options)
 
 
-def optimizing(kind, wrap=lambda model: model, **options):
-    return lambda mesh: DistributedOptimizer(wrap(models.build(LLAMA, mesh=mesh)), kind, mesh=mesh, **options)
+def optimizing(kind, wrap=lambda model: model, config=LLAMA, **options):
+    return lambda mesh: DistributedOptimizer(
+        wrap(models.build(config, mesh=mesh)), kind, mesh=mesh, **options
+    )
+
+
+def sharded_by_fsdp2(model):
+    return fsdp.fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
 
 def piping_ddp(mesh):
@@ -56,9 +64,16 @@ ROWS = {
     "An optimizer's `overlap_gather` with `shard_state=False`": [
         (2, {}, optimizing(torch.optim.AdamW, overlap_gather=True, shard_state=False), "no gather to overlap")
     ],
-    "Muon or Adafactor with sharded state, or on weights that ranks split": [
+    "torch's Muon or Adafactor with sharded state, or on weights that ranks split": [
         (2, {}, optimizing(torch.optim.Adafactor), "shard_state=False"),
         (2, {"tp": 2}, optimizing(torch.optim.Adafactor, shard_state=False), "Use tp=1"),
+    ],
+    "`data_parallel.Muon` on weights that FSDP2 shards": [
+        (2, {}, lambda mesh: Muon(sharded_by_fsdp2(nn.Linear(2, 2)).parameters()), "Leave fully_shard out"),
+        (2, {}, optimizing(Muon, sharded_by_fsdp2), "already reduces"),
+    ],
+    "Muon's `qk_clip` with a QK norm": [
+        (2, {"tp": 2}, optimizing(Muon, config=replace(LLAMA, qk_norm=True), qk_clip=100), "would cancel")
     ],
     "LBFGS or SparseAdam inside `DistributedOptimizer`": [
         (2, {}, optimizing(kind), kind.__name__) for kind in (torch.optim.LBFGS, torch.optim.SparseAdam)
