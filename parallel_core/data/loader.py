@@ -225,7 +225,7 @@ class Loader:
             following = min(self._ramp.size_at(self.samples_done), self.planned_samples - self.samples_done)
             sources = tuple(mixture.counts(step.samples.start, step.samples.stop))
             changes = following not in (0, size)
-            packed = built.placement and (built.placement, self._group)
+            packed = None if built.placement is None else (built.placement, self._group)
             yield Batch(
                 built.microbatches,
                 max(targets, 1),
@@ -366,6 +366,6 @@ class _Steps(Dataset[_Built]):
         return _Built(packed.microbatches, counts, packed.facts, packed.placement)
 
 
-def _unchanged(built: _Built) -> _Built:
+def _unchanged(built: Any) -> Any:
     """torch's default would convert the arrays and tuples within a user's own objects."""
     return built

@@ -12,6 +12,7 @@ from torch import Tensor
 from xxhash import xxh3_64
 
 from parallel_core import _torch
+from parallel_core._devices import host_list
 from parallel_core.data.collation import PER_DOCUMENT, as_numbers
 from parallel_core.data.objective import IGNORED
 from parallel_core.errors import InputError
@@ -100,7 +101,7 @@ class Ragged:
     def _count(self, key: str, unless: int) -> int | None:
         if (rows := self._per_token.get(key) or self._stacked.get(key)) is None:
             return None
-        return sum(_torch.uncounted_tolist((chunk != unless).sum()) for chunk in _chunks(rows))
+        return sum(host_list((chunk != unless).sum()) for chunk in _chunks(rows))
 
     def _check_keys(self, samples: Sequence[Mapping[str, Any]], per_sample: Collection[str]) -> None:
         keys = samples[0].keys()
