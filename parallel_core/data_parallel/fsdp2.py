@@ -34,7 +34,8 @@ class Fsdp2(FullSharding):
 
     def __init__(self, plan: Plan, mesh: Mesh) -> None:
         super().__init__([unit.module for unit in plan.units], keeps=plan.keeps, offloaded=plan.offloaded)
-        self._root, self._in_forward, self._failing = self.units[-1], False, False
+        self._root = self.units[-1]
+        self._in_forward = self._failing = self._has_buffers = False
         self._places: set[tuple[nn.Module, str]] = set()
         for part in self._root.modules():
             for name, parameter in _own_parameters(part):
@@ -113,10 +114,21 @@ class Fsdp2(FullSharding):
                     )
                 trained.append(wanted)
         if trained != self._trained:
-            _torch.fsdp_initialize(self._root)
+            with torch.inference_mode(False):
+                _torch.fsdp_initialize(self._root)
             self._trained = trained
 
+    def _make_buffers(self) -> None:
+        """Collective. FSDP2 keeps the tensors of a unit's first gather, and training can't use inference tensors."""
+        if not self._has_buffers and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                for unit in self.units:
+                    unit.unshard()
+                    unit.reshard()
+        self._has_buffers = True
+
     def begin(self) -> None:
+        self._make_buffers()
         self._root.set_is_last_backward(False)
 
     def hold(self, unit: Any) -> None:
@@ -156,6 +168,7 @@ class Fsdp2(FullSharding):
             self._free()
             if torch.is_grad_enabled() or not self._trained:
                 self.check(training=torch.is_grad_enabled())
+            self._make_buffers()
             self._in_forward = True
         return (_Inputs(args, kwargs),), {}
 

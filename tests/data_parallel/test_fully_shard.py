@@ -274,13 +274,16 @@ def test_a_pipeline_of_ones_own_modules_with_a_weight_in_two_stages(make_mesh):
 
 
 @pytest.mark.world(2)
-def test_nothing_stale_outlives_a_forward_without_backward_or_a_pass_that_raised(make_mesh):
+def test_nothing_stale_outlives_inference_a_forward_without_backward_or_a_pass_that_raised(make_mesh):
     mesh = make_mesh()
     model, single = (
         sharded(GPT2, mesh, {"reshard_after_forward": False}),
         models.build(GPT2, dtype=torch.float64),
     )
     shards, (mine,) = list(model.parameters()), microbatches(GPT2, 0, mesh, 1)
+
+    with torch.inference_mode():
+        model(**mine)
 
     def fail(*_):
         raise MemoryError
