@@ -7,6 +7,7 @@ nav:
   - gpus.md
   - Parallelism:
       - data-parallel.md
+      - full-sharding.md
       - tensor-parallel.md
       - context-parallel.md
       - pipeline-parallel.md
