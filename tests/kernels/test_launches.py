@@ -44,7 +44,9 @@ def launches(monkeypatch):
     return SimpleNamespace(seen=seen, searches=searches, binaries=launch._binaries, module=launch)
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if "entropy" not in c.name], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if not c.name.endswith(("entropy", "divergence"))], ids=lambda case: case.name
+)
 def test_a_remembered_launch_is_the_launch_that_triton_makes(case, launches):
     def run(rows, width, dtype, shift):
         launches.seen.clear()

@@ -9,6 +9,7 @@ from torch import nn
 import parallel_core as pc
 from parallel_core import models
 from parallel_core.comm.collectives import all_reduce
+from parallel_core.data_parallel import DistributedOptimizer
 from parallel_core.models.teacher import Teacher
 from tests.harness import reference
 from tests.harness.compare import assert_exact, randomize
@@ -125,6 +126,30 @@ def test_distillation_equals_plain_torch(make_mesh, layout, kind):
     assert_exact([over_cp(result.loss, mesh), over_cp(result.metrics["kl_sum"], mesh)], [loss, kl])
     assert_grads(student, mesh, weights)
     assert all(each.grad is None for each in teacher.parameters())
+
+
+@pytest.mark.world(2)
+def test_both_losses_and_a_tied_embedding_add_to_the_optimizers_bucket(make_mesh):
+    mesh, batch, alone = make_mesh(dp=2), make_batch(), build(GPT2)
+    student, teacher = build(GPT2, mesh), build(CAPPED, mesh).requires_grad_(False)
+    lesson = Teacher(teacher, teacher(batch["input_ids"], hidden_states=True).hidden_states, alpha=0.5)
+    optimizer = DistributedOptimizer(student, torch.optim.SGD, mesh=mesh, lr=1.0)
+    student(**batch, teacher=lesson).loss_sum.backward()
+    with optimizer.last_backward():
+        student(**batch, teacher=lesson).loss_sum.backward()
+    optimizer.step()
+    (4 * alone(**batch, teacher=lesson).loss_sum).backward()
+    grads = pc.full_grads(alone)
+    assert_exact(pc.full_state_dict(student), {name: x - grads[name] for name, x in pc.full_state_dict(alone).items()})
+
+
+def test_further_tokens_get_the_same_terms():
+    model, batch = build(replace(LLAMA, mtp_layers=1)), make_batch()
+    weights, seen = randomize(model), []
+    model.mtp["0"].register_forward_hook(lambda _module, _args, out: seen.append(out))
+    out = model(**batch, **OPTIONS)
+    logits, targets = seen[0].view(3, 7, -1)[:, :-1] @ weights["head.weight"].T, batch["targets"]
+    assert_exact(out.mtp_loss_sums[0], reference_policy(logits, targets[:, 1:], reduction="sum", **OPTIONS)[0])
 
 
 def test_options_that_would_do_nothing_or_do_not_fit_are_refused():
