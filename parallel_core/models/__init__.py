@@ -34,6 +34,7 @@ from parallel_core.models.output import ModelOutput
 from parallel_core.models.planning.report import DryRun
 from parallel_core.models.planning.step import dry_run
 from parallel_core.models.t5 import T5
+from parallel_core.models.teacher import Teacher
 from parallel_core.models.validation import validation_loss
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "Settings",
     "Stored",
     "T5Config",
+    "Teacher",
     "build",
     "dry_run",
     "export_onnx",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -100,10 +101,7 @@ class OutputLayer:
     ) -> Tensor:
         """KL(teacher || self), summed where `mask` is true. `teacher_hidden` holds all the tokens."""
         if teacher._fused and is_dtensor(teacher._module.weight):
-            raise LayoutError(
-                "The teacher's output layer is sharded by FSDP2, and the student reads it after the teacher's call. "
-                "Leave the teacher unsharded, or split it by tp."
-            )
+            teacher._module = _unsharded(teacher._module, teacher_hidden)
         if not (
             self._fused and teacher._fused and teacher._product()[2].size in (1, self._product()[2].size)
         ):
@@ -218,6 +216,16 @@ class OutputLayer:
         if group.size == ours.size:
             return self._bias
         return gather_features(self._bias, [split_ranges(classes, ours.size)], ours)
+
+
+def _unsharded(module: nn.Module, like: Tensor) -> nn.Module:
+    """Collective. A copy with whole weights, of a module that FSDP2 sharded again when its model's call ended."""
+    whole: Any = copy.copy(module)
+    whole._parameters = {
+        name: None if x is None else x.detach().to(like.device, like.dtype).full_tensor()
+        for name, x in whole._parameters.items()
+    }
+    return whole
 
 
 def _own_classes(classes: int, teacher_classes: int, group: Group) -> slice:

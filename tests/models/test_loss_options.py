@@ -9,8 +9,7 @@ from torch import nn
 import parallel_core as pc
 from parallel_core import models
 from parallel_core.comm.collectives import all_reduce
-from parallel_core.data_parallel import DistributedOptimizer
-from parallel_core.models.teacher import Teacher
+from parallel_core.data_parallel import DistributedOptimizer, fully_shard
 from tests.harness import reference
 from tests.harness.compare import assert_exact, randomize
 from tests.harness.configs import BERT, GPT2, LLAMA, T5
@@ -121,7 +120,7 @@ def test_distillation_equals_plain_torch(make_mesh, layout, kind):
     loss.backward()
 
     (taught,) = teacher.pipeline().evaluate([{"input_ids": ids, "hidden_states": True}])
-    lesson = Teacher(teacher, taught.hidden_states, temperature=2, alpha=alpha)
+    lesson = models.Teacher(teacher, taught.hidden_states, temperature=2, alpha=alpha)
     result = student.pipeline().step([batch | extra | {"teacher": lesson}])
     assert_exact([over_cp(result.loss, mesh), over_cp(result.metrics["kl_sum"], mesh)], [loss, kl])
     assert_grads(student, mesh, weights)
@@ -130,9 +129,9 @@ def test_distillation_equals_plain_torch(make_mesh, layout, kind):
 
 @pytest.mark.world(2)
 def test_both_losses_and_a_tied_embedding_add_to_the_optimizers_bucket(make_mesh):
-    mesh, batch, alone = make_mesh(dp=2), make_batch(), build(GPT2)
+    mesh, batch, alone = make_mesh(), make_batch(), build(GPT2)
     student, teacher = build(GPT2, mesh), build(CAPPED, mesh).requires_grad_(False)
-    lesson = Teacher(teacher, teacher(batch["input_ids"], hidden_states=True).hidden_states, alpha=0.5)
+    lesson = models.Teacher(teacher, teacher(batch["input_ids"], hidden_states=True).hidden_states, alpha=0.5)
     optimizer = DistributedOptimizer(student, torch.optim.SGD, mesh=mesh, lr=1.0)
     student(**batch, teacher=lesson).loss_sum.backward()
     with optimizer.last_backward():
@@ -140,7 +139,24 @@ def test_both_losses_and_a_tied_embedding_add_to_the_optimizers_bucket(make_mesh
     optimizer.step()
     (4 * alone(**batch, teacher=lesson).loss_sum).backward()
     grads = pc.full_grads(alone)
-    assert_exact(pc.full_state_dict(student), {name: x - grads[name] for name, x in pc.full_state_dict(alone).items()})
+    assert_exact(
+        pc.full_state_dict(student), {name: x - grads[name] for name, x in pc.full_state_dict(alone).items()}
+    )
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("config", [GPT2, CAPPED], ids=["tied", "untied"])
+def test_fully_sharded_models_give_the_same_loss(make_mesh, config):
+    mesh, batch = make_mesh(), make_batch()
+    student, teacher, losses = build(config, mesh), build(config, mesh, seed=3), []
+    for sharded in (False, True):
+        for model in (student, teacher) if sharded else ():
+            fully_shard(model, mesh=mesh, reshard_after_forward=True)
+        with torch.no_grad():
+            hidden = teacher(batch["input_ids"], hidden_states=True).hidden_states
+        losses.append(student(**batch, teacher=models.Teacher(teacher, hidden)).loss_sum)
+    losses[1].backward()
+    assert_exact(*losses)
 
 
 def test_further_tokens_get_the_same_terms():
@@ -149,13 +165,15 @@ def test_further_tokens_get_the_same_terms():
     model.mtp["0"].register_forward_hook(lambda _module, _args, out: seen.append(out))
     out = model(**batch, **OPTIONS)
     logits, targets = seen[0].view(3, 7, -1)[:, :-1] @ weights["head.weight"].T, batch["targets"]
-    assert_exact(out.mtp_loss_sums[0], reference_policy(logits, targets[:, 1:], reduction="sum", **OPTIONS)[0])
+    assert_exact(
+        out.mtp_loss_sums[0], reference_policy(logits, targets[:, 1:], reduction="sum", **OPTIONS)[0]
+    )
 
 
 def test_options_that_would_do_nothing_or_do_not_fit_are_refused():
     model, batch = build(LLAMA), make_batch()
     hidden = model(batch["input_ids"], hidden_states=True).hidden_states
-    teacher = Teacher(model, hidden)
+    teacher = models.Teacher(model, hidden)
     for name, value in {"entropy": True, "z_loss": 0.1, "label_smoothing": 0.1, "teacher": teacher}.items():
         with pytest.raises(pc.InputError, match=f"{name} applies .* Pass targets"):
             model(batch["input_ids"], **{name: value})
@@ -164,15 +182,15 @@ def test_options_that_would_do_nothing_or_do_not_fit_are_refused():
         ({"z_loss": -1}, "z_loss is -1"),
         ({"teacher": model}, "Pass models.Teacher"),
         ({"teacher": teacher, "temperature": 2}, "temperature of its own"),
-        ({"teacher": Teacher(model, hidden[:2])}, "same batch"),
+        ({"teacher": models.Teacher(model, hidden[:2])}, "same batch"),
         (
-            {"teacher": Teacher(build(replace(LLAMA, vocab_size=40)), hidden)},
+            {"teacher": models.Teacher(build(replace(LLAMA, vocab_size=40)), hidden)},
             "37 classes and the teacher 40",
         ),
     ]:
         with pytest.raises(pc.ParallelCoreError, match=message):
             model(**batch, **options)
     with pytest.raises(pc.InputError, match="hidden_states is"):
-        Teacher(model, hidden[..., 1:])
+        models.Teacher(model, hidden[..., 1:])
     with pytest.raises(pc.ConfigError, match="one Decoder"):
-        Teacher(build(BERT), hidden)
+        models.Teacher(build(BERT), hidden)
