@@ -93,6 +93,11 @@ def begin_pass() -> None:
         offloader.newest = _nothing
 
 
+def forget() -> None:
+    """Start this thread's offload afresh. Graphs that are still alive keep their pages."""
+    _offloaders.all.clear()
+
+
 def host_bytes() -> tuple[int, int]:
     """What this thread's offload has pinned, and all that it has copied to the host so far."""
     pools = [offloader.pool for offloader in _offloaders.all.values()]

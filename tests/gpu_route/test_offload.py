@@ -9,13 +9,13 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import parallel_core as pc
 from parallel_core import _devices, comm, models
 from parallel_core._autograd import host_memory, offload
 from parallel_core.attention import Sequences
+from parallel_core.data_parallel import fully_shard
 from tests.harness.cards import pretending
 from tests.harness.graphs import Graph
 from tests.harness.streams import Races
@@ -280,8 +280,7 @@ def test_it_changes_no_gradient_at_any_layout(config, sizes, options, make_mesh)
 def test_under_fsdp_no_gathered_weight_travels(mesh):
     def run(sharded, **options):
         model, before = models.build(DENSE, mesh=mesh, **options), offload.host_bytes()[1]
-        for part in (*model.layers.values(), model) if sharded else ():
-            fully_shard(part, mesh=torch.distributed.DeviceMesh.from_group(mesh.dp.process_group, "cpu"))
+        model = fully_shard(model, mesh=mesh) if sharded else model
         model(**microbatches(DENSE)[mesh.dp.rank]).loss_sum.backward()
         return [p.grad.to_local() for p in model.parameters() if sharded], offload.host_bytes()[1] - before
 

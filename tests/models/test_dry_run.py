@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import parallel_core as pc
-from parallel_core import comm, models
+from parallel_core import _devices, comm, models
+from parallel_core._autograd import host_memory, offload
 from parallel_core._weights.dtensors import local_part
 from parallel_core.comm import collectives
 from parallel_core.data_parallel import DistributedOptimizer, fully_shard
@@ -162,6 +163,44 @@ def test_it_is_within_5_percent_of_a_real_run(world, config, sizes, options, mak
     print(f"rank {mesh.world.rank}:", {name: f"{error:+.1%}" for name, error in shown.items()})
     assert report.bytes_sent.keys() == real.sent.keys()
     assert max(map(abs, errors.values())) <= 0.05, errors
+
+
+@on_linux
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    ("sizes", "options", "share"),
+    [
+        pytest.param({}, {}, 0.6, marks=pytest.mark.world(1)),
+        pytest.param({"pp": 2}, {"schedule": "zero_bubble"}, 0.8, marks=pytest.mark.world(2)),
+    ],
+)
+def test_offload_is_within_5_percent_on_both_sides(sizes, options, share, make_mesh, monkeypatch):
+    def pinned_bytes(size, device):
+        """torch's allocator, which stands for the device's, does not see numpy's memory."""
+        pages.append(size)
+        return torch.from_numpy(np.empty(size, np.uint8))
+
+    def counted(stream, pairs, copy=_devices.CopyStream.copy):
+        copied.extend(target.nbytes for target, _ in pairs)
+        return copy(stream, pairs)
+
+    mesh, config, pages, copied = make_mesh(**sizes), replace(DENSE, layers=6), [], []
+    monkeypatch.setattr(host_memory, "PAGE_BYTES", 2**16)
+    monkeypatch.setattr(offload, "MIN_BYTES", 2**12)
+    monkeypatch.setattr(offload, "_offloaders", offload._Offloaders())
+    job = {"world_size": mesh.world.size, "rank": mesh.world.rank, **sizes, **BATCH, **options}
+    report = models.dry_run(config, **job, offload=True)
+    monkeypatch.setattr(_devices, "pinned_bytes", pinned_bytes)
+    monkeypatch.setattr(_devices.CopyStream, "copy", counted)
+    real = real_figures(config, mesh, options | {"offload": True}).memory["activation_bytes"]
+    plain = models.dry_run(config, **job).activation_bytes
+    print(
+        f"rank {mesh.world.rank}: {report.activation_bytes / real - 1:+.1%}, {real / plain:.0%} of no offload's"
+    )
+    assert report.activation_bytes == pytest.approx(real, rel=0.05)
+    assert (report.host_bytes, 2 * report.offloaded_bytes) == (sum(pages), sum(copied))
+    assert "pinned on the host" in str(report)
+    assert mesh.world.rank or real < share * plain
 
 
 SHARDED_RUNS = [

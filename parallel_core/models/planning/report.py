@@ -19,6 +19,8 @@ class DryRun:
         optimizer_bytes: The master weights and moments.
         activation_bytes: The most that forward and backward hold beyond those three: saved tensors,
             temporaries and messages, and under full sharding the gathered weights and their gradients.
+        host_bytes: The pinned host memory that offloaded activations take.
+        offloaded_bytes: What offload copies to the host in the step, and back again.
         bytes_sent: For each axis of the mesh that carries anything, as `comm.Trace.bytes_sent` counts it.
         bubble: The share of the step in which the pipeline's busiest rank waits, if time goes by FLOPs.
     """
@@ -32,6 +34,8 @@ class DryRun:
     activation_bytes: int
     bytes_sent: Mapping[str, int]
     bubble: float
+    host_bytes: int = 0
+    offloaded_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:
@@ -42,12 +46,14 @@ class DryRun:
         axes = ", ".join(
             f"{axis}={size}" for axis, size in self.sizes.items() if size > 1 and axis != "world"
         )
+        host = {"pinned on the host": self.host_bytes, "offloaded": self.offloaded_bytes}
         rows = {
             "parameters": _in_units(self.parameter_bytes),
             "gradients": _in_units(self.gradient_bytes),
             "optimizer": _in_units(self.optimizer_bytes),
             "activations": _in_units(self.activation_bytes),
             "peak memory": _in_units(self.peak_bytes),
+            **{name: _in_units(count) for name, count in host.items() if count},
             **{f"sent over {axis}": _in_units(count) for axis, count in self.bytes_sent.items()},
             "bubble": f"{100 * self.bubble:.1f} %  ",
         }

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import parallel_kernels as kernels
 from parallel_core import _torch, comm
+from parallel_core._autograd import offload
 from parallel_core._autograd.grad_owners import accumulated_grad
 from parallel_core._autograd.weight_grads import WeightGradQueue
 from parallel_core.comm.group import Group
@@ -161,6 +162,7 @@ class _Job:
             stage.register_forward_pre_hook(lambda *_: self.line.check())  # So that Ctrl-C ends it soon.
             if not reported:
                 stage.forward = partial(_like, _like(output))
+        offload.forget()  # Only the step's copies count.
         by_rank = gather_values([sum(kind) for kind in zip(*costs, strict=True)], mesh.pp)
         by_pass: dict[str, Any] = dict(zip(_Costs._fields, zip(*by_rank, strict=True), strict=True))
         bubble = pipeline.simulate(len(microbatches), **by_pass).bubble
@@ -269,11 +271,14 @@ class _Job:
         for event in trace.events:  # The trace has the other threads' too.
             if event.bytes_sent and event.channel == groups[event.axis]._key:
                 sent[event.axis] += event.bytes_sent
+        host_bytes, offloaded_bytes = offload.host_bytes()
         return DryRun(
             rank=self.rank,
             sizes={axis: group.size for axis, group in groups.items() if axis not in ("dp_cp", "expert_dp")},
             stage_layers=tuple(model.stage_layers),
             bytes_sent={axis: sent[axis] for axis in groups if sent[axis]},
+            host_bytes=host_bytes,
+            offloaded_bytes=offloaded_bytes,
             **figures,
         )
 
