@@ -287,7 +287,22 @@ class Block(nn.Module):
         if self.norm_order == "post":
             return self._post_norm(x, sequences, memory, keys, replay)
         if self.norm_order == "pre":
-            out, x, statistics = self._pre_norm(x, sequences, memory, keys, replay)
+            selective, norm, mixer = mode == "selective", self.attention_norm, self.attention
+            normed, x = norm_and_sum(norm, x, selective, mixer)
+            with self._reading(norm, normed := self._cast(norm, normed), x), _using(sequences.cache, mixer):
+                out, dropout = mixer(normed, sequences, dropout_keys=keys), self.attention_dropout
+            if self.cross_attention is not None:
+                norm = self.cross_attention_norm
+                normed, x = norm_and_sum(norm, self._joined(dropout, out, x, keys), selective)
+                with self._reading(norm, normed := self._cast(norm, normed), x):
+                    out = self.cross_attention(normed, sequences, memory=memory, dropout_keys=keys)
+                dropout = self.cross_attention_dropout
+            norm = self.mlp_norm
+            normed, x = norm_and_sum(
+                norm, self._joined(dropout, out, x, keys), selective, self._modules["mlp"]
+            )
+            with self._reading(norm, normed := self._cast(norm, normed), x):
+                out, statistics = self._feed_forward(normed, sequences, keys, replay)
         elif self.norm_order == "sandwich":
             out, x, statistics = self._sandwich_norm(x, sequences, keys, replay)
         else:
@@ -302,25 +317,6 @@ class Block(nn.Module):
         return Block.forward(
             self, x, sequences, memory=memory, expert_ids=replay[0], return_expert_ids=replay[1]
         )
-
-    def _pre_norm(
-        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None, replay: _Replay
-    ) -> _LastBranch:
-        selective, norm, mixer = self._recompute == "selective", self.attention_norm, self.attention
-        normed, x = norm_and_sum(norm, x, selective, mixer)
-        with self._reading(norm, normed := self._cast(norm, normed), x), _using(sequences.cache, mixer):
-            out, dropout = mixer(normed, sequences, dropout_keys=keys), self.attention_dropout
-        if self.cross_attention is not None:
-            norm = self.cross_attention_norm
-            normed, x = norm_and_sum(norm, self._joined(dropout, out, x, keys), selective)
-            with self._reading(norm, normed := self._cast(norm, normed), x):
-                out = self.cross_attention(normed, sequences, memory=memory, dropout_keys=keys)
-            dropout = self.cross_attention_dropout
-        norm = self.mlp_norm
-        normed, x = norm_and_sum(norm, self._joined(dropout, out, x, keys), selective, self._modules["mlp"])
-        with self._reading(norm, normed := self._cast(norm, normed), x):
-            out, statistics = self._feed_forward(normed, sequences, keys, replay)
-        return out, x, statistics
 
     def _sandwich_norm(
         self, x: Tensor, sequences: Sequences, keys: Tensor | None, replay: _Replay

@@ -250,7 +250,7 @@ def test_a_step_outside_the_graph_of_its_backward_is_refused():
 
 
 def test_calls_of_generate_share_one_pool_and_go_on_when_it_can_not_grow(monkeypatch):
-    pools, begin, predict = [], Graph.capture_begin, models.decoder.predict
+    pools, begin, predict = [], Graph.capture_begin, models.decoder.apply_output_layer
 
     def short_of_memory(*args, **options):
         if Graph.recording:
@@ -263,7 +263,7 @@ def test_calls_of_generate_share_one_pool_and_go_on_when_it_can_not_grow(monkeyp
     with pretending("H100"):
         model = build(CPU)
         expected = generated(model)
-        monkeypatch.setattr(models.decoder, "predict", short_of_memory)
+        monkeypatch.setattr(models.decoder, "apply_output_layer", short_of_memory)
         torch.testing.assert_close(tuple(generated(model)), tuple(expected), rtol=0, atol=0)
     assert pools == [pools[0]] * 2
 

@@ -123,11 +123,15 @@ def test_six_frames_lead_from_the_decoder_to_the_attention_kernel():
     ]
 
 
-def test_an_option_of_attention_touches_four_files():
+def test_an_option_of_attention_touches_four_files_and_the_export():
+    """Above the layers, only the families that use it name it."""
     naming = [
-        path for path in ROOT.glob("parallel_core/**/*.py") if re.search(r"(?<!`)softcap", path.read_text())
+        path.name
+        for package in ("attention", "backends", "context_parallel", "transformer")
+        for path in ROOT.glob(f"parallel_core/{package}/**/*.py")
+        if re.search(r"(?<!`)softcap(?!=None)", path.read_text())
     ]
-    assert sorted(path.name for path in naming) == ["attention.py", "call.py", "core.py", "reference.py"]
+    assert sorted(naming) == ["attention.py", "call.py", "core.py", "exported.py", "reference.py"]
 
 
 def test_sequences_are_immutable():
