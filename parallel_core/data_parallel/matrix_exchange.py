@@ -221,4 +221,4 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         else:
             target.copy_(source)
     if flat:
-        _torch.foreach_copy_(*map(list, zip(*flat, strict=True)))
+        _torch.foreach_copy_([target for target, _ in flat], [source for _, source in flat])

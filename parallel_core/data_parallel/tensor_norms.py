@@ -42,7 +42,7 @@ class NormMeter:
 
     def finish(self) -> dict[str, TensorNorms]:
         """Collective, after the update. It waits for the device."""
-        mesh, totals = self._mesh, {}
+        mesh, totals = self._mesh, dict[str, tuple[float, float]]()
         for expert, group in ((False, mesh.dp_cp), (True, mesh.expert_dp)):
             names, squares = [], [torch.zeros(0, 2, dtype=torch.float64, device=mesh.device)]
             for bucket, grads, before in zip(self._buckets, self._grads, self._before, strict=True):
