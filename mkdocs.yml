@@ -28,6 +28,7 @@ nav:
       - packing.md
       - adapters.md
       - muon.md
+      - distillation.md
       - metrics.md
       - checkpoints.md
       - checkpoint-format.md
