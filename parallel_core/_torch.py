@@ -131,18 +131,26 @@ def new_fake_group(ranks: list[int], rank: int, name: Any) -> dist.ProcessGroup:
 
 
 def new_gloo_group(parent: dist.ProcessGroup, name: Any) -> dist.ProcessGroup:
-    """A gloo group with the ranks and the timeout of `parent`. It is collective over those ranks alone.
+    """A gloo group with the ranks and the timeout of `parent`. It is collective over those ranks alone."""
+    return new_subgroup(parent, name, dist.get_process_group_ranks(parent), "gloo")
+
+
+def new_subgroup(parent: dist.ProcessGroup, name: Any, ranks: list[int], backend: str) -> dist.ProcessGroup:
+    """A group of some of the global ranks of `parent`, with its timeout. It is collective over those ranks alone.
 
     `new_group` needs every rank of the job or, with local synchronisation, members that have all made equally
     many groups. A name that follows from the parent's needs neither.
     """
-    ranks = dist.get_process_group_ranks(parent)
     options = getattr(parent._get_backend(parent._device_types[0]), "options", None)
     timeout: timedelta = dist.default_pg_timeout if options is None else options._timeout
-    store = parent.get_group_store()
-    made, _ = c10d._new_process_group_helper(
-        parent.size(), parent.rank(), ranks, "gloo", store, name, timeout=timeout
-    )
+    place, store = (len(ranks), ranks.index(dist.get_rank())), parent.get_group_store()
+    # While the default group is bound to a device, torch splits its NCCL communicator, which takes every rank.
+    default: Any = dist.group.WORLD
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        made, _ = c10d._new_process_group_helper(*place, ranks, backend, store, name, timeout=timeout)
+    finally:
+        default.bound_device_id = bound
     c10d._world.pg_group_ranks[made] = {rank: index for index, rank in enumerate(ranks)}
     return made
 

@@ -188,7 +188,7 @@ class _Grid:
 
     def __init__(self, group: Group, replicas: int, mesh: Mesh) -> None:
         replicas = math.gcd(replicas, group.size)
-        axes = grid_groups(group, replicas, mesh.world) if replicas > 1 else (group,)
+        axes = grid_groups(group, replicas) if replicas > 1 else (group,)
         self.shards = axes[-1]
         # DTensor caches what its operators give by equal meshes, and a closed mesh's groups must not come back.
         names = tuple(f"{axis.name}:{axis._key}" for axis in axes)

@@ -13,7 +13,7 @@ from parallel_core import comm, data, metrics, models, testing
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core.comm import mesh as meshes
 from parallel_core.comm.values import gather_values
-from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.data_parallel import DistributedOptimizer, fully_shard
 from tests.harness.cards import pretending
 from tests.harness.compare import assert_exact
 from tests.harness.configs import GPT2
@@ -62,6 +62,25 @@ def test_overlapping_and_disjoint_meshes_each_give_what_one_process_does(shared_
             with comm.strict(among=mesh.world):
                 assert_exact(job(mesh, shared_path / str(index), GPT2), expected)
             mesh.close()
+
+
+@pytest.mark.world(3)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_full_sharding_needs_no_rank_outside_the_mesh(replicas):
+    mesh, alone = pc.init_mesh(ranks=[1, 2], device="cpu"), models.build(GPT2, dtype=torch.float64)
+    alone(ROWS, targets=ROWS).loss_sum.backward()
+    model = mesh and fully_shard(
+        models.build(GPT2, mesh=mesh, dtype=torch.float64), mesh=mesh, replicas=replicas
+    )
+    if mesh:
+        mine = ROWS.tensor_split(2)[mesh.dp.rank]
+        model(mine, targets=mine).loss_sum.backward()
+        assert_exact(pc.full_grads(model), pc.full_grads(alone))
+    copy = models.build(GPT2, dtype=torch.float64, seed=1)
+    pc.copy_weights(model, copy)
+    assert_exact(copy.state_dict(), alone.state_dict())
+    if mesh:
+        mesh.close()
 
 
 @pytest.mark.world(3)
