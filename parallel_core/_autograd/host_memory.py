@@ -46,7 +46,7 @@ class PagePool:
     def take(self, size: int) -> Iterator[tuple[_Page, slice]]:
         self.stored_bytes += size
         while size:
-            page = self._open and self._open()
+            page = None if self._open is None else self._open()
             if page is None or page.used == PAGE_BYTES:
                 page = _Page(self._free.pop() if self._free else self._allocate(), self._free)
                 self._open = weakref.ref(page)
