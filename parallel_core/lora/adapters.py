@@ -124,12 +124,12 @@ class Adapter(nn.Module):
         shapes = (*stack, sum(ranks), width), (*stack, sum(heights), max(ranks))
         inputs = record.boxes[0].shape[1] if record.boxes else 1
         inits, declared = (Uniform(inputs**-0.5), Constant(0)), {}
-        for attribute, factor, shape, init in zip(factor_names(weight), FACTORS, shapes, inits, strict=True):
+        for attribute, factor, local, init in zip(factor_names(weight), FACTORS, shapes, inits, strict=True):
             split = record.expert or isinstance(layer, RowParallelLinear) == (factor == "lora_A")
             groups = record.split_over if split else ()
             declared[attribute] = (
                 replace(record, boxes=tuple(boxes[factor]), split_over=groups, init=init),
-                shape,
+                local,
             )
         return declared
 

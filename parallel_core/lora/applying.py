@@ -195,9 +195,9 @@ def attach(model: nn.Module, specs: Mapping[str, Spec], *, seed: int) -> None:
     for entry in held_tensors(model):
         if entry.tensor.requires_grad and not entry.tensor.is_meta:
             fill(entry.local, entry.sharding, seed)
-    for name, part in logical_modules(model):
-        if isinstance(part, LinearAdapter) and part.dropout is not None:
-            part.dropout._reseed(derive_key(seed, f"{name}.dropout/dropout"))  # As `initialize` would.
+    for name, adapter in logical_modules(model):
+        if isinstance(adapter, LinearAdapter) and adapter.dropout is not None:
+            adapter.dropout._reseed(derive_key(seed, f"{name}.dropout/dropout"))  # As `initialize` would.
 
 
 def recorded_specs(configs: Mapping[str, Any]) -> dict[str, Spec]:

@@ -180,6 +180,26 @@ def test_training_resumes_from_the_adapters_alone_but_not_with_another_alpha(mak
         ckpt.load(shared_path / "step", start(mesh, alpha=6), mesh=mesh)
 
 
+@torch.no_grad()
+def test_a_reward_models_head_goes_with_its_adapter(tmp_path):
+    base("llama", tmp_path)
+    reward = {"lm_head": False, "value_outputs": 1}
+    with pytest.warns(UserWarning, match="heads that are not loaded"):
+        ours = with_random_b(lora.apply(models.from_pretrained(tmp_path / "base", **reward), rank=2))
+    ours.value_head.requires_grad_().weight.normal_()
+    models.save_adapter(ours, tmp_path / "ours")
+    theirs = peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "ours", num_labels=1)
+    assert_relative(ours(IDS, return_values=True).scores, theirs(IDS).logits, 1e-4)
+    theirs.base_model.model.score.modules_to_save["default"].weight.normal_()
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours.value_head.requires_grad_(False)
+    models.load_adapter(ours, tmp_path / "theirs")
+    assert_relative(ours(IDS, return_values=True).scores, theirs(IDS).logits, 1e-4)
+    assert ours.value_head.weight.requires_grad
+    with pytest.raises(pc.CheckpointError, match="lm_head=False and value_outputs=1"):
+        models.from_pretrained(tmp_path / "theirs")
+
+
 @pytest.fixture
 def saved(tmp_path):
     models.save_adapter(adapted(LLAMA), tmp_path)
@@ -194,7 +214,7 @@ def test_what_a_file_has_and_we_can_not_follow_is_refused_before_any_change(save
             "peft_type": "IA3",
             "use_dora": True,
             "bias": "all",
-            "modules_to_save": ["score"],
+            "modules_to_save": ["lm_head"],
             "r": "3",
         }.items(),
         *{"init_lora_weights": "pissa", "from_a_later_release": 1, "rank_pattern": {"(": 2}}.items(),

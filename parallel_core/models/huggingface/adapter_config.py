@@ -15,7 +15,14 @@ _VERSION = (0, 22)  # The release of PEFT whose layouts these are.
 _FOLLOWED = {
     *("peft_type", "peft_version", "base_model_name_or_path", "revision", "init_lora_weights", "bias"),
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *(
+        "target_modules",
+        "target_parameters",
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+        "modules_to_save",
+    ),
 }
 # The family says which weights are transposed. The others serve options that are refused, or only PEFT's own loader.
 _NO_EFFECT = {
@@ -31,6 +38,8 @@ _NO_EFFECT = {
 }
 # PiSSA, OLoRA, LoftQ and the like also change the base's weights when PEFT loads the adapter.
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_HEADS = ("score", "classifier")  # PEFT lists both for a classifier, whichever the model has.
+SCORE, VALUE_HEAD = "base_model.model.score.weight", "value_head.weight"
 
 
 class AdapterConfig:
@@ -44,6 +53,9 @@ class AdapterConfig:
         off = [key for key, value in values.items() if value and key not in _FOLLOWED | _NO_EFFECT]
         off += ["bias"] * (values.get("bias", "none") != "none")
         off += ["init_lora_weights"] * (values.get("init_lora_weights", True) not in _KEEP_THE_BASE)
+        saved = self._typed("modules_to_save", list) or []
+        off += ["modules_to_save"] * any(name not in _HEADS for name in saved)
+        self.saves_score = "score" in saved or values.get("task_type") == "SEQ_CLS"
         if off:
             raise self._refusal(off[0], f"That is not supported. {advice}")
         self.rank, self._alpha = self._number("r", 8, whole=True), self._number("lora_alpha", 8)
@@ -146,9 +158,9 @@ def write_adapter_config(
         "inference_mode": True,
         "r": usual.rank,
         "lora_alpha": alpha(usual),
-        "lora_dropout": 0.0
-        if parameters
-        else usual.dropout,  # PEFT refuses dropout beside adapted parameters.
+        # PEFT refuses dropout beside adapted parameters.
+        "lora_dropout": 0.0 if parameters else usual.dropout,
+        "modules_to_save": ["score"] if task == "SEQ_CLS" else None,
         "bias": "none",
         "fan_in_fan_out": not parameters and all(target.transposed for target in targets),
         "target_modules": [target.name for target in targets if not target.is_parameter],

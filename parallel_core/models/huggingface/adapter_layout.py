@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from parallel_core._weights.logical import held_tensors
 from parallel_core.lora.applying import logical_weights
 from parallel_core.models.building import skeleton
+from parallel_core.models.config import DecoderConfig
 from parallel_core.models.families import get_family
 from parallel_core.models.families._configs import exported_config, write_config
 from parallel_core.models.families._tensors import Place, TensorTable
@@ -131,6 +132,8 @@ class AdapterLayout:
     """
 
     def __init__(self, config: Any) -> None:
+        if isinstance(config, DecoderConfig):  # No family has two heads, and a value head takes no adapter.
+            config = replace(config, lm_head=True, value_outputs=0)
         whole = skeleton(config, None, None, {})
         if config.family:
             family = get_family(config.family)

@@ -20,11 +20,12 @@ from parallel_core.comm.values import agreeing, fail_together, gather_values
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.lora.adapters import FACTORS, Spec
 from parallel_core.lora.applying import attach, linears_of, specs_of
-from parallel_core.models.huggingface.adapter_config import AdapterConfig
+from parallel_core.models.huggingface.adapter_config import SCORE, VALUE_HEAD, AdapterConfig
 from parallel_core.models.huggingface.adapter_layout import AdapterLayout, Part, Weight
 from parallel_core.models.huggingface.folder import ADAPTER, CONFIG, Folder
 from parallel_core.models.huggingface.hub import open_folder
 from parallel_core.models.staged import unwrap
+from parallel_core.models.value_head import ValueHead
 
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)(?P<inner>\.base_layer)?\.(?P<factor>lora_[AB])\.weight"
@@ -38,7 +39,7 @@ def load_adapter(
     """Collective. Give a model a LoRA adapter in PEFT's format, as `lora.apply` would: trainable, with all else frozen.
 
     A model that has these very adapters, with their ranks and scales, takes the new values. Options and tensors
-    that can't be followed, such as DoRA or `modules_to_save`, are refused before anything changes.
+    that can't be followed, such as DoRA or whole modules other than a value head, are refused before anything changes.
 
     Args:
         model: One from `build` or `from_pretrained`, also wrapped.
@@ -90,10 +91,14 @@ def fill_adapters(model: Any, folder: Folder, config: AdapterConfig, seed: int) 
     with fail_together(world):
         require_values(held_tensors(model))
         layout = AdapterLayout(model.config)
-        stored = _find(folder, config, layout)
+        tensors = folder.adapter_tensors()
+        score = tensors.pop(SCORE)[:] if config.saves_score and SCORE in tensors else None
+        stored = _find(tensors, folder.source, config, layout)
         dtype = next((p.dtype for p in model.parameters() if p.ndim > 1), None)
         specs, shares = _plan(stored, config, folder.source, dtype)
         _require_each_once(shares, layout, folder.source)
+        if score is not None:
+            _check_score(model, score, folder.source, dtype)
         if replaced := specs.keys() - {name for names in stages for name in names}:
             raise ConfigError(f"{min(replaced)} was replaced by a module that takes no adapter.")
         mine = {name: specs[name] for name in linears_of(model) if name in specs}
@@ -106,14 +111,18 @@ def fill_adapters(model: Any, folder: Folder, config: AdapterConfig, seed: int) 
         attach(model, specs, seed=seed)
     with fail_together(world):
         boxes = {box.name: (entry, box) for entry in held_tensors(model) for box in entry.sharding.boxes}
+        if score is not None and VALUE_HEAD in boxes:
+            entry, box = boxes[VALUE_HEAD]
+            box.view(entry.local).copy_(score[box.slices])
+        if score is not None and model.value_head is not None:
+            model.value_head.requires_grad_()
         for each, parts in zip(stored, shares, strict=True):
             if not any(part.linear in mine for part, _ in parts):
                 continue
             a, b = each.read()
             for part, ranks in parts:
-                for factor, values in zip(
-                    FACTORS, (a[:, ranks], part.rows_of(b)[..., ranks].movedim(1, 0)), strict=True
-                ):
+                stacks = a[:, ranks], part.rows_of(b)[..., ranks].movedim(1, 0)
+                for factor, values in zip(FACTORS, stacks, strict=True):
                     for stem, matrix in zip(part.stems, values, strict=True):
                         if (held := boxes.get(f"{stem}.{factor}")) is not None:
                             held[1].view(held[0].local).copy_(matrix[held[1].slices])
@@ -129,11 +138,27 @@ class _Stored(NamedTuple):
         return self.weight.from_stored(self.tensors[0][:], self.tensors[1][:], self.swapped)
 
 
-def _find(folder: Folder, config: AdapterConfig, layout: AdapterLayout) -> list[_Stored]:
+def _check_score(model: Any, score: Tensor, source: str, dtype: Any) -> None:
+    shape = [getattr(model.config, "value_outputs", 0), model.config.hidden]
+    if list(score.shape) != shape or not isinstance(model.value_head, ValueHead | None):
+        raise CheckpointError(
+            f"The adapter {source} has a value head of shape {list(score.shape)}, and the model has none like it. "
+            f"Load the model with lm_head=False and value_outputs={sum(score.shape[:1])}."
+        )
+    _check_values("score", score, source, dtype)
+
+
+def _check_values(name: str, values: Tensor, source: str, dtype: Any) -> None:
+    if not values.isfinite().all():
+        raise CheckpointError(f"The adapter {source} has a NaN or an infinity for {name}.")
+    require_range(name, values, dtype)
+
+
+def _find(stored: dict[str, Any], source: str, config: AdapterConfig, layout: AdapterLayout) -> list[_Stored]:
     """Match each pair of factors to a weight, by names and shapes."""
     pairs: dict[tuple[str, bool], dict[str, Any]] = defaultdict(dict)
     problems, found = [], []
-    for key, tensor in folder.adapter_tensors().items():
+    for key, tensor in stored.items():
         if not (match := _KEY.fullmatch(key)):
             problems.append(f"{key} is no factor of a linear's adapter")
         elif tensor.dtype not in ("F64", "F32", "BF16", "F16"):
@@ -175,12 +200,12 @@ def _find(folder: Folder, config: AdapterConfig, layout: AdapterLayout) -> list[
                 problems.append(f"{theirs} has factors of shapes {shapes}, not {expected}")
     if problems or not found:
         what = summarize(problems) or "it has no factors for it"
-        raise CheckpointError(f"The adapter {folder.source} does not fit the model: {what}. {_ADVICE}")
+        raise CheckpointError(f"The adapter {source} does not fit the model: {what}. {_ADVICE}")
     # Releases of PEFT differ in which side of a stack is its input, and a square one does not show that.
     shown = {fits[0] for weight, _, _, fits in found if weight.stacked and len(fits) == 1}
     if len(shown) != 1 and not config.is_current and any(len(fits) > 1 for *_, fits in found):
         raise CheckpointError(
-            f"The adapter {folder.source} is from an older PEFT, and its experts' matrices are square, so it does "
+            f"The adapter {source} is from an older PEFT, and its experts' matrices are square, so it does "
             "not show which factor is which. Merge it with that release, and load the result."
         )
     return [
@@ -198,11 +223,7 @@ def _plan(
     for each in stored:
         a, b = each.read()
         for values in (a, b):
-            if not values.isfinite().all():
-                raise CheckpointError(
-                    f"The adapter {source} has a NaN or an infinity for {each.weight.name}."
-                )
-            require_range(each.weight.name, values, dtype)
+            _check_values(each.weight.name, values, source, dtype)
         shares.append(each.weight.ranks_of_parts(b, config.rank))
         for part, ranks in shares[-1]:
             spec = each.spec._replace(rank=ranks.stop - ranks.start)

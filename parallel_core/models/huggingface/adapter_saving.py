@@ -24,10 +24,11 @@ from parallel_core.errors import ConfigError
 from parallel_core.lora.adapters import FACTORS, Spec
 from parallel_core.lora.applying import specs_of
 from parallel_core.models.config import BertConfig, DecoderConfig, T5Config
-from parallel_core.models.huggingface.adapter_config import Target, write_adapter_config
+from parallel_core.models.huggingface.adapter_config import SCORE, VALUE_HEAD, Target, write_adapter_config
 from parallel_core.models.huggingface.adapter_layout import AdapterLayout, Weight
 from parallel_core.models.huggingface.folder import ADAPTER, ADAPTER_WEIGHTS
 from parallel_core.models.staged import unwrap
+from parallel_core.models.value_head import ValueHead
 from parallel_core.moe import Router
 
 _INSTEAD = "Save with dist_checkpointing and trainable_only=True"
@@ -37,7 +38,8 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str], *, base: str 
     """Collective. Write a model's adapters, from any layout, as a folder that PEFT and `load_adapter` load.
 
     Rank 0 holds and writes all of it. An adapter that is in the folder is replaced once the new one is on the disk.
-    A model that trains anything else, such as a value head, is refused, since the files would lack that.
+    The value head of a decoder with `lm_head=False` is saved too. A model that trains anything else is refused,
+    since the files would lack that.
 
     Args:
         model: One from `build` or `from_pretrained` with adapters, also wrapped or as its `Pipeline`.
@@ -55,7 +57,8 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str], *, base: str 
             raise ConfigError("The model has no adapters. Call lora.apply first, or use save_pretrained.")
         if base is not None and not isinstance(base, str | os.PathLike):
             raise ConfigError(f"base must be a hub name or a folder, but is {base!r:.80}.")
-        path, held = storage.as_path(folder), _factors(model, core)
+        scores = isinstance(config, DecoderConfig) and not config.lm_head and bool(config.value_outputs)
+        path, held = storage.as_path(folder), _saved_tensors(model, core, scores)
         layout = AdapterLayout(config)
         weights = [w for w in layout.weights.values() if any(part.linear in specs for part in w.parts)]
         known = {part.linear for weight in weights for part in weight.parts}
@@ -69,25 +72,34 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str], *, base: str 
     require_equal_copies(core, core.mesh, frozen=False)
     device = core._weights_device()
     gatherer = Gatherer([part for entry in held for part in parts_of(entry, entry.local)], [world], device)
-    whole = {}
+    whole: dict[str, Any] = {}
     for name, shape in gatherer.shapes.items():
         out = None if world.rank else torch.empty(shape, dtype=gatherer.dtypes[name], device=HOST)
         gatherer.gather(name, out, to=0)
         whole[name] = out
     with fail_together(world):
         if world.rank == 0:
+            if spoiled := [name for name, values in whole.items() if not values.isfinite().all()]:
+                raise ConfigError(
+                    f"There is a NaN or an infinity in {summarize(spoiled)}, so nothing is saved. Load an earlier "
+                    "checkpoint."
+                )
             # Without a head, transformers' BERT is the encoder itself, and its modules have no prefix.
             bare = isinstance(config, BertConfig) and not (config.mlm_head or config.pair_head)
             tensors, targets = _converted(weights, specs, whole, layout.table.family.prefix if bare else "")
             tasks = {DecoderConfig: "CAUSAL_LM", T5Config: "SEQ_2_SEQ_LM"}
+            if VALUE_HEAD in whole:
+                tensors[SCORE], tasks[DecoderConfig] = whole[VALUE_HEAD], "SEQ_CLS"
             task = next((name for kind, name in tasks.items() if isinstance(config, kind)), None)
             origin = vars(core).get("_loaded_from", (None, None)) if base is None else (os.fspath(base), None)
             _write(path, tensors, write_adapter_config(targets, task, origin))
 
 
-def _factors(model: nn.Module, core: nn.Module) -> list[ShardedTensorInfo]:
-    """The adapters' tensors. `model` is `core` or a wrapper, which may train tensors of its own."""
+def _saved_tensors(model: nn.Module, core: nn.Module, scores: bool) -> list[ShardedTensorInfo]:
+    """The factors, and with `scores` the value head. `model` is `core` or a wrapper, which may train tensors of its own."""
     held = [entry for entry in held_tensors(core) if entry.name.endswith(FACTORS)]
+    if scores and isinstance(getattr(core, "value_head", None), ValueHead):
+        held += [entry for entry in held_tensors(core) if entry.name == VALUE_HEAD]
     require_values(held)
     factors = {id(entry.tensor) for entry in held}
     others = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in factors]
@@ -112,11 +124,6 @@ def _converted(
         spec, factors = specs[parts[0].linear], []
         for part in parts:
             a, b = (torch.stack([whole.pop(f"{stem}.{factor}") for stem in part.stems]) for factor in FACTORS)
-            if not (a.isfinite().all() and b.isfinite().all()):
-                raise ConfigError(
-                    f"There is a NaN or an infinity in the adapter of {part.linear}, so nothing is saved. Load an "
-                    "earlier checkpoint."
-                )
             factors.append((part, a, b.movedim(0, 1) * (specs[part.linear].scale / spec.scale)))
         a, b = weight.joined(factors)
         name = module = weight.name.removeprefix(prefix)
