@@ -133,16 +133,16 @@ class Adapter(nn.Module):
             )
         return declared
 
-    def merged(self, layer: Any, weight: str, index: int, rows: slice = slice(None)) -> Tensor | None:
-        """Rows of a box of a weight with its adapter added, or `None` if it has none. Nothing is sent."""
+    def merged(self, layer: Any, weight: str, index: int) -> Tensor | None:
+        """A box of a weight with its adapter added, or `None` if it has none. Nothing is sent."""
         box = layer._records[weight].boxes[index] if weight in self.terms else None
         if box is None or (term := self.terms[weight].get(part_of(box))) is None:
             return None
-        values = box.view(require_plain(layer, weight).detach())[rows]
+        values = box.view(require_plain(layer, weight).detach())
         wide, stack = wide_dtype(values), box.local_start[:-2]
         a, b = (require_plain(layer, name).detach()[stack].to(wide) for name in factor_names(weight))
         with no_autocast(values.device):
-            total = torch.addmm(values.to(wide), term.of_b(b)[rows], term.of_a(a), alpha=term.scale)
+            total = torch.addmm(values.to(wide), term.of_b(b), term.of_a(a), alpha=term.scale)
         return total.to(values.dtype)
 
     def checkpoint_config(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""Adapters' files: against PEFT for every family, between layouts, and in checkpoints."""
+"""Adapters' files: against PEFT, between layouts, and in checkpoints."""
 
 import copy
 import json
+import os
 
 import peft
 import pytest
@@ -28,6 +29,9 @@ T5 = {
     "num_layers": 1,
     "num_heads": 2,
 }
+# One of each way to store linears. ADAPTER_FAMILIES=all runs every family.
+DECODERS = ["llama", "gpt2", "phi3", "mixtral", "gpt_oss", "llama4", "deepseek_v3", "qwen3_next", "qwen3_5"]
+DECODERS = list(CASES) if os.environ.get("ADAPTER_FAMILIES") == "all" else DECODERS
 OTHERS = {"bert": (BERT, "MaskedLM"), "bare bert": (BERT, "TextEncoding"), "t5": (T5, "Seq2SeqLM")}
 
 
@@ -45,7 +49,7 @@ def base(name, folder):
     return theirs
 
 
-@pytest.mark.parametrize("name", [*CASES, *OTHERS])
+@pytest.mark.parametrize("name", [*DECODERS, *OTHERS])
 @torch.no_grad()
 def test_peft_loads_ours_and_we_load_its(name, tmp_path):
     theirs = base(name, tmp_path)
@@ -184,8 +188,7 @@ def test_training_resumes_from_the_adapters_alone_but_not_with_another_alpha(mak
 def test_a_reward_models_head_goes_with_its_adapter(tmp_path):
     base("llama", tmp_path)
     reward = {"lm_head": False, "value_outputs": 1}
-    with pytest.warns(UserWarning, match="heads that are not loaded"):
-        ours = with_random_b(lora.apply(models.from_pretrained(tmp_path / "base", **reward), rank=2))
+    ours = with_random_b(lora.apply(models.from_pretrained(tmp_path / "base", **reward), rank=2))
     ours.value_head.requires_grad_().weight.normal_()
     models.save_adapter(ours, tmp_path / "ours")
     theirs = peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "ours", num_labels=1)

@@ -96,7 +96,7 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str], *, base: str 
 
 
 def _saved_tensors(model: nn.Module, core: nn.Module, scores: bool) -> list[ShardedTensorInfo]:
-    """The factors, and with `scores` the value head. `model` is `core` or a wrapper, which may train tensors of its own."""
+    """The factors, and with `scores` the value head. `model` may be a wrapper that trains tensors of its own."""
     held = [entry for entry in held_tensors(core) if entry.name.endswith(FACTORS)]
     if scores and isinstance(getattr(core, "value_head", None), ValueHead):
         held += [entry for entry in held_tensors(core) if entry.name == VALUE_HEAD]
