@@ -38,7 +38,8 @@ _NO_EFFECT = {
 }
 # PiSSA, OLoRA, LoftQ and the like also change the base's weights when PEFT loads the adapter.
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-_HEADS = ("score", "classifier")  # PEFT lists both for a classifier, whichever the model has.
+# PEFT lists all of these for a classifier, whichever the model has.
+_HEADS = ("score", "classifier", "pre_classifier")
 SCORE, VALUE_HEAD = "base_model.model.score.weight", "value_head.weight"
 
 
