@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core._devices import to_device
 from parallel_core._weights.drift import ModelChecks
-from parallel_core._weights.dtensors import compute_device
+from parallel_core._weights.dtensors import compute_device, is_dtensor
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.sharding import Role
 from parallel_core._weights.wrappers import refuse_rank_zero_save
@@ -85,6 +85,11 @@ class StagedModel(nn.Module):
         if self.embedding is None:
             raise ConfigError(
                 "This rank's stages hold no embedding. Give model.pipeline() an encoder, which gets the embeddings."
+            )
+        if any(map(is_dtensor, self.embedding.parameters())) and not hasattr(self.embedding, "unshard"):
+            raise ConfigError(
+                "FSDP2 gathers the embedding only while the model runs. Give model.pipeline() an encoder, which "
+                "gets the embeddings."
             )
         tokens = Tokens(input_ids, shards=self._options.shards, device=self._weights_device())
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from parallel_core._weights.dtensors import under_fsdp
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import ConfigError, InputError, LayoutError
@@ -162,6 +163,7 @@ class StageModule(nn.Module):
 
 class _ModelPipeline(Pipeline):
     _model: Any
+    _encoder: nn.Module | None
     _shared: list[str]
 
     def __init__(
@@ -170,7 +172,7 @@ class _ModelPipeline(Pipeline):
         if not isinstance(encoder, nn.Module | None):
             raise ConfigError(f"encoder must be an nn.Module, but is a {type(encoder).__name__}.")
         mine = model._tied()
-        vars(self).update(_model=model, _own_loss=loss_fn is not None, _shared=mine)
+        vars(self).update(_model=model, _own_loss=loss_fn is not None, _shared=mine, _encoder=encoder)
         super().__init__(
             {stage: StageModule(model, stage, loss_fn, encoder) for stage in model._stage_ids},
             group=model.mesh.pp,
@@ -197,6 +199,13 @@ class _ModelPipeline(Pipeline):
 
     def _check_stages(self, training: bool) -> None:
         super()._check_stages(training)
+        encoder = nn.Module() if self._encoder is None else self._encoder
+        unsharded = training and under_fsdp(self._model) and not under_fsdp(encoder)
+        if unsharded and any(p.requires_grad for p in encoder.parameters()):
+            raise ConfigError(
+                "FSDP2 sums the model's gradients over the data ranks, but nothing sums the encoder's. Call "
+                "fully_shard on the encoder too."
+            )
         if self.group.size > 1 and training and (changed := {*self._model._tied()} ^ {*self._shared}):
             raise LayoutError(
                 f"A module that several stages share was changed after the pipeline was made, in {min(changed)!r}. "

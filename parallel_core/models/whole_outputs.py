@@ -18,6 +18,7 @@ from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._weights.full_sharding import full_sharding_of
 from parallel_core.comm.differentiable import sum_partials
 from parallel_core.errors import LayoutError
 from parallel_core.models.output import ModelOutput
@@ -45,6 +46,10 @@ def leave_model(model: Any, output: ModelOutput) -> ModelOutput:
         whole = divided or name not in _SUMS
         if divided and name in _SUMS:
             fields[name] = value = sum_partials(value, group)
+        if name == "hidden_states" and not (divided or value.requires_grad) and torch.is_grad_enabled():
+            value = (
+                value.detach().requires_grad_()
+            )  # Backward must get here to check a head on a frozen model.
         if value.requires_grad:
             fields[name] = _Edge.apply(value, "whole" if whole else "share", model, divided)
     return _torch.replaced(output, **fields)
@@ -85,6 +90,12 @@ def _kind(node: Any) -> str | None:
     return getattr(node, "model_edge", None)
 
 
+def _summed_with(model: Any) -> Any:
+    """The module whose gradients `fully_shard` sums together with the model's, or else the model."""
+    sharding = full_sharding_of(model)
+    return model if sharding is None else sharding.units[-1]
+
+
 def _reached(starts: Iterable[Any], stops: Callable[[Any], object]) -> list[Any]:
     """The nodes of the graph from `starts` down, as far as those at which it `stops`."""
     waiting, seen = list(starts), dict[Any, None]()
@@ -109,7 +120,9 @@ def _refuse_weights_of_the_loss(ranks: int) -> None:
     found = _reached(roots, lambda node: node in inside or _kind(node))
     leaves = [node.variable for node in found if hasattr(node, "variable")]
     names = {
-        id(p): name for model in {node.model for node in outputs} for name, p in model.named_parameters()
+        id(p): name
+        for model in {_summed_with(node.model) for node in outputs}
+        for name, p in model.named_parameters()
     }
     for leaf in leaves:
         if id(leaf) in names or owner_of(leaf) is not None:

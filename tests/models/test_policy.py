@@ -158,7 +158,32 @@ def test_weights_that_a_loss_uses_on_whole_outputs_are_right_or_refused(make_mes
     optimizer = data_parallel.DistributedOptimizer(split, torch.optim.SGD, mesh=mesh, lr=0.1)
     with pytest.raises(pc.LayoutError, match="would count 2 times"):
         split.head(hidden()).sum().backward()
+    split.policy.requires_grad_(False)
+    with pytest.raises(pc.LayoutError, match="would count 2 times"):
+        split.head(hidden()).sum().backward()
     optimizer.zero_grad()
+
+
+@pytest.mark.world(2)
+def test_an_encoder_and_a_head_under_full_sharding_are_right_or_refused(make_mesh):
+    class Probed(nn.ModuleDict):
+        def forward(self):
+            return self.head(self.policy(IDS, hidden_states=True).hidden_states).sum()
+
+    mesh, item = make_mesh(cp=2), {"input_ids": IDS, "targets": TARGETS, "pixels": PIXELS}
+    model, encoder = data_parallel.fully_shard(build(GPT2, mesh), mesh=mesh), Vision(15)
+    with pytest.raises(pc.ConfigError, match="only while the model runs"):
+        model.embed(IDS)
+    with pytest.raises(pc.ConfigError, match="on the encoder too"):
+        model.pipeline(encoder=encoder).step([item])
+    alone = build(GPT2).pipeline(encoder=Vision(15))
+    sharded = model.pipeline(encoder=data_parallel.fully_shard(encoder, mesh=mesh))
+    for pipeline in (alone, sharded):
+        pipeline.step([item, item])
+    assert_exact(pc.full_grads(sharded), pc.full_grads(alone))
+    probed = Probed({"policy": build(GPT2, mesh), "head": nn.Linear(15, 1, dtype=torch.float64)})
+    with pytest.raises(pc.LayoutError, match=r"uses head\.\w+ outside the model"):
+        data_parallel.fully_shard(probed, mesh=mesh)().backward()
 
 
 @pytest.mark.world(1, 2)
