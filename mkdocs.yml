@@ -26,6 +26,7 @@ nav:
   - Training:
       - data.md
       - packing.md
+      - post-training.md
       - adapters.md
       - muon.md
       - distillation.md
