@@ -41,7 +41,12 @@ def fsdp_groups(module: nn.Module) -> list[Group]:
 
 def holders(tensor: Any) -> list[int]:
     """The global ranks over which a `DTensor` is sharded or replicated, in ascending order."""
-    return sorted(host_list(tensor.device_mesh.mesh.flatten()))
+    known = vars(
+        tensor.device_mesh
+    )  # torch works `mesh` out anew each time, and each clipping asks for all weights.
+    if "_holders" not in known:
+        known["_holders"] = sorted(host_list(tensor.device_mesh.mesh.flatten()))
+    return known["_holders"]
 
 
 def is_first_replica(tensor: Any) -> bool:

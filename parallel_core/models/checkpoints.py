@@ -22,6 +22,7 @@ from parallel_core.models.building import Model, skeleton, with_changes
 from parallel_core.models.config import Config
 from parallel_core.models.description import is_model_record, stored_config
 
+_NARROW = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16)}
 _ADVICE = "Build the model as it was, and then call dist_checkpointing.load."
 
 
@@ -63,6 +64,11 @@ def from_checkpoint(
                 f"{stored.path} was saved with trainable_only=True, and lacks weights. {_ADVICE}"
             )
         types = {n: info.dtype for n, info in stored.tensors.items() if n.startswith(prefix)}
+        for tensor, kind in stored._table(
+            "masters"
+        ).items():  # `fully_shard` saved these as their fp32 shards.
+            if tensor in types and kind in _NARROW:
+                types[tensor] = _NARROW[kind]
         saved_config = _config(stored, record, len(types))
         changed = [field.name for field in dataclasses.fields(saved_config) if field.name in options]
         config = with_changes(saved_config, options)

@@ -160,6 +160,7 @@ def test_a_checkpoint_moves_to_the_distributed_optimizer_and_back(make_mesh, sha
         step(state, mesh, number)
         step(*whole_run, number)
     ours, expected = (pc.full_state_dict(each["model"]) for each in (state, whole_run[0]))
+    assert models.from_checkpoint(shared_path / "2").embedding.weight.dtype == dtype
     if dtype == torch.float64:
         assert_exact(ours, expected)
     else:  # Lost master weights would change a third of these, and lost moments all.
@@ -175,7 +176,8 @@ def test_bytes_held_fall_with_the_data_ranks(make_mesh):
     mesh, elements = make_mesh(), sum(p.numel() for p in models.build(config, device="meta").parameters())
     model = sharded(config, mesh, dtype=torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters())
-    model.pipeline().step(microbatches(config, 0, mesh, 1))
+    with pretending("H100"):
+        model.pipeline().step(microbatches(config, 0, mesh, 1))
     optimizer.step()
     held = [x for p, own in optimizer.state.items() for x in (p, p.grad, own["exp_avg"], own["exp_avg_sq"])]
     storages = {local_part(x).untyped_storage() for x in held}
@@ -309,8 +311,7 @@ def test_nothing_stale_outlives_inference_a_forward_without_backward_or_a_pass_t
 @pytest.mark.world(2)
 def test_ranks_that_were_seeded_apart_start_from_the_first(make_mesh):
     mesh, twin = make_mesh(), mlp()
-    with pretending("H100"):
-        model = fully_shard(mlp(seed=mesh.dp.rank), mesh=mesh, replicas=2)
+    model = fully_shard(mlp(seed=mesh.dp.rank), mesh=mesh, replicas=2)
     model(rows(0, mesh)).square().sum().backward()
     twin(rows(0)).square().sum().backward()
     assert_exact(pc.full_grads(model), pc.full_grads(twin))

@@ -25,6 +25,7 @@ class Layout:
     batched: bool
     reduce_in_backward: bool
     save_in_background: bool
+    fully_shard: dict | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,22 @@ def draw_case(seed, world):
     layouts = tuple(_draw_layout(rng, family, world) for _ in range(2))
     if decoder:  # These draws come last, so that a seed keeps its layouts when an option is added.
         config = _vary_decoder(rng, config, rounded, prefixed=rows == "prefixed")
-    return Case(seed, config, dtype, autocast, frozen, length, rows, layouts, *_draw_updates(seed, dtype))
+    muon, skip_grad_norms = _draw_updates(seed, dtype)
+    layouts = layouts if muon else _vary_sharding(seed, layouts, world)
+    return Case(seed, config, dtype, autocast, frozen, length, rows, layouts, muon, skip_grad_norms)
+
+
+def _vary_sharding(seed, layouts, world):
+    """One layout in four is fully sharded. This generator is its own too."""
+    rng = random.Random(f"fully_shard {seed}")
+
+    def vary(layout):
+        data_ranks = world // (layout.mesh["tp"] * layout.mesh["pp"])
+        options = {"reshard_after_forward": rng.choice([None, True, False])}
+        options |= _some(rng, cpu_offload=True, replicas=2 - data_ranks % 2)
+        return replace(layout, fully_shard=options) if rng.random() < 0.25 else layout
+
+    return tuple(map(vary, layouts))
 
 
 def _draw_updates(seed, dtype):

@@ -15,7 +15,7 @@ from parallel_core import models, moe, testing
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.state import local_grad
 from parallel_core.comm.values import gather_values
-from parallel_core.data_parallel import DistributedOptimizer, Muon
+from parallel_core.data_parallel import DistributedOptimizer, Muon, clip_grad_norm_, fully_shard
 from parallel_kernels import capabilities
 from tests.harness.cards import pretending
 from tests.harness.muon import PlainMuon
@@ -88,6 +88,24 @@ def read_grads(files):
     return whole
 
 
+class AdamW(torch.optim.AdamW):
+    """The step that a user of `fully_shard` writes, with what the sweep uses of `DistributedOptimizer`."""
+
+    last_backward = nullcontext
+
+    def __init__(self, model, mesh, scale):
+        super().__init__([{"params": model.parameters()}], **ADAM)
+        self.model, self.mesh, self.scale = model, mesh, scale
+
+    def step(self):
+        for parameter in self.model.parameters():
+            if parameter.grad is not None:
+                parameter.grad /= self.scale
+        self.grad_norm = clip_grad_norm_(self.model, MAX_NORM, mesh=self.mesh).item()
+        if self.grad_norm <= (self.skip_grad_norm or torch.inf):
+            super().step()
+
+
 def train(case, phase, mesh, path):
     """What each step saw, and the weights at the end. The second phase resumes from the first."""
     layout = case.layouts[phase]
@@ -97,15 +115,18 @@ def train(case, phase, mesh, path):
     model = build(case, mesh, seed=phase, dtype=case.dtype, **options)
     pipeline = model.pipeline(batched=layout.batched)
     scale = 64.0 if case.dtype == torch.float16 else 1.0
-    optimizer = DistributedOptimizer(
-        model,
-        Muon if case.muon else torch.optim.AdamW,
-        mesh=mesh,
-        max_grad_norm=MAX_NORM,
-        loss_scale=scale,
-        **(MUON if case.muon else ADAM),
-        **layout.optimizer,
-    )
+    if layout.fully_shard is not None:
+        optimizer = AdamW(fully_shard(model, mesh=mesh, **layout.fully_shard), mesh, scale)
+    else:
+        optimizer = DistributedOptimizer(
+            model,
+            Muon if case.muon else torch.optim.AdamW,
+            mesh=mesh,
+            max_grad_norm=MAX_NORM,
+            loss_scale=scale,
+            **(MUON if case.muon else ADAM),
+            **layout.optimizer,
+        )
     state = {"model": model, "optimizer": optimizer}
     if phase:
         ckpt.load(path / "run", state, mesh=mesh)
