@@ -90,6 +90,7 @@ def draw_case(seed, world):
     length = rng.choice([7, 8, 13])
     rows = rng.choice(["whole", "padded", "packed", *(["prefixed"] if decoder else [])])
     layouts = tuple(_draw_layout(rng, family, world) for _ in range(2))
+    layouts = _draw_offload(seed, layouts)
     if decoder:  # These draws come last, so that a seed keeps its layouts when an option is added.
         config = _vary_decoder(rng, config, rounded, prefixed=rows == "prefixed")
     muon, skip_grad_norms = _draw_updates(seed, dtype)
@@ -118,6 +119,13 @@ def _draw_updates(seed, dtype):
     rng = random.Random(f"steps {seed}")
     muon = rng.random() < 0.5 and dtype == torch.float64
     return muon, rng.choice([(None,) * 4, (None,) * 4, (1e-6, 1e6, 1e6, 1e6), (1e6, 1e6, 1e-6, None)])
+
+
+def _draw_offload(seed, layouts):
+    """A generator of its own leaves the other draws alone."""
+    rng = random.Random(f"offload {seed}")
+    choices = [{}, {}, {}, {"offload": True}, {"offload": True}, {"offload": True, "offload_layers": 1}]
+    return tuple(replace(layout, model=layout.model | rng.choice(choices)) for layout in layouts)
 
 
 def _draw_config(rng, family, rounded):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import parallel_core as pc
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core import models, moe, testing
+from parallel_core._autograd import host_memory, offload
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.state import local_grad
 from parallel_core.comm.values import gather_values
@@ -38,6 +39,13 @@ MUON = {"lr": 0.01, "adamw_eps": 1e-3, "weight_decay": 0.1}
 MAX_NORM = 1.0
 # The error that a gradient may have, relative to its norm. A missed or doubled reduction gives 0.5 or more.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
+
+
+@pytest.fixture(autouse=True)
+def _offload_tiny_tensors(monkeypatch):
+    monkeypatch.setattr(offload, "MIN_BYTES", 256)
+    monkeypatch.setattr(host_memory, "PAGE_BYTES", 2**13)
+    monkeypatch.setattr(offload, "_offloaders", offload._Offloaders())
 
 
 class Seen(NamedTuple):
