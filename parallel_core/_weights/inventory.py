@@ -50,7 +50,7 @@ class Inventory:
         require_values(held)
         self.tensors = [entry.tensor for entry in held]
         self.boxes: dict[tuple[str, Region], tuple[Box, Tensor]] = {}
-        forms, aliases = defaultdict(list), {}
+        forms, aliases = defaultdict(list), dict[str, str]()
         for entry in held:
             local, declared = entry.local, entry.declared.boxes
             frozen = isinstance(entry.tensor, nn.Parameter) and not entry.tensor.requires_grad
@@ -145,7 +145,7 @@ class _Model:
                     self.places[name].append(place)
 
     def holders(self, places: Iterable[int]) -> dict[Region, list[int]]:
-        found = defaultdict(list)
+        found: dict[Region, list[int]] = defaultdict(list)
         for region, ranks in map(self._places.__getitem__, places):
             if region.numel:
                 found[region] += ranks

@@ -12,7 +12,7 @@ import parallel_core as pc
 from parallel_core import backends, comm, lora, models
 from parallel_core._weights import handoff
 from parallel_core._weights.logical import held_tensors
-from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.data_parallel import DistributedOptimizer, fully_shard
 from tests.backends import small
 from tests.data_parallel.test_torch_wrappers import shard
 from tests.harness.cards import pretending
@@ -158,6 +158,15 @@ def test_a_target_trains_on_from_the_new_weights_and_not_from_its_masters(make_m
             pc.copy_weights(loaded(LLAMA, mesh, weights), target)
             optimizer.param_groups[0]["lr"] = 0.0
     assert_holds(target, weights)
+
+
+@pytest.mark.world(2)
+def test_a_fully_sharded_target_drops_the_weights_that_it_had_gathered(make_mesh):
+    source, target = (models.build(LLAMA, mesh=make_mesh(), seed=seed) for seed in (0, 1))
+    fully_shard(target, mesh=target.mesh, reshard_after_forward=False)
+    target(IDS)
+    pc.copy_weights(source, target)
+    assert torch.equal(target(IDS).logits, source(IDS).logits)
 
 
 def test_a_target_keeps_its_memory_and_drops_its_fp8_casts():

@@ -58,6 +58,14 @@ def test_full_sharding(run, mesh):
         assert_measured(results()["cases"], "ms")
 
 
+@pytest.mark.world(2)
+@pytest.mark.lenient
+def test_handoff(run, mesh):
+    results = run("handoff")
+    if mesh.world.rank == 0:
+        assert_measured(results()["cases"][:1], "ms")
+
+
 def test_activation_memory(run):
     assert_measured(run("activation_memory")()["cases"], "bytes / (tokens × hidden)")
 
