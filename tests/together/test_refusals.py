@@ -82,6 +82,9 @@ ROWS = {
         (2, {}, optimizing(torch.optim.AdamW, DistributedDataParallel), "already reduces")
     ],
     "DDP around a pipeline stage": [(2, {}, piping_ddp, "Use data_parallel.DistributedOptimizer")],
+    "DDP over ranks that hold different shards": [
+        (2, {"tp": 2}, lambda mesh: DistributedDataParallel(building(LLAMA)(mesh)), "mesh.dp_cp")
+    ],
 }
 
 
