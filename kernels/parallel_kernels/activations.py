@@ -1,4 +1,4 @@
-"""SwiGLU, GeGLU and bias-GELU. Backward keeps their inputs and recomputes the rest."""
+"""SwiGLU, GeGLU, bias-GELU and the activations of experts. Backward keeps their inputs and recomputes the rest."""
 
 import math
 from typing import Any, Literal
@@ -56,6 +56,24 @@ def bias_gelu(x: Tensor, bias: Tensor | None, *, approximate: Literal["none", "t
     return apply(_BiasActivation, x, bias, _gelu_name(approximate))
 
 
+def weighted_activation(
+    x: Tensor,
+    weights: Tensor | None = None,
+    *,
+    activation: str,
+    gated: bool,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    offset: float = 0.0,
+) -> Tensor:
+    """An expert's activation of `[rows, width]`, times each row's routing weight. The options are `swiglu`'s.
+
+    The weight's gradient is then a dot product with the activation, and needs none of the expert's output.
+    """
+    options = activation, gated, float(alpha), float(limit or 0), float(offset)
+    return apply(_Weighted, x, weights, *options)
+
+
 def _gelu_name(approximate: str) -> str:
     check_choice(approximate, ("none", "tanh"), what="approximate")
     return "gelu" if approximate == "none" else "gelu_tanh"
@@ -111,6 +129,30 @@ def bias_activation_backward(
     return new_like(x), new_parameter_grad(x, bias_dtype)
 
 
+@Kernel
+def weighted_forward(
+    x: Tensor, weights: Tensor | None, activation: str, gated: bool, alpha: float, limit: float, offset: float
+) -> Tensor:
+    """The weighted activation."""
+    return x.new_empty(x.shape[0], x.shape[1] // 2 if gated else x.shape[1])
+
+
+@Kernel
+def weighted_backward(
+    x: Tensor,
+    weights: Tensor | None,
+    grad: Tensor,
+    for_weights: bool,
+    activation: str,
+    gated: bool,
+    alpha: float,
+    limit: float,
+    offset: float,
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the input and the weights."""
+    return new_like(x), new_like(weights) if weights is not None and for_weights else None
+
+
 def _halves(fused: Tensor) -> tuple[Tensor, Tensor]:
     width = fused.shape[-1] // 2
     gate, up = fused.split_with_sizes((width, width), -1)
@@ -147,3 +189,27 @@ class _BiasActivation(torch.autograd.Function):
         bias_dtype = bias.dtype if ctx.needs_input_grad[1] else None
         x_grad, bias_grad = bias_activation_backward(ctx.backend, x, bias, grad, ctx.activation, bias_dtype)
         return x_grad, bias_grad, None
+
+
+class _Weighted(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor | None,
+        activation: str,
+        gated: bool,
+        alpha: float,
+        limit: float,
+        offset: float,
+    ) -> Tensor:
+        ctx.backend, ctx.options = forced_backend(), (activation, gated, alpha, limit, offset)
+        ctx.save_for_backward(x, weights)
+        return weighted_forward(ctx.backend, x, weights, *ctx.options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        grads = weighted_backward(
+            ctx.backend, *ctx.saved_tensors, grad, ctx.needs_input_grad[1], *ctx.options
+        )
+        return *grads, *[None] * 5

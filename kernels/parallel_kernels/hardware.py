@@ -65,6 +65,7 @@ class Capabilities(NamedTuple):
         cuda_graphs: `generate` may replay its decoding step as a CUDA graph.
         fp8: The FP8 types of forward factors and of gradients; empty if there is no FP8 matmul.
         fp8_row_outputs: The types that an FP8 matmul with a scale for each row can write; empty if there is none.
+        fp8_grouped_matmul: torch's grouped matmul takes FP8 with a scale for each row.
         fp8_block_scales: An FP8 matmul takes a scale for each block of 128.
         alignment: Matmuls and loads are slow unless the length of a row in memory is a multiple of this.
         fla: `flash-linear-attention` is installed, and its delta rule is right on this card with this Triton.
@@ -89,6 +90,7 @@ class Capabilities(NamedTuple):
     cuda_graphs: bool = False
     fp8: tuple[torch.dtype, ...] = _FP8
     fp8_row_outputs: tuple[torch.dtype, ...] = _FLOATS
+    fp8_grouped_matmul: bool = False
     fp8_block_scales: bool = True
     alignment: int = 1
     fla: bool = False
@@ -168,6 +170,7 @@ def _nvidia(properties: Any) -> Capabilities:
         fla=ampere and _fla_is_right(properties),
         fp8=_FP8 if version >= (8, 9) else (),
         fp8_row_outputs=_FLOATS if cublas_scales else (torch.bfloat16,) * (version >= (8, 9)),
+        fp8_grouped_matmul=properties.major == 9,
         fp8_block_scales=cublas_scales,
     )
 

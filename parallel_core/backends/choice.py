@@ -35,14 +35,15 @@ def _resolve(choice: One) -> Backend:
 
 
 def use(module: nn.Module, backend: Choice) -> None:
-    """Choose who does the local arithmetic of the library's linears, norms and attention in `module`.
+    """Choose who does the local arithmetic of the library's linears, experts, norms and attention in `module`.
 
     Parameters, their names and the collectives stay as they are. A back end takes the layers that it serves
     and leaves the others alone. Linears whose shape FP8 can't take stay in their own type, with one warning.
 
     Args:
         module: A layer, or anything that contains some.
-        backend: `"native"`; `"fp8"`, `"fp8_rowwise"` or `"fp8_blockwise"` (linears); `"apex"` (norms);
+        backend: `"native"`; `"fp8"`, `"fp8_rowwise"` or `"fp8_blockwise"` (linears and experts);
+            `"apex"` (norms);
             `"transformer_engine"`, or a `TransformerEngine` with an FP8 recipe. Several, such as
             `("fp8", "apex")`, apply in order.
 
@@ -56,8 +57,10 @@ def use(module: nn.Module, backend: Choice) -> None:
             if not isinstance(layer, HasBackend) or layer._stays_native or layer._role not in chosen.roles:
                 continue
             layer._backend = chosen
-            if layer._role == "linear":
-                shape = list(layer.get_parameter("weight").shape)
+            if layer._role in ("linear", "experts"):
+                shape = list(
+                    layer.get_parameter("weight" if layer._role == "linear" else "down_weight").shape
+                )
                 layer._backend, multiple = chosen.for_linear(shape)
                 unfit += [(shape, multiple)] if multiple else []
         if unfit:

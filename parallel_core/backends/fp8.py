@@ -12,6 +12,8 @@ from torch import Tensor
 
 import parallel_kernels as kernels
 from parallel_core import _torch
+from parallel_core.backends import grouped_matmul
+from parallel_core.backends.fp8_experts import SCALED_GROUPED
 from parallel_core.backends.matmul import PLAIN, Gemm, Operand
 from parallel_core.backends.native import NATIVE, Backend, Role
 from parallel_core.backends.placeholders import Precast, Quantized, placeholder, precast_of
@@ -179,7 +181,7 @@ class Fp8Call(ScaledGemm):
 
 
 class Fp8(Backend):
-    roles = ("linear",)
+    roles = ("linear", "experts")
     casts_to_fp8 = True
 
     def __init__(self, recipe: Recipe = "tensor") -> None:
@@ -188,21 +190,31 @@ class Fp8(Backend):
     def for_linear(self, shape: Sequence[int]) -> tuple[Backend, int]:
         if 0 in shape:
             return NATIVE, 0
-        multiple = fp8.BLOCK if self.recipe == "block" else 16
-        return (NATIVE, multiple) if any(side % multiple for side in shape) else (self, 0)
+        multiple = fp8.BLOCK if self.recipe == "block" and len(shape) == 2 else 16
+        return (NATIVE, multiple) if any(side % multiple for side in shape[-2:]) else (self, 0)
 
     def describe(self, role: Role, like: Tensor) -> str:
         name = next(name for name, recipe in RECIPES.items() if recipe == self.recipe)
+        if role == "experts":
+            return f"{name}: scales by row, {grouped_matmul.describe(like, fp8=True)}"
         types = dict.fromkeys(
             str(dtype).removeprefix("torch.float8_") for dtype in formats(like.device, self.recipe)
         )
         return f"{name}: torch scaled matmul in {' and '.join(types)}, {kernels.backend_for(like)} cast"
 
     def gemm(self, x: Tensor) -> Gemm:
-        if x.dtype == torch.float64:
-            raise ConfigError(
-                'FP8 linears take 16 or 32 bits, but the input is float64. Use backend="native".'
-            )
+        _refuse_float64(x)
         if not x.shape[0]:
             return PLAIN
         return SCALED[self.recipe] if _torch.may_compile() else Fp8Call(self.recipe)
+
+    def grouped_gemm(self, x: Tensor) -> grouped_matmul.GroupedGemm:
+        """Experts have row-wise scales in every recipe, since no grouped matmul of torch's takes the others."""
+        _refuse_float64(x)
+        formats(x.device)
+        return SCALED_GROUPED
+
+
+def _refuse_float64(x: Tensor) -> None:
+    if x.dtype == torch.float64:
+        raise ConfigError('FP8 linears take 16 or 32 bits, but the input is float64. Use backend="native".')

@@ -2,110 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
-from itertools import accumulate
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_core._devices import to_device
-from parallel_core.backends import matmul
+import parallel_kernels as kernels
+from parallel_core import _torch
+from parallel_core._devices import host_list, on_host, to_device
+from parallel_core.backends.matmul import compute_dtype
+from parallel_core.errors import InputError
+from parallel_kernels import grouped
+from parallel_kernels.backend import forced_backend
 from parallel_kernels.hardware import capabilities
-from parallel_kernels.products import add_product
-
-_MAX_GROUPS = 1023  # The limit of torch's GPU kernel.
 
 
-class Segments:
-    """How many consecutive rows belong to each weight. The host knows them, so no product needs a sync."""
+class Segments(NamedTuple):
+    """Which consecutive rows belong to each weight.
 
-    def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
-        self.sizes, self._device = list(sizes), device
+    Attributes:
+        ends: int32 `[groups]` on the device: where each weight's rows end.
+        full: The host knows that no row is past the last end.
+        slots: `[T, k]`, if the rows are copies of tokens: those of each token.
+        sources: With `slots`, the token of each row.
+    """
 
-    @cached_property
-    def ends(self) -> Tensor:
-        ends = torch.tensor(list(accumulate(self.sizes)), dtype=torch.int32, device="cpu")
-        return to_device(ends, self._device)
-
-    def owners(self) -> Tensor:
-        """For each row, the index of its weight."""
-        rows = torch.arange(sum(self.sizes), dtype=torch.int32, device=self._device)
-        return torch.bucketize(rows, self.ends, right=True)
-
-    def split(self, x: Tensor) -> Sequence[Tensor]:
-        return x.split_with_sizes(self.sizes)
+    ends: Tensor
+    full: bool
+    slots: Tensor | None
+    sources: Tensor | None
 
 
-def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and capabilities(device).grouped_matmul
-
-
-def describe(weight: Tensor) -> str:
-    """What a stack of weights gets here and now, where its sizes allow."""
-    grouped = _has_kernel(weight.device, matmul.compute_dtype(weight))
-    return "grouped matmul where the sizes allow" if grouped else "matmul for each expert"
-
-
-def _in_one_call(segments: Segments, left: Tensor, right: Tensor) -> bool:
-    return (
-        _has_kernel(left.device, left.dtype)
-        and len(segments.sizes) <= _MAX_GROUPS
-        and all(
-            x.numel() and x.is_contiguous() and x.data_ptr() % 16 == 0 and x.shape[-1] * x.itemsize % 16 == 0
-            for x in (left, right)
+def segments_of(x: Tensor, counts: Tensor, slots: Tensor | None = None, rows: int | None = None) -> Segments:
+    """Runs of these sizes among the rows of `x`; or with `slots`, among `rows` copies of them. It needs no sync."""
+    sizes = host_list(counts) if on_host(counts) else None
+    if rows is None and sizes is not None:
+        rows = sum(sizes)
+    rows = x.shape[0] if slots is None else slots.numel() if rows is None else min(rows, slots.numel())
+    if sizes is not None and (sum(sizes) > rows or min(sizes, default=0) < 0):
+        raise InputError(
+            f"counts is {sizes}, for {max(rows, 0)} rows. Give counts from 0 up that add up to no more than that."
         )
-    )
+    with torch.no_grad():
+        ends, valid, sources = grouped.locate_rows(
+            forced_backend(), x, to_device(counts, x.device), slots, rows
+        )
+    if sizes is None:
+        _torch.assert_async(valid, "counts must be from 0 up, and add up to no more than the number of rows")
+    return Segments(ends, sizes is not None and sum(sizes) == rows, slots, sources)
 
 
-def output(x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments) -> Tensor:
-    """`[R, in]` times `[groups, out, in]`, plus `[groups, out]`."""
-    aligned = weight.shape[1] * weight.itemsize % 16 == 0
-    if aligned and _in_one_call(segments, x, weight):
-        out = F.grouped_mm(x, weight.mT, offs=segments.ends)
-        return out if bias is None else out.add_(bias.index_select(0, segments.owners()))
-    out = x.new_empty(x.shape[0], weight.shape[1])
-    for index, (rows, result) in enumerate(zip(segments.split(x), segments.split(out), strict=True)):
-        matmul.PLAIN.output(rows, weight[index], None if bias is None else bias[index], result)
-    return out
+class GroupedGemm:
+    """The two products that read the weights. A weight's own gradient is `weight_grad` on every back end."""
+
+    def output(
+        self,
+        backend: str,
+        x: Tensor,
+        weight: Tensor,
+        runs: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, bool],
+        *,
+        for_input: bool,
+    ) -> Tensor:
+        """`runs` are the other arguments of `grouped.product`. `for_input` says that `input_grad` will follow."""
+        return grouped.product(backend, x, weight.to(x.dtype), *runs)
+
+    def input_grad(
+        self, backend: str, grad: Tensor, weight: Tensor, ends: Tensor, sources: Tensor | None, full: bool
+    ) -> Tensor:
+        return grouped.product(backend, grad, weight.to(grad.dtype).mT, ends, sources, None, None, full)
 
 
-def input_grad(grad: Tensor, weight: Tensor, segments: Segments) -> Tensor:
-    if _in_one_call(segments, grad, weight):
-        return F.grouped_mm(grad, weight, offs=segments.ends)
-    out = grad.new_empty(grad.shape[0], weight.shape[2])
-    for rows, matrix, result in zip(segments.split(grad), weight, segments.split(out), strict=True):
-        torch.mm(rows, matrix, out=result)
-    return out
+PLAIN_GROUPED = GroupedGemm()
 
 
 def weight_grad(
-    grad: Tensor, x: Tensor, segments: Segments, into: Tensor | None = None, *, overwrite: bool = False
+    backend: str,
+    dtype: torch.dtype,
+    grad: Tensor,
+    x: Tensor,
+    ends: Tensor,
+    grad_sources: Tensor | None,
+    x_sources: Tensor | None,
+    into: Tensor | None = None,
+    *,
+    overwrite: bool = False,
 ) -> Tensor:
-    """The stack's gradient, or `into` with it added or written. A weight with no rows gets zeros."""
-    if _in_one_call(segments, grad, x):
-        out = F.grouped_mm(grad.t(), x, offs=segments.ends)
-        for index, size in enumerate(segments.sizes):
-            if not size:  # torch does not promise to write a product over no rows.
-                out[index].zero_()
-        return out if into is None else (into.copy_ if overwrite else into.add_)(out)
-    out = x.new_empty(len(segments.sizes), grad.shape[1], x.shape[1]) if into is None else into
-    for grad_rows, rows, result in zip(segments.split(grad), segments.split(x), out, strict=True):
-        if into is None:
-            torch.mm(grad_rows.t(), rows, out=result)
-        elif rows.shape[0]:
-            add_product(result, grad_rows.t(), rows, overwrite=overwrite)
-        elif overwrite:
-            result.zero_()
-    return out
+    """The stack's gradient as `dtype`, or `into` with it added or written. A weight with no rows gets zeros."""
+    operands = grad, x, ends, grad_sources, x_sources, dtype
+    if into is None:
+        return grouped.outer_product(backend, *operands, False)
+    grouped.outer_product.fill(backend, (into,), *operands, not overwrite)
+    return into
 
 
-def bias_grad(grad: Tensor, segments: Segments) -> Tensor:
-    if _in_one_call(segments, grad, grad):
-        # A bias is the weight of a feature that is always 1. Eight of those fill the 16 bytes that a row needs.
-        return weight_grad(grad, grad.new_ones(grad.shape[0], 8), segments)[..., 0]
-    out = grad.new_empty(len(segments.sizes), grad.shape[1])
-    for rows, result in zip(segments.split(grad), out, strict=True):
-        torch.sum(rows, 0, out=result)
-    return out
+def describe(weight: Tensor, *, fp8: bool = False) -> str:
+    """What a stack of weights gets here and now."""
+    record, dtype = capabilities(weight.device), compute_dtype(weight)
+    own = (
+        "triton grouped matmul" if kernels.backend_for(weight) == "triton" else "torch matmul for each expert"
+    )
+    by_torch = dtype == torch.bfloat16 and record.grouped_matmul and (record.fp8_grouped_matmul or not fp8)
+    return f"torch grouped matmul where it serves, else {own}" if by_torch else own

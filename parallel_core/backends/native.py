@@ -27,7 +27,7 @@ class Backend:
         has_attention: Whether the attention core should offer it the calls that `attention` can describe.
     """
 
-    roles: ClassVar[tuple[Role, ...]] = ("linear", "norm", "attention")
+    roles: ClassVar[tuple[Role, ...]] = ("linear", "norm", "attention", "experts")
     traceable: ClassVar[bool] = True
     adds_residual: ClassVar[bool] = True
     casts_to_fp8: ClassVar[bool] = False
@@ -36,7 +36,7 @@ class Backend:
     has_attention = False
 
     def for_linear(self, shape: Sequence[int]) -> tuple[Backend, int]:
-        """What serves a local weight of this shape; and, if that is a fallback, what its sides must divide by."""
+        """What serves a local weight or stack of this shape; and, for a fallback, what its sides must divide by."""
         return self, 0
 
     def describe(self, role: Role, like: Tensor) -> str:
@@ -44,12 +44,16 @@ class Backend:
         if role == "norm":
             return f"native: {kernels.backend_for(like)} kernel"
         if role == "experts":
-            return f"native: torch {grouped_matmul.describe(like)}"
+            return f"native: {grouped_matmul.describe(like)}"
         return "native: torch matmul" if role == "linear" else "native: torch attention"
 
     def gemm(self, x: Tensor) -> Gemm:
         """Called once for each forward of a linear."""
         return PLAIN
+
+    def grouped_gemm(self, x: Tensor) -> grouped_matmul.GroupedGemm:
+        """Called once for each forward of a rank's experts."""
+        return grouped_matmul.PLAIN_GROUPED
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         return kernels.layer_norm(x, weight, bias, eps)

@@ -80,7 +80,10 @@ def _fp8_weights(module: nn.Module) -> list[Tensor]:
     layers = [
         part for part in module.modules() if isinstance(part, HasBackend) and part._backend.casts_to_fp8
     ]
-    return [weight for layer in layers if (weight := layer._parameters.get("weight")) is not None]
+    found = (
+        layer._parameters.get(name) for layer in layers for name in ("weight", "up_weight", "down_weight")
+    )
+    return [weight for weight in found if weight is not None]
 
 
 def parameter_of(weight: Tensor) -> Tensor:

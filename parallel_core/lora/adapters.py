@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parallel_core._autograd.grouped_linear import grouped_linear
 from parallel_core._autograd.linear import WHOLE, Settings, apply_linear
 from parallel_core._weights.dtensors import is_dtensor
 from parallel_core._weights.inner_dropout import InnerDropout
@@ -28,7 +29,7 @@ from parallel_core.comm.differentiable import sum_grads
 from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError
 from parallel_core.lora.functions import Down, Mask, Term, Up
-from parallel_core.moe.experts import Experts, grouped_linear
+from parallel_core.moe.experts import Experts
 from parallel_core.tensor_parallel import RowParallelLinear
 from parallel_kernels.dispatch import apply
 from parallel_kernels.rows import wide_dtype
@@ -261,5 +262,6 @@ class ExpertsAdapter(Adapter):
             )
             for term in self.terms[weight].values()
         ]
-        low = grouped_linear(x, a, segments)
-        return out.add_(grouped_linear(low, sum(blocks[1:], blocks[0]), segments))
+        up, b = weight == "up_weight", sum(blocks[1:], blocks[0])
+        low = grouped_linear(x, a, segments, tokens="input" if up else "")
+        return out.add_(grouped_linear(low, b, segments, tokens="" if up else "output"))

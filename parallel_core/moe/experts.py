@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, get_args
 
 import torch
@@ -11,20 +9,19 @@ from torch import Tensor, nn
 
 import parallel_kernels as kernels
 from parallel_core._autograd import recompute
-from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
-from parallel_core._devices import host_list
+from parallel_core._autograd.grouped_linear import grouped_linear
 from parallel_core._geometry.partition import split_ranges
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Constant, Init, Uniform
 from parallel_core._weights.sharding import Sharding, box_along
-from parallel_core.backends import grouped_matmul
-from parallel_core.backends.activation import Activation, activate, inner_unit
-from parallel_core.backends.grouped_matmul import Segments
-from parallel_core.backends.matmul import compute_dtype, first_order
+from parallel_core.backends.activation import Activation, inner_unit
+from parallel_core.backends.grouped_matmul import segments_of
+from parallel_core.backends.matmul import compute_dtype
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
-from parallel_kernels.activations import check_swiglu
+from parallel_kernels.activations import check_swiglu, weighted_activation
+from parallel_kernels.checks import check_operand
 
 
 class Experts(DeclaredModule, HasBackend):
@@ -141,72 +138,86 @@ class Experts(DeclaredModule, HasBackend):
         names = ("activation", "swiglu_alpha", "swiglu_limit", "swiglu_offset")
         return {name: getattr(self, name) for name in names}
 
-    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Apply local expert i to the next `counts[i]` of the rows `[R, hidden]`. Keep `counts` on the CPU."""
-        self._check_width(rows, self.hidden)
-        sizes = host_list(counts)
-        fits = counts.shape == (len(self.local_experts),) and not counts.is_floating_point()
-        if rows.ndim != 2 or not fits or sum(sizes) != rows.shape[0] or min(sizes, default=0) < 0:
-            raise InputError(
-                f"rows has shape {list(rows.shape)} and counts is {sizes}. This rank's "
-                f"{len(self.local_experts)} experts need [R, hidden], and a count each that add up to R."
+    def forward(
+        self,
+        rows: Tensor,
+        counts: Tensor,
+        *,
+        weights: Tensor | None = None,
+        slots: Tensor | None = None,
+        num_rows: int | None = None,
+    ) -> Tensor:
+        """Apply local expert i to the next `counts[i]` rows. The host does not wait for the device.
+
+        Args:
+            rows: `[R, hidden]`. Those past the sum of `counts` may hold anything, and get zeros.
+            counts: Integers, on the host or on the device of `rows`.
+            weights: `[R]`: what multiplies each row's output. It is applied within the activation, so backward
+                keeps no output for its gradient.
+            slots: `[T, k]`, as for `parallel_kernels.permute`, naming each counted row once. Then `rows` holds the
+                tokens `[T, hidden]` and `weights` is `[T, k]`; the result is the sum of each token's rows, and
+                backward keeps no permuted copy.
+            num_rows: With `slots` and counts on the device, a bound on their sum. By default T × k.
+        """
+        self._check_inputs(rows, counts, weights, slots, num_rows)
+        x = rows.to(compute_dtype(rows))
+        segments, gemm = segments_of(x, counts, slots, num_rows), self._backend.grouped_gemm(x)
+        if weights is not None and slots is not None and segments.sources is not None:
+            choices = weights.reshape(-1, 1), slots.reshape(-1, 1)
+            weights = kernels.permute(*choices, segments.sources.shape[0]).squeeze(1)
+
+        widened = grouped_linear(x, self.up_weight, segments, tokens="input", bias=self.up_bias, gemm=gemm)
+        if self._adapter is not None:
+            widened = self._adapter(self, "up_weight", x, widened, segments)
+        inputs = (widened,) if weights is None else (widened, weights)
+        inner = recompute.cheap(self.selective, self._activate, *inputs)
+        with recompute.discard_output(self.selective, inner, self._activate, *inputs):
+            out = grouped_linear(
+                inner,
+                self.down_weight,
+                segments,
+                tokens="output",
+                bias=self.down_bias,
+                bias_factors=weights,
+                # Every rank gets the whole gradient of the sum, so the copies of the bias need no reduction.
+                add_bias=self.expert_tp_group.rank == 0,
+                gemm=gemm,
             )
-        dtype = compute_dtype(rows)
-        if dtype != compute_dtype(self.up_weight):
+            return out if self._adapter is None else self._adapter(self, "down_weight", inner, out, segments)
+
+    def _check_inputs(
+        self, rows: Tensor, counts: Tensor, weights: Tensor | None, slots: Tensor | None, num_rows: int | None
+    ) -> None:
+        self._check_width(rows, self.hidden)
+        local = self.local_experts.stop - self.local_experts.start
+        if rows.ndim != 2 or counts.shape != (local,) or counts.is_floating_point():
+            raise InputError(
+                f"rows has shape {list(rows.shape)}, and counts is {counts.dtype} of shape {list(counts.shape)}. "
+                f"This rank's {local} experts need [R, hidden], and an integer each."
+            )
+        if compute_dtype(rows) != compute_dtype(self.up_weight):
             raise InputError(
                 f"The input is {rows.dtype}, but the experts are {self.up_weight.dtype}. Cast one, or use autocast."
             )
-        segments, function = Segments(sizes, rows.device), self._activation()
-        widened = self._multiply("up_weight", rows.to(dtype), self.up_bias, segments, True)
-        inner = function(widened)
-        with recompute.discard_output(self.selective, inner, function, widened):
-            # Every rank gets the whole gradient of the sum, so the copies of the bias need no reduction.
-            first = self.expert_tp_group.rank == 0
-            return self._multiply("down_weight", inner, self.down_bias, segments, first)
+        shape = (rows.shape[0],) if slots is None else (rows.shape[0], slots.shape[-1] if slots.ndim else 1)
+        check_operand(slots, shape, rows, what="slots", dtypes=(torch.int64, torch.int32))
+        check_operand(weights, shape, rows, what="weights")
+        if num_rows is not None and (slots is None or num_rows < 0):
+            raise InputError(f"num_rows is {num_rows}. Pass it only with slots, and from 0 up.")
 
-    def _multiply(
-        self, weight: str, x: Tensor, bias: Tensor | None, segments: Segments, add_bias: bool
-    ) -> Tensor:
-        out = _GroupedLinear.apply(x, getattr(self, weight), bias, segments, add_bias)
-        return out if self._adapter is None else self._adapter(self, weight, x, out, segments)
-
-    def _activation(self) -> Callable[[Tensor], Tensor]:
-        if self.activation == "silu" and self.gated:
-            return partial(
-                kernels.swiglu, alpha=self.swiglu_alpha, limit=self.swiglu_limit, offset=self.swiglu_offset
-            )
-        return partial(activate, self.activation, self.gated)
+    def _activate(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        return weighted_activation(
+            x,
+            weights,
+            activation=self.activation,
+            gated=self.gated,
+            alpha=self.swiglu_alpha,
+            limit=self.swiglu_limit,
+            offset=self.swiglu_offset,
+        )
 
     def extra_repr(self) -> str:
         return (
             f"{self.hidden}, {self.ffn_hidden}, {self.num_experts}, local_experts={self.local_experts}, "
             f"activation={self.activation!r}, gated={self.gated}"
         )
-
-
-def grouped_linear(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
-    """Each run of the rows `[R, in]` times its own matrix of `[groups, out, in]`."""
-    return _GroupedLinear.apply(x, weight, None, segments, False)
-
-
-class _GroupedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, add_bias: bool
-    ) -> Tensor:
-        for_input, for_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(x if for_weight else None, weight if for_input else None)
-        ctx.segments, ctx.sink = segments, WeightGradSink(weight)
-        bias = bias.to(x.dtype) if bias is not None and add_bias else None
-        return grouped_matmul.output(x, weight.to(x.dtype), bias, segments)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), segments, grad = ctx.saved_tensors, ctx.segments, grad.contiguous()
-        grad_x = None if weight is None else grouped_matmul.input_grad(grad, weight.to(grad.dtype), segments)
-        compute = partial(grouped_matmul.weight_grad, grad, x, segments)
-        write = partial(compute, overwrite=True)
-        grad_weight = None if x is None else accumulate(ctx.sink, compute, reads=(grad, x), write=write)
-        grad_bias = grouped_matmul.bias_grad(grad, segments) if ctx.needs_input_grad[2] else None
-        return grad_x, grad_weight, grad_bias, None, None

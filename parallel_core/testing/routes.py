@@ -18,12 +18,12 @@ from parallel_core._devices import HOST, Graph
 from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.cache import Cache
-from parallel_core.backends import grouped_matmul
 from parallel_core.comm import collectives
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.point_to_point import exchange, warm_up
 from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.moe import Experts
 from parallel_core.transformer import MLP, Attention, Block, Rotary
 from parallel_core.transformer.block import Unsummed, norm_and_sum
 from parallel_core.transformer.delta_rule import delta_rule
@@ -73,6 +73,7 @@ def selected_checks(mesh: Mesh) -> Iterator[Check]:
             yield Check(
                 "triton", name, _ROUNDING[dtype], advice, partial(_against_twin, function, shapes, draw)
             )
+        yield Check("triton", "experts", _ROUNDING[dtype], advice, partial(_experts, draw, bias=True))
         for kind, options in ((torch.optim.AdamW, {"eps": 1e-3}), (torch.optim.SGD, {"momentum": 0.9})):
             yield Check("triton", kind.__name__, 1e-4, advice, partial(_optimizer, draw, kind, **options))
 
@@ -101,7 +102,7 @@ def selected_checks(mesh: Mesh) -> Iterator[Check]:
     )
     if record.flash_attention:
         yield from optional("cuda_graphs", "replayed decoding steps", partial(_replayed, draw))
-    yield from optional("grouped_matmul", "uneven and empty experts", partial(_grouped, draw))
+    yield from optional("grouped_matmul", "uneven and empty experts", partial(_experts, draw))
     yield from optional("fla", "the delta rule on packed documents", partial(_delta_rule, draw))
     yield from optional("fla", "a prompt's state", partial(_delta_state, draw))
     if record.gpu:
@@ -116,6 +117,8 @@ def selected_checks(mesh: Mesh) -> Iterator[Check]:
         advice = "It runs only on request: use another backend=."
         yield Check(backend, "a linear", 0.2, advice, partial(_fp8, draw, backend))
         yield Check(backend, "fused casts", 0.05, advice, partial(_fused_casts, draw, backend))
+        if backend == "fp8":
+            yield Check(backend, "experts", 0.2, advice, partial(_experts, draw, backend=backend))
 
 
 def _with_gradients(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -325,18 +328,23 @@ def _accumulation(draw: _Draw) -> _Results:
     return [add_product(total, left, right)], [expected]
 
 
-def _grouped(draw: _Draw) -> _Results:
-    x, weight, grad = draw(201, 64), draw(4, 72, 64), draw(201, 72)
+def _experts(draw: _Draw, *, bias: bool = False, backend: Any = "native") -> _Results:
+    """Uneven and empty experts, with counts on the device and rows that no expert takes."""
+    layer = Experts(64, 80, 4, group=None, bias=bias, device="meta")
+    names = [name for name, _ in layer.named_parameters()]
+    inputs = [draw(103, 64), draw(103, 2), *(draw(*weight.shape) / 8 for weight in layer.parameters())]
+    counts = torch.tensor([150, 0, 1, 50], device=inputs[0].device)
+    slots = torch.arange(206, device=counts.device).flip(0).view(2, 103).t() - 5
 
-    def products(x: Tensor, weight: Tensor, grad: Tensor) -> list[Tensor]:
-        segments = grouped_matmul.Segments([150, 0, 1, 50], x.device)
-        return [
-            grouped_matmul.output(x, weight, None, segments),
-            grouped_matmul.input_grad(grad, weight, segments),
-            grouped_matmul.weight_grad(grad, x, segments),
-        ]
+    def experts(backend: Any, x: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor:
+        backends.use(layer, backend)
+        routing = {"weights": weights, "slots": slots, "num_rows": 206}
+        return torch.func.functional_call(
+            layer, dict(zip(names, parameters, strict=True)), (x, counts), routing
+        )
 
-    return products(x, weight, grad), products(x.double(), weight.double(), grad.double())
+    expected = _with_gradients(partial(experts, "native"), [x.double() for x in inputs])
+    return _with_gradients(partial(experts, backend), inputs), expected
 
 
 def _delta_inputs(draw: _Draw) -> list[Tensor]:

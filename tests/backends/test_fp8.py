@@ -122,10 +122,10 @@ def test_unfit_shapes_fall_back_with_one_warning_and_are_reported():
     assert all(text.startswith("native") for text in backends.report(model).values())
 
 
-def test_routed_experts_stay_native_and_are_reported():
+def test_routed_experts_are_reported():
     experts = models.MoEConfig(num_experts=2, top_k=1, shared_ffn_hidden=16)
     found = backends.report(models.build(replace(LLAMA, moe=experts), backend="fp8"))
-    assert found["layers.0.mlp.experts"] == "native: torch matmul for each expert"
+    assert found["layers.0.mlp.experts"] == "fp8: scales by row, torch matmul for each expert"
     assert found["layers.0.mlp.shared.up"].startswith("fp8")
 
 

@@ -103,6 +103,8 @@ class Operators:
             "_scaled_dot_product_cudnn_attention": self.cudnn,
             "_scaled_dot_product_cudnn_attention_backward": self.cudnn_backward,
             "addmm.dtype_out": self.addmm_in_fp32,
+            "_grouped_mm": self.grouped_mm,
+            "_scaled_grouped_mm": self.scaled_grouped_mm,
             "_scaled_mm": self.scaled_mm,
             "_scaled_mm.out": self.scaled_mm,
         }
@@ -332,3 +334,35 @@ class Operators:
         assert out.shape == result.shape and out.dtype == out_dtype and out.is_contiguous()
         assert out.data_ptr() % 16 == 0, "misaligned address"
         return out.copy_(result)
+
+    def _grouped(self, a, b, offs, a_scale=1, b_scale=1):
+        """Only rows times a stack. Rows past the last offset are not written."""
+        assert (a.ndim, b.ndim) == (2, 3) and a.shape[1] == b.shape[1] and a.numel() and b.numel()
+        assert offs.dtype == torch.int32 and offs.is_contiguous() and len(offs) == len(b) < 1024
+        for x in (a, b):
+            assert 1 in x.stride()[-2:] and x.data_ptr() % 16 == 0, "misaligned address"
+            assert all(s == 1 or s * x.itemsize % 16 == 0 for s in x.stride()), "strides must be 16 bytes"
+        assert b.shape[2] % 8 == 0, "the result's rows would be padded"
+        out, a, b = _unwritten(len(a), b.shape[2]), a.float() * a_scale, b.float() * b_scale
+        for matrix, (start, stop) in zip(b, pairwise([0, *_read(offs)]), strict=True):
+            assert start <= stop <= len(a), "illegal memory access"
+            torch.mm(a[start:stop], matrix, out=out[start:stop])
+        return out.bfloat16()
+
+    def grouped_mm(self, a, b, offs=None, bias=None, out_dtype=None):
+        self.calls["grouped"] += 1
+        assert self.record.grouped_matmul and a.dtype == b.dtype == torch.bfloat16, "others sync, and loop"
+        assert bias is None and out_dtype in (None, a.dtype)
+        return self._grouped(a, b, offs)
+
+    def scaled_grouped_mm(
+        self, a, b, a_scale, b_scale, offs=None, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False
+    ):  # fmt: skip
+        self.calls["fp8 grouped"] += 1
+        assert self.record.fp8_grouped_matmul and a.dtype == b.dtype == torch.float8_e4m3fn
+        assert bias is None and scale_result is None and out_dtype in (None, torch.bfloat16)
+        assert a.stride(1) == b.stride(1) == 1, "only row-major times column-major"
+        assert b.shape[1] % 16 == 0 and b.shape[2] % 16 == 0, "sizes must be divisible by 16"
+        assert (a_scale.shape, b_scale.shape) == ((len(a),), (len(b), b.shape[2]))
+        assert all(x.dtype == torch.float32 and x.stride(-1) == 1 for x in (a_scale, b_scale))
+        return self._grouped(a, b, offs, a_scale[:, None], b_scale[:, None])

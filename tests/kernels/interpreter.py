@@ -27,6 +27,7 @@ import parallel_kernels._triton.divergence
 import parallel_kernels._triton.drop
 import parallel_kernels._triton.embedding
 import parallel_kernels._triton.fp8
+import parallel_kernels._triton.grouped
 import parallel_kernels._triton.losses
 import parallel_kernels._triton.norms
 import parallel_kernels._triton.optimizers

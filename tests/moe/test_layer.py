@@ -18,7 +18,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import parallel_core as pc
 from parallel_core import comm, moe, transformer
 from parallel_core._autograd.weight_grads import WeightGradQueue
-from parallel_core.backends import grouped_matmul
 from parallel_core.comm.collectives import all_reduce
 from tests.harness.compare import assert_exact, assert_relative, randomize
 from tests.harness.experts import mixture
@@ -322,26 +321,6 @@ def test_expert_weight_gradients_wait_in_the_queue():
     assert_exact(pc.full_grads(layer), {name: weight.grad for name, weight in weights.items()})
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("bias", "products"), [(False, 6), (True, 8)])
-def test_grouped_mm_equals_the_loop(monkeypatch, device, bias, products):
-    experts = moe.Experts(16, 24, 4, group=None, bias=bias, dtype=torch.bfloat16, device=device)
-    x, calls = torch.randn(13, 16, dtype=torch.bfloat16, device=device, requires_grad=True), []
-    grouped_mm = torch.nn.functional.grouped_mm
-    monkeypatch.setattr(
-        "torch.nn.functional.grouped_mm", lambda *a, **k: calls.append(1) or grouped_mm(*a, **k)
-    )
-
-    def results(has_kernel):
-        monkeypatch.setattr(grouped_matmul, "_has_kernel", lambda *_: has_kernel)
-        out = experts(x, torch.tensor([3, 0, 10, 0]))
-        return out, *torch.autograd.grad(out.sum(), [x, *experts.parameters()])
-
-    for actual, expected in zip(results(True), results(False), strict=True):
-        assert_relative(actual, expected, 2**-6)
-    assert len(calls) == products
-
-
 @pytest.mark.world(1, 2)
 @pytest.mark.parametrize("gated", [False, True])
 def test_flops_are_those_that_torch_counts_on_one_rank(mesh, gated):
@@ -389,7 +368,6 @@ def test_bad_arguments_are_named():
         (lambda: layer(x, padding_mask=ids), "padding_mask has dtype"),
         (lambda: layer(x, sequence_ids=ids), "together with sequence_ids"),
         (lambda: layer(x, sequence_ids=ids, num_sequences=2), "Raise num_sequences"),
-        (lambda: layer.experts(x, torch.tensor([1, 1, 0, 0, 0])), "add up to R"),
     ]:
         with pytest.raises(pc.ParallelCoreError, match=message):
             call()

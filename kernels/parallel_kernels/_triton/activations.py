@@ -23,6 +23,10 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.ten
     if ACTIVATION == "silu":
         factor = tl.sigmoid(x)
         slope = factor * (1 - factor)
+    elif ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+        factor = tl.where(x <= 0, 0.0, 1.0)
+        slope = 0.0
     elif ACTIVATION == "gelu_tanh":
         factor = tl.sigmoid(x * (x * x * _CUBIC + _LINEAR))
         slope = factor * (1 - factor) * (x * x * 3 * _CUBIC + _LINEAR)
@@ -154,6 +158,96 @@ def _bias_activation_backward(
         write_partial(BIAS_PARTIAL, bias_sums, group, col, width)
 
 
+@triton.jit
+def _unit(
+    X: tl.tensor,
+    width: tl.tensor,
+    inside: tl.tensor,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An expert's activation, and its derivatives by `X` and, if it is gated, by the up projection behind that."""
+    if GATED:
+        value, by_x, by_up = _gate(read(X, inside), read(X + width, inside), ACTIVATION, ALPHA, LIMIT, OFFSET)
+    else:
+        value, by_x = _activate(read(X, inside), ACTIVATION)
+        by_up = by_x
+    return value, by_x, by_up
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _weighted_forward(
+    OUT: tl.tensor,
+    X: tl.tensor,
+    x_stride: tl.tensor,
+    WEIGHTS: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> None:
+    tile, _, col = locate(width, COLS)
+    row = rows_of(tile, ROWS)
+    inside = (row < rows) & (col < width)
+    value, _by_x, _by_up = _unit(
+        X + row * x_stride + col, width, inside, GATED, ACTIVATION, ALPHA, LIMIT, OFFSET
+    )
+    if WEIGHTS is not None:
+        value *= read(WEIGHTS + row, row < rows)
+    tl.store(OUT + row * width + col, value, mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _weighted_backward(
+    X_GRAD: tl.tensor,
+    WEIGHTS_GRAD: tl.tensor,
+    X: tl.tensor,
+    x_stride: tl.tensor,
+    WEIGHTS: tl.tensor,
+    GRAD: tl.tensor,
+    grad_stride: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> None:
+    """A program goes along whole rows, so that it has all of their dot products."""
+    row = rows_of(tl.program_id(0), ROWS)
+    if WEIGHTS is not None:
+        weight = read(WEIGHTS + row, row < rows)
+    dots = tl.zeros((ROWS, COLS), tl.float32)
+    for first in range(0, width, COLS):
+        col = first + tl.arange(0, COLS)[None, :]
+        inside = (row < rows) & (col < width)
+        value, by_x, by_up = _unit(
+            X + row * x_stride + col, width, inside, GATED, ACTIVATION, ALPHA, LIMIT, OFFSET
+        )
+        grad = read(GRAD + row * grad_stride + col, inside)
+        dots += grad * value
+        if WEIGHTS is not None:
+            grad *= weight
+        if GATED:
+            tl.store(X_GRAD + 2 * row * width + col, grad * by_x, mask=inside)
+            tl.store(X_GRAD + (2 * row + 1) * width + col, grad * by_up, mask=inside)
+        else:
+            tl.store(X_GRAD + row * width + col, grad * by_x, mask=inside)
+    if WEIGHTS_GRAD is not None:
+        tl.store(WEIGHTS_GRAD + row, tl.sum(dots, 1)[:, None], mask=row < rows)
+
+
 def _constants(
     activation: str, alpha: float = 1.0, limit: float = 0.0, offset: float = 0.0
 ) -> dict[str, Any]:
@@ -190,3 +284,30 @@ def bias_activation_backward(
     constants = {"ACTIVATION": activation, "STAGES": sums.stages(x, grad)}
     tiling.launch(_bias_activation_backward, *arguments, programs=sums.programs, **constants)
     sums.finish()
+
+
+def _in_fp32(weights: Tensor | None) -> Tensor | None:
+    return None if weights is None else weights.float().contiguous()
+
+
+def weighted_forward(
+    result: Tensor, x: Tensor, weights: Tensor | None, activation: str, gated: bool, *options: Any
+) -> None:
+    inputs, constants = (*strided_rows(x), _in_fp32(weights)), _constants(activation, *options)
+    Tiling.of_elements(result).launch(_weighted_forward, result, *inputs, GATED=gated, **constants)
+
+
+def weighted_backward(
+    x_grad: Tensor,
+    weights_grad: Tensor | None,
+    x: Tensor,
+    weights: Tensor | None,
+    grad: Tensor,
+    _for_weights: bool,
+    activation: str,
+    gated: bool,
+    *options: Any,
+) -> None:
+    tiling, constants = Tiling.of_elements(grad), _constants(activation, *options)
+    arguments = x_grad, weights_grad, *strided_rows(x), _in_fp32(weights), *strided_rows(grad)
+    tiling.launch(_weighted_backward, *arguments, programs=tiling.row_tiles, GATED=gated, **constants)
