@@ -14,6 +14,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from parallel_core.errors import CheckpointError, ParallelCoreError
 from parallel_core.models.config import Config
 from parallel_core.moe.router import renormalizes
+from parallel_core.transformer.rotary import Rotary
 
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Config)}
 # A load accepts changes of these fields, and of dropouts. It refuses those of any other, a new one included.
@@ -26,6 +27,7 @@ _SHOWN_BY_TENSORS = {
     *("logit_bias", "choice_bias", "shared_gate", "lm_head", "value_outputs"),
 }
 _TUNED = {"rotary", "max_positions", "window", "capacity", "capacity_factor"}  # As for a longer context.
+_NEVER_TUNED = {"interleaved", "fraction"}  # These fields of `Rotary` say which features turn together.
 
 
 def checkpoint_config(model: Any) -> dict[str, Any]:
@@ -103,7 +105,8 @@ def config_changes(model: Any, record: Any) -> dict[str, tuple[Any, Any]]:
     for path, old, new in _differences(before, _spelled_out(model.config, layers, {}), ()):
         if path[-1] in _TRAINING_ONLY | _SHOWN_BY_TENSORS or path[-1].endswith(("dropout", "_token_id")):
             continue
-        if _TUNED.isdisjoint(path) or (path[-1] == "rotary" and None in (old, new)):
+        switched = path[-1] == "rotary" and None in (old, new)
+        if _TUNED.isdisjoint(path) or switched or path[-1] in _NEVER_TUNED:
             changes[".".join(path)] = old, new
         else:
             tuned[f"{path[-1]} from {old!r} to {new!r}"] = None
@@ -131,6 +134,12 @@ def _spelled_out(config: Any, layers: int, others: Mapping[str, Any]) -> dict[st
             }
             for index in range(layers)
         }
+        # No option means the config's positions, but `rotary=None` means none.
+        for spec in values["layer_specs"].values():
+            rotary = spec["mixer_options"].get("rotary", values["rotary"])
+            spec["mixer_options"]["rotary"] = (
+                _plain(Rotary()) | rotary if isinstance(rotary, dict) else rotary
+            )
     return values
 
 

@@ -83,6 +83,9 @@ def test_later_saves_read_a_frozen_weight_again_only_if_it_has_changed(tmp_path,
     [
         (TINY, {"heads": 4}),
         (TINY, {"activation": "gelu"}),
+        (TINY, {"rotary": Rotary(interleaved=True)}),
+        (TINY, {"rotary": Rotary(fraction=0.5)}),
+        (TINY, {"layer_specs": (models.LayerSpec(mixer_options={"rotary": None}),)}),
         (TINY, {"layer_specs": (models.LayerSpec(norm_order="post"),)}),
         (SPARSE, {"moe": replace(SPARSE.moe, scoring="sigmoid")}),
         (CONFIGS["bert"], {"heads": 4}),
@@ -92,7 +95,7 @@ def test_later_saves_read_a_frozen_weight_again_only_if_it_has_changed(tmp_path,
 def test_weights_are_refused_by_a_model_that_would_read_them_otherwise(tmp_path, config, change):
     ckpt.save(tmp_path, {"model": models.build(config).pipeline()}, mesh=None)
     other = models.build(replace(config, **change))
-    with pytest.raises(pc.CheckpointError, match=r"model was saved with \S+, not .*allow_changes"):
+    with pytest.raises(pc.CheckpointError, match=r"model was saved with \S+=.+, not .*allow_changes"):
         load(tmp_path, other, strict=False)
     load(tmp_path, other, strict=False, allow_changes=[*change, "kv_heads", "head_dim"])
 
@@ -105,9 +108,8 @@ def test_attention_alone_refuses_another_number_of_heads(tmp_path):
 
 def test_changes_that_training_makes_on_purpose_load(tmp_path, caplog):
     ckpt.save(tmp_path, {"model": models.build(TINY)}, mesh=None)
-    same = replace(
-        TINY, kv_heads=2, head_dim=8, hidden_dropout=0.1, layer_specs=(models.LayerSpec(norm="rms"),)
-    )
+    spec = models.LayerSpec(norm="rms", mixer_options={"rotary": {"theta": 10_000}})
+    same = replace(TINY, kv_heads=2, head_dim=8, hidden_dropout=0.1, layer_specs=(spec,))
     load(tmp_path, models.build(same))
     assert load(tmp_path, models.build(replace(TINY, layers=1)), strict=False).unexpected
     assert not caplog.text
