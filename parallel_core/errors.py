@@ -28,3 +28,10 @@ def require_choice(name: str, value: object, choices: tuple[object, ...]) -> Non
     """Raise `ConfigError` unless `value` is one of `choices`."""
     if value not in choices:
         raise ConfigError(f"{name}={value!r} is not supported. Use one of {', '.join(map(repr, choices))}.")
+
+
+def require_bool(**flags: object) -> None:
+    """Raise `ConfigError` unless every value is true or false. A string such as `"no"` would count as true."""
+    for name, flag in flags.items():
+        if flag not in (False, True):
+            raise ConfigError(f"{name} must be True or False, but is {flag!r:.80}.")

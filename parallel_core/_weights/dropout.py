@@ -17,7 +17,7 @@ from parallel_core._weights.logical import logical_modules
 from parallel_core._weights.randomness import derive_key, draw_seed, fold
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.values import gather_values
-from parallel_core.errors import ConfigError, InputError
+from parallel_core.errors import ConfigError, InputError, require_bool
 
 _TICKETS = 1024  # How many forward passes of one site may await their recomputation.
 
@@ -78,6 +78,7 @@ class Dropout(nn.Module):
 
     def __init__(self, p: float = 0.5, *, group: GroupLike = None, sequence_parallel: bool = False) -> None:
         super().__init__()
+        require_bool(sequence_parallel=sequence_parallel)
         if not 0 <= p <= 1:
             raise ConfigError(f"A dropout probability lies between 0 and 1, but this one is {p}.")
         self.p = p

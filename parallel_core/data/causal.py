@@ -5,7 +5,7 @@ from __future__ import annotations
 from parallel_core.data.objective import IGNORED, Objective, Sample, layout, row
 from parallel_core.data.token_file import TokenFile
 from parallel_core.data.windows import Piece, Windows
-from parallel_core.errors import ConfigError
+from parallel_core.errors import ConfigError, require_bool
 
 
 class CausalLM(Objective):
@@ -26,6 +26,7 @@ class CausalLM(Objective):
         self, tokens: TokenFile, *, length: int, packed: bool = True, isolate: bool = True, pad_id: int = 0
     ) -> None:
         super().__init__(tokens, length=length, packed=packed, seed=0)
+        require_bool(isolate=isolate)
         if not hasattr(pad_id, "__index__") or pad_id < 0:
             raise ConfigError(
                 f"pad_id is {pad_id!r}, but must be a token id. Any will do: masks follow lengths."

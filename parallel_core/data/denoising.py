@@ -16,7 +16,7 @@ from parallel_core.data.spans import SpanLengths, Spans, check_rate, check_spans
 from parallel_core.data.token_file import TokenFile, checked_weights
 from parallel_core.data.vocabulary import Vocabulary, check_vocabulary
 from parallel_core.data.windows import Piece, Windows
-from parallel_core.errors import ConfigError, require_choice, require_positive
+from parallel_core.errors import ConfigError, require_bool, require_choice, require_positive
 
 Architecture: TypeAlias = Literal["encoder_decoder", "prefix_lm", "causal"]
 _LEAST_TARGET = 3  # A sentinel, a token and the end.
@@ -44,6 +44,7 @@ class Denoiser:
 
     def __post_init__(self) -> None:
         check_rate(self.rate)
+        require_bool(whole_words=self.whole_words)
         checked_weights([self.weight])
         check_spans(self.spans)
 

@@ -27,7 +27,7 @@ from parallel_core.data.packing import Packer
 from parallel_core.data.ragged import Ragged
 from parallel_core.data.ramp import BatchRamp
 from parallel_core.data.sampler import Sampler, Step
-from parallel_core.errors import CheckpointError, ConfigError, LayoutError, require_positive
+from parallel_core.errors import CheckpointError, ConfigError, LayoutError, require_bool, require_positive
 from parallel_kernels.hardware import capabilities
 
 _MEMBER_SHIFT = 48  # The samples of a group share a position in the run, and differ in the bits above it.
@@ -121,6 +121,7 @@ class Loader:
                 "meaning. Leave them out."
             )
         packer = None if max_tokens is None else Packer(max_tokens, min_microbatches, per_sample, cost)
+        require_bool(shuffle=shuffle, uneven=uneven, pin_memory=pin_memory or False)
         check_seed(seed)
         size_of(dataset)
         self._sampler = Sampler(batch_size, microbatch_size=microbatch_size, group=group, stop=0)

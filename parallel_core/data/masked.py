@@ -9,7 +9,7 @@ from parallel_core.data.spans import SpanLengths, check_rate, check_spans, choos
 from parallel_core.data.token_file import TokenFile
 from parallel_core.data.vocabulary import Vocabulary, check_vocabulary
 from parallel_core.data.windows import Piece, Windows
-from parallel_core.errors import ConfigError
+from parallel_core.errors import ConfigError, require_bool
 
 _WORD_MARGIN = 8
 
@@ -51,6 +51,7 @@ class MaskedLM(Objective):
         seed: int = 0,
     ) -> None:
         super().__init__(tokens, length=length, packed=packed, seed=seed)
+        require_bool(whole_words=whole_words, pairs=pairs)
         check_vocabulary(vocabulary)
         needed = ["first_id", "separator_id", "mask_id", *["word_starts"] * whole_words]
         self._first, self._separator, self._mask, *_ = vocabulary._require("MaskedLM", needed)

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from parallel_core.data.token_file import TokenFile
 from parallel_core.data.windows import Piece, Windows
-from parallel_core.errors import ConfigError, require_positive
+from parallel_core.errors import ConfigError, require_bool, require_positive
 
 IGNORED = -100
 Sample = dict[str, np.ndarray]
@@ -38,6 +38,7 @@ class Objective(Dataset[Sample]):
                 "give each its own objective, and Blend those."
             )
         require_positive(length=length)
+        require_bool(packed=packed)
         check_seed(seed)
         self.tokens, self.length, self.packed, self.seed = tokens, length, packed, int(seed)
 

@@ -19,7 +19,7 @@ from parallel_core.dist_checkpointing.optimizers import OwnedParameter, describe
 from parallel_core.dist_checkpointing.per_rank import PerRank
 from parallel_core.dist_checkpointing.schedulers import describe_scheduler, is_scheduler
 from parallel_core.dist_checkpointing.values import Encoder
-from parallel_core.errors import CheckpointError, ConfigError
+from parallel_core.errors import CheckpointError, ConfigError, require_bool
 
 
 def unwrapped(value: Any) -> Any:
@@ -96,6 +96,7 @@ def require_one_model(state: Mapping[str, Any], mesh: Mesh, *, trainable_only: b
 
 def describe(state: Mapping[str, Any], world: Group, *, trainable_only: bool = False) -> Contents:
     """What this rank has of the state. Nothing is copied, and nothing is sent."""
+    require_bool(trainable_only=trainable_only)
     held, owners = collect_tensors(state)
     contents = Contents(world.rank)
     for key, value in state.items():

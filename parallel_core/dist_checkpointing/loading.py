@@ -28,7 +28,7 @@ from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.schedulers import SchedulerLoad
 from parallel_core.dist_checkpointing.shard_reader import Source
 from parallel_core.dist_checkpointing.values import tensors_in
-from parallel_core.errors import CheckpointError, ConfigError
+from parallel_core.errors import CheckpointError, ConfigError, require_bool
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
 
@@ -88,6 +88,7 @@ def load(
     """
     mesh = check_mesh(mesh)
     with fail_together(mesh.world):
+        require_bool(checksums=checksums)
         if path is None:
             raise CheckpointError("The path is None, which latest() gives when there is no checkpoint yet.")
         source = open_checkpoint(
@@ -127,6 +128,7 @@ def restore(
 ) -> Loaded:
     world = mesh.world
     with fail_together(world):
+        require_bool(strict=strict)
         plan = LoadPlan(source, world.rank, world.size)
         loaded, optimizers = _plan_load(plan, state, options)
     used = sum(1 << bit for bit, name in enumerate(plan.offered) if name in plan.used)

@@ -31,7 +31,7 @@ from parallel_core.dist_checkpointing.contents import Contents, rows_of
 from parallel_core.dist_checkpointing.document import LoadPlan
 from parallel_core.dist_checkpointing.frozen import differing, fingerprints
 from parallel_core.dist_checkpointing.values import Encoder
-from parallel_core.errors import CheckpointError, ConfigError
+from parallel_core.errors import CheckpointError, ConfigError, require_bool
 
 
 def _named(key: str, module: nn.Module) -> dict[nn.Module, str]:
@@ -135,6 +135,8 @@ class LoadOptions:
     allow_changes: Collection[str] = ()
 
     def __post_init__(self) -> None:
+        require_bool(modules_only=self.modules_only, convert_dtype=self.convert_dtype)
+        require_bool(keep_hyperparameters=self.keep_hyperparameters)
         names = self.allow_changes
         if not isinstance(names, list | tuple | set | frozenset) or not all(type(n) is str for n in names):
             raise ConfigError(

@@ -16,7 +16,7 @@ from parallel_core._weights.randomness import Normal
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.context_parallel.sequences import Method
-from parallel_core.errors import ConfigError, LayoutError, require_choice
+from parallel_core.errors import ConfigError, LayoutError, require_bool, require_choice
 from parallel_core.models.small_layers import Table
 from parallel_core.pipeline_parallel import Schedule
 from parallel_core.tensor_parallel.norms import Gain
@@ -51,7 +51,8 @@ class BuildOptions:
                     f"The mesh has {axis}={getattr(self.mesh, axis).size}, but this model can't be divided "
                     f"over that axis. Make the mesh with {axis}=1."
                 )
-        require_choice("offload", self.offload, (False, True))
+        require_bool(offload=self.offload, sequence_parallel=self.sequence_parallel)
+        require_bool(overlap_gather=self.overlap_gather, overlap_scatter=self.overlap_scatter)
         for name, on, needs in (
             ("recompute_layers", self.recompute != "none", "a recompute mode"),
             ("offload_layers", self.offload, "offload=True"),

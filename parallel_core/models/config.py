@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any, Literal, TypeAlias, get_args
 
 from parallel_core.backends.activation import Activation
-from parallel_core.errors import ConfigError, require_choice, require_positive
+from parallel_core.errors import ConfigError, require_bool, require_choice, require_positive
 from parallel_core.models.moe_config import MoEConfig as MoEConfig
 from parallel_core.tensor_parallel.norms import Gain
 from parallel_core.transformer.block import NormOrder
@@ -35,7 +35,7 @@ def _check_fields(config: Config) -> None:
         ):
             require_positive(**{name: value})
         elif entry.type == "bool":
-            require_choice(name, value, (False, True))
+            require_bool(**{name: value})
         elif name in _FACTORS or (name == "logit_softcap" and value is not None):
             if not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise ConfigError(f"{name} must be a positive number, but is {value!r}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from parallel_core.errors import ConfigError, require_choice, require_positive
+from parallel_core.errors import ConfigError, require_bool, require_choice, require_positive
 from parallel_core.moe.dispatcher import check_capacity
 from parallel_core.moe.router import Scoring, check_groups, check_routing, check_scale
 from parallel_kernels.activations import check_swiglu
@@ -55,7 +55,7 @@ class MoEConfig:
         check_scale(self.route_scale)
         check_swiglu(self.swiglu_alpha, self.swiglu_limit, self.swiglu_offset)
         for name in ("logit_bias", "choice_bias", "shared_gate", "score_before_experts"):
-            require_choice(name, getattr(self, name), (False, True))
+            require_bool(**{name: getattr(self, name)})
         if self.shared_gate and self.shared_ffn_hidden is None:
             raise ConfigError("shared_gate=True needs shared experts. Set shared_ffn_hidden.")
         widths = {"ffn_hidden": self.ffn_hidden, "shared_ffn_hidden": self.shared_ffn_hidden}

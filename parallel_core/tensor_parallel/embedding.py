@@ -13,7 +13,7 @@ from parallel_core._weights.randomness import Init, Normal
 from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.differentiable import sum_partials
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import ConfigError, require_positive
+from parallel_core.errors import ConfigError, require_bool, require_positive
 from parallel_kernels.checks import check_ids
 
 
@@ -52,6 +52,7 @@ class VocabParallelEmbedding(DeclaredModule):
     ) -> None:
         group = Group.of(group)
         require_positive(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        require_bool(sequence_parallel=sequence_parallel)
         if padding_idx is not None and not 0 <= padding_idx < num_embeddings:
             raise ConfigError(f"padding_idx={padding_idx} is not one of the {num_embeddings} ids.")
         record = Sharding.split(

@@ -20,7 +20,7 @@ from parallel_core.backends.choice import Choice, use
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.differentiable import gather_tokens
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import ConfigError, LayoutError, require_positive
+from parallel_core.errors import ConfigError, LayoutError, require_bool, require_positive
 
 T = TypeVar("T")
 
@@ -142,6 +142,8 @@ class ColumnParallelLinear(_Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         group = Group.of(group)
+        require_bool(bias=bias, sequence_parallel=sequence_parallel, gather_output=gather_output)
+        require_bool(overlap_gather=overlap_gather, overlap_scatter=overlap_scatter)
         parts = dict(out_features) if isinstance(out_features, Mapping) else {"": out_features}
         if isinstance(out_features, Mapping) and not (parts and all(isinstance(n, str) and n for n in parts)):
             raise ConfigError(f"A fused linear needs a name for each output, but out_features is {parts}.")
@@ -261,6 +263,8 @@ class RowParallelLinear(_Linear):
     ) -> None:
         group = Group.of(group)
         require_positive(in_features=in_features, out_features=out_features)
+        require_bool(bias=bias, sequence_parallel=sequence_parallel)
+        require_bool(overlap_gather=overlap_gather, overlap_scatter=overlap_scatter)
         shares = split_ranges(in_features, group.size, unit=unit) if ranges is None else tuple(ranges)
         if check_ranges(shares, in_features, group.size):
             raise LayoutError(f"Input features held by two ranks would count twice, but ranges is {shares}.")

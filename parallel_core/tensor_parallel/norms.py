@@ -14,7 +14,7 @@ from parallel_core._weights.sharding import Sharding, complete_grads
 from parallel_core.backends.choice import Choice, use
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import require_choice, require_positive
+from parallel_core.errors import require_bool, require_choice, require_positive
 
 Gain: TypeAlias = Literal["weight", "one_plus_weight"]
 
@@ -75,6 +75,7 @@ class SequenceParallelLayerNorm(_Norm):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        require_bool(bias=bias)
         super().__init__(
             hidden, eps, {"weight": 1.0, "bias": 0.0 if bias else None}, group, backend, device, dtype
         )

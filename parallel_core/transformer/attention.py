@@ -22,7 +22,7 @@ from parallel_core.attention.core import checked_options
 from parallel_core.attention.sequences import given_or_plain
 from parallel_core.backends.native import NATIVE, HasBackend
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
+from parallel_core.errors import ConfigError, InputError, require_bool, require_choice, require_positive
 from parallel_core.transformer.head_norm import Gain, HeadNorm, gain_of
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.mlp import is_untouched
@@ -119,6 +119,9 @@ class Attention(nn.Module, HasBackend):
         kv_heads = heads if kv_heads is None else kv_heads
         require_positive(hidden=hidden, heads=heads, kv_heads=kv_heads)
         causal = not cross if causal is None else causal
+        require_bool(cross=cross, causal=causal, sinks=sinks, output_gate=output_gate)
+        require_bool(qk_norm=qk_norm, qk_norm_after_rotary=qk_norm_after_rotary)
+        require_bool(qkv_bias=qkv_bias, out_bias=out_bias)
         checked_options(
             window=window,
             chunk=chunk,

@@ -22,7 +22,7 @@ from parallel_core.attention.core import checked_options
 from parallel_core.attention.sequences import given_or_plain
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import ConfigError, require_positive
+from parallel_core.errors import ConfigError, require_bool, require_positive
 from parallel_core.transformer.attention import _clip_rows, _merge_heads
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.mlp import is_untouched
@@ -97,6 +97,7 @@ class LatentAttention(nn.Module, HasBackend):
         require_positive(
             hidden=hidden, heads=heads, kv_rank=kv_rank, head_dim=head_dim, rotary_dim=rotary_dim
         )
+        require_bool(down_bias=down_bias, out_bias=out_bias)
         if rotary_dim >= head_dim or (rotary is not None and rotary_dim % 2):
             raise ConfigError(
                 f"rotary_dim={rotary_dim} must be even, and less than head_dim={head_dim}, which includes it."

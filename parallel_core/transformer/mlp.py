@@ -17,7 +17,7 @@ from parallel_core._weights.randomness import Constant, Init
 from parallel_core.backends.activation import Activation, activate, inner_unit
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import require_choice, require_positive
+from parallel_core.errors import require_bool, require_choice, require_positive
 from parallel_core.transformer.fused_casts import activation_for, takes_casts
 
 
@@ -67,6 +67,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         require_positive(hidden=hidden, ffn_hidden=ffn_hidden)
+        require_bool(gated=gated)
         require_choice("activation", activation, get_args(Activation))
         self.group, self.sequence_parallel = Group.of(group), sequence_parallel
         self.hidden, self.ffn_hidden, self.activation, self.gated = hidden, ffn_hidden, activation, gated

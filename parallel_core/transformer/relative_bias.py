@@ -12,7 +12,7 @@ from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Normal
 from parallel_core._weights.sharding import Sharding, box_along
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.errors import ConfigError, require_positive
+from parallel_core.errors import ConfigError, require_bool, require_positive
 from parallel_core.transformer.heads import split_heads
 
 
@@ -51,6 +51,7 @@ class RelativeBias(DeclaredModule):
     ) -> None:
         group = Group.of(group)
         require_positive(heads=heads, buckets=buckets, max_distance=max_distance)
+        require_bool(bidirectional=bidirectional)
         each_way = buckets // 2 if bidirectional else buckets
         if not 0 < each_way // 2 < max_distance:
             raise ConfigError(

@@ -14,7 +14,7 @@ import parallel_kernels as kernels
 from parallel_core import _torch
 from parallel_core._devices import HOST, to_device
 from parallel_core.attention import Sequences
-from parallel_core.errors import ConfigError, require_choice, require_positive
+from parallel_core.errors import ConfigError, require_bool, require_choice, require_positive
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Rotary:
 
     def __post_init__(self) -> None:
         require_choice("scaling", self.scaling, ("none", "linear", "llama3", "yarn", "longrope"))
-        require_choice("interleaved", self.interleaved, (False, True))
+        require_bool(interleaved=self.interleaved, dynamic_ntk=self.dynamic_ntk, log_n=self.log_n)
         require_choice(
             f"With scaling={self.scaling!r}, truncate", self.truncate, (True, self.scaling != "yarn")
         )
