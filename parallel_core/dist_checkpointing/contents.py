@@ -20,7 +20,10 @@ from parallel_core.errors import CheckpointError
 
 DOCUMENT = "/state"  # No key of a state is empty or has a slash, so no other tensor can have this name.
 MAX_DOCUMENT_BYTES = 128 << 20
-TABLES = ("streams", "aliases", "frozen", "extras", "groups", "fields", "magnitudes", "configs", "forwards")
+TABLES = (
+    *("aliases", "frozen", "masters", "streams", "extras", "magnitudes", "configs", "forwards"),
+    *("groups", "fields"),
+)
 _DIGESTS = "digests"  # A table that is compared between ranks, and not stored.
 
 
@@ -94,6 +97,7 @@ class Contents:
         self.add_whole(name, torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
     def note(self, key: str, table: str, names: Iterable[str], value: Any) -> None:
+        assert table in TABLES or table == _DIGESTS  # Any other would have to be equal on all ranks.
         self._tables[key, table][json.dumps(value)] += names
 
     def note_digest(self, key: str, name: str, digest: str) -> None:

@@ -64,9 +64,8 @@ def from_checkpoint(
                 f"{stored.path} was saved with trainable_only=True, and lacks weights. {_ADVICE}"
             )
         types = {n: info.dtype for n, info in stored.tensors.items() if n.startswith(prefix)}
-        for tensor, kind in stored._table(
-            "masters"
-        ).items():  # `fully_shard` saved these as their fp32 shards.
+        # `fully_shard` saved these as their fp32 shards.
+        for tensor, kind in stored._table("masters").items():
             if tensor in types and kind in _NARROW:
                 types[tensor] = _NARROW[kind]
         saved_config = _config(stored, record, len(types))

@@ -352,3 +352,14 @@ def test_one_process_has_nothing_to_shard():
     assert fully_shard(model, mesh=None) is model
     with pytest.raises(pc.ConfigError, match="master weights"):
         fully_shard(mlp(torch.bfloat16), mesh=None)
+
+
+@pytest.mark.world(2)
+@pytest.mark.parametrize("axis", ["pp", "ep"])
+def test_a_16_bit_model_is_saved_by_ranks_that_hold_different_tensors(make_mesh, shared_path, axis):
+    mesh = make_mesh(**{axis: 2})
+    model = fully_shard(models.build(MOE, mesh=mesh, dtype=torch.bfloat16), mesh=mesh)
+    ckpt.save(shared_path, {"model": model}, mesh=mesh)
+    loaded = models.build(MOE, dtype=torch.bfloat16, seed=1)
+    ckpt.load(shared_path, {"model": loaded}, mesh=None)
+    assert_exact(pc.full_state_dict(loaded), pc.full_state_dict(models.build(MOE, dtype=torch.bfloat16)))
