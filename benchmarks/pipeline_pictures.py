@@ -11,7 +11,7 @@ FOLDER = Path(__file__).parents[1] / "docs" / "pictures"
 
 def pictures() -> dict[Path, str]:
     """Each file's text."""
-    names = ("1f1b", "interleaved", "zero_bubble", "zero_bubble_v", "v_half")
+    names = ("1f1b", "interleaved", "zero_bubble", "zero_bubble_v", "v_half", "dual_pipe_v")
     runs = {name: pp.simulate(pp.build_schedule(name, ranks=4, microbatches=8)) for name in names}
     longest = max(run.makespan for run in runs.values())
     return {FOLDER / f"schedule-{name}.svg": run.svg(until=longest) for name, run in runs.items()}

@@ -47,16 +47,18 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
     return x.to(device, non_blocking=True)
 
 
+def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    """Torch's default generators for the host and for these devices."""
+    gpus = [torch.cuda.default_generators[_index(each)] for each in devices if capabilities(each).gpu]
+    return list(dict.fromkeys([torch.default_generator, *gpus]))
+
+
 @contextmanager
 def seeded(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
     """A context in which torch's generators for these devices start from `seed`. It leaves them as they were."""
-    generators = {
-        torch.cuda.default_generators[_index(device)] if capabilities(device).gpu else torch.default_generator
-        for device in devices
-    } | {torch.default_generator}
-    states = [(generator, generator.get_state()) for generator in generators]
+    states = [(generator, generator.get_state()) for generator in generators(devices)]
     try:
-        for generator in generators:
+        for generator, _ in states:
             generator.manual_seed(seed)
         yield
     finally:
@@ -175,6 +177,18 @@ def capturing() -> bool:
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
     """A context in which `device` is this thread's current GPU, if it is one."""
     return torch.cuda.device(device) if capabilities(device).gpu else nullcontext()
+
+
+def inherited_place(device: torch.device) -> AbstractContextManager[None]:
+    """A context for another thread, in which the device and its stream are current as they are on this one."""
+    place, stream = current_place(device)
+
+    @contextmanager
+    def entered() -> Iterator[None]:
+        with made_current(place), torch.cuda.stream(stream):
+            yield
+
+    return nullcontext() if stream is None else entered()
 
 
 def synchronize(device: torch.device) -> None:

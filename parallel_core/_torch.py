@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -88,6 +89,39 @@ def after_backward(function: Callable[[], None]) -> None:
 def saved_tensors_hooks() -> Any:
     """The innermost pack and unpack hooks, or `None`."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def inherited_modes() -> AbstractContextManager[None]:
+    """A context for another thread, with this one's dispatch and function modes. They are not entered again."""
+    dispatch = _python_dispatch._get_current_dispatch_mode_stack()
+    function = torch.overrides._get_current_function_mode_stack()
+
+    @contextmanager
+    def entered() -> Iterator[None]:
+        with ExitStack() as stack:
+            for mode in dispatch:
+                torch._C._push_on_torch_dispatch_stack(mode)
+                stack.callback(torch._C._pop_torch_dispatch_stack, getattr(mode, "_mode_key", None))
+            for mode in function:
+                torch._C._push_on_torch_function_stack(mode)
+                stack.callback(torch._C._pop_torch_function_stack)
+            yield
+
+    return entered()
+
+
+def save_mode_flags() -> Callable[[], None]:
+    """Returns a function that puts back the flags by which dispatch modes tell the whole process that one is open."""
+    flags = vars(_python_dispatch)
+    saved = {name: on for name, on in flags.items() if name.startswith("_is_in_") and isinstance(on, bool)}
+
+    def restore() -> None:
+        flags.update(saved)
+        tell_compiler = getattr(_python_dispatch, "set_is_in_mode_without_ignore_compile_internals", None)
+        if tell_compiler is not None:
+            tell_compiler(saved["_is_in_any_mode_without_ignore_compile_internals"])
+
+    return restore
 
 
 def storage_is_shared(x: Tensor, known: int = 1) -> bool:
@@ -225,6 +259,21 @@ def fsdp_end_backward(root: Any) -> None:
 def fsdp_in_backward(root: Any) -> bool:
     """Whether a backward pass has begun and not ended."""
     return root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued
+
+
+def is_fsdp_unit(module: object) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def fsdp_save_phase(unit: Any) -> Callable[[], None]:
+    """Returns a function that puts back whether a unit takes itself to be in forward, in backward or idle."""
+    saved = [(each, each._training_state) for each in (unit._get_fsdp_state(), *_fsdp_groups(unit))]
+
+    def restore() -> None:
+        for each, phase in saved:
+            each._training_state = phase
+
+    return restore
 
 
 def fsdp_abandon(root: Any) -> None:

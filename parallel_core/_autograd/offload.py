@@ -18,6 +18,7 @@ from torch import Tensor
 from parallel_core import _devices, _torch
 from parallel_core._autograd.host_memory import PagePool, SavedStorage
 from parallel_core._autograd.recompute import pack_plainly, unpack_plainly
+from parallel_core.comm.turns import is_taking_turns
 from parallel_core.errors import ConfigError
 
 # Below this size, starting a copy takes the host longer than the link takes for it.
@@ -120,7 +121,8 @@ class _Offloader:
 
     def send(self) -> list[SavedStorage]:
         """Start the copies of all that can leave."""
-        self._keep_only({})
+        if not is_taking_turns():  # A backward pass that waits for its turn still needs what it has fetched.
+            self._keep_only({})
         self._in_backward, leaving = _nothing, []
         for key, saved in list(self.waiting.items()):
             saved.tries += 1
@@ -146,6 +148,10 @@ class _Offloader:
             return
         self._in_backward = weakref.ref(layer)
         references = [*reversed(layer.saved), *reversed(getattr(layer.previous(), "saved", []))]
+        if is_taking_turns():  # The other half's next layer would send off what is about to be read.
+            needed = {each() for each in references}
+            for key in [key for key, saved in self.waiting.items() if saved in needed]:
+                del self.waiting[key]
         wanted = {saved: None for each in references if (saved := each()) is not None and saved.places}
         self._keep_only(wanted)
         arriving = {saved: saved.allocate() for saved in wanted if not saved.views}

@@ -205,6 +205,11 @@ class WeightGradQueue:
         return {_address(p): p for p in (self._module.parameters() if self._module else ())}
 
 
+def save_compiler_token() -> Callable[[], None]:
+    """Returns a function that makes compiled code see again the queue that is collecting now."""
+    return partial(setattr, _for_compiler, "token", _for_compiler.token)
+
+
 def _address(weight: Tensor) -> Hashable:
     """Empty tensors all have the null pointer."""
     return (

@@ -15,6 +15,7 @@ from parallel_core._torch import disable_current_modes
 from parallel_core.comm.group import Group
 from parallel_core.comm.strictness import open_checkers
 from parallel_core.comm.tracing import Event, Transfer, is_voting, open_traces, record
+from parallel_core.comm.turns import overlapped
 from parallel_core.errors import CommError
 
 T = TypeVar("T")
@@ -138,7 +139,7 @@ def launch(
                 tensor.data.copy_(staged[id(tensor)])
         return result()
 
-    return Pending(finish)
+    return Pending(overlapped(finish) if kind == "all_to_all" else finish)
 
 
 def _failure(event: Event, error: RuntimeError) -> CommError:

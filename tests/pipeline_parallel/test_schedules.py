@@ -124,6 +124,7 @@ def test_broken_communication_is_rejected():
         ("zero_bubble", 7, 8),
         ("zero_bubble_v", 3.5, 8),
         ("v_half", 9.5, 5),
+        ("dual_pipe_v", 7, 8.5),
     ],
 )
 def test_the_published_figures(name, idle, peak):
@@ -164,6 +165,8 @@ def test_the_simulator_counts_what_waits():
         ("zero_bubble", 1 / 16, 20, 2),
         ("zero_bubble_v", 1 / 16, 13, 2),
         ("v_half", 1 / 16, 13.5, 1.7),
+        ("dual_pipe_v", 1 / 16, 14.5, 2),
+        ("dual_pipe_v", 2 / 3, 7, 5.7),
         ("zero_bubble", 2 / 3, 10, 5.7),
         ("zero_bubble_v", 2 / 3, 4.5, 5.5),
         ("v_half", 2 / 3, 9.5, 3.8),

@@ -19,6 +19,7 @@ LAYOUTS = [
     ("zero_bubble", 2),
     ("zero_bubble_v", 2),
     ("v_half", 2),
+    ("dual_pipe_v", 2),
 ]
 
 

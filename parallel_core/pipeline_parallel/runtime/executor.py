@@ -17,7 +17,7 @@ from parallel_core.pipeline_parallel.runtime.interrupts import Interrupts
 from parallel_core.pipeline_parallel.runtime.passes import Passes
 from parallel_core.pipeline_parallel.runtime.recording import Recording
 from parallel_core.pipeline_parallel.runtime.results import describe
-from parallel_core.pipeline_parallel.schedules.actions import Action
+from parallel_core.pipeline_parallel.schedules.actions import Action, Pair, halves
 from parallel_core.pipeline_parallel.schedules.program import Program, Step
 
 _GRACE = 20.0  # Seconds that a failed rank spends on letting the others finish.
@@ -60,9 +60,10 @@ def execute(
                 try:
                     with interrupts.allowed():
                         passes.run(step)
-                    release_grads(final.get(step, ()))
+                    for action in halves(step):
+                        release_grads(final.get(action, ()))
                 except BaseException as error:  # This rank may outlive a KeyboardInterrupt.
-                    _fail(error, rank, _describe(step), steps, passes)
+                    _fail(error, rank, _describe(passes.culprit(step)), steps, passes)
                     raise
     try:
         results = passes.results() if share and not mail.broken else []
@@ -90,7 +91,9 @@ def _communicate(step: Step, passes: Passes) -> None:
         raise CommError(f"The pipeline could not pass {'; '.join(moves)}. {error}") from error
 
 
-def _fail(error: BaseException, rank: int, where: str, rest: Iterator[Action | Step], passes: Passes) -> None:
+def _fail(
+    error: BaseException, rank: int, where: str, rest: Iterator[Action | Pair | Step], passes: Passes
+) -> None:
     """Go through the rest of the communication with no computing, and then tell the others what happened.
 
     That takes moments, unless the error has left some rank stuck on another axis. It is done on a thread

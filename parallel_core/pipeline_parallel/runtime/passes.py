@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +16,14 @@ from parallel_core import _torch
 from parallel_core._autograd import offload
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._autograd.weight_grads import WeightGradQueue
-from parallel_core._devices import to_device
+from parallel_core._devices import capturing, to_device
 from parallel_core._weights.full_sharding import ShardedStages
 from parallel_core.backends.matmul import no_autocast
 from parallel_core.errors import InputError
 from parallel_core.pipeline_parallel.runtime import boundary
+from parallel_core.pipeline_parallel.runtime.interleaving import Interleaving
 from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox
-from parallel_core.pipeline_parallel.schedules.actions import Action
+from parallel_core.pipeline_parallel.schedules.actions import Action, Pair
 from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 
 
@@ -67,6 +69,9 @@ class Passes:
         self._split = {(s, index) for s, kind, index in schedule.actions[mailbox.group.rank] if kind == "W"}
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._queues: dict[tuple[int, int], WeightGradQueue] = {}
+        self._failed_halves: dict[Pair, Action] = {}
+        paired = {(f.stage, b.stage) for f, b in schedule.pairs.items() if f.stage in stages}
+        self._separable = {both for both in paired if _are_separable(*(stages[stage] for stage in both))}
 
     def gather_weights(self) -> None:
         """Collective. Gathered weights are other objects than the shards in whose places they stand."""
@@ -78,7 +83,34 @@ class Passes:
             pairs = zip(shards, gathered, strict=True)
             self._at_once = {*self._at_once, *(id(new) for old, new in pairs if id(old) in self._at_once)}
 
-    def run(self, action: Action) -> None:
+    def run(self, work: Action | Pair) -> None:
+        if isinstance(work, Action):
+            self._run(work)
+        elif (work.forward.stage, work.backward.stage) in self._separable and not capturing():
+            self._interleave(work)
+        else:
+            for action in work:
+                self._failed_halves = {work: action}
+                self._run(action)
+
+    def culprit(self, work: Action | Pair) -> Action:
+        """The action in which `run` has raised."""
+        return work if isinstance(work, Action) else self._failed_halves.get(work, work.forward)
+
+    def _interleave(self, pair: Pair) -> None:
+        # A model's stage runs a model that is not its child.
+        model = vars(self.stages[pair.forward.stage]).get("model")
+        turns = Interleaving(self.mailbox.device, [model] if _torch.is_fsdp_unit(model) else [])
+        try:
+            turns.run(
+                partial(self._run, pair.forward), partial(self._run, pair.backward, turns.outlast_forward)
+            )
+        finally:
+            if turns.failure:
+                self._failed_halves = {pair: getattr(pair, turns.failure[0])}
+                turns.failure = None  # The error's traceback leads back here, and holds the activations.
+
+    def _run(self, action: Action, before_end: Callable[[], None] | None = None) -> None:
         stage, kind, index = action
         if kind == "F":
             with torch.set_grad_enabled(self.scale is not None):
@@ -91,7 +123,7 @@ class Passes:
         with no_autocast(self.mailbox.device):
             if kind != "W":
                 with self._collecting(stage, index):
-                    self._backward(stage, index)
+                    self._backward(stage, index, before_end)
             if kind != "I":
                 self._queues.pop((stage, index)).run()
             if kind == "W" and stage in self._deferring:
@@ -190,11 +222,13 @@ class Passes:
                 stacklevel=1,
             )
 
-    def _backward(self, stage: int, index: int) -> None:
+    def _backward(self, stage: int, index: int, before_end: Callable[[], None] | None) -> None:
+        """`before_end` runs ahead of what others leave for the end of backward, where FSDP2 frees all weights."""
         mail, (roots, input_grads) = self.mailbox, self._graphs.pop((stage, index))
         grads = mail.tensors.pop((False, stage, index))
         pairs = [(root, grad) for root, grad in zip(roots, grads, strict=True) if root is not None]
         if pairs:
+            pairs += [] if before_end is None else [_calling_at_end(before_end)]
             unset = [p for p in self._parameters[stage] if p.grad is None and p.requires_grad]
             torch.autograd.backward([root for root, _ in pairs], [grad for _, grad in pairs])
             for parameter in unset:
@@ -206,6 +240,23 @@ class Passes:
                 unused, mail.device, torch.zeros
             )
             input_grads.clear()
+
+
+def _calling_at_end(function: Callable[[], None]) -> tuple[GradientEdge, Tensor]:
+    """One more root, and its gradient. Autograd runs a leaf before any other node, so its callback is the first."""
+    leaf = torch.empty(0, device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: _torch.after_backward(function))
+    return get_gradient_edge(leaf), leaf.detach()
+
+
+def _are_separable(one: nn.Module, other: nn.Module) -> bool:
+    """Whether one stage may run while the other is half done.
+
+    A module that both hold could be in two calls at once, and blocks and FSDP2 keep notes on the call that they
+    are in. A module with no children, such as a tied embedding, is never left halfway.
+    """
+    shared = set(one.modules()) & set(other.modules())
+    return not any(_torch.is_fsdp_unit(part) or any(True for _ in part.children()) for part in shared)
 
 
 def _unshare_grad(parameter: Tensor) -> None:

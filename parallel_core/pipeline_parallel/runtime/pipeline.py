@@ -197,6 +197,7 @@ class Pipeline(nn.Module):
         input_grad: Cost = 1,
         weight_grad: Cost = 1,
         transfer: float = 0,
+        all_to_all: Cost = 0,
     ) -> Simulation:
         """Collective. `simulate` for the step that this many microbatches would get, with the layers' recompute."""
         require_positive(microbatches=microbatches)
@@ -207,6 +208,7 @@ class Pipeline(nn.Module):
             input_grad=input_grad,
             weight_grad=weight_grad,
             transfer=transfer,
+            all_to_all=all_to_all,
             kept=kept,
             waiting=waiting,
         )

@@ -17,7 +17,7 @@ from parallel_core._devices import Timestamp, synchronize
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.errors import ConfigError
-from parallel_core.pipeline_parallel.schedules.actions import Action
+from parallel_core.pipeline_parallel.schedules.actions import Action, Pair
 from parallel_core.pipeline_parallel.schedules.program import Step
 
 
@@ -26,7 +26,7 @@ class Recording:
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group, self._device = group, device
-        self._marks: list[tuple[Action | Step, Timestamp, Timestamp]] = []
+        self._marks: list[tuple[Action | Pair | Step, Timestamp, Timestamp]] = []
         self._rows: list[list[Any]] = []
         synchronize(device)
         gather_values(None, group)  # Clocks differ between hosts, so each rank counts from this meeting.
@@ -35,7 +35,7 @@ class Recording:
     def costs(self) -> dict[str, list[float]]:
         """Each rank's median seconds for `forward`, `input_grad` and `weight_grad`, as `simulate` takes them.
 
-        A whole backward counts as `input_grad`, so record a schedule that splits it.
+        A whole backward counts as `input_grad`, so record a schedule that splits it. Pairs do not count.
         """
         columns = {"F": "forward", "B": "input_grad", "I": "input_grad", "W": "weight_grad"}
         costs = {column: [0.0] * self._group.size for column in columns.values()}
@@ -63,7 +63,7 @@ class Recording:
                 Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
     @contextmanager
-    def _span(self, step: Action | Step) -> Iterator[None]:
+    def _span(self, step: Action | Pair | Step) -> Iterator[None]:
         """Time one step of a program."""
         start = Timestamp(self._device)
         yield
@@ -76,6 +76,8 @@ class Recording:
             times = start.seconds_since(self._origin), end.seconds_since(start)
             if isinstance(step, Action):
                 row.append([str(step), step.kind, step.stage, *times])
+            elif isinstance(step, Pair):
+                row.append([str(step), "pair", None, *times])
             else:
                 row.append([f"{step.kind} {', '.join(map(str, step.messages))}", step.kind, None, *times])
         self._rows, self._marks = gather_values(row, self._group), []

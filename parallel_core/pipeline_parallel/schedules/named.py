@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.errors import ConfigError, require_choice, require_positive
-from parallel_core.pipeline_parallel.schedules.actions import Action, Cost, stage_durations
+from parallel_core.pipeline_parallel.schedules.actions import Action, Cost, Pair, joined, stage_durations
 from parallel_core.pipeline_parallel.schedules.memory import ROOM, Footprint, bound_waiting
 from parallel_core.pipeline_parallel.schedules.packing import pack, repeat_block, v_block
 from parallel_core.pipeline_parallel.schedules.schedule import Schedule
@@ -66,20 +68,61 @@ def _v(ranks: int, microbatches: int, chunks: int, *, half: bool) -> Rows:
     return pack(order, held, stage_durations(held, 1, 1, 1), cap)
 
 
+def _dual_pipe_v(ranks: int, microbatches: int, chunks: int) -> list[list[Action | Pair]]:
+    """DualPipeV (DeepSeek-AI 2024; cut in half by Qi et al. 2025): a V whose two stages pair their passes.
+
+    Its order needs two microbatches for each rank. With fewer, the passes of those that are missing are left out.
+    """
+    rows = []
+    for rank in range(ranks):
+        # Each word is a pass or a pair: small letters for the rank's first stage, capitals for its second.
+        later, so_far = ranks - 1 - rank, rank + 1
+        fill = ["f"] * 2 * later + ["f", "F"] * so_far + ["I", "W", "F"] * later
+        steady = ["fB", "Fb"] * (max(microbatches - 2 * ranks, 0) + so_far)
+        if rank and not later:  # As a pair, the forward would wait for the first gradient to come back.
+            steady[:1] = ["f", "B"]
+        drain = ["B", "Fb"] * later + (["B", "b"] * so_far)[:so_far] + (["I", "i"] * so_far)[so_far:]
+        words = fill + steady + drain + ["W", "i"] * later + ["W"] * so_far
+        rows.append(_numbered(words, (rank, 2 * ranks - 1 - rank), microbatches))
+    return rows
+
+
+def _numbered(words: Sequence[str], stages: tuple[int, int], microbatches: int) -> list[Action | Pair]:
+    """Each stage takes the microbatches in order, in both directions. A `W` is the oldest that waits."""
+    row: list[Action | Pair] = []
+    taken, deferred = Counter[tuple[int, bool]](), deque[Action]()
+
+    def take(letter: Any) -> Action:
+        if letter == "W":
+            return deferred.popleft()
+        stage, kind = stages[letter.isupper()], letter.upper()
+        action = Action(stage, kind, taken[stage, kind == "F"])
+        taken[stage, kind == "F"] += 1
+        if kind == "I":
+            deferred.append(action._replace(kind="W"))
+        return action
+
+    for word in words:
+        actions = [action for action in map(take, word) if action.microbatch < microbatches]
+        row += [Pair(*actions)] if len(actions) == 2 else actions
+    return row
+
+
 def v_placement(ranks: int) -> tuple[int, ...]:
     return (*range(ranks), *reversed(range(ranks)))
 
 
-BUILDERS: dict[str, Callable[[int, int, int], Rows]] = {
+BUILDERS: dict[str, Callable[[int, int, int], Sequence[Sequence[Action | Pair]]]] = {
     "gpipe": _gpipe,
     "1f1b": _interleaved,
     "interleaved": _interleaved,
     "zero_bubble": _zero_bubble,
     "zero_bubble_v": partial(_v, half=False),
     "v_half": partial(_v, half=True),
+    "dual_pipe_v": _dual_pipe_v,
 }
-SPLIT = ("zero_bubble", "zero_bubble_v", "v_half")  # Those that split backward.
-FIXED_CHUNKS = {"1f1b": 1, "zero_bubble_v": 2, "v_half": 2}
+SPLIT = ("zero_bubble", "zero_bubble_v", "v_half", "dual_pipe_v")  # Those that split backward.
+FIXED_CHUNKS = {"1f1b": 1, "zero_bubble_v": 2, "v_half": 2, "dual_pipe_v": 2}
 
 
 def placement_of(schedule: str | Schedule, ranks: int, chunks: int | None = None) -> tuple[int, ...]:
@@ -109,10 +152,10 @@ def build_schedule(
     """Build a named schedule.
 
     Args:
-        name: `gpipe`, `1f1b`, `interleaved`, `zero_bubble`, `zero_bubble_v` or `v_half`.
+        name: `gpipe`, `1f1b`, `interleaved`, `zero_bubble`, `zero_bubble_v`, `v_half` or `dual_pipe_v`.
         ranks: The pipeline's size.
         microbatches: Any number from 1, fewer than the ranks too.
-        chunks: Stages on each rank. By default 2 for `interleaved` and the two Vs, else 1. `1f1b` and the Vs
+        chunks: Stages on each rank. By default 2 for `interleaved` and the three Vs, else 1. `1f1b` and the Vs
             take no other number.
         kept: As for `simulate`. Where it is below `waiting`, weight gradients are taken sooner, so that no rank
             holds more than a quarter of what it would with no recompute, or else as little as the order allows.
@@ -122,17 +165,17 @@ def build_schedule(
     require_positive(microbatches=microbatches)
     stages = len(placement_of(name, ranks, chunks))
     footprint, chunks = Footprint.of(stages, kept, waiting), stages // ranks
-    rows = BUILDERS[name](ranks, microbatches, chunks)
+    plain = Schedule(BUILDERS[name](ranks, microbatches, chunks))
     if not footprint.grows or name not in SPLIT:
-        return Schedule(rows)
-    cap = ROOM * min(ranks, microbatches) * chunks
-    if name != "v_half":
-        return Schedule(bound_waiting(rows, footprint, cap))
+        return plain
+    rows, cap = plain.actions, ROOM * min(ranks, microbatches) * chunks
+    if name != "v_half":  # A whole backward adds nothing, so no weight gradient is moved into a pair.
+        return Schedule(joined(row, plain.pairs) for row in bound_waiting(rows, footprint, cap))
     # V-Half has too few forwards in flight to spare its late weight gradients: moving them stalls every
     # microbatch. Forwards that keep little are better not halved, and ZB-V places its stages alike.
     most = max(map(footprint.peak, rows))
-    whole = bound_waiting(BUILDERS["zero_bubble_v"](ranks, microbatches, chunks), footprint, min(cap, most))
-    return Schedule(whole if max(map(footprint.peak, whole)) <= most else rows)
+    whole = bound_waiting(_v(ranks, microbatches, chunks, half=False), footprint, min(cap, most))
+    return Schedule(whole) if max(map(footprint.peak, whole)) <= most else plain
 
 
 def stage_ids(name: str, *, ranks: int, rank: int, chunks: int | None = None) -> list[int]:

@@ -1,4 +1,4 @@
-"""A timeline as SVG: a row for each rank, and a box for each action."""
+"""A timeline as SVG: a row for each rank, and a box for each action. Those of a pair lie one above the other."""
 
 from __future__ import annotations
 
@@ -34,16 +34,20 @@ def draw(timeline: Sequence[Sequence[Span]], until: float = 0) -> str:
         top, stages = 4 + rank * _ROW, sorted({action.stage for action, _, _ in row})
         parts += [f'<text x="4" y="{top + 14}">rank {rank}</text>']
         parts += [_box(_LEFT, top, makespan * scale, _ROW - 2, "#eee")]
-        for action, start, end in row:
+        times = [(start, end) for _, start, end in row]
+        for at, (action, start, end) in enumerate(row):
             left, width = _LEFT + start * scale, (end - start) * scale
+            upper, lower = (end > start and times[i : i + 1] == [(start, end)] for i in (at + 1, at - 1))
+            height = (_ROW - 2) // (1 + (upper or lower))
+            y = top + height * lower
             depth = stages.index(action.stage) / max(len(stages) - 1, 1)
             parts += [
-                _box(left, top, max(width - 0.6, width / 2), _ROW - 2, _fill(action.kind, depth), str(action))
+                _box(left, y, max(width - 0.6, width / 2), height, _fill(action.kind, depth), str(action))
             ]
             if width >= 6.5 * len(str(action.microbatch)):
                 style = f'text-anchor="middle" fill="{"white" if depth < 0.5 else "black"}"'
                 parts += [
-                    f'<text x="{left + width / 2:.1f}" y="{top + 14}" {style}>{action.microbatch}</text>'
+                    f'<text x="{left + width / 2:.1f}" y="{y + height // 2 + 4}" {style}>{action.microbatch}</text>'
                 ]
     present = {action.kind for row in timeline for action, _, _ in row}
     for index, kind in enumerate(kind for kind in _KINDS if kind in present):

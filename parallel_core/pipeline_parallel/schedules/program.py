@@ -14,11 +14,10 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from parallel_core.pipeline_parallel.schedules.actions import Action, Span, timeline
+from parallel_core.pipeline_parallel.schedules.actions import Action, Pair, halves, joined, timeline
 from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 
-_TICKS = {"F": 1.0, "I": 1.0, "W": 1.0, "B": 2.0}
-_SLACK = 2.0  # How long after its stamp a send is waited for: at least the longest action.
+_TICKS = {"F": 1.0, "I": 1.0, "W": 1.0, "B": 2.0, "F&I": 2.0, "F&B": 3.0}
 
 
 class Message(NamedTuple):
@@ -48,14 +47,19 @@ class Step(NamedTuple):
     messages: tuple[Message, ...]
 
 
-Program = list[Action | Step]
+Program = list[Action | Pair | Step]
 
 
 class Plan:
     """The messages of a schedule, from which each rank's program follows."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self.spans = timeline(schedule.actions, schedule.placement, [_TICKS] * schedule.ranks)
+        self.spans = timeline(
+            schedule.actions, schedule.placement, [_TICKS] * schedule.ranks, pairs=schedule.pairs
+        )
+        self._pairs = schedule.pairs
+        # How long after its stamp a send is waited for: at least the longest action or pair.
+        self._slack = _TICKS["F&B" if schedule.pairs else "B"]
         self.messages: list[list[Message]] = [[] for _ in self.spans]
         placement = schedule.placement
         for source, row in enumerate(self.spans):
@@ -68,10 +72,11 @@ class Plan:
                     self.messages[message.target].append(message)
 
     def program(self, rank: int, *, batched: bool, headers: bool) -> Program:
-        """A rank's actions, with communication in the gaps between them."""
-        spans = self.spans[rank]
+        """A rank's actions and pairs, with communication in the gaps between them."""
+        work = joined((span.action for span in self.spans[rank]), self._pairs)
+        spans = [span for span in self.spans[rank] if span.action not in self._pairs]  # One for each.
         starts, ends = [span.start for span in spans], [span.end for span in spans]
-        readers = _readers(spans)
+        readers = _readers(work)
         announces: list[list[Step]] = [[] for _ in range(len(spans) + 1)]
         posts: list[list[Step]] = [[] for _ in announces]
         waits: list[list[Step]] = [[] for _ in announces]
@@ -81,7 +86,7 @@ class Plan:
             # might depend on that action. One that must read a header first would hold the action back.
             early, late = bisect_left(ends, batch[0].stamp), bisect_left(starts, batch[0].stamp)
             # By this gap the receiver has surely posted, so waiting for a send, to free it, costs nothing.
-            needed = bisect_left(starts, batch[0].stamp + _SLACK)
+            needed = bisect_left(starts, batch[0].stamp + self._slack)
             for message in batch:
                 sending, header = message.source == rank, headers and message.forward
                 if header:
@@ -94,15 +99,16 @@ class Plan:
             waits[needed].append(Step("wait", batch))
         program: Program = []
         for gap, steps in enumerate(zip(announces, posts, waits, strict=True)):
-            program += [*steps[0], *steps[1], *steps[2], *(span.action for span in spans[gap : gap + 1])]
+            program += [*steps[0], *steps[1], *steps[2], *work[gap : gap + 1]]
         return program
 
 
-def _readers(spans: list[Span]) -> dict[tuple[bool, int, int], int]:
-    """The index of the action that reads each (forward, boundary, microbatch)."""
+def _readers(work: list[Action | Pair]) -> dict[tuple[bool, int, int], int]:
+    """The index of the action or pair that reads each (forward, boundary, microbatch)."""
     return {
         (kind == "F", stage - (kind == "F"), microbatch): index
-        for index, ((stage, kind, microbatch), _, _) in enumerate(spans)
+        for index, each in enumerate(work)
+        for stage, kind, microbatch in halves(each)
         if kind != "W"
     }
 

@@ -7,7 +7,14 @@ from collections import Counter
 from collections.abc import Iterable
 
 from parallel_core.errors import ConfigError
-from parallel_core.pipeline_parallel.schedules.actions import Action, stage_durations, timeline
+from parallel_core.pipeline_parallel.schedules.actions import (
+    Action,
+    Pair,
+    halves,
+    joined,
+    stage_durations,
+    timeline,
+)
 from parallel_core.pipeline_parallel.schedules.pictures import draw
 
 
@@ -18,19 +25,24 @@ class Schedule:
     direction. A schedule with no backward at all is complete too. `verify` checks that it can run.
 
     Args:
-        actions: For each rank, its `Action`s, or their text, as in `"0F0 0F1 0B0 0B1"`.
+        actions: For each rank, its `Action`s, or their text, as in `"0F0 0F1 0B0 0B1"`. A forward and a
+            backward (`B` or `I`) of two stages may be paired, as `"0F2&1B0"` or as a tuple of the two. They then
+            run in turns, each during the other's all-to-alls.
 
     Attributes:
-        actions: For each rank, a tuple of `Action`s.
+        actions: For each rank, a tuple of `Action`s. A pair is there as its forward and then its backward.
+        pairs: The backward of each forward that is paired.
         placement: For each stage, the rank that holds it.
         ranks: The number of ranks.
         microbatches: The number of microbatches.
     """
 
-    def __init__(self, actions: Iterable[str | Iterable[Action]]) -> None:
+    def __init__(self, actions: Iterable[str | Iterable[Action | tuple[Action, Action]]]) -> None:
         if isinstance(actions, str):
             actions = actions.strip().splitlines()
-        self.actions = tuple(_parse(row) for row in actions)
+        rows = [_parse(row) for row in actions]
+        self.actions = tuple(tuple(action for work in row for action in halves(work)) for row in rows)
+        self.pairs = {work.forward: work.backward for row in rows for work in row if isinstance(work, Pair)}
         self.ranks = len(self.actions)
         self.placement = _place(self.actions)
         self.microbatches = 1 + max(action.microbatch for row in self.actions for action in row)
@@ -41,34 +53,50 @@ class Schedule:
         return [stage for stage, holder in enumerate(self.placement) if holder == rank]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Schedule) and self.actions == other.actions
+        return isinstance(other, Schedule) and (self.actions, self.pairs) == (other.actions, other.pairs)
 
     def __hash__(self) -> int:
         return hash(self.actions)
 
     def __str__(self) -> str:
-        return "\n".join(" ".join(map(str, row)) for row in self.actions)
+        return "\n".join(" ".join(map(str, joined(row, self.pairs))) for row in self.actions)
 
     def __repr__(self) -> str:
         return f"Schedule(ranks={self.ranks}, stages={len(self.placement)}, microbatches={self.microbatches})"
 
     def _repr_svg_(self) -> str:
-        return draw(timeline(self.actions, self.placement, stage_durations(self.placement, 1, 1, 1)))
+        durations = stage_durations(self.placement, 1, 1, 1)
+        return draw(timeline(self.actions, self.placement, durations, pairs=self.pairs))
 
 
-def _parse(row: str | Iterable[Action]) -> tuple[Action, ...]:
+def _parse(row: str | Iterable[Action | tuple[Action, Action]]) -> list[Action | Pair]:
     if isinstance(row, str):
-        return tuple(map(_read, row.split()))
-    actions = tuple(row)
-    for action in actions:
-        if not (
-            isinstance(action, Action)
-            and action.kind in ("F", "B", "I", "W")
-            and type(action.stage) is type(action.microbatch) is int
-            and action.stage >= 0 <= action.microbatch
-        ):
-            raise ConfigError(f"{action!r} is no Action(stage, kind, microbatch) of kind F, B, I or W.")
-    return actions
+        words = ([*map(_read, word.split("&", 1))] for word in row.split())
+        return [_pair(*actions) if len(actions) == 2 else actions[0] for actions in words]
+    return [
+        _pair(*map(_checked, work)) if isinstance(work, tuple) and len(work) == 2 else _checked(work)
+        for work in row
+    ]
+
+
+def _checked(action: object) -> Action:
+    if not (
+        isinstance(action, Action)
+        and action.kind in ("F", "B", "I", "W")
+        and type(action.stage) is type(action.microbatch) is int
+        and action.stage >= 0 <= action.microbatch
+    ):
+        raise ConfigError(f"{action!r} is no Action(stage, kind, microbatch) of kind F, B, I or W.")
+    return action
+
+
+def _pair(forward: Action, backward: Action) -> Pair:
+    # A layer may keep notes on the call that it is in, so it can't be in two at once.
+    if forward.kind != "F" or backward.kind not in "BI" or forward.stage == backward.stage:
+        raise ConfigError(
+            f"{forward}&{backward} is no pair. Write a forward, and then a B or an I of another stage: 0F2&1B0."
+        )
+    return Pair(forward, backward)
 
 
 def _read(word: str) -> Action:

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from parallel_core.errors import ConfigError, require_positive
-from parallel_core.pipeline_parallel.schedules.actions import Cost, Order, stage_durations
+from parallel_core.pipeline_parallel.schedules.actions import Cost, Order, halves, stage_durations
 from parallel_core.pipeline_parallel.schedules.memory import Footprint, bound_waiting
 from parallel_core.pipeline_parallel.schedules.named import BUILDERS, FIXED_CHUNKS, v_placement
 from parallel_core.pipeline_parallel.schedules.packing import (
@@ -40,7 +40,7 @@ def search_schedule(
     """Return the schedule with the least makespan among those tried; of equals, the one with least memory.
 
     It tries every named schedule, and some sixty more that it packs for these costs. The result's
-    `stage_ids(rank)` says which stages a rank must hold.
+    `stage_ids(rank)` says which stages a rank must hold. It knows of no all-to-alls, and so pairs no passes.
 
     Args:
         ranks: The pipeline's size.
@@ -63,7 +63,8 @@ def search_schedule(
     def orders(chunks: int) -> Iterator[Order]:
         for name, builder in BUILDERS.items():
             if FIXED_CHUNKS.get(name, chunks) == chunks:
-                yield builder(ranks, microbatches, chunks)
+                rows = builder(ranks, microbatches, chunks)
+                yield [[action for work in row for action in halves(work)] for row in rows]
         cap = math.floor(min(max_activations / kept, microbatches) * chunks)
         for placement, block in _blocks(ranks, chunks):
             order = repeat_block(block, placement, microbatches)

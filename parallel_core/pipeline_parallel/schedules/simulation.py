@@ -8,6 +8,8 @@ from parallel_core.errors import ConfigError
 from parallel_core.pipeline_parallel.schedules.actions import (
     Cost,
     Span,
+    joined,
+    kind_of,
     per_rank,
     stage_durations,
     timeline,
@@ -27,7 +29,9 @@ class Simulation:
         peak_activations: The most that any rank keeps, in microbatches through all of its layers with no
             recompute. It counts what waiting weight gradients hold.
         peaks: The same for each rank.
-        timeline: For each rank, an (action, start, end) for each of its actions.
+        timeline: For each rank, an (action, start, end) for each of its actions. The two of a pair have the
+            same times.
+        exposed: The most time that any rank spends on all-to-alls that no computing hides. It is no part of `idle`.
     """
 
     makespan: float
@@ -35,6 +39,7 @@ class Simulation:
     peak_activations: float
     peaks: tuple[float, ...]
     timeline: tuple[tuple[Span, ...], ...] = field(repr=False)
+    exposed: float = 0.0
 
     @property
     def bubble(self) -> float:
@@ -56,6 +61,7 @@ def simulate(
     input_grad: Cost = 1,
     weight_grad: Cost = 1,
     transfer: float = 0,
+    all_to_all: Cost = 0,
     kept: Cost = 1,
     waiting: Cost = 1,
 ) -> Simulation:
@@ -68,6 +74,9 @@ def simulate(
         input_grad: The same for the gradient of the input.
         weight_grad: The same for the gradients of the weights. A whole backward takes the sum of the two.
         transfer: The time from one rank to another. It occupies neither.
+        all_to_all: The time of all the all-to-alls of that forward, which `forward` leaves out. Those of the input's
+            gradient take as long again. A pass waits for them, unless it is paired: then the other half computes
+            meanwhile, and its computing is taken to be spread evenly between them.
         kept: The share of its activation that a stage keeps from forward to backward: about 2/3 with selective
             recompute, and 1/16 with full. One number, or one for each stage.
         waiting: The share that it holds from the input's gradient to the weights': that of its layers which
@@ -75,12 +84,18 @@ def simulate(
     """
     if not isinstance(schedule, Schedule):
         raise ConfigError(f"simulate needs a Schedule, as from build_schedule, but got {schedule!r}.")
-    durations = stage_durations(schedule.placement, forward, input_grad, weight_grad)
-    rows = timeline(schedule.actions, schedule.placement, durations, per_rank("transfer", transfer, 1)[0])
+    placement, pairs = schedule.placement, schedule.pairs
+    durations = stage_durations(placement, forward, input_grad, weight_grad, all_to_all)
+    computing = stage_durations(placement, forward, input_grad, weight_grad)
+    rows = timeline(schedule.actions, placement, durations, per_rank("transfer", transfer, 1)[0], pairs)
     makespan = max(row[-1].end for row in rows)
-    busiest = max(sum(span.end - span.start for span in row) for row in rows)
+    busiest = max(sum(end - start for action, start, end in row if action not in pairs) for row in rows)
+    exposed = max(
+        sum(slowed[kind] - plain[kind] for kind in map(kind_of, joined(row, pairs)))
+        for row, slowed, plain in zip(schedule.actions, durations, computing, strict=True)
+    )
     footprint = Footprint.of(len(schedule.placement), kept, waiting)
     peaks = tuple(
         footprint.peak(row) / len(schedule.stage_ids(rank)) for rank, row in enumerate(schedule.actions)
     )
-    return Simulation(makespan, makespan - busiest, max(peaks), peaks, tuple(map(tuple, rows)))
+    return Simulation(makespan, makespan - busiest, max(peaks), peaks, tuple(map(tuple, rows)), exposed)

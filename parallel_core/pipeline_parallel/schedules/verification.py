@@ -15,9 +15,10 @@ from parallel_core.pipeline_parallel.schedules.schedule import Schedule
 def verify(schedule: Schedule, *, batched: bool = False, headers: bool = True) -> None:
     """Raise, naming the cycle, unless the schedule is free of deadlock.
 
-    It first checks that no actions wait for each other. Then it adds the communication, as `Pipeline` does,
-    and replays all ranks: sends block until they are received, a group's operations run in order, and there
-    are no tags. That a schedule is complete is checked when it is made.
+    It first checks that no actions wait for each other; a pair needs both its inputs before either half runs.
+    Then it adds the communication, as `Pipeline` does, and replays all ranks: sends block until they are
+    received, a group's operations run in order, and there are no tags. That a schedule is complete is
+    checked when it is made.
 
     Args:
         schedule: The schedule.
