@@ -4,6 +4,7 @@ import inspect
 from functools import partial
 
 import pytest
+import torch
 from torch import nn
 
 import parallel_core as pc
@@ -51,3 +52,8 @@ def test_saves_and_loads_refuse_a_string(tmp_path):
     ckpt.save(tmp_path, state, mesh=None)
     for call in (ckpt.save, ckpt.load):
         assert_refuses_strings(partial(call, tmp_path, state, mesh=None))
+
+
+def test_generate_refuses_a_string():
+    model = models.build(models.DecoderConfig(**SIZES))
+    assert_refuses_strings(partial(models.generate, model, torch.tensor([[1]]), max_new_tokens=1))

@@ -22,7 +22,7 @@ from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import agreeing, gather_values
-from parallel_core.errors import ConfigError, InputError
+from parallel_core.errors import ConfigError, InputError, require_bool
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.generation.penalties import Penalties
 from parallel_core.models.generation.replay import ReplayedDecoder, can_replay
@@ -121,6 +121,8 @@ def generate(
     ):
         if isinstance(max_new_tokens, bool) or not isinstance(max_new_tokens, int) or max_new_tokens < 0:
             raise ConfigError(f"max_new_tokens must be an integer of at least 0, but is {max_new_tokens!r}.")
+        require_bool(do_sample=do_sample, log_probs=log_probs, use_generation_config=use_generation_config)
+        require_bool(use_cache=use_cache or False)
         # An old folder keeps its settings in the model's config.
         stored = core._source_files.get("generation_config.json") or core._source_files.get("config.json", {})
         chosen = read_settings(
@@ -139,10 +141,8 @@ def generate(
             if pad_token_id is None
             else int(pad_token_id)
         )
-        penalties, samples = (
-            Penalties(chosen, request, ends, max_new_tokens),
-            _sample_ids(model, request, sample_ids),
-        )
+        penalties = Penalties(chosen, request, ends, max_new_tokens)
+        samples = _sample_ids(model, request, sample_ids)
         plan |= {"max_new_tokens": max_new_tokens, "log_probs": bool(log_probs), "use_cache": use_cache}
         plan["whether there are end tokens"] = bool(ends)
         if mesh.tp.size * mesh.pp.size > 1:
