@@ -45,9 +45,8 @@ def initialize(module: nn.Module, *, seed: int, device: torch.device | str | Non
     unset = [entry for entry in plain if entry.tensor.is_meta and entry.tensor.is_floating_point()]
     integers = [entry for entry in plain if entry.tensor.is_meta and not entry.tensor.is_floating_point()]
     materialize(held, device)
-    forget_ancestry(
-        module.modules()
-    )  # New weights are a new run, so `keep=` spares the old run's checkpoints.
+    # New weights are a new run, so `keep=` spares the old run's checkpoints.
+    forget_ancestry(module.modules())
     versions = [entry.tensor._version for entry in integers]
     places = {entry.tensor.device for entry in plain}
     with torch.no_grad():

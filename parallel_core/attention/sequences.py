@@ -167,11 +167,8 @@ class Sequences:
         key = (key, torch.is_grad_enabled())
         stamp = [(id(x), _version(x)) for x in reads if x is not None]
         if (found := self._derived.get(key)) is None or found[0] != stamp:
-            found = self._derived[key] = (
-                stamp,
-                compute(),
-                reads,
-            )  # Holding the tensors keeps their ids their own.
+            # Holding the tensors keeps their ids their own.
+            found = self._derived[key] = stamp, compute(), reads
         return found[1]
 
     def _packing(self, tokens: Sequence[int]) -> Packing:
@@ -243,10 +240,8 @@ class Sequences:
             rows, places = (torch.arange(size, device=device) for size in (packing.rows, packing.length))
             shape = (packing.rows, packing.length)
             return rows[:, None].expand(shape).flatten(), places.expand(shape).flatten()
-        bounds, index = (
-            self._bounds(tokens, device),
-            torch.arange(packing.rows * packing.length, device=device),
-        )
+        bounds = self._bounds(tokens, device)
+        index = torch.arange(packing.rows * packing.length, device=device)
         # The clamp keeps a cu_seqlens that ends too early in range, until attention refuses it.
         sequence = (torch.searchsorted(bounds, index, right=True) - 1).clamp(max=packing.sequences - 1)
         return sequence, index - bounds[sequence]

@@ -47,9 +47,8 @@ class Softmax:
         if sinks is not None:
             total = torch.logaddexp(lse, sinks)
             out, lse = out.mul_((lse - total).exp_().nan_to_num_(0)[..., None]), total
-        if (
-            not self._finite
-        ):  # For a query with no key, any finite value makes backward's weights 0 and not NaN.
+        # For a query with no key, any finite value makes backward's weights 0 and not NaN.
+        if not self._finite:
             lse.nan_to_num_(torch.nan, torch.inf, 0)
         out = out if out.dtype == self._q.dtype else out.to(self._q.dtype)
         # `out` may be a view of a kernel's result, and autograd lets nobody write to a Function's views.

@@ -321,13 +321,11 @@ class _Steps(Dataset[_Built]):
     """What a worker does: builds one rank's microbatches of a step, and counts their targets and tokens."""
 
     def __init__(self, order: Order, trim: int | None, packer: Packer | None, group: Group) -> None:
-        self.order, self.trim, self.packer, self.ranks, self.rank = (
-            order,
-            trim,
-            packer,
-            group.size,
-            group.rank,
-        )
+        self.order = order
+        self.trim = trim
+        self.packer = packer
+        self.ranks = group.size
+        self.rank = group.rank
 
     def __getitem__(self, step: Step) -> _Built:
         with global_generators_kept() if self.order.draws else nullcontext():

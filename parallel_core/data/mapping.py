@@ -20,9 +20,8 @@ def map_file(path: Path) -> memoryview:
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     pages = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(
-        pages, _libc().munmap, address, size
-    ).atexit = False  # Threads may read until the very end.
+    # Threads may read until the very end.
+    weakref.finalize(pages, _libc().munmap, address, size).atexit = False
     return memoryview(pages).cast("B").toreadonly()
 
 

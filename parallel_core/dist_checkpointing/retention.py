@@ -122,9 +122,8 @@ def prune(folder: Path, manifest: Manifest, keep: int) -> None:
         other = root / name
         if not series.fullmatch(name) or not entry.is_folder or entry.link or other == own:
             continue
-        with suppress(
-            CheckpointError, OSError
-        ):  # What is not ours, or not understood, neither counts nor goes.
+        # What is not ours, or not understood, neither counts nor goes.
+        with suppress(CheckpointError, OSError):
             if not store.exists(other / MANIFEST):
                 if folders.has_checkpoint_files(other) or store.exists(other / storage.LOCK_FILE):
                     doomed[other] = None

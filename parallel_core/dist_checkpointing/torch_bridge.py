@@ -149,10 +149,8 @@ def from_torch(
     """
     mesh = check_mesh(mesh)
     with fail_together(mesh.world):
-        stored, options = (
-            _TorchSource(source),
-            LoadOptions(
-                renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters, allow_changes
-            ),
+        stored = _TorchSource(source)
+        options = LoadOptions(
+            renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters, allow_changes
         )
     return restore(stored, state, mesh, options, strict=strict, progress=None)

@@ -189,10 +189,8 @@ class Bert(StagedModel):
 
     def _first_tokens(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         """`[sequences, hidden]` on every rank. Only those rows are sent."""
-        first, group = (
-            tokens.samples._bounds(tokens.ids.shape, hidden.device)[:-1],
-            self._options.token_group,
-        )
+        first = tokens.samples._bounds(tokens.ids.shape, hidden.device)[:-1]
+        group = self._options.token_group
         if group is None:
             return hidden[first]
         local = first - group.rank * len(hidden)
@@ -245,9 +243,8 @@ class _OutputBias(DeclaredModule):
     bias: nn.Parameter
 
     def forward(self) -> Tensor:
-        return (
-            self.bias.clone()
-        )  # The loss reads it after this call, when FSDP2 may have freed the parameter.
+        # The loss reads it after this call, when FSDP2 may have freed the parameter.
+        return self.bias.clone()
 
 
 def _units(config: BertConfig) -> list[tuple[str, ...]]:

@@ -150,13 +150,8 @@ class Attention(nn.Module, HasBackend):
             raise ConfigError("Cross attention relates two sequences, so it can't have rotary positions.")
         self.group, self.sequence_parallel = Group.of(group), sequence_parallel
         self.hidden, self.heads, self.kv_heads, self.head_dim = hidden, heads, kv_heads, head_dim
-        self.value_dim, self.cross, self.causal, self.window, self.softcap = (
-            value_dim,
-            cross,
-            causal,
-            window,
-            softcap,
-        )
+        self.value_dim, self.cross, self.causal = value_dim, cross, causal
+        self.window, self.softcap = window, softcap
         self.rotary, self.scores, self.chunk, self.output_gate = rotary, scores, chunk, output_gate
         self.position_scale, self.position_scale_length = position_scale, position_scale_length
         self.qk_norm_after_rotary = qk_norm_after_rotary

@@ -108,13 +108,8 @@ class LatentAttention(nn.Module, HasBackend):
         require_positive(value_dim=value_dim, q_rank=1 if q_rank is None else q_rank)
         checked_options(window=None, softcap=None, scale=scale, scores=scores, cross=False, causal=True)
         self.group, self.sequence_parallel = Group.of(group), sequence_parallel
-        self.hidden, self.heads, self.kv_heads, self.q_rank, self.kv_rank = (
-            hidden,
-            heads,
-            heads,
-            q_rank,
-            kv_rank,
-        )
+        self.hidden, self.heads, self.kv_heads = hidden, heads, heads
+        self.q_rank, self.kv_rank = q_rank, kv_rank
         self.head_dim, self.rotary_dim, self.value_dim = head_dim, rotary_dim, value_dim
         self.rotary, self.scores, self.scale = rotary, scores, head_dim**-0.5 if scale is None else scale
         shares, _ = split_heads(heads, heads, self.group.size)

@@ -110,9 +110,8 @@ class Rotary:
     def width(self, head_dim: int) -> int:
         """How many features of such a head turn. It raises `ConfigError` if these options don't fit the head."""
         fraction: Any = self.fraction
-        if (
-            torch.compiler.is_dynamo_compiling()
-        ):  # A size can't come from a float that the compiler made symbolic.
+        # A size can't come from a float that the compiler made symbolic.
+        if torch.compiler.is_dynamo_compiling():
             fraction = torch.fx.experimental.symbolic_shapes.guard_scalar(fraction)
         width = head_dim if fraction == 1 else int(head_dim * fraction)
         if width % 2 or not width:

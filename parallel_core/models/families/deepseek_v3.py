@@ -46,10 +46,8 @@ def _read_attention(settings: Settings) -> list[LayerSpec]:
         options["q_rank"] = q_rank
     if settings.get("rms_norm_eps", 1e-6) != _LATENT_EPS:
         options["norm_eps"] = _LATENT_EPS
-    stretch, rope = (
-        _stretch(_read_rotary(settings)),
-        settings.get("rope_scaling") or settings.get("rope_parameters", {}),
-    )
+    stretch = _stretch(_read_rotary(settings))
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters", {})
     if gain := stretch * Settings(rope).get("mscale_all_dim", 0.0):
         options["scale"] = _read_head_dim(settings) ** -0.5 * (1 + gain) ** 2
     return [LayerSpec(mixer="latent_attention", mixer_options=options)]

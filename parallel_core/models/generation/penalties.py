@@ -41,10 +41,8 @@ class Penalties:
 
         self._ends = marked(ends if settings.min_length or settings.min_new_tokens else ())
         self._first, self._last = marked(settings.forced_bos_token_id), marked(settings.forced_eos_token_id)
-        self._never, self._not_first = (
-            marked(settings.suppress_tokens),
-            marked(settings.begin_suppress_tokens),
-        )
+        self._never = marked(settings.suppress_tokens)
+        self._not_first = marked(settings.begin_suppress_tokens)
 
     def apply(self, logits: Tensor, step: int) -> Tensor:
         """The `[batch, vocab]` scores from which the new token number `step` is chosen."""
@@ -69,11 +67,9 @@ class Penalties:
 
     def _against_history(self, logits: Tensor) -> Tensor:
         """Padding, and whatever is not to be banned, points at one more column, which is cut off again."""
-        spare, penalty, size = (
-            self._vocab,
-            self._settings.repetition_penalty,
-            self._settings.no_repeat_ngram_size,
-        )
+        spare = self._vocab
+        penalty = self._settings.repetition_penalty
+        size = self._settings.no_repeat_ngram_size
         ids, real = self._request.so_far()
         history, scores = ids.masked_fill(~real, spare), F.pad(logits, (0, 1))
         if penalty != 1:
