@@ -181,7 +181,8 @@ class TrainedParameters:
     def require_open(self) -> None:
         if not self.close.alive:
             raise ConfigError(
-                "This optimizer was closed, or a newer DistributedOptimizer has taken its parameters. Use that one."
+                "This optimizer was closed, or a newer DistributedOptimizer has taken its parameters. Use that one. "
+                "Applying or merging adapters also closes it: make a new one afterwards."
             )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
 from numbers import Real
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from parallel_core._autograd.linear import adapters_set_to
 from parallel_core._weights.gathering import require_values
 from parallel_core._weights.initialization import fill
 from parallel_core._weights.logical import held_tensors, logical_modules, spread_groups
@@ -19,6 +20,7 @@ from parallel_core._weights.randomness import derive_key
 from parallel_core._weights.state import summarize
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import agreeing, gather_values
+from parallel_core.data_parallel.takeover import close_earlier
 from parallel_core.errors import ConfigError, require_positive
 from parallel_core.lora.adapters import (
     Adapter,
@@ -45,11 +47,14 @@ def apply(
     dropout: float = 0.0,
     seed: int = 0,
 ) -> M:
-    """Collective over tp and pp. Give linears trainable adapters, freeze all else, and return `model`.
+    """Collective over tp and pp. Give linears trainable adapters, and return `model`.
+
+    All else is frozen, but for a `value_head`.
 
     An adapted linear computes `W x + alpha / rank * B A dropout(x)`. Each logical linear, such as `q` in a fused
     layer or one expert's `gate`, gets an A and a B of its own, named `lora_A` and `lora_B` beside its `weight`.
-    B starts at 0, so the model's results do not change. Call it before an optimizer, DDP or FSDP2 gets the model.
+    B starts at 0, so the model's results do not change. Call it before an optimizer, DDP or FSDP2 gets the model:
+    a `DistributedOptimizer` of the weights that it freezes is closed.
 
     Args:
         model: A model, or any module that has parallel linears or experts. It may be on the meta device.
@@ -99,6 +104,7 @@ def merge(model: M) -> M:
                     f"An adapted {type(layer).__name__} shares its weight with another layer, which merging would "
                     "change too. Give it a copy of the weight first."
                 )
+    close_earlier(_factors(found))
     for layer, adapter in found.items():
         for weight in adapter.terms:
             for index, box in enumerate(layer._records[weight].boxes):
@@ -108,8 +114,10 @@ def merge(model: M) -> M:
                 del layer._parameters[name], layer._records[name]
         del layer._modules[_child_name(layer)], layer._adapter
         layer._declared_count -= 1 + 2 * len(adapter.terms)
-    for part in model.modules() if found else ():
-        vars(part).pop("_loaded_from", None)  # Those files are no longer the base of a new adapter.
+    for part in model.modules():
+        vars(part).pop("_in_adapted_model", None)
+        if found:
+            vars(part).pop("_loaded_from", None)  # Those files are no longer the base of a new adapter.
     return model
 
 
@@ -117,16 +125,10 @@ def merge(model: M) -> M:
 def disabled(model: nn.Module) -> Iterator[None]:
     """A context in which `model` computes what it did without its adapters, as for a reference pass.
 
-    All its ranks enter it. A backward pass that recomputes must run in the same state as its forward pass.
+    All its ranks enter it. A block that recomputes does so as its forward pass ran, inside the context or outside.
     """
-    active = {layer: adapter for layer, adapter in _all_adapters(model).items() if layer._adapter is not None}
-    for layer in active:
-        vars(layer)["_adapter"] = None
-    try:
+    with adapters_set_to(dict.fromkeys(_all_adapters(model))):
         yield
-    finally:
-        for layer, adapter in active.items():
-            vars(layer)["_adapter"] = adapter
 
 
 def adapters(model: nn.Module) -> dict[Any, Adapter]:
@@ -187,13 +189,18 @@ def attach(model: nn.Module, specs: Mapping[str, Spec], *, seed: int) -> None:
                     f"dropout is {specs[name].dropout}, but the adapters of experts, such as {name}, take none. "
                     "Pass dropout=0.0, or targets that leave the experts out."
                 )
-    for parameter in model.parameters():
+    frozen = set(model.parameters()) - _value_head_parameters(model, chosen)
+    close_earlier(frozen)  # Such an optimizer would go on stepping, and train nothing.
+    for parameter in frozen:
         parameter.requires_grad_(False).grad = None
+    for layer, _ in linears_of(model).values():
+        vars(layer)["_in_adapted_model"] = True
     with torch.random.fork_rng([]):
         for layer, parts in chosen.items():
             _install(layer, (ExpertsAdapter if isinstance(layer, Experts) else LinearAdapter)(layer, parts))
+    factors = set(_factors(adapters(model)))
     for entry in held_tensors(model):
-        if entry.tensor.requires_grad and not entry.tensor.is_meta:
+        if entry.tensor in factors and not entry.tensor.is_meta:
             fill(entry.local, entry.sharding, seed)
     for name, adapter in logical_modules(model):
         if isinstance(adapter, LinearAdapter) and adapter.dropout is not None:
@@ -212,6 +219,21 @@ def recorded_specs(configs: Mapping[str, Any]) -> dict[str, Spec]:
                     rank, float(scale), float(config["dropout"])
                 )
     return specs
+
+
+def _value_head_parameters(model: nn.Module, adapted: Iterable[nn.Module]) -> set[nn.Parameter]:
+    """A value head is usually fresh. Frozen, it would leave the adapters to train under random weights."""
+    heads = [part for name, part in logical_modules(model) if name.rpartition(".")[2] == "value_head"]
+    return set(nn.ModuleList(heads).parameters()) - set(nn.ModuleList(adapted).parameters())
+
+
+def _factors(found: Mapping[Any, Adapter]) -> list[nn.Parameter]:
+    return [
+        layer._parameters[name]
+        for layer, adapter in found.items()
+        for weight in adapter.terms
+        for name in factor_names(weight)
+    ]
 
 
 def _install(layer: Any, adapter: Adapter) -> None:
@@ -267,7 +289,10 @@ def _checked(model: Any) -> nn.Module:
 def _all_adapters(model: nn.Module) -> dict[Any, Adapter]:
     """A stage may have none. A whole model that has none would silently be its own reference."""
     found = adapters(_checked(model))
-    if not found and not spread_groups(model):
+    staged = not found and spread_groups(model)
+    if staged and all("_in_adapted_model" in vars(layer) for layer, _ in linears_of(model).values()):
+        return found
+    if not found:
         raise ConfigError(
             f"{type(model).__name__} has no adapters. Call lora.apply or models.load_adapter first."
         )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from parallel_core.errors import InputError
 from parallel_core.models.teacher import Teacher
 from parallel_kernels.losses import check_penalties
@@ -21,6 +23,12 @@ class LossOptions(NamedTuple):
     teacher: Teacher | None = None
 
     def check(self, *, has_targets: bool) -> None:
+        for name, flag in (("log_probs", self.log_probs), ("entropy", self.entropy)):
+            if isinstance(flag, Tensor):
+                raise InputError(
+                    f"{name} is a tensor, but is the model's switch for that output: True or False. Keep earlier "
+                    f"results under another key, such as old_{name}."
+                )
         check_temperature(self.temperature)
         check_penalties(self.label_smoothing, self.z_loss)
         if self.teacher is not None and not isinstance(self.teacher, Teacher):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
+from parallel_core._autograd.linear import with_present_adapters
 from parallel_core._autograd.offload import is_pending, offload_activations
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.inner_dropout import inner_sites
@@ -281,7 +282,8 @@ class Block(nn.Module):
         self._check_call(sequences._is_split, memory)
         (keys,) = _keys or (self._dropout_keys(x.residual if isinstance(x, Unsummed) else x, sequences),)
         if mode == "full" and _keys is None:
-            return recompute.checkpoint_layers(self, self._recomputed, x, sequences, memory, keys, replay)
+            run = with_present_adapters(self, self._recomputed)
+            return recompute.checkpoint_layers(self, run, x, sequences, memory, keys, replay)
         if keys is not None:
             self._offer_keys(keys, memory)
         if self.norm_order == "post":
