@@ -39,9 +39,12 @@ from parallel_core.transformer.block import chained, local_share, norm_and_sum
 from parallel_core.transformer.multi_token import require_shiftable, shift_tokens
 
 
-class _Wanted(NamedTuple):
-    """What a call computes beside the logits or the loss."""
+class _Call(NamedTuple):
+    """The checked arguments of a call. The last three say what it computes beside the logits or the loss."""
 
+    tokens: Tokens
+    input_ids: Any
+    replay: RoutingReplay
     hidden_states: bool
     values: bool
     further_tokens: bool
@@ -113,6 +116,7 @@ class Decoder(StagedModel):
         return_expert_ids: bool = False,
         _decoding: Decoding | None = None,
         _stage: Stage | None = None,
+        _call: _Call | None = None,
     ) -> ModelOutput:
         """Give the logits or, with targets, the loss. All tp and cp ranks pass the same whole inputs, of any size.
 
@@ -143,71 +147,87 @@ class Decoder(StagedModel):
             return_expert_ids: Also return each token's experts, in that shape.
         """
         stage = _stage or self._whole()
-        arguments: dict[str, Any] = {
-            "input_ids": input_ids,
-            "inputs_embeds": inputs_embeds,
-            "hidden": self.config.hidden,
-            "attention_mask": attention_mask,
-            "targets": targets,
-            "position_ids": position_ids,
-            "cu_seqlens": cu_seqlens,
-            "prefix_lengths": prefix_lengths,
-            "sample_ids": sample_ids,
-            "loss": LossOptions(log_probs, entropy, temperature, z_loss, label_smoothing, teacher),
-            "_decoding": _decoding,
-        }
-        tokens, config = self._prepare(**arguments), self.config
-        # These checks run on every stage, so that none is left waiting.
-        if not config.lm_head and (targets is not None or _decoding is not None):
+        call = _call or self._checked(
+            self._prepare(
+                input_ids=input_ids,
+                attention_mask=attention_mask,
+                inputs_embeds=inputs_embeds,
+                targets=targets,
+                position_ids=position_ids,
+                cu_seqlens=cu_seqlens,
+                prefix_lengths=prefix_lengths,
+                sample_ids=sample_ids,
+                loss=LossOptions(log_probs, entropy, temperature, z_loss, label_smoothing, teacher),
+                _decoding=_decoding,
+            ),
+            input_ids,
+            generating=_decoding is not None,
+            hidden_states=hidden_states,
+            return_values=return_values,
+            expert_ids=expert_ids,
+            return_expert_ids=return_expert_ids,
+        )
+        if self._region.has_undeclared(self):
+            return run_in_region(self, stage, partial(Decoder.forward, self, _stage=stage, _call=call))
+
+        fields, chosen = dict(stage.inputs), {}
+        hidden = self._embed(call.tokens) if stage.first else fields.pop("hidden")
+        layers = [self.layers[str(index)] for index in stage.layers]
+        for index, layer in zip(stage.layers, chained(layers, to_norm=stage.last), strict=True):
+            hidden, chosen[index] = layer(hidden, call.tokens.sequences, **call.replay.arguments(index)), None
+            if isinstance(hidden, MoEOutput):
+                hidden, fields, chosen[index] = hidden.output, _with_layer(fields, hidden), hidden.expert_ids
+        fields.update(call.replay.recorded(stage.inputs.get("expert_ids"), chosen, whole=stage.last))
+        if not stage.last:
+            return {"hidden": hidden, **fields}  # type: ignore[return-value]
+        hidden, _ = norm_and_sum(self.norm, hidden)
+        return self._heads(hidden, call, fields)
+
+    def _checked(
+        self,
+        tokens: Tokens,
+        input_ids: Tensor | None,
+        *,
+        generating: bool,
+        hidden_states: bool,
+        return_values: bool,
+        expert_ids: Tensor | None,
+        return_expert_ids: bool,
+    ) -> _Call:
+        """Every stage makes these checks, so that none is left waiting."""
+        config, has_targets = self.config, tokens.targets is not None
+        if not config.lm_head and (has_targets or generating):
             raise InputError("The model has lm_head=False, so it takes no targets and can't generate.")
         if return_values and not config.value_outputs:
             raise InputError("return_values=True needs a value head. Make the model with value_outputs=1.")
-        if teacher is not None:
-            teacher._check_fits(self, tokens.shape)
-        predicts_further = config.mtp_layers > 0 and targets is not None and _decoding is None
-        if predicts_further:
+        if tokens.loss.teacher is not None:
+            tokens.loss.teacher._check_fits(self, tokens.shape)
+        further_tokens = config.mtp_layers > 0 and has_targets and not generating
+        if further_tokens:
             require_shiftable(tokens.unsplit)
             if input_ids is None:
                 raise InputError(
                     "Multi-token prediction looks tokens up. Pass input_ids beside inputs_embeds."
                 )
-        wanted = _Wanted(hidden_states, return_values or not config.lm_head, predicts_further)
-        shards = self._options.token_group or Group()
+        shards, values = self._options.token_group or Group(), return_values or not config.lm_head
         replay = RoutingReplay(config, tokens, shards, expert_ids, return_expert_ids)
-        run = partial(self._run, stage, tokens, input_ids, wanted, replay)
-        return run_in_region(self, stage, run) if self._region.has_undeclared(self) else run()
+        return _Call(tokens, input_ids, replay, hidden_states, values, further_tokens)
 
-    def _run(
-        self, stage: Stage, tokens: Tokens, input_ids: Any, wanted: _Wanted, replay: RoutingReplay
-    ) -> ModelOutput:
-        statistics, chosen = dict(stage.inputs), {}
-        hidden = self._embed(tokens) if stage.first else statistics.pop("hidden")
-        layers = [self.layers[str(index)] for index in stage.layers]
-        for index, layer in zip(stage.layers, chained(layers, to_norm=stage.last), strict=True):
-            out = layer(hidden, tokens.sequences, **replay.arguments(index))
-            chosen[index] = out.expert_ids if isinstance(out, MoEOutput) else None
-            hidden, statistics = (
-                (out.output, _with_layer(statistics, out))
-                if isinstance(out, MoEOutput)
-                else (out, statistics)
-            )
-        statistics.update(replay.recorded(stage.inputs.get("expert_ids"), chosen, whole=stage.last))
-        if not stage.last:
-            return {"hidden": hidden, **statistics}  # type: ignore[return-value]
-        hidden, _ = norm_and_sum(self.norm, hidden)
-        config, shards = self.config, self._options.token_group or Group()
-        if wanted.hidden_states:
-            statistics["hidden_states"] = tokens.unflatten(tp.gather_tokens(hidden, shards))
-        if wanted.values:
-            statistics["values"] = tokens.unflatten(tp.gather_tokens(self.value_head(hidden), shards))
+    def _heads(self, hidden: Tensor, call: _Call, fields: dict[str, Tensor]) -> ModelOutput:
+        """The output, from the final norm's and from the `fields` that the layers gave."""
+        tokens, shards = call.tokens, self._options.token_group or Group()
+        if call.hidden_states:
+            fields["hidden_states"] = tokens.unflatten(tp.gather_tokens(hidden, shards))
+        if call.values:
+            fields["values"] = tokens.unflatten(tp.gather_tokens(self.value_head(hidden), shards))
             if tokens.unsplit.mask is None:  # A dense mask does not say which tokens are real.
-                statistics["scores"] = last_values(statistics["values"], tokens, input_ids, config.pad_id)
-        if tokens.targets is None and (wanted.hidden_states or wanted.values):
-            return ModelOutput(**statistics)
+                fields["scores"] = last_values(fields["values"], tokens, call.input_ids, self.config.pad_id)
+        if tokens.targets is None and (call.hidden_states or call.values):
+            return ModelOutput(**fields)
         head = self._output_layer(hidden.shape[-1])
-        output = _torch.replaced(apply_output_layer(head, hidden, tokens, shards), **statistics)
-        if wanted.further_tokens:
-            return self._with_further_tokens(output, hidden, input_ids, tokens, head)
+        output = _torch.replaced(apply_output_layer(head, hidden, tokens, shards), **fields)
+        if call.further_tokens:
+            return self._with_further_tokens(output, hidden, call.input_ids, tokens, head)
         return output
 
     def _output_layer(self, width: int) -> OutputLayer:
@@ -235,9 +255,10 @@ class Decoder(StagedModel):
         )
 
     def _prepare(self, **arguments: Any) -> Tokens:
+        arguments.update(hidden=self.config.hidden, device=self._weights_device())
         if self.mesh.cp.size > 1:
-            return SplitTokens(self.config, self._options, **arguments, device=self._weights_device())
-        return Tokens(**arguments, shards=self._options.shards, device=self._weights_device())
+            return SplitTokens(self.config, self._options, **arguments)
+        return Tokens(**arguments, shards=self._options.shards)
 
     def _look_up(self, ids: Tensor) -> Tensor:
         hidden, scale = super()._look_up(ids), self.config.embedding_scale
@@ -290,10 +311,10 @@ def _rounded(value: float, dtype: torch.dtype) -> float:
     return round(value / step) * step
 
 
-def _with_layer(statistics: dict[str, Tensor], layer: MoEOutput) -> dict[str, Tensor]:
+def _with_layer(fields: dict[str, Tensor], layer: MoEOutput) -> dict[str, Tensor]:
     """The experts' fields of `ModelOutput`, with one more layer. They travel down a pipeline as tensors."""
     loss, loads, lost = layer.aux_loss_sum, layer.tokens_per_expert[None], layer.dropped
-    if statistics:
-        loss, lost = statistics["aux_loss_sum"] + loss, statistics["dropped"] + lost
-        loads = torch.cat([statistics["tokens_per_expert"], loads])
+    if fields:
+        loss, lost = fields["aux_loss_sum"] + loss, fields["dropped"] + lost
+        loads = torch.cat([fields["tokens_per_expert"], loads])
     return {"aux_loss_sum": loss, "tokens_per_expert": loads, "dropped": lost}
