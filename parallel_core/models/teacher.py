@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from parallel_core.errors import ConfigError, InputError, LayoutError
+from parallel_core.lora.applying import adapters
 from parallel_core.models.output_layer import OutputLayer
 from parallel_kernels.checks import check_fraction
 from parallel_kernels.objective import check_temperature
@@ -57,12 +58,18 @@ class Teacher:
         return f"Teacher({list(self._hidden_states.shape)}, temperature={self._temperature}, alpha={self._alpha})"
 
     def _check_fits(self, student: Any, shape: tuple[int, int]) -> None:
-        """On every stage, so that none is left waiting."""
+        """Every stage runs it, before any work."""
         model = self._model
         if self._hidden_states.shape[:2] != shape:
             raise InputError(
                 f"The teacher's hidden states are for {list(self._hidden_states.shape[:2])} tokens, and the student "
                 f"has {list(shape)}. Run both on the same batch."
+            )
+        if model is student and model.head is not None and adapters(model.head):
+            raise ConfigError(
+                "The model is its own teacher and its head has an adapter, so the hidden states do not tell whether "
+                "the teacher's logits are with or without that. Leave the head out of lora.apply's targets, or make "
+                "the teacher a model of its own."
             )
         if model.mesh.tp.size > 1 and model.mesh.tp.ranks != student.mesh.tp.ranks:
             raise LayoutError(

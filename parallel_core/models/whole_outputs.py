@@ -47,9 +47,8 @@ def leave_model(model: Any, output: ModelOutput) -> ModelOutput:
         if divided and name in _SUMS:
             fields[name] = value = sum_partials(value, group)
         if name == "hidden_states" and not (divided or value.requires_grad) and torch.is_grad_enabled():
-            value = (
-                value.detach().requires_grad_()
-            )  # Backward must get here to check a head on a frozen model.
+            # Backward must get here to check a head on a frozen model.
+            value = value.detach().requires_grad_()
         if value.requires_grad:
             fields[name] = _Edge.apply(value, "whole" if whole else "share", model, divided)
     return _torch.replaced(output, **fields)
@@ -108,7 +107,12 @@ def _reached(starts: Iterable[Any], stops: Callable[[Any], object]) -> list[Any]
 
 def _refuse_weights_of_the_loss(ranks: int) -> None:
     """Raise if this backward pass reaches a weight that is summed over cp, by a path that is outside every model."""
-    roots = _torch.backward_roots()
+    if not (roots := _torch.backward_roots()):
+        raise LayoutError(
+            f"This backward pass did not begin in torch.autograd.backward, which hides whether the loss uses a weight "
+            f"whose gradient would count {ranks} times over cp. Call loss.backward(), or compute the loss in the "
+            "loss_fn of model.pipeline()."
+        )
     found = _reached(roots, _kind)
     outputs = [node for node in found if _kind(node) in ("whole", "share")]
     for node in outputs:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import parallel_core as pc
-from parallel_core import models
+from parallel_core import lora, models
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.data_parallel import DistributedOptimizer, fully_shard
 from tests.harness import reference
@@ -194,3 +194,5 @@ def test_options_that_would_do_nothing_or_do_not_fit_are_refused():
         models.Teacher(model, hidden[..., 1:])
     with pytest.raises(pc.ConfigError, match="one Decoder"):
         models.Teacher(build(BERT), hidden)
+    with pytest.raises(pc.ConfigError, match="its own teacher"):
+        lora.apply(model, rank=1, targets="head")(**batch, teacher=teacher)

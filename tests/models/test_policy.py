@@ -153,6 +153,9 @@ def test_weights_that_a_loss_uses_on_whole_outputs_are_right_or_refused(make_mes
         (hidden().sum() + seen[0].sum() + split.policy(IDS, targets=TARGETS).loss_sum).backward()
     with pytest.raises(pc.LayoutError, match=r"uses head\.weight outside the model"):
         (hidden() @ split.policy.head.weight.T).sum().backward()
+    loss, engine = hidden().sum(), torch.autograd.Variable._execution_engine  # megatron-core calls it so.
+    with pytest.raises(pc.LayoutError, match="did not begin in"):
+        engine.run_backward((loss,), (torch.ones_like(loss),), False, False, (), True, True)
     with pytest.raises(pc.LayoutError, match="only a part of its gradient"):
         split.policy(inputs_embeds=hidden().tanh())
     optimizer = data_parallel.DistributedOptimizer(split, torch.optim.SGD, mesh=mesh, lr=0.1)

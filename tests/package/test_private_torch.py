@@ -1,6 +1,7 @@
 """What we rely on in each private name of torch. After an upgrade of torch, these say which has changed."""
 
 import re
+import threading
 
 import pytest
 import torch
@@ -67,6 +68,31 @@ def test_the_roots_of_the_running_backward_pass_are_found():
     roots[0].backward(retain_graph=True)
     torch.autograd.backward([roots[0], torch.autograd.graph.get_gradient_edge(roots[1])], [torch.ones(1)] * 2)
     assert seen == [root.grad_fn for root in (roots[0], *roots)]
+
+
+def test_the_roots_are_found_from_another_thread_than_the_callers():
+    """As on a GPU. Here the engine moves to a new thread once passes are nested 60 deep."""
+    seen, expected = [], []
+
+    def nest(depth):
+        with torch.enable_grad():
+            middle = torch.ones(1, requires_grad=True).exp()
+            root = middle.sin()
+        caller = threading.get_ident()
+
+        def hook(_):
+            if threading.get_ident() != caller:
+                seen.extend(_torch.backward_roots())
+                expected.append(root.grad_fn)
+            elif depth < 80:
+                nest(depth + 1)
+
+        middle.register_hook(hook)
+        root.backward()
+
+    nest(0)
+    assert len(expected) == 1
+    assert seen == expected
 
 
 def test_the_innermost_saved_tensor_hooks_are_found():
@@ -148,6 +174,21 @@ def test_a_new_gloo_group_has_its_parents_ranks_and_can_be_found_by_name(mesh):
     assert (x.item(), dist.get_process_group_ranks(made)) == (2, [0, 1])
     total = _torch.functional_collectives.all_reduce(x, "sum", "a side group")
     assert _torch.functional_collectives.wait_tensor(total) == 4
+    dist.destroy_process_group(made)
+
+
+@pytest.mark.world(2)
+def test_a_subgroup_is_never_split_from_a_default_group_that_is_bound_to_a_device(mesh, monkeypatch):
+    """A split would wait for the ranks outside it."""
+    default, rank, sources = dist.group.WORLD, dist.get_rank(), []
+    monkeypatch.setattr(dist.distributed_c10d, "_get_split_source", sources.append)
+    before, default.bound_device_id = default.bound_device_id, torch.device("cuda", 0)
+    try:
+        made = _torch.new_subgroup(mesh.tp.process_group, f"only {rank}", [rank], "gloo")
+        assert (sources, default.bound_device_id) == ([], torch.device("cuda", 0))
+    finally:
+        default.bound_device_id = before
+    assert dist.get_process_group_ranks(made) == [rank]
     dist.destroy_process_group(made)
 
 
