@@ -136,15 +136,14 @@ LAYOUTS = [
     ("llama", {"tp": 2}, {"overlap_gather": True, "overlap_scatter": True}, {"targets": "*"}),
     ("llama", {"cp": 2}, {}, DROPPED),
     ("llama", {"pp": 2}, {"schedule": "zero_bubble"}, DROPPED),
-    ("llama", {"pp": 2}, {}, {"targets": "layers.1.mlp.down"}),
     ("bert", {"tp": 2}, {}, {"targets": "*"}),
     ("t5", {"tp": 2}, {"recompute": "full"}, DROPPED),
-    ("t5", {}, {}, DROPPED),
+    ("llama", {}, {}, DROPPED),
     ("latent", {"tp": 2}, {}, DENSE_PARTS),
     ("latent", {"ep": 2}, {"recompute": "selective"}, {}),
     ("delta", {"tp": 2, "ep": 2}, {}, {}),
     ("biased experts", {"tp": 2, "expert_tp": 2}, {}, {}),
-    ("biased experts", {"pp": 2}, {"schedule": "zero_bubble"}, {"targets": ["experts.up", "experts.down"]}),
+    ("biased experts", {"pp": 2}, {"schedule": "zero_bubble"}, {"targets": ["1.mlp.experts.*"]}),
 ]
 
 

@@ -15,26 +15,13 @@ _VERSION = (0, 22)  # The release of PEFT whose layouts these are.
 _FOLLOWED = {
     *("peft_type", "peft_version", "base_model_name_or_path", "revision", "init_lora_weights", "bias"),
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *(
-        "target_modules",
-        "target_parameters",
-        "exclude_modules",
-        "layers_to_transform",
-        "layers_pattern",
-        "modules_to_save",
-    ),
+    *("target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
+    *("layers_to_transform", "layers_pattern"),
 }
 # The family says which weights are transposed. The others serve options that are refused, or only PEFT's own loader.
 _NO_EFFECT = {
-    *(
-        "task_type",
-        "auto_mapping",
-        "inference_mode",
-        "runtime_config",
-        "fan_in_fan_out",
-        "ensure_weight_tying",
-    ),
-    *("megatron_config", "megatron_core", "qalora_group_size", "loftq_config", "eva_config"),
+    *("fan_in_fan_out", "task_type", "auto_mapping", "inference_mode", "runtime_config", "eva_config"),
+    *("megatron_config", "megatron_core", "qalora_group_size", "loftq_config", "ensure_weight_tying"),
 }
 # PiSSA, OLoRA, LoftQ and the like also change the base's weights when PEFT loads the adapter.
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")

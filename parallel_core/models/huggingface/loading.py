@@ -105,7 +105,7 @@ def from_pretrained(
     model._source_files = {CONFIG: values, GENERATION: generation}
     model._checks.seed = seed
     model._checks.after_build()
-    model._loaded_from = folder.origin
+    vars(model)["_loaded_from"] = folder.origin
     if adapter is not None:
         fill_adapters(model, given, adapter, seed)
     return model.eval()
