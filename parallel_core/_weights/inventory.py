@@ -53,9 +53,9 @@ class Inventory:
         forms, aliases = defaultdict(list), dict[str, str]()
         for entry in held:
             local, declared = entry.local, entry.declared.boxes
-            frozen = isinstance(entry.tensor, nn.Parameter) and not entry.tensor.requires_grad
+            trains = entry.tensor.requires_grad if isinstance(entry.tensor, nn.Parameter) else None
             for box in entry.sharding.boxes:
-                forms[box.shape, str(local.dtype), frozen, box.start, box.size].append(box.name)
+                forms[box.shape, str(local.dtype), trains, box.start, box.size].append(box.name)
                 if all(box.size):
                     self.boxes[box.name, Region(box.start, box.size)] = box, local
             aliases |= {alias: declared[at % len(declared)].name for at, alias in enumerate(entry.aliases)}
@@ -79,11 +79,13 @@ class Inventory:
         self.record = {"forms": list(forms.items()), "aliases": aliases, "configs": configs, "drifts": drifts}
 
     def config_changes(self, configs: dict[str, list[str]]) -> Iterator[str]:
-        """How this target differs from the source's `configs`, by the rules of a checkpoint's load."""
+        """How this target differs from the source's `configs`, by the rules of a checkpoint's load or stricter."""
         for text, names in configs.items():
             theirs = json.loads(text)
             for name, part in ((name, self.configured[name]) for name in names if name in self.configured):
-                if hasattr(type(part), "config_changes"):
+                if hasattr(type(part), "_handoff_changes"):
+                    changes = part._handoff_changes(theirs)
+                elif hasattr(type(part), "config_changes"):
                     changes = part.config_changes(theirs)
                 else:
                     ours = json.loads(_as_json(part.checkpoint_config()))
@@ -117,6 +119,7 @@ class _Model:
     Attributes:
         forms: Each tensor's shape and type.
         places: For each tensor, indices into `_places`. Tensors with equal lists are divided alike.
+        kept: What `trainable_only` copies: the buffers, and the parameters that train.
     """
 
     def __init__(self, role: str, records: Iterable[tuple[dict[str, Any], list[int]]]) -> None:
@@ -124,18 +127,19 @@ class _Model:
         self.places: dict[str, list[int]] = defaultdict(list)
         self.aliases: dict[str, str] = {}
         self.configs: dict[str, set[str]] = defaultdict(set)
-        self.trained: set[str] = set()
-        self.drifts = False
+        self.kept: set[str] = set()
+        self.trains = self.drifts = False
         self._places: list[tuple[Region, list[int]]] = []
         for record, ranks in records:
             self.aliases |= record["aliases"]
             self.drifts |= record["drifts"]
             for text, names in record["configs"].items():
                 self.configs[text].update(names)
-            for (shape, dtype, frozen, start, size), names in record["forms"]:
+            for (shape, dtype, trains, start, size), names in record["forms"]:
                 form, place = (tuple(shape), dtype), len(self._places)
                 self._places.append((Region(tuple(start), tuple(size)), ranks))
-                self.trained.update(() if frozen else names)
+                self.kept.update(() if trains is False else names)
+                self.trains |= bool(trains)
                 for name in names:
                     if self.forms.setdefault(name, form) != form:
                         raise LayoutError(
@@ -163,9 +167,14 @@ def match(reports: Iterable[tuple[str, str]], *, trainable_only: bool) -> dict[s
         for role, records in zip(("source", "target"), distinct, strict=True)
     )
     origins = _origins(source, target)
+    if trainable_only and not source.trains:
+        raise ConfigError(
+            "trainable_only=True would copy no parameter: all the source's are frozen, as they are after lora.merge. "
+            "Leave it out."
+        )
     alike = defaultdict(list)
     for name, origin in origins.items():
-        if origin in source.trained or not trainable_only:
+        if origin in source.kept or not trainable_only:
             types = source.forms[origin][1], target.forms[name][1]
             alike[tuple(source.places[origin]), tuple(target.places[name]), types].append((origin, name))
 

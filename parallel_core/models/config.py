@@ -117,7 +117,8 @@ class DecoderConfig:
         mtp_layers: The depths of multi-token prediction, each with a block like the last layer. They run only in
             calls with targets.
         mtp_loss: The weight in `aux_loss_sum` of the mean of their losses.
-        pad_id: A token whose embedding gets no gradient from being looked up.
+        pad_id: A token whose embedding gets no gradient from being looked up, and which `scores` passes over.
+        train_pad_embedding: It gets that gradient after all, as in GPT-2's classifier.
         embedding_dropout: Dropout on the embeddings.
         hidden_dropout: Dropout on both branches of each block.
         attention_dropout: Dropout on attention weights.
@@ -158,6 +159,7 @@ class DecoderConfig:
     mtp_layers: int = 0
     mtp_loss: float = 0.3
     pad_id: int | None = None
+    train_pad_embedding: bool = False
     embedding_dropout: float = 0.0
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0

@@ -18,6 +18,7 @@ from parallel_core._weights.undeclared import Region
 from parallel_core.comm.group import Group
 from parallel_core.context_parallel.heads import require_heads
 from parallel_core.errors import InputError
+from parallel_core.models import description
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.decoder_layers import make_layer, make_predictor
@@ -75,12 +76,13 @@ class Decoder(StagedModel):
         if options.mesh.cp.size > 1:
             self._check_context_parallel()
         hidden, std = config.hidden, config.init_std
+        padding_idx = None if config.train_pad_embedding else config.pad_id
         # A tied model has no second parameter, so no cast, copy or move can untie it. Its last stage holds
         # the embedding too.
         self._region = Region(options.mesh.tp, options.shards > 1)
         self._build_held(
             embedding=lambda: tp.VocabParallelEmbedding(
-                config.vocab_size, hidden, padding_idx=config.pad_id, **options.weights(std)
+                config.vocab_size, hidden, padding_idx=padding_idx, **options.weights(std)
             ),
             positions=lambda: options.table(config.max_positions, hidden, std),
             dropout=lambda: options.dropout(config.embedding_dropout),
@@ -229,6 +231,10 @@ class Decoder(StagedModel):
         if call.further_tokens:
             return self._with_further_tokens(output, hidden, call.input_ids, tokens, head)
         return output
+
+    def _handoff_changes(self, stored: Any) -> dict[str, tuple[Any, Any]]:
+        """A load may extend the context, but a copy for rollouts must compute what its source does."""
+        return description.config_changes(self, stored, tunable=False)
 
     def _output_layer(self, width: int) -> OutputLayer:
         config, settings = self.config, native_settings(**self._options.split)

@@ -19,7 +19,7 @@ from parallel_core.transformer.rotary import Rotary
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Config)}
 # A load accepts changes of these fields, and of dropouts. It refuses those of any other, a new one included.
 _TRAINING_ONLY = {"family", "init_std", "pad_id", "balance_loss", "z_loss", "bias_rate", "mtp_loss"}
-_TRAINING_ONLY |= {"depth_scaled_init"}
+_TRAINING_ONLY |= {"depth_scaled_init", "train_pad_embedding"}
 _SHOWN_BY_TENSORS = {
     *("vocab_size", "hidden", "layers", "decoder_layers", "ffn_hidden", "shared_ffn_hidden", "token_types"),
     *("num_experts", "layer_ids", "tie_embeddings", "qk_norm", "qkv_bias", "out_bias", "mlp_bias"),
@@ -91,8 +91,11 @@ def _construct(kind: Any, values: Mapping[str, Any], known_fields_only: bool) ->
     return kind(**{name: revive(hints.get(name), value) for name, value in kept.items()})
 
 
-def config_changes(model: Any, record: Any) -> dict[str, tuple[Any, Any]]:
-    """The fields that give stored weights another meaning in this model, each with its stored and present value."""
+def config_changes(model: Any, record: Any, *, tunable: bool = True) -> dict[str, tuple[Any, Any]]:
+    """The fields that give stored weights another meaning in this model, each with its stored and present value.
+
+    With `tunable`, those that a later phase of training may change are only logged.
+    """
     if not is_model_record(record):
         return {}
     if record["kind"] != _kind_of(model.config):
@@ -106,7 +109,7 @@ def config_changes(model: Any, record: Any) -> dict[str, tuple[Any, Any]]:
         if path[-1] in _TRAINING_ONLY | _SHOWN_BY_TENSORS or path[-1].endswith(("dropout", "_token_id")):
             continue
         switched = path[-1] == "rotary" and None in (old, new)
-        if _TUNED.isdisjoint(path) or switched or path[-1] in _NEVER_TUNED:
+        if not tunable or _TUNED.isdisjoint(path) or switched or path[-1] in _NEVER_TUNED:
             changes[".".join(path)] = old, new
         else:
             tuned[f"{path[-1]} from {old!r} to {new!r}"] = None

@@ -124,6 +124,9 @@ class StageModule(nn.Module):
     def config_changes(self, stored: Any) -> dict[str, tuple[Any, Any]]:
         return description.config_changes(self.model, stored)
 
+    def _handoff_changes(self, stored: Any) -> dict[str, tuple[Any, Any]]:
+        return description.config_changes(self.model, stored, tunable=False)
+
     def forward(self, previous: StageState | None, microbatch: Mapping[str, Any]) -> Any:
         model: Any = self.model
         loss_fn: Any = self.loss_fn
@@ -131,9 +134,10 @@ class StageModule(nn.Module):
             not self.takes_any_keys and microbatch.keys() - self.keywords
         ):
             given = f"has the keys {list(microbatch)}" if isinstance(microbatch, Mapping) else "is no dict"
+            public = ", ".join(sorted(name for name in self.keywords if not name.startswith("_")))
             raise InputError(
-                f"A microbatch is a dict of the model's arguments ({', '.join(sorted(self.keywords))}), but this "
-                f"one {given}. Other keys need a loss_fn that reads them."
+                f"A microbatch is a dict of the model's arguments ({public}), but this one {given}. Other keys need "
+                "a loss_fn that reads them."
             )
         arguments = {key: value for key, value in microbatch.items() if key in self.keywords}
         if (encoder := vars(self)["_modules"].own._modules.get(_ENCODER)) is not None:

@@ -192,6 +192,7 @@ def test_a_target_keeps_its_memory_and_drops_its_fp8_casts():
         ({"tie_embeddings": True}, "head.weight is"),
         ({"activation": "gelu"}, "activation is 'silu' in the source and 'gelu'"),
         ({"heads": 20, "kv_heads": 10, "head_dim": 2}, "heads is 10 in the source"),
+        ({"rotary": replace(LLAMA.rotary, theta=7.0)}, r"rotary\.theta is \S+ in the source and 7\.0"),
     ],
 )
 def test_models_that_differ_are_refused_on_all_ranks_before_any_write(mesh, changes, message):
@@ -293,6 +294,8 @@ def test_what_would_be_lost_is_refused_and_frozen_weights_can_be_left_out():
     pc.copy_weights(source, target, trainable_only=True)
     equal = {name for name, x in source.state_dict().items() if torch.equal(x, target.state_dict()[name])}
     assert source.state_dict().keys() - equal == {"0.weight", "0.bias"}
+    with pytest.raises(pc.ConfigError, match="would copy no parameter"):
+        pc.copy_weights(own_module(tied=False).requires_grad_(False), target, trainable_only=True)
     target.flags = target.flags.float()
     with pytest.raises(pc.ConfigError, match=r"flags is torch\.bool in the source and torch\.float32"):
         pc.copy_weights(source, target)

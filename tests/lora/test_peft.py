@@ -199,8 +199,9 @@ def test_a_reward_models_head_goes_with_its_adapter(tmp_path):
     models.load_adapter(ours, tmp_path / "theirs")
     assert_relative(ours(IDS, return_values=True).scores, theirs(IDS).logits, 1e-4)
     assert ours.value_head.weight.requires_grad
+    assert_relative(models.from_pretrained(tmp_path / "theirs")(IDS).scores, theirs(IDS).logits, 1e-4)
     with pytest.raises(pc.CheckpointError, match="lm_head=False and value_outputs=1"):
-        models.from_pretrained(tmp_path / "theirs")
+        models.load_adapter(models.from_pretrained(tmp_path / "base"), tmp_path / "theirs")
 
 
 @pytest.fixture

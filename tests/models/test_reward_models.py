@@ -8,8 +8,9 @@ import transformers
 
 import parallel_core as pc
 from parallel_core import models
-from tests.harness.compare import assert_exact, randomize
+from tests.harness.compare import assert_exact, assert_relative, randomize
 from tests.harness.configs import GPT2
+from tests.models.family_cases import CASES
 from tests.models.test_pipeline import build
 
 LLAMA = models.DecoderConfig(vocab_size=37, hidden=16, layers=1, heads=2, ffn_hidden=23, pad_id=3)
@@ -20,7 +21,9 @@ def their_scores(folder):
     return transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float64)
 
 
-@pytest.mark.parametrize("config", [LLAMA, replace(GPT2, pad_id=3)], ids=["llama", "gpt2"])
+@pytest.mark.parametrize(
+    "config", [LLAMA, replace(GPT2, pad_id=3, train_pad_embedding=True)], ids=["llama", "gpt2"]
+)
 def test_a_reward_model_goes_to_transformers_and_back(tmp_path, config):
     model = build(replace(config, lm_head=False, value_outputs=3)).eval()
     randomize(model)
@@ -57,3 +60,18 @@ def test_a_language_model_gains_a_value_head_and_an_export_must_choose_one(mesh,
     assert_exact(models.from_pretrained(shared_path / "critic", dtype=torch.float64)(IDS).scores, expected)
     options = {"dtype": torch.float64, "lm_head": False, "value_outputs": 1, "seed": 4}
     assert_exact(models.from_pretrained(shared_path / "base", **options)(IDS).scores, expected)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gpt2", "qwen3_5"])
+def test_a_classifier_has_the_gradients_and_the_class_of_transformers(tmp_path, name):
+    config = transformers.AutoConfig.for_model(**CASES[name] | {"pad_token_id": 3, "num_labels": 1})
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForSequenceClassification.from_config(config, attn_implementation="eager")
+    theirs.eval().save_pretrained(tmp_path / "theirs")
+    ours, ids = models.from_pretrained(tmp_path / "theirs"), torch.tensor([[5, 3, 7, 8], [9, 10, 3, 3]])
+    scores, expected = ours(ids).scores, theirs(ids, use_cache=False).logits
+    (scores + expected).sum().backward()
+    assert_relative(scores, expected, 1e-4)
+    assert_relative(ours.embedding.weight.grad, theirs.get_input_embeddings().weight.grad, 1e-4)
+    models.save_pretrained(ours, tmp_path / "ours")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "ours").architectures == [type(theirs).__name__]

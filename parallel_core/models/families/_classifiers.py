@@ -13,22 +13,26 @@ _SUFFIX = "ForSequenceClassification"
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type")
 
 
-def read_classifier(settings: Settings) -> dict[str, Any]:
+def read_classifier(settings: Settings, *, has_padding_idx: bool) -> dict[str, Any]:
     """The fields that such a `config.json` adds to its family's. The pad token decides which token is scored."""
     names = settings.get("architectures")
     if not isinstance(names, list) or not any(str(name).endswith(_SUFFIX) for name in names):
         return {}
+    pad = settings.get("pad_token_id")
     return {
         "lm_head": False,
         "value_outputs": _labels(settings.values),
-        "pad_id": settings.get("pad_token_id"),
+        "pad_id": pad,
+        "train_pad_embedding": pad is not None and not has_padding_idx,
     }
 
 
-def write_classifier(config: DecoderConfig, architecture: str) -> dict[str, Any]:
+def write_classifier(config: DecoderConfig, architecture: str, model_type: str) -> dict[str, Any]:
     if config.lm_head:
         return {}
-    name = re.sub("(ForCausalLM|LMHeadModel)$", "", architecture) + _SUFFIX
+    # Without "Text", the name is that of the class with a vision tower.
+    text = "Text" if model_type.endswith("_text") else ""
+    name = re.sub("(ForCausalLM|LMHeadModel)$", "", architecture) + text + _SUFFIX
     return {"architectures": [name], "num_labels": config.value_outputs, "pad_token_id": config.pad_id}
 
 

@@ -27,7 +27,7 @@ from parallel_core.moe.router import renormalizes
 
 # These act only in training, so a family that lacks one still computes the same logits.
 _TRAINING_ONLY = {"embedding_dropout", "hidden_dropout", "attention_dropout", "init_std", "pad_id"}
-_TRAINING_ONLY |= {"mtp_layers", "mtp_loss", "depth_scaled_init"}
+_TRAINING_ONLY |= {"mtp_layers", "mtp_loss", "depth_scaled_init", "train_pad_embedding"}
 _TRAINING_ONLY |= {"moe.balance_loss", "moe.z_loss", "moe.bias_rate"}
 _STALE = ("_", "transformers", "torch_dtype", "reorder_and_upcast_attn", "n_ctx")
 # transformers obeys these keys in every model. A family that does not read one supports only this value.
@@ -66,7 +66,7 @@ def _read(family: Family, settings: Settings) -> Config:
     except TypeError as error:
         raise ConfigError(f"A value in the config has the wrong type: {error}.") from error
     if issubclass(family.config, DecoderConfig):
-        fields |= read_classifier(settings)
+        fields |= read_classifier(settings, has_padding_idx="pad_id" in family.fields)
     paired, encoder = issubclass(family.config, T5Config), issubclass(family.config, BertConfig)
     neutral = _NEUTRAL | {"is_encoder_decoder": paired, "is_causal": None if paired else not encoder}
     settled = {*settings._read, *family.ignored_keys}
@@ -113,7 +113,7 @@ def _write(family: Family, config: Config) -> dict[str, Any]:
         elif isinstance(entry, Converter):
             values = {**entry.write(config), **values}
     if isinstance(config, DecoderConfig):
-        values |= write_classifier(config, architecture)
+        values |= write_classifier(config, architecture, family.model_type)
     return json.loads(json.dumps(values))  # The check must see what a reader of the file will, such as lists.
 
 

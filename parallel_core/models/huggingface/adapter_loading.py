@@ -82,6 +82,18 @@ def open_base(folder: Folder, config: AdapterConfig, world: Group) -> Folder:
         ) from error
 
 
+def head_options(folder: Folder, config: AdapterConfig, world: Group) -> dict[str, Any]:
+    """Collective. The fields that make a language model the reward model whose head an adapter has, if it has one."""
+    if not config.saves_score:
+        return {}
+    folder.fetch_adapter()
+    with fail_together(world):
+        score = folder.adapter_tensors().get(SCORE)
+    if score is None or len(score.shape) != 2 or 0 in score.shape:
+        return {}
+    return {"lm_head": False, "value_outputs": score.shape[0]}
+
+
 def fill_adapters(model: Any, folder: Folder, config: AdapterConfig, seed: int) -> None:
     """Collective."""
     world = model.mesh.world

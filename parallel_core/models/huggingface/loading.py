@@ -30,7 +30,12 @@ from parallel_core.models.families._quantization import Quantization, read_quant
 from parallel_core.models.families._registry import text_config
 from parallel_core.models.families._tensors import TensorTable
 from parallel_core.models.families._tokens import generation_settings, special_tokens
-from parallel_core.models.huggingface.adapter_loading import fill_adapters, open_base, read_adapter_config
+from parallel_core.models.huggingface.adapter_loading import (
+    fill_adapters,
+    head_options,
+    open_base,
+    read_adapter_config,
+)
 from parallel_core.models.huggingface.folder import CONFIG, GENERATION, Folder
 from parallel_core.models.huggingface.hub import open_folder
 from parallel_core.models.huggingface.quantized import Quantized, dequantized
@@ -75,6 +80,7 @@ def from_pretrained(
     folder = given = open_folder(name_or_folder, revision, mesh.world)
     if (adapter := read_adapter_config(given, mesh.world)) is not None:
         folder = open_base(given, adapter, mesh.world)
+        options = head_options(given, adapter, mesh.world) | options
     with agreeing(mesh.world, advice="Give all ranks copies of one folder.", error=CheckpointError) as facts:
         values, stored_generation = folder.config(), folder.json(GENERATION)
         with _naming(folder, CONFIG):
