@@ -168,7 +168,14 @@ def _grouped_outer(
     row_tile, col_tile = _place(tl.program_id(0) % (row_tiles * col_tiles), row_tiles, col_tiles)
     row, col = row_tile * ROWS + tl.arange(0, ROWS), col_tile * COLS + tl.arange(0, COLS)
     start, stop = tl.load(ENDS + group - 1, mask=group > 0, other=0), tl.load(ENDS + group)
-    total = tl.zeros((ROWS, COLS), tl.float32)
+    out = OUT + group.to(tl.int64) * group_stride + row[:, None].to(tl.int64) * row_stride
+    out += col[None, :].to(tl.int64) * col_stride
+    inside = (row[:, None] < height) & (col[None, :] < width)
+    if ADD:  # Adding after the loop would hold two tiles in registers.
+        inside &= start < stop
+        total = read(out, inside)
+    else:
+        total = tl.zeros((ROWS, COLS), tl.float32)
     for first in range(start, stop, DEPTH):
         at = first + tl.arange(0, DEPTH)
         real = at < stop
@@ -177,12 +184,6 @@ def _grouped_outer(
         left = tl.load(a, mask=real[:, None] & (row[None, :] < height), other=0.0)
         right = tl.load(b, mask=real[:, None] & (col[None, :] < width), other=0.0)
         total = _add_product(total, tl.trans(left), right, PRECISION)
-    out = OUT + group.to(tl.int64) * group_stride + row[:, None].to(tl.int64) * row_stride
-    out += col[None, :].to(tl.int64) * col_stride
-    inside = (row[:, None] < height) & (col[None, :] < width)
-    if ADD:
-        inside &= start < stop
-        total += tl.load(out, mask=inside, other=0.0)
     tl.store(out, total, mask=inside)
 
 
@@ -196,10 +197,13 @@ def _settings(x: Tensor, rows: int, cols: int, *, promoted: bool = False) -> dic
     nvidia = record.shared_bytes > 0
     tf32 = nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32"
     precision = "promoted" if promoted and nvidia else "tf32" if tf32 else "ieee"
+    # With 128 threads, two programs share a multiprocessor and one's stores hide behind the other. That takes
+    # tensor cores that read shared memory, as Hopper's do; elsewhere the registers would spill.
+    crowded = rows * cols == _MOST**2 and (promoted or x.itemsize == 4 or record.shared_bytes < 200_000)
     return {
         **{"ROWS": rows, "COLS": cols, "DEPTH": 128 // x.itemsize},
         "PRECISION": "interpreted" if x.is_cpu else precision,
-        "num_warps": (256 if rows * cols == _MOST**2 else 128) // record.warp_size,
+        "num_warps": (256 if crowded else 128) // record.warp_size,
         "num_stages": 3 if nvidia else 2,
     }
 
@@ -269,6 +273,8 @@ def grouped_outer(
     groups, height, width = out.shape
     if out.numel():
         settings = _settings(left, height, width)
+        if settings["num_stages"] > 2 and (left_sources is not None or right_sources is not None):
+            settings["num_stages"] += 2  # Triton shares the stages between the indices and the rows they name.
         programs = groups * -(-height // settings["ROWS"]) * -(-width // settings["COLS"])
         operands = *strided_rows(left), *strided_rows(right), ends, left_sources, right_sources
         launch(_grouped_outer, programs, out, *out.stride(), *operands, height, width, ADD=add, **settings)
