@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import gc
 import tempfile
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -94,7 +95,7 @@ def peer_settings(values: dict[str, Any], device: torch.device) -> dict[str, Set
     return ways
 
 
-def their_workload(folder: str, settings: Settings, batch: Batch, *, quick: bool) -> Workload:
+def their_workload(folder: str, batch: Batch, *, settings: Settings, quick: bool) -> Workload:
     import transformers
 
     device = batch.ids.device
@@ -122,18 +123,28 @@ def _has_experts(model: Any) -> bool:
     return hasattr(model.config, "moe_intermediate_size")
 
 
-def time_model(bench: Bench, title: str, values: dict[str, Any], size: Size, folder: str) -> None:
+def time_model(
+    bench: Bench,
+    title: str,
+    values: dict[str, Any],
+    shape: tuple[int, int],
+    folder: str,
+    rivals: Mapping[str, Callable[[str, Batch], Workload]],
+    *,
+    at_least: float = 1.0,
+) -> None:
+    """Each rival is built from the folder of our model's export, and the batch."""
     device, dtype = bench.device, training_dtype(bench.device)
     model = models.build(values, mesh=pc.Mesh.single(device), dtype=dtype)
     models.save_pretrained(model, folder)
-    batch = Batch.draw(size.rows, size.length, False, size.vocab, device)
+    batch = Batch.draw(*shape, False, values["vocab_size"], device)
     ours = our_workload(model, batch, 1)
     expected, memory = ours.answers(), {_OURS: ours.peak_bytes()}
 
-    def rival(name: str, settings: Settings) -> Contender:
+    def rival(name: str) -> Contender:
         if bench.args.peers.lower() not in name.lower():
             raise UnavailableError("left out by --peers")
-        workload = their_workload(folder, settings, batch, quick=bench.quick)
+        workload = rivals[name](folder, batch)
         contender = workload.checked(expected, TOLERANCES[dtype])
         memory[name] = workload.peak_bytes()
         return contender
@@ -141,10 +152,10 @@ def time_model(bench: Bench, title: str, values: dict[str, Any], size: Size, fol
     def columns(name: str, seconds: float) -> dict[str, float | None]:
         return {"tokens/s": batch.ids.numel() / seconds, "peak MB": memory[name] / 1e6}
 
-    peers = {name: peer(partial(rival, name, way)) for name, way in peer_settings(values, device).items()}
+    peers = {name: peer(partial(rival, name)) for name in rivals}
     # Every turn begins with untimed steps of its own.
     ratio = bench.time(title, {_OURS: ours.contender, **peers}, repeats=5, warmup=0, columns=columns).ratio()
-    bench.target(f"{title}: tokens/s over the fastest peer's", ratio and 1 / ratio, at_least=1.0)
+    bench.target(f"{title}: tokens/s over the fastest peer's", ratio and 1 / ratio, at_least=at_least)
 
 
 def main() -> None:
@@ -155,8 +166,10 @@ def main() -> None:
     dtype = str(training_dtype(bench.device)).removeprefix("torch.")
     for name, values in configs(size).items():
         if bench.wants(title := f"Small {name}, {size.rows} × {size.length:,}, {dtype}"):
+            ways = peer_settings(values, bench.device).items()
+            rivals = {who: partial(their_workload, settings=way, quick=bench.quick) for who, way in ways}
             with tempfile.TemporaryDirectory() as folder:
-                time_model(bench, title, values, size, folder)
+                time_model(bench, title, values, (size.rows, size.length), folder, rivals)
             torch.compiler.reset()  # The next model's graphs would count towards the limit on recompiling.
             gc.collect()
     bench.finish()

@@ -75,6 +75,7 @@ def stages(gpus: int, scratch: str) -> list[Stage]:
         Stage(
             "llama_step 8B", ("-m", "benchmarks.llama_step", "--only=8B", "--repeats=3"), 2, benchmark=True
         ),
+        Stage("moe_step", ("-m", "benchmarks.moe_step", "--repeats=3"), 2.5, benchmark=True),
         Stage("family_step", families, 1.5, benchmark=True),
         Stage("generation", ("-m", "benchmarks.generation", "--only=eager"), 0.8, benchmark=True),
         Stage("tests on 2 ranks", _ranks(2, *_TESTS), 1.5),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import inspect
+import json
 import math
 import random
 import time
@@ -12,10 +13,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
@@ -134,6 +138,13 @@ def transformers_llama(shape: Shape, weights: dict[str, Tensor], attention: str 
         model.lm_head.weight = model.model.embed_tokens.weight
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(table.device)
     return model
+
+
+def read_export(folder: str, device: torch.device) -> tuple[SimpleNamespace, dict[str, Tensor]]:
+    """The config and the weights that `save_pretrained` wrote."""
+    config = SimpleNamespace(**json.loads(Path(folder, "config.json").read_text()))
+    files = [load_file(path, device=str(device)) for path in Path(folder).glob("*.safetensors")]
+    return config, {name: weight for file in files for name, weight in file.items()}
 
 
 class Documents(NamedTuple):

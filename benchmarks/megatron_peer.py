@@ -15,7 +15,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.llama_workload import NORM_EPS, ROPE_BASE, Batch, Documents, Shape, Trainer, attend
+from benchmarks.llama_workload import (
+    NORM_EPS,
+    ROPE_BASE,
+    Batch,
+    Documents,
+    Shape,
+    Trainer,
+    attend,
+    read_export,
+)
 from benchmarks.workloads import Workload, forward_backward, seeded, token_ids, training_dtype, weight
 
 warnings.simplefilter("ignore")  # It warns of every optional package that it lacks.
@@ -26,9 +35,12 @@ from megatron.core.models.gpt import GPTModel  # noqa: E402
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec  # noqa: E402
 from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
 from megatron.core.transformer import TransformerConfig, spec_utils  # noqa: E402
+from megatron.core.transformer.moe import moe_utils  # noqa: E402
 
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
 parallel_state.initialize_model_parallel(WORLD)
+# Without Transformer Engine, 0.16 tests this name for None but never defines it.
+vars(moe_utils).setdefault("te_general_gemm", None)
 if torch.cuda.is_available():
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 else:
@@ -190,7 +202,13 @@ class _FusedAttention(torch.nn.Module):
 
 @cache
 def _llama(shape: Shape, length: int, device: torch.device, fusions: bool) -> Any:
-    dtype = training_dtype(device)
+    return _decoder(shape, length, shape.weights(device), fusions)
+
+
+def _decoder(shape: Shape, length: int, weights: dict[str, Tensor], fusions: bool, **more: Any) -> Any:
+    """A Llama; or with the options in `more`, a Qwen3-MoE. `weights` have the names of `transformers`."""
+    device = weights["model.norm.weight"].device
+    dtype, experts = training_dtype(device), more.get("num_moe_experts")
     config = _config(
         shape.hidden,
         shape.ffn_hidden,
@@ -207,15 +225,14 @@ def _llama(shape: Shape, length: int, device: torch.device, fusions: bool) -> An
         cross_entropy_loss_fusion=fusions,
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
+        **more,
     )
-    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+    spec = get_gpt_layer_local_spec(experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
     options = {"position_embedding_type": "rope", "rotary_base": ROPE_BASE}
     model = GPTModel(
         config, spec, shape.vocab, length, share_embeddings_and_output_weights=shape.tied, **options
     )
-    drawn = {
-        name.removeprefix("model.").removesuffix(".weight"): x for name, x in shape.weights(device).items()
-    }
+    drawn = {name.removeprefix("model.").removesuffix(".weight"): x for name, x in weights.items()}
     values = {
         model.embedding.word_embeddings: drawn["embed_tokens"],
         model.decoder.final_layernorm: drawn["norm"],
@@ -231,9 +248,15 @@ def _llama(shape: Shape, length: int, device: torch.device, fusions: bool) -> An
             layer.self_attention.linear_qkv: torch.cat(groups, 1).flatten(0, 1),
             layer.self_attention.linear_proj: own["o_proj"],
             layer.pre_mlp_layernorm: own["post_attention_layernorm"],
-            layer.mlp.linear_fc1: torch.cat([own["gate_proj"], own["up_proj"]]),
-            layer.mlp.linear_fc2: own["down_proj"],
         }
+        mlps = {"mlp": layer.mlp}
+        if experts:
+            norms = layer.self_attention.q_layernorm, layer.self_attention.k_layernorm
+            values |= {norms[0]: own["q_norm"], norms[1]: own["k_norm"], layer.mlp.router: own["gate"]}
+            mlps = {f"mlp.experts.{e}": each for e, each in enumerate(layer.mlp.experts.local_experts)}
+        for name, each in mlps.items():
+            gate, up, down = (drawn[f"layers.{index}.{name}.{part}_proj"] for part in ("gate", "up", "down"))
+            values |= {each.linear_fc1: torch.cat([gate, up]), each.linear_fc2: down}
         layer.self_attention.core_attention = _FusedAttention()
     for module, value in values.items():
         module.weight.data = value
@@ -252,7 +275,31 @@ def llama_step(
 ) -> Workload:
     """Positions run on through a packed row. Rotations depend only on distances, so the result is the same."""
     model = _llama(Shape(*shape), length, device, not quick)
-    ids, targets, positions, documents = Batch.draw(rows, length, packed, model.vocab_size, device)
+    return _workload(model, Batch.draw(rows, length, packed, model.vocab_size, device), microbatches)
+
+
+def moe_step(device: torch.device, *, folder: str, quick: bool, rows: int, length: int) -> Workload:
+    """Its grouped experts need Transformer Engine, so they run one after another."""
+    given, weights = read_export(folder, device)
+    heads, width = (given.num_attention_heads, given.num_key_value_heads), given.moe_intermediate_size
+    shape = Shape(given.hidden_size, width, given.num_hidden_layers, *heads, given.vocab_size, tied=False)
+    model = _decoder(
+        shape,
+        length,
+        weights,
+        not quick,
+        kv_channels=given.head_dim,
+        qk_layernorm=True,
+        num_moe_experts=given.num_experts,
+        moe_ffn_hidden_size=width,
+        moe_router_topk=given.num_experts_per_tok,
+        moe_router_load_balancing_type="none",
+    )
+    return _workload(model, Batch.draw(rows, length, False, shape.vocab, device), 1)
+
+
+def _workload(model: Any, batch: Batch, microbatches: int) -> Workload:
+    ids, targets, positions, documents = batch
 
     def loss() -> Tensor:
         _FusedAttention.documents = documents

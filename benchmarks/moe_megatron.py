@@ -30,10 +30,7 @@ if not torch.cuda.is_available():
 
 def moe(device: torch.device, *, dispatcher: str, **sizes: Any) -> Workload:
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
-    from megatron.core.transformer.moe import moe_utils
 
-    # Without Transformer Engine, 0.16 tests this name for None but never defines it.
-    vars(moe_utils).setdefault("te_general_gemm", None)
     layer = Layer(**sizes)
     config = TransformerConfig(
         num_layers=1,

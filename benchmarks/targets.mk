@@ -49,6 +49,10 @@ bench-moe: $(PEERS)
 	$(ALONE) benchmarks.moe $(ARGS)
 	$(TOGETHER) benchmarks.moe $(ARGS)
 
+BENCHMARKS += bench-moe-step
+bench-moe-step: $(PEERS)
+	$(ALONE) benchmarks.moe_step $(ARGS)
+
 BENCHMARKS += bench-pipeline
 bench-pipeline: $(READY)
 	$(TOGETHER) benchmarks.pipeline $(ARGS)

@@ -1,4 +1,4 @@
-"""torchtitan's Llama 3, with its default attention, compiled regions and chunked loss, and without its trainer.
+"""torchtitan's Llama 3 and Qwen3-MoE, with their default attention, compiled regions and chunked loss, and no trainer.
 
 Importing this patches torch, so only `benchmarks.worker` may import it.
 """
@@ -14,20 +14,31 @@ import torch
 from torch import Tensor
 from torch.distributed import pipelining
 
-from benchmarks.llama_workload import NORM_EPS, ROPE_BASE, Batch, Documents, Shape, Trainer, attend
+from benchmarks.llama_workload import (
+    NORM_EPS,
+    ROPE_BASE,
+    Batch,
+    Documents,
+    Shape,
+    Trainer,
+    attend,
+    read_export,
+)
 from benchmarks.workloads import Workload, training_dtype
 
-# Its expert layers import these from torch 2.15, and a Llama never uses them.
+# Its expert layers import these from torch 2.15, and use them only in a pipeline.
 for _name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
     vars(pipelining).setdefault(_name, object)
 
 from torchtitan.components.loss import ChunkedLossWrapper  # noqa: E402
 from torchtitan.config.parallelism import ParallelismConfig  # noqa: E402
 from torchtitan.distributed.local_compile import apply_local_compile  # noqa: E402
-from torchtitan.models.common import ComplexRoPE  # noqa: E402
+from torchtitan.models.common import ComplexRoPE, CosSinRoPE  # noqa: E402
 from torchtitan.models.common.attention import attention  # noqa: E402
 from torchtitan.models.llama3 import flavors  # noqa: E402
 from torchtitan.models.llama3.state_dict_adapter import Llama3StateDictAdapter  # noqa: E402
+from torchtitan.models.qwen3 import flavors as qwen3  # noqa: E402
+from torchtitan.models.qwen3.state_dict_adapter import Qwen3StateDictAdapter  # noqa: E402
 from torchtitan.tools import utils  # noqa: E402
 
 
@@ -60,6 +71,13 @@ def _model(shape: Shape, length: int, device: torch.device, quick: bool) -> Any:
         attn_backend="varlen",
         enable_sp=False,
     )
+    return _built(base, layers, shape, length, Llama3StateDictAdapter, shape.weights(device), quick)
+
+
+def _built(
+    base: Any, layers: Any, shape: Shape, length: int, adapter: Any, weights: dict[str, Tensor], quick: bool
+) -> Any:
+    device = weights["model.norm.weight"].device
     config = replace(
         base,
         max_context_length=length,
@@ -75,7 +93,7 @@ def _model(shape: Shape, length: int, device: torch.device, quick: bool) -> Any:
         model = config.build()
     for weight in model.parameters():  # Casting the model would make its complex rotations real.
         weight.data = weight.data.to(training_dtype(device))
-    model.load_state_dict(Llama3StateDictAdapter(config, None).from_hf(shape.weights(device)))
+    model.load_state_dict(adapter(config, None).from_hf(weights))
     model._skip_lm_head = True
     apply_local_compile([] if quick else config.local_compile_regions)
     return model
@@ -91,9 +109,40 @@ def llama_step(
     packed: bool,
     microbatches: int,
 ) -> Workload:
-    """It takes all rows as one packed row."""
     model = _model(Shape(*shape), rows * length, device, quick)
-    batch = Batch.draw(rows, length, packed, model.config.vocab_size, device)
+    return _workload(model, Batch.draw(rows, length, packed, model.config.vocab_size, device), microbatches)
+
+
+def moe_step(device: torch.device, *, folder: str, quick: bool, rows: int, length: int) -> Workload:
+    given, weights = read_export(folder, device)
+    heads = given.num_attention_heads, given.num_key_value_heads
+    shape = Shape(given.hidden_size, 0, given.num_hidden_layers, *heads, given.vocab_size, tied=False)
+    layers = qwen3._build_qwen3_moe_layers(
+        n_layers=shape.layers,
+        dim=shape.hidden,
+        n_heads=shape.heads,
+        n_kv_heads=shape.kv_heads,
+        head_dim=given.head_dim,
+        moe_hidden_dim=given.moe_intermediate_size,
+        num_experts=given.num_experts,
+        top_k=given.num_experts_per_tok,
+        rope=CosSinRoPE.Config(dim=given.head_dim, max_context_length=rows * length, theta=ROPE_BASE),
+        attn_backend="varlen",
+        enable_sp=False,
+        enable_ep=False,
+    )
+    for layer in layers:
+        layer.feed_forward.router.aux_loss = None
+        for norm in (layer.attention_norm, layer.ffn_norm, layer.attention.qk_norm):
+            norm.eps = NORM_EPS
+    base = qwen3.build_model_config("debugmodel", parallelism=ParallelismConfig())
+    model = _built(base, layers, shape, rows * length, Qwen3StateDictAdapter, weights, quick)
+    return _workload(model, Batch.draw(rows, length, False, shape.vocab, device), 1)
+
+
+def _workload(model: Any, batch: Batch, microbatches: int) -> Workload:
+    """It takes all rows as one packed row."""
+    device = batch.ids.device
     ids, targets, positions = (x.flatten() for x in batch[:3])
     metadata, count = model._get_attention_metadata(positions), torch.tensor(targets.numel(), device=device)
     head = ChunkedLossWrapper.Config().build()

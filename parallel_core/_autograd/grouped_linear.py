@@ -54,9 +54,7 @@ def grouped_linear(
     options = _Options("" if slots is None else tokens, full, add_bias, gemm)
     slots, sources = (slots, sources) if options.tokens else (None, None)
     factors = None if bias is None else bias_factors
-    return apply(
-        _GroupedLinear, x, weight, bias, factors, None, ends, slots, sources, options
-    )
+    return apply(_GroupedLinear, x, weight, bias, factors, None, ends, slots, sources, options)
 
 
 class _GroupedLinear(torch.autograd.Function):

@@ -133,5 +133,12 @@ def test_moe(run):
     assert_measured(cases, "ms", "over fastest peer")
 
 
+def test_moe_step(run):
+    layer, steps = run("moe_step", "--peers=eager")()["cases"]
+    assert_measured([layer], "TFLOP/s")
+    measured = [row["contender"] for row in steps["rows"] if row.get("tokens/s")]
+    assert measured == ["parallel-core", "transformers, eager"]
+
+
 def test_host_time(run):
     assert_measured(run("host_time")()["cases"], "ms")

@@ -274,7 +274,9 @@ def grouped_outer(
     if out.numel():
         settings = _settings(left, height, width)
         if settings["num_stages"] > 2 and (left_sources is not None or right_sources is not None):
-            settings["num_stages"] += 2  # Triton shares the stages between the indices and the rows they name.
+            settings["num_stages"] += (
+                2  # Triton shares the stages between the indices and the rows they name.
+            )
         programs = groups * -(-height // settings["ROWS"]) * -(-width // settings["COLS"])
         operands = *strided_rows(left), *strided_rows(right), ends, left_sources, right_sources
         launch(_grouped_outer, programs, out, *out.stride(), *operands, height, width, ADD=add, **settings)
