@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -172,7 +172,7 @@ def _check_unsharded(root: nn.Module, held: Iterable[ShardedTensorInfo]) -> None
 def _check_given(
     units: object, root: nn.Module, can_stand_alone: Callable[[nn.Module], bool]
 ) -> list[nn.Module]:
-    given = list(units) if isinstance(units, Iterable) else [None]
+    given: list[Any] = list(units) if isinstance(units, Iterable) else [None]
     names = {part: name for name, part in root.named_modules()}
     for part in given:
         if not isinstance(part, nn.Module) or part not in names:
