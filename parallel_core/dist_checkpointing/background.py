@@ -12,9 +12,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -123,7 +123,13 @@ class _BackgroundSave:
         )
         self._written: Future[None] = Future()
         self._committed: Future[None] = Future()
-        self._cancelled = threading.Event()
+        self._cancelled, self._write_ended = threading.Event(), threading.Event()
+        # Both threads start here: Python 3.12.0 to 3.12.2 start none once the main thread has ended.
+        if self._store is not None and world.rank:
+            self._heart = threading.Thread(
+                target=self._beat, args=[self._store], name="parallel-core checkpoint heartbeat", daemon=True
+            )
+            self._heart.start()
         self._thread = threading.Thread(target=self._run, name="parallel-core checkpoint")
         self._thread.start()
 
@@ -148,35 +154,21 @@ class _BackgroundSave:
                 "The background save of %s failed on rank %d: %s", self._job.folder, self._world.rank, failure
             )
 
-    @contextmanager
-    def _heartbeat(self) -> Iterator[None]:
+    def _beat(self, store: Any) -> None:
         """It has a thread of its own, since one write or sync can block for minutes."""
-        if self._store is None or self._world.rank == 0:
-            yield
-            return
-        store, done = self._store, threading.Event()
-
-        def beat() -> None:
-            with suppress(RuntimeError):  # If the store is gone, leaving the receipt will say so.
-                while not done.wait(_SILENCE / _BEATS):
-                    store.add(self._key(f"beats/{self._world.rank}"), 1)
-
-        thread = threading.Thread(target=beat, name="parallel-core checkpoint heartbeat")
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+        with suppress(RuntimeError):  # If the store is gone, leaving the receipt will say so.
+            while not self._write_ended.wait(_SILENCE / _BEATS):
+                store.add(self._key(f"beats/{self._world.rank}"), 1)
 
     def _write(self) -> Receipt | None:
         receipt, failure = None, None
         try:
             try:
-                with self._heartbeat():
-                    receipt = self._job.write()
+                receipt = self._job.write()
             finally:
                 if self._store is not None and self._world.rank:
+                    self._write_ended.set()
+                    self._heart.join()
                     self._store.set(self._key(self._world.rank), json.dumps(receipt))
                     self._store.add(self._key("count"), 1)
         except BaseException as error:
