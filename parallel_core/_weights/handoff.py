@@ -18,7 +18,6 @@ from parallel_core._geometry.regions import Region
 from parallel_core._geometry.resharding import Link, Pattern, Piece, route
 from parallel_core._weights.inventory import Inventory, dtype_named, match, refuse_differences
 from parallel_core._weights.ranges import require_range
-from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.coordinator import announce, to_root
 from parallel_core.comm.group import Group, GroupLike, job_group
 from parallel_core.comm.point_to_point import exchange, warm_up
@@ -114,8 +113,6 @@ def _make_plan(
         refuse_differences(list(writing.config_changes(table["configs"])))
         plan = _Plan(table, group, device)
     warm_up(group, device)
-    # The group may have been warmed up for another device only.
-    all_reduce(torch.zeros(1, device=device), group).wait()
     return plan
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -21,14 +21,16 @@ from parallel_core.comm.tracing import Transfer
 from parallel_core.errors import CommError
 
 Transfers = Sequence[tuple[Tensor, int]]  # Each tensor with its peer.
-_warm: WeakSet[Any] = WeakSet()
+# A group may have gloo for the host's tensors and NCCL for a GPU's. Each has its own first operation.
+_warm: WeakKeyDictionary[Any, set[bool]] = WeakKeyDictionary()
 
 
 def warm_up(group: Group, device: torch.device) -> None:
     """Collective the first time. Call it before an `exchange`: under NCCL a group's first needs all its ranks."""
-    if group.size > 1 and group.process_group not in _warm:
+    over_gloo = group._backends.get(device.type) == "gloo"
+    if group.size > 1 and over_gloo not in _warm.get(group.process_group, ()):
         all_reduce(torch.zeros(1, device=device), group).wait()
-        _warm.add(group.process_group)
+        _warm.setdefault(group.process_group, set()).add(over_gloo)
 
 
 def send(x: Tensor, peer: int, group: Group) -> Pending[None]:

@@ -151,7 +151,9 @@ class Adapter(nn.Module):
         ranks, scales, dropouts = zip(*self.specs.values(), strict=True)
         return {
             "adapted": list(self.specs),
-            **{"ranks": list(ranks), "scales": list(scales), "dropout": dropouts[0]},
+            "ranks": list(ranks),
+            "scales": list(scales),
+            "dropout": dropouts[0],
         }
 
     def config_changes(self, stored: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -77,6 +77,21 @@ def test_a_ring_of_batched_transfers(mesh):
     assert out.tolist() == [before, before]
 
 
+def test_a_group_that_is_warm_on_the_host_is_warmed_up_again_for_nccl(mesh, monkeypatch):
+    group, devices = pc.Group(mesh.tp.process_group), []
+    point_to_point.warm_up(group, torch.device("cpu"))
+    group._backends = {"cpu": "gloo", "meta": "nccl"}
+    monkeypatch.setattr(
+        point_to_point, "all_reduce", lambda x, _: pending.done(devices.append(x.device.type))
+    )
+    monkeypatch.setitem(
+        point_to_point._warm, group.process_group, set(point_to_point._warm[group.process_group])
+    )
+    for device in ("cpu", "meta", "meta"):
+        point_to_point.warm_up(group, torch.device(device))
+    assert devices == ["meta"]
+
+
 def test_the_trace_counts_operations_and_bytes(mesh):
     n = mesh.tp.size
     with comm.trace(votes=True) as trace:
