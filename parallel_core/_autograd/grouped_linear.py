@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
+from parallel_core._autograd.weight_grads import WeightGradSink, accumulate, compiled_token, enqueue_compiled
 from parallel_core.backends.grouped_matmul import PLAIN_GROUPED, GroupedGemm, Segments, weight_grad
 from parallel_core.backends.matmul import first_order
 from parallel_kernels.backend import forced_backend
@@ -54,7 +54,9 @@ def grouped_linear(
     options = _Options("" if slots is None else tokens, full, add_bias, gemm)
     slots, sources = (slots, sources) if options.tokens else (None, None)
     factors = None if bias is None else bias_factors
-    return apply(_GroupedLinear, x, weight, bias, factors, None, ends, slots, sources, options)
+    return apply(
+        _GroupedLinear, x, weight, bias, factors, compiled_token(weight), ends, slots, sources, options
+    )
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -92,7 +94,9 @@ class _GroupedLinear(torch.autograd.Function):
         if for_input:
             grad_x = gemm.input_grad(backend, grad, weight, ends, grad_sources, full)
             grad_x = sum_rows(backend, grad_x, slots, None) if tokens == "input" else grad_x
-        if x is not None:
+        if token is not None:
+            grad_token = _enqueue(token, weight, backend, grad, x, ends, grad_sources, x_sources)
+        elif x is not None:
             compute = partial(weight_grad, backend, ctx.weight_dtype, grad, x, ends, grad_sources, x_sources)
             grad_weight = accumulate(
                 ctx.sink, compute, reads=(grad, x), write=partial(compute, overwrite=True)
@@ -106,3 +110,23 @@ class _GroupedLinear(torch.autograd.Function):
             grad_factors = PLAIN_GROUPED.input_grad(backend, grad, bias[..., None], ends, grad_sources, full)
             grad_factors = grad_factors[:, 0].to(factors.dtype)
         return grad_x, grad_weight, grad_bias, grad_factors, grad_token, None, None, None, None
+
+
+@torch.library.custom_op("parallel_core::enqueue_grouped_weight_grad", mutates_args=())
+def _enqueue(
+    token: Tensor,
+    weight: Tensor,
+    backend: str,
+    grad: Tensor,
+    x: Tensor,
+    ends: Tensor,
+    grad_sources: Tensor | None,
+    x_sources: Tensor | None,
+) -> Tensor:
+    compute = partial(weight_grad, backend, weight.dtype)
+    return enqueue_compiled(token, weight, compute, (grad, x, ends, grad_sources, x_sources))
+
+
+@_enqueue.register_fake
+def _(token: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(token)

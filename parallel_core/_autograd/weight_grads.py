@@ -240,7 +240,29 @@ def enqueue_weight_grad(
 def _enqueue(
     token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, recipe: str, key: str, name: str
 ) -> Tensor:
-    """The result is the token's gradient, which keeps the compiler from dropping the call."""
+    group, gemm = (
+        Group(_torch.resolve_process_group(key) if key else None, name=name),
+        SCALED.get(recipe, PLAIN),
+    )
+
+    def weight_grad(grad: Tensor, x: Tensor, into: Tensor | None, overwrite: bool = False) -> Tensor:
+        return gemm.weight_grad(grad, all_gather(x, group).wait(), into, overwrite=overwrite)
+
+    return enqueue_compiled(token, weight, weight_grad, (grad, x))
+
+
+@_enqueue.register_fake
+def _(token: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(token)
+
+
+def enqueue_compiled(
+    token: Tensor, weight: Tensor, compute: Callable[..., Tensor], operands: Sequence[Tensor | None]
+) -> Tensor:
+    """Inside an operator of a compiled backward, queue `compute(*operands, into, overwrite=)`.
+
+    The result is the token's gradient, which keeps the compiler from dropping the operator.
+    """
     queue = _queues[int(host_list(token)[0])]
     target = queue._weights.get(_address(weight))
     if target is None and weight.numel():
@@ -250,25 +272,15 @@ def _enqueue(
         )
     if not _torch.will_engine_execute_node(queue._token_node):
         return torch.zeros_like(token)
-    group = Group(_torch.resolve_process_group(key) if key else None, name=name)
-    gemm = SCALED.get(recipe, PLAIN)
     # All layers share one graph, so it is here that those which may not defer are told apart.
     deferred = target is None or queue.defers(target)
-    if deferred:  # Inductor reuses both buffers as soon as this returns.
-        grad, x = grad.clone(), x.clone()
-
-    def weight_grad(into: Tensor | None, overwrite: bool = False) -> Tensor:
-        return gemm.weight_grad(grad, all_gather(x, group).wait(), into, overwrite=overwrite)
-
+    if deferred:  # Inductor reuses their buffers as soon as this returns.
+        operands = [None if x is None else x.clone() for x in operands]
+    compute = partial(compute, *operands)
     if target is not None:
-        queue.enqueue(target, weight_grad, write=partial(weight_grad, overwrite=True))
+        queue.enqueue(target, compute, write=partial(compute, overwrite=True))
     else:  # A rank with no features still gives the others its tokens.
-        queue.tasks.append(lambda: all_gather(x, group).wait())
+        queue.tasks.append(partial(compute, None))
     if not deferred:
         queue.tasks.pop()()
     return torch.zeros_like(token)
-
-
-@_enqueue.register_fake
-def _(token: Tensor, *_: object) -> Tensor:
-    return torch.empty_like(token)

@@ -173,7 +173,7 @@ def test_adapted_frozen_and_recomputed_experts_equal_the_loop(change, tokens):
     assert_equals_the_loop(layer.requires_grad_(False) if change == "frozen" else layer, tokens=tokens)
 
 
-@pytest.mark.parametrize(("backend", "deferred"), [("native", False), ("fp8", False)])
+@pytest.mark.parametrize(("backend", "deferred"), [("native", False), ("native", True), ("fp8", False)])
 def test_it_compiles_whole_and_still_defers(backend, deferred):
     torch.compiler.reset()
     layer = build(FP32, bias=True)
