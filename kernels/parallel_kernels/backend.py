@@ -18,7 +18,7 @@ from parallel_kernels.hardware import capabilities
 
 _VARIABLE = "PARALLEL_KERNELS_BACKEND"
 _NAMES = ("auto", "torch", "triton")
-_TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
 
 # One value for the process, since autograd recomputes checkpointed layers on threads of its own.
 _forced = ""

@@ -29,6 +29,8 @@ from parallel_core.transformer.block import Unsummed, norm_and_sum
 from parallel_core.transformer.delta_rule import delta_rule
 from parallel_kernels.hardware import DISABLE, capabilities
 from parallel_kernels.products import add_product
+from parallel_kernels.routing import route as route_tokens
+from parallel_kernels.routing import sort_choices
 
 _Results = tuple[Sequence[Tensor], Sequence[Tensor]]
 _Draw = Callable[..., Tensor]
@@ -146,6 +148,18 @@ def _kernel_cases(device: torch.device) -> dict[str, tuple[Callable[..., Any], l
         "softmax": (partial(kernels.masked_softmax, causal=True), [matrix]),
         "permute": (lambda x: kernels.permute(x, slots, 134), [matrix]),
         "combine": (lambda rows, weights: kernels.combine(rows, slots, weights), [(134, 1000), (67, 2)]),
+        "router": (lambda logits: _routed(logits, renormalize=False), [(67, 40)]),
+        "router, with groups and a bias": (
+            partial(
+                _routed,
+                sigmoid=True,
+                groups=4,
+                top_groups=2,
+                bias=index[:40] % 3 / 7,
+                padding_mask=index != 5,
+            ),
+            [(67, 40)],
+        ),
         "embedding, with a frequent token": (
             partial(lookup, torch.cat([index, 0 * index, 0 * index + 3]), padding_row=1),
             [matrix],
@@ -179,6 +193,13 @@ def _kernel_cases(device: torch.device) -> dict[str, tuple[Callable[..., Any], l
             [(5, 16), (50_257, 16)],
         ),
     }
+
+
+def _routed(logits: Tensor, **options: Any) -> Tensor:
+    """The weights in the order of the sorted choices, so that a wrong expert, place or count shows too."""
+    weights, ids = route_tokens(logits, 5, **options)
+    slots, counts = sort_choices(ids, logits.shape[1])
+    return torch.cat([kernels.permute(weights.view(-1, 1), slots.view(-1, 1), ids.numel())[:, 0], counts / 8])
 
 
 def _against_twin(function: Callable[..., Any], shapes: list[tuple[int, ...]], draw: _Draw) -> _Results:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import parallel_kernels as kernels
+from parallel_kernels.routing import route
 
 EPS = 1e-5
 KEY = -0x1234_5678_9ABC_DEF0
@@ -176,6 +177,34 @@ def reference_combine(rows, slots, weights, *, gaps=True):
     return (F.pad(rows, (0, 0, 0, 1))[slots.where(used, -1)] * weights[..., None]).sum(1)
 
 
+def reference_route(
+    logits,
+    top_k,
+    *,
+    sigmoid=False,
+    renormalize=True,
+    scale=1,
+    groups=1,
+    top_groups=1,
+    bias=None,
+    padding_mask=None,
+    forced=None,
+):
+    scores, rows = logits.sigmoid() if sigmoid else logits.softmax(-1), []
+    size = logits.shape[1] // groups
+    for merits in (scores if bias is None else scores + bias).tolist():
+        runs = [range(first, first + size) for first in range(0, len(merits), size)]
+        runs.sort(key=lambda run: -sum(sorted(merits[e] for e in run)[-2:]))
+        rows.append(
+            sorted((e for run in runs[:top_groups] for e in run), key=lambda e: (-merits[e], e))[:top_k]
+        )
+    ids = torch.tensor(rows, dtype=torch.int64, device=logits.device).view(-1, top_k)
+    ids = ids if forced is None else ids.where(forced < 0, forced)
+    weights = scores.gather(1, ids)
+    weights = scale * (weights / weights.sum(-1, keepdim=True) if renormalize else weights)
+    return weights if padding_mask is None else weights * padding_mask[:, None], ids
+
+
 def _two_slots(x):
     return torch.arange(2 * x.shape[0], dtype=torch.int32, device=x.device).flip(0).view(2, x.shape[0]).t()
 
@@ -329,6 +358,12 @@ CASES = [
         lambda rows, width: [(2 * rows, width), (rows, 2)],
         *_pair(kernels.combine, reference_combine, lambda f, x, w: f(x, _two_slots(w), w, gaps=False)),
         (0, 1),
+    ),
+    Case(
+        "route",
+        lambda rows, width: [(rows, min(max(2, width), 256))],
+        *_pair(route, reference_route, lambda f, x: f(x, 2, renormalize=False, scale=2.5)[0]),
+        (0, "out"),
     ),
     Case(
         "masked_softmax",

@@ -33,7 +33,8 @@ import parallel_kernels._triton.norms
 import parallel_kernels._triton.optimizers
 import parallel_kernels._triton.permutation
 import parallel_kernels._triton.probe
-import parallel_kernels._triton.rotary  # noqa: F401
+import parallel_kernels._triton.rotary
+import parallel_kernels._triton.routing  # noqa: F401
 
 _truncating_cast = interpreter.InterpreterBuilder.cast_impl
 _narrowing_cast = interpreter.InterpreterBuilder.create_fp_to_fp

@@ -162,7 +162,7 @@ def test_backward_keeps_only_what_it_needs(case, device):
         outputs = as_tuple(case.kernel(*inputs))
     needed = sum((outputs[0] if i == "out" else inputs[i]).nbytes for i in case.saves)
     # Row statistics, keys and targets; for rope, 64 cosines and sines.
-    per_row = 512 if case.name.endswith("rope") else 16 if case.name == "entropy" else 12
+    per_row = 512 if case.name.endswith("rope") else 16 if case.name in ("entropy", "route") else 12
     if case.name == "linear_kl_divergence":
         needed += (rows + width) * 3 * 2  # The teacher's hidden states and weight.
     assert needed <= sum(saved) <= needed + rows * per_row

@@ -1,6 +1,7 @@
 """The twins of `parallel_kernels.permutation`."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_kernels._twins.blocks import row_blocks, widen
@@ -26,7 +27,7 @@ def spread_rows(
     weights: Tensor | None,
     partners: Tensor | None,
     rows: int,
-    _gaps: bool,
+    gaps: bool,
 ) -> None:
     if not (rows and slots.numel()):
         out.zero_()
@@ -40,7 +41,10 @@ def spread_rows(
     sources = flat.new_full((rows + 1,), -1).scatter_(0, targets, choices)[:rows, None]
     owners = sources // slots.shape[1]
     if weights is None:
-        _fetch(tokens, owners, out)
+        if gaps:
+            _fetch(tokens, owners, out)
+        else:
+            torch.index_select(tokens, 0, owners[:, 0].clamp(min=0), out=out)
         return
     factors = _fetch(weights.reshape(-1, 1).to(wide_dtype(tokens)), sources)
     row_dots = torch.empty_like(factors)
@@ -54,13 +58,14 @@ def spread_rows(
 
 
 def sum_rows(out: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -> None:
-    if rows.shape[0] == 0:
+    if not (rows.numel() and slots.numel()):
         out.zero_()
         return
-    weights = torch.ones_like(slots) if weights is None else weights
-    factors = weights.to(wide_dtype(rows)).masked_fill(_outside(slots, rows.shape[0]), 0)
-    for block, places, factor in row_blocks(out, slots, factors):
-        total = torch.zeros_like(block, dtype=factors.dtype)
-        for choice in range(slots.shape[1]):
-            total.addcmul_(_fetch(rows, places[:, choice, None]), factor[:, choice, None])
-        block.copy_(total)
+    # Each token is a bag of its rows. Skipped slots move to one more bag, since a zero weight would let NaN through.
+    skipped = _outside(slots, rows.shape[0])
+    order = skipped.flatten().sort(stable=True).indices
+    starts = F.pad((~skipped).sum(1).cumsum(0), (1, 0))
+    indices = slots.masked_fill(skipped, 0).flatten()[order].long()
+    factors = None if weights is None else weights.detach().flatten()[order].to(wide_dtype(rows))
+    table = widen(rows.detach()).contiguous()
+    out.copy_(F.embedding_bag(indices, table, starts, mode="sum", per_sample_weights=factors)[:-1])
