@@ -1,6 +1,6 @@
 """Collectives on plain tensors. Each starts at once and returns a handle; none is differentiable.
 
-Tensors are split and joined on dimension 0. Under `torch.compile` the first three become torch's functional
+Tensors are split and joined on dimension 0. Under `torch.compile` all but `broadcast` become torch's functional
 collectives, which the compiler keeps in order and overlaps by itself.
 """
 
@@ -145,9 +145,14 @@ def all_to_all(
     if group.size == 1:
         return done(x)
     x = x.contiguous()
-    description = payload(x) if send is None else f"rows of {payload(x.new_empty(0, *x.shape[1:]))}"
+    even = send is None
     if send is None or receive is None:
         send = receive = [rows_per_rank(x.shape[0], group)] * group.size
+    if torch.compiler.is_compiling():
+        return _traced(
+            _torch.functional_collectives.all_to_all_single(x, list(receive), list(send), group._key)
+        )
+    description = payload(x) if even else f"rows of {payload(x.new_empty(0, *x.shape[1:]))}"
     out = x.new_empty(sum(receive), *x.shape[1:])
     row_bytes = x.shape[1:].numel() * x.element_size()
     leaving, arriving = ([rows * row_bytes for rows in counts] for counts in (send, receive))

@@ -46,6 +46,7 @@ class Group:
         self.size = len(self.ranks)
         # For an axis of a mesh, the ranks' indices in its `world`. Results must not depend on where a mesh lies.
         self._mesh_ranks = self.ranks
+        self._nodes = (0,) * self.size  # Each rank's machine. Only `mesh.ep` knows of more than one.
         # In a dry run the other ranks do not exist, and tensors may stay on the meta device.
         self._simulated = "fake" in self._backends.values()
 

@@ -133,6 +133,7 @@ def init_mesh(
     expert_tp: int = ...,
     device: torch.device | str | None = ...,
     timeout: float | timedelta = ...,
+    node_size: int | None = ...,
     ranks: None = ...,
 ) -> Mesh: ...
 @overload
@@ -145,6 +146,7 @@ def init_mesh(
     expert_tp: int = ...,
     device: torch.device | str | None = ...,
     timeout: float | timedelta = ...,
+    node_size: int | None = ...,
     ranks: Sequence[int],
 ) -> Mesh | None: ...
 def init_mesh(
@@ -156,6 +158,7 @@ def init_mesh(
     expert_tp: int = 1,
     device: torch.device | str | None = None,
     timeout: float | timedelta = _TIMEOUT,
+    node_size: int | None = None,
     ranks: Sequence[int] | None = None,
 ) -> Mesh | None:
     """Divide the job's ranks, or some of them, into axes. Every rank of the job calls this with the same sizes.
@@ -172,10 +175,14 @@ def init_mesh(
         expert_tp: Tensor-parallel size within an expert. ep × expert_tp must divide dp × cp × tp.
         device: By default the GPU of this local rank, or the CPU where there is none.
         timeout: Seconds that a rank waits for the others. Then gloo raises, and NCCL ends the process.
+        node_size: How many consecutive global ranks share a fast link. A token crosses to each other node only once,
+            however many of its experts are there. By default a node is the ranks that have one host name.
         ranks: The global ranks to divide, in ascending order; by default all. They then work as a job of their own
             would, and the other ranks get `None`.
     """
     require_positive(tp=tp, pp=pp, cp=cp, ep=ep, expert_tp=expert_tp)
+    if node_size is not None:
+        require_positive(node_size=node_size)
     limit = _as_timedelta(timeout)
     chosen = _choose_device(device)
     if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -184,7 +191,11 @@ def init_mesh(
     world = dist.get_world_size() if dist.is_initialized() else 1
     members = np.arange(world) if ranks is None else _check_ranks(ranks, world, tp * cp * pp)
     grid = members[rank_grid(len(members), tp, pp, cp, ep, expert_tp)]
-    return _build(grid, ep, expert_tp, chosen, limit) if dist.is_initialized() else Mesh.single(chosen)
+    return (
+        _build(grid, ep, expert_tp, chosen, limit, node_size)
+        if dist.is_initialized()
+        else Mesh.single(chosen)
+    )
 
 
 def _check_ranks(ranks: Any, world: int, needed: int) -> np.ndarray:
@@ -265,22 +276,27 @@ def _check_experts(stage_ranks: int, ep: int, expert_tp: int) -> None:
 
 
 def _agree_on_backend(
-    layout: list[Any], device: torch.device, timeout: timedelta, members: Sequence[int] | None = None
-) -> str:
-    """Check that all the job's ranks asked for one layout, and learn whether two of its members share a GPU."""
+    layout: list[Any],
+    device: torch.device,
+    timeout: timedelta,
+    members: Sequence[int] | None = None,
+    node_size: int | None = None,
+) -> tuple[str, list[str]]:
+    """Check that all the job's ranks asked for one layout. Learn their hosts, and whether two members share a GPU."""
     if dist.get_backend() == "fake":
-        return "fake"
+        return "fake", [""] * dist.get_world_size()
     members, gpu = members or range(dist.get_world_size()), None
+    # NCCL takes ranks with different values of NCCL_HOSTID for ranks on different machines.
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
     if device.type == "cuda":
-        # NCCL takes ranks with different values of NCCL_HOSTID for ranks on different machines.
-        host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
         gpu = f"{host}/{torch.cuda.get_device_properties(device).uuid}"
     probe = dist.new_group(backend="gloo", timeout=timeout)
     try:
         with agreeing(Group.of(probe), advice="Give every rank the same sizes.", error=LayoutError) as facts:
             facts["(pp, dp, cp, tp, ep, expert_tp, device)"] = [*layout, device.type]
             facts["ranks="] = "all" if len(members) == dist.get_world_size() else list(members)
-        everyones = gather_values(gpu, Group.of(probe))
+            facts["node_size="] = node_size
+        everyones, hosts = zip(*gather_values([gpu, host], Group.of(probe)), strict=True)
     finally:
         dist.destroy_process_group(probe)
     gpus = {rank: everyones[rank] for rank in members}
@@ -293,21 +309,30 @@ def _agree_on_backend(
             "rank for each GPU.",
             stacklevel=4,
         )
-    return _GPU_BACKEND if gpu and len(users) == len(gpus) else "gloo"
+    return _GPU_BACKEND if gpu and len(users) == len(gpus) else "gloo", list(hosts)
 
 
 def _build(
-    grid: np.ndarray, ep: int, expert_tp: int, device: torch.device, timeout: timedelta
+    grid: np.ndarray,
+    ep: int,
+    expert_tp: int,
+    device: torch.device,
+    timeout: timedelta,
+    node_size: int | None = None,
 ) -> Mesh | None:
     """A rank outside the grid goes through the same calls, since torch names groups by counting them."""
     members = sorted(grid.flatten().tolist())
-    backend = _agree_on_backend([*grid.shape, ep, expert_tp], device, timeout, members)
+    backend, hosts = _agree_on_backend([*grid.shape, ep, expert_tp], device, timeout, members, node_size)
 
     def join(rows: np.ndarray) -> dist.ProcessGroup | None:
         with gloo_threads.no_preemption(backend):
             return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout, backend=backend)[0]
 
     mesh = lay_out(grid, ep, expert_tp, device, join)
+    nodes = (
+        np.unique(hosts, return_inverse=True)[1] if node_size is None else np.arange(len(hosts)) // node_size
+    )
+    mesh.ep._nodes = tuple(nodes[list(mesh.ep.ranks)].tolist())
     return mesh if dist.get_rank() in members else None
 
 

@@ -25,6 +25,8 @@ class RowExchange:
     tensor that requires a gradient, such as an earlier exchange's `link`. Backward then runs this exchange,
     and goes on to whatever made `after`.
 
+    Under `torch.compile` the compiler places the waits, and backward runs only if `x` requires a gradient.
+
     A `payload` of shape `[rows, m]`, in a type at least as wide as that of `x`, travels in the same message, and so
     does its gradient.
 
@@ -45,11 +47,15 @@ class RowExchange:
     ) -> None:
         self.link, self.payload = after, payload
         self._transfer = _Transfer(group, send, receive)
-        self._started = x if group.size == 1 else _Start.apply(x, payload, after, self._transfer)
+        self._arrived = group.size == 1 or (torch.compiler.is_compiling() and payload is None)
+        if not self._arrived:
+            self._started = _Start.apply(x, payload, after, self._transfer)
+        else:
+            self._started = x if group.size == 1 else _Compiled.apply(x, group, send, receive)
 
     def wait(self) -> Tensor:
         """The rows from each rank in turn. Call it once."""
-        if self._transfer.group.size == 1:
+        if self._arrived:
             return self._started
         rows, self.payload, self.link = _Finish.apply(self._started, self._transfer)
         return rows
@@ -85,6 +91,17 @@ class _Transfer:
 def _recast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The same bits in another type. The copy gives them that type's alignment."""
     return x.new_empty(x.shape).copy_(x).view(dtype)
+
+
+class _Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+        ctx.group, ctx.send, ctx.receive = group, send, receive
+        return all_to_all(x, group, send=send, receive=receive).wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return all_to_all(grad, ctx.group, send=ctx.receive, receive=ctx.send).wait(), None, None, None
 
 
 class _Start(torch.autograd.Function):

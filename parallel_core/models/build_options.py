@@ -16,7 +16,7 @@ from parallel_core._weights.randomness import Normal
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.context_parallel.sequences import Method
-from parallel_core.errors import ConfigError, LayoutError, require_bool, require_choice
+from parallel_core.errors import ConfigError, LayoutError, require_bool, require_choice, require_positive
 from parallel_core.models.small_layers import Table
 from parallel_core.pipeline_parallel import Schedule
 from parallel_core.tensor_parallel.norms import Gain
@@ -39,12 +39,14 @@ class BuildOptions:
     backend: Any = "native"
     overlap_gather: bool = False
     overlap_scatter: bool = False
+    expert_chunks: int = 1
     schedule: str | Schedule = "1f1b"
     chunks: int | None = None
     stage_layers: Sequence[int] | None = None
 
     def check(self, layers: int, *, unused_axes: tuple[str, ...]) -> None:
         require_choice("context_parallel", self.context_parallel, get_args(Method))
+        require_positive(expert_chunks=self.expert_chunks)
         for axis in unused_axes:
             if getattr(self.mesh, axis).size > 1:
                 raise LayoutError(

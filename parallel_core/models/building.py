@@ -55,6 +55,7 @@ def build(
             `context_parallel="ring"` or `"all_to_all"` is how attention reaches the other tokens at cp > 1.
             `overlap_gather=False` and `overlap_scatter=False` are those of `ColumnParallelLinear`, and
             `backend="native"` is as for `backends.use`; the output layer takes neither. FP8 does round the result.
+            `expert_chunks=1` is `chunks` of `moe.MoE`.
             `schedule="1f1b"` and `chunks=None` are as for `pipeline_parallel.build_schedule`, and fix which
             stages a rank builds; a `Schedule` may be given too. `stage_layers=[3, 2]` sets each stage's number
             of layers; by default costs are balanced, counting the embedding and the output layer.

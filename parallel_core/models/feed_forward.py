@@ -41,6 +41,7 @@ def make_feed_forward(config: DecoderConfig, options: BuildOptions, index: int) 
         "tp_group": mesh.tp,
         "cp_group": mesh.cp,
         "expert_tp_group": mesh.expert_tp,
+        "chunks": options.expert_chunks,
     }
     keywords |= {each.name: getattr(moe, each.name) for each in fields(MoEConfig) if each.name not in _SIZES}
     width = moe.ffn_hidden or config.ffn_hidden

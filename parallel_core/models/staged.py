@@ -265,7 +265,7 @@ def _setup_facts(config: Any, options: BuildOptions, stages: Sequence[range]) ->
     shared = ("dtype", "sequence_parallel", "context_parallel", "overlap_gather", "overlap_scatter")
     facts = {"the model": type(config).__name__, "the stages": list(stages)}
     facts |= {f"config.{field.name}": getattr(config, field.name) for field in fields(config)}
-    facts |= {name: getattr(options, name) for name in shared}
+    facts |= {name: getattr(options, name) for name in (*shared, "expert_chunks")}
     # A set's order and a function's address differ between processes, and a path may differ between machines.
     return {
         name: re.sub(r" at 0x[0-9a-f]+", "", repr(value))

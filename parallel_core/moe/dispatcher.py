@@ -5,38 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
 from parallel_core import _torch
-from parallel_core._devices import to_device
 from parallel_core._geometry.partition import split_ranges
-from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.comm.row_exchange import RowExchange
 from parallel_core.errors import ConfigError, InputError, require_positive
-from parallel_core.moe.placement import by_expert, place
+from parallel_core.moe.placement import by_expert, copies, turns
+from parallel_core.moe.traffic import Splits, Traffic, Trains, from_all, stray_ids
+from parallel_core.moe.trips import Hop, Steps, Trip, staggered
 from parallel_kernels.checks import check_floats, check_operand
+from parallel_kernels.routing import sort_choices
 from parallel_kernels.rows import wide_dtype
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-class SplitSizes(NamedTuple):
-    """The sizes of one call's all-to-alls, and which gradients return, as the ranks have agreed."""
-
-    send: list[int]  # Rows for each rank of the group.
-    receive: list[int]  # Rows from each.
-    shares: list[int]  # All the rows that each rank of the expert_tp group receives.
-    counts: list[int]  # Rows for each local expert, from all of those.
-    blocks: Tensor  # On the device: the same by source, `[sources, local experts]`.
-    tokens_train: bool  # On any rank.
-    experts_train: bool
-    weights_train: bool = False
+# The rows, the counts of the local experts, and what `TokenRoute` keeps.
+_Arrival: TypeAlias = tuple[Tensor, list[int], Trip | None, Tensor | None]
+Meanwhile: TypeAlias = Callable[[], object] | None
+# Takes tokens, their slots, the local experts' counts, the weights and a bound on the rows. Gives each token's sum.
+RunExperts: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +40,10 @@ class TokenRoute:
 
     tokens_per_expert: Tensor
     dropped: Tensor
-    _slots: Tensor
-    _regrouping: Tensor | None
-    _splits: SplitSizes
-    _link: Tensor | None
-    _arrived_weights: Tensor | None  # Where whole tokens came, and are weighted beside their experts.
+    _choices: tuple[int, ...]
+    _rows: int
+    _trip: Trip | None
+    _slots: Tensor | None  # Those that sorted what arrived by local expert, if it needed that.
 
 
 def check_capacity(capacity: int | None, capacity_factor: float | None) -> None:
@@ -110,6 +99,8 @@ class TokenDispatcher:
         self.group, self.expert_tp_group = Group.of(group), Group.of(expert_tp_group)
         self._ranges = split_ranges(num_experts, self.group.size)
         self.local_experts = self._ranges[self.group.rank]
+        self._alone = self.group.size * self.expert_tp_group.size == 1
+        self._traffics: dict[tuple[int, torch.device], Traffic] = {}
 
     def dispatch(
         self,
@@ -141,87 +132,65 @@ class TokenDispatcher:
             expert_ids, expert_ids.shape, tokens, what="expert_ids", dtypes=(torch.int64, torch.int32)
         )
         check_operand(padding_mask, tokens.shape[:1], tokens, what="padding_mask", dtypes=(torch.bool,))
-        return self._dispatch(tokens, expert_ids, padding_mask, meanwhile, trusted=False, experts_train=True)
+        outside = (expert_ids < 0) | (expert_ids >= self.num_experts)
+        stray = (outside if padding_mask is None else outside & padding_mask[:, None]).sum()
+        return self._dispatch(tokens, expert_ids.long().where(~outside, -1), padding_mask, meanwhile, stray)
 
     def _dispatch(
         self,
         tokens: Tensor,
-        expert_ids: Tensor,
+        ids: Tensor,
         mask: Tensor | None,
-        meanwhile: Callable[[], object] | None,
-        *,
-        trusted: bool,
-        experts_train: bool,
-        weights: Tensor | None = None,
+        meanwhile: Meanwhile,
+        stray: Tensor | None = None,
+        on_device: bool = False,
     ) -> tuple[Tensor, Tensor, TokenRoute]:
-        """`trusted` ids come from a top-k, and so are in range.
+        """Send a row for each choice, since the weights are not known until `combine`.
 
-        Given the `weights` that `combine` will get, a token with more choices than there are ranks travels whole:
-        once to each rank, with its weights and ids, and not once for each choice.
+        With a fixed capacity the counts can be made `on_device`, where a CUDA graph can hold them.
         """
-        size, parts = self.group.size, self.expert_tp_group.size
-        dropless = self.capacity is None and self.capacity_factor is None
-        sent_weights = weights if dropless and size * parts > 1 and expert_ids.shape[1] > size else None
-        routed, stray = None if mask is None else mask[:, None], None
-        if not trusted:
-            outside = (expert_ids < 0) | (expert_ids >= self.num_experts)
-            stray = (outside if routed is None else outside & routed).sum()
-            routed = ~outside if routed is None else ~outside & routed
-        limit = self._limit(expert_ids, mask)
-        slots, kept, dropped = place(expert_ids, routed, self.num_experts, limit=limit, stride=self.capacity)
+        ids, dropped = self._admit(ids, mask)
+        turn, kept = turns(ids, self.num_experts)
         if self.capacity is None:
-            told = (self._even_counts(expert_ids.shape), None) if kept.is_meta else (kept, stray)
-            splits = self._exchange_counts(*told, tokens, sent_weights, experts_train)
+            ((rows, counts, trip, slots),) = staggered([self._counted_rows(tokens, ids, stray)], meanwhile)
         else:
-            splits = self._fixed_splits(self.capacity, stray, tokens.device)
+            self._assert_no_strays(stray)
+            places = (ids * self.capacity + turn).where(ids >= 0, -1)
+            rows, counts, trip, slots = self._padded_rows(tokens, places, self.capacity, meanwhile)
+        route = TokenRoute(kept, dropped, tuple(ids.shape), rows.shape[0], trip, slots)
+        if on_device:
+            return rows, ids.new_full((len(counts),), counts[0] if counts else 0), route
+        return rows, torch.tensor(counts, dtype=torch.int64, device="cpu"), route
 
-        routing_payload = None
-        if sent_weights is not None:
-            wide, ids = wide_dtype(tokens), expert_ids.where(slots >= 0, -1)
-            routing_payload = torch.cat([sent_weights.to(wide), ids.to(wide)], 1).repeat(size, 1)
-            slots = torch.arange(size * len(tokens), device=slots.device).view(size, len(tokens)).t()
-        rows = kernels.permute(tokens, slots, sum(splits.send), gaps=self.capacity is not None)
-        grads_return = splits.tokens_train or splits.weights_train
-        anchor = _anchor(tokens, grads_return)
-        exchange = RowExchange(
-            rows, self.group, send=splits.send, receive=splits.receive, after=anchor, payload=routing_payload
-        )
-        try:
-            if meanwhile is not None:
-                meanwhile()
-        finally:  # A recomputation ends by an exception, as soon as it has what it needs.
-            rows = exchange.wait()
+    def _counted_rows(self, tokens: Tensor, ids: Tensor, stray: Tensor | None) -> Steps[_Arrival]:
+        """Each choice travels as a token of its own would."""
+        traffic, singles = self._traffic(1, ids.device), ids.reshape(-1, 1)
+        agreed = traffic.exchange([singles], tokens, _trains(tokens, None, True), stray, self._kept_share())
+        first = None if self._alone else traffic.slots(0, singles).view(ids.shape)
+        (splits,), trains = agreed()
+        trip = None
+        if first is not None:
+            trip = Trip(_anchor(tokens, trains.tokens))
+            tokens, ids, _ = yield from _travel(trip, traffic, splits, trains, tokens, first, singles, None)
+        slots, _ = self._sort_locally(ids)
+        return kernels.permute(tokens, slots, sum(splits.counts), gaps=False), splits.counts, trip, slots
+
+    def _padded_rows(self, tokens: Tensor, slots: Tensor, capacity: int, meanwhile: Meanwhile) -> _Arrival:
+        """Every size is known beforehand. With no sync, a rank can't learn that nobody wants a gradient."""
+        local, size, parts = len(self.local_experts), self.group.size, self.expert_tp_group.size
+        trip = Trip(_anchor(tokens, not torch.compiler.is_compiling()))
+        hop = Hop(self.group, [len(held) * capacity for held in self._ranges], [local * capacity] * size)
+        trip.send(hop, tokens, slots, gaps=True)
+        rows = trip.wait(meanwhile)
         if parts > 1:
-            send = [rows.shape[0]] * parts
-            exchange = RowExchange(
-                rows.repeat(parts, 1),
-                self.expert_tp_group,
-                send=send,
-                receive=splits.shares,
-                after=exchange.link,
-                payload=None if exchange.payload is None else exchange.payload.repeat(parts, 1),
-            )
-            rows = exchange.wait()
-        regrouping, arrived_weights = self._regrouping(rows, exchange.payload, splits)
-        if not splits.tokens_train:  # The routing weights alone may have put the rows in the graph.
-            rows = rows.detach()
-        if regrouping is not None:
-            rows = kernels.permute(rows, regrouping, sum(splits.counts), gaps=False)
-        link = exchange.link if grads_return else _anchor(tokens, splits.experts_train)
-        counts = torch.tensor(splits.counts, dtype=torch.int64, device="cpu")
-        return rows, counts, TokenRoute(kept, dropped, slots, regrouping, splits, link, arrived_weights)
-
-    def _regrouping(
-        self, rows: Tensor, routing_payload: Tensor | None, splits: SplitSizes
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """The slots that sort what arrived by local expert, if it needs that; and the weights of whole tokens."""
-        if routing_payload is not None:
-            weights, ids = routing_payload.chunk(2, 1)
-            ids, local = ids.detach().long() - self.local_experts.start, len(self.local_experts)
-            return place(ids, (ids >= 0) & (ids < local), local).slots, weights
-        if min(splits.blocks.shape) > 1:
-            return by_expert(to_device(splits.blocks, rows.device), rows.shape[0]), None
-        return None, None
+            hop = Hop(self.expert_tp_group, [rows.shape[0]] * parts, [rows.shape[0]] * parts)
+            trip.send(hop, rows, copies(rows.shape[0], parts, rows.device))
+            rows = trip.wait()
+        order = (
+            by_expert(size * parts, local, capacity, rows.device) if min(size * parts, local) > 1 else None
+        )
+        rows = rows if order is None else kernels.permute(rows, order, rows.shape[0], gaps=False)
+        return rows, [capacity * size * parts] * local, trip, order
 
     def combine(self, expert_rows: Tensor, weights: Tensor, route: TokenRoute) -> Tensor:
         """Collective. Return the results to their tokens, and add up each token's by weight.
@@ -235,105 +204,136 @@ class TokenDispatcher:
         Returns:
             `[T, width]`, in the dtype of `expert_rows`.
         """
-        splits, link, rows = route._splits, route._link, expert_rows
-        if rows.ndim != 2 or rows.shape[0] != sum(splits.counts):
+        rows, trip = expert_rows, route._trip
+        if rows.ndim != 2 or rows.shape[0] != route._rows:
             raise InputError(
-                f"expert_rows has shape {list(rows.shape)}, but dispatch gave {sum(splits.counts)} rows. "
+                f"expert_rows has shape {list(rows.shape)}, but dispatch gave {route._rows} rows. "
                 "Return one row for each, in the same order."
             )
-        owed = weights if route._arrived_weights is None else None
-        check_operand(owed, route._slots.shape, rows, what="weights")
-        if route._regrouping is not None:
-            rows = kernels.combine(rows, route._regrouping, route._arrived_weights, gaps=False)
-        if (parts := self.expert_tp_group.size) > 1:
-            mine = sum(splits.receive)
-            exchange = RowExchange(
-                rows, self.expert_tp_group, send=splits.shares, receive=[mine] * parts, after=link
+        check_operand(weights, route._choices, rows, what="weights")
+        if route._slots is not None:
+            rows = kernels.combine(rows, route._slots, weights if trip is None else None, gaps=False)
+        return rows if trip is None else trip.back(rows, weights)
+
+    def _apply(
+        self,
+        run: RunExperts,
+        tokens: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        mask: Tensor | None,
+        meanwhile: Callable[[], object],
+        *,
+        chunks: int,
+        experts_train: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """Dispatch, `run` and combine at once, which lets whole tokens travel. Also gives the number dropped."""
+        ids, dropped = self._admit(ids, mask)
+        if self._alone:
+            meanwhile()
+            rows = (
+                ids.numel() if self.capacity is None else min(ids.numel(), self.capacity * self.num_experts)
             )
-            rows = exchange.wait().unflatten(0, (parts, mine)).sum(0, dtype=rows.dtype)
-            link = exchange.link
-        rows = RowExchange(rows, self.group, send=splits.receive, receive=splits.send, after=link).wait()
-        return kernels.combine(rows, route._slots, owed, gaps=self.capacity is not None)
+            if ids.is_meta:
+                rows = round(rows * self._kept_share())
+            return run(tokens, *sort_choices(ids, self.num_experts), weights, rows), dropped
 
-    def _limit(self, expert_ids: Tensor, mask: Tensor | None) -> Tensor | int | None:
-        if self.capacity_factor is None:
-            return self.capacity
-        tokens, top_k = expert_ids.shape
-        real = expert_ids.new_full((), tokens) if mask is None else mask.sum()
-        share = (real * top_k).double() * self.capacity_factor / self.num_experts
-        return share.ceil().clamp(max=expert_ids.numel()).long()
+        traffic = self._traffic(ids.shape[1], ids.device)
+        pieces = [
+            (x,) if chunks == 1 else x.split(_even_sizes(len(x), chunks)) for x in (tokens, ids, weights)
+        ]
+        wanted = _trains(tokens, weights, experts_train)
+        agreed = traffic.exchange(pieces[1], tokens, wanted, None, self._kept_share())
+        firsts = [
+            traffic.slots(0, some) for some in pieces[1]
+        ]  # The device does this while the counts are copied.
+        all_splits, trains = agreed()
 
-    def _even_counts(self, shape: torch.Size) -> Tensor:
-        """On the host, the counts of balanced routing. They stand in for meta ids, which have no values."""
-        counts = (torch.arange(self.num_experts + 1, device="cpu") * shape.numel() // self.num_experts).diff()
-        limit = self._limit(counts.new_empty(shape), None)
-        return counts if limit is None else counts.clamp(max=limit)
+        def round_trip(
+            splits: Splits, first: Tensor, x: Tensor, ids: Tensor, weights: Tensor
+        ) -> Steps[Tensor]:
+            trip = Trip(_anchor(x, trains.tokens or trains.weights))
+            x, ids, weights = yield from _travel(trip, traffic, splits, trains, x, first, ids, weights)
+            back = trip.back_in_steps(run(x, *self._sort_locally(ids), weights, sum(splits.counts)))
+            del x, ids, weights
+            return (yield from back)
 
-    def _from_all(self, values: Tensor) -> Tensor:
-        """Every rank's `values` as one row each, in the order in which their tokens arrive."""
-        return all_gather(all_gather(values[None], self.group).wait(), self.expert_tp_group).wait()
-
-    def _exchange_counts(
-        self, kept: Tensor, stray: Tensor | None, tokens: Tensor, weights: Tensor | None, experts_train: bool
-    ) -> SplitSizes:
-        # What else the ranks must agree on travels with the counts, and so costs nothing.
-        flags = tokens.requires_grad, experts_train, weights is not None and weights.requires_grad
-        train = [flag and torch.is_grad_enabled() for flag in flags]
-        notes = torch.tensor([*tokens.shape, _FLOATS.index(tokens.dtype), *train], device="cpu")
-        stray = kept.new_zeros(()) if stray is None else stray
-        table = self._from_all(torch.cat([kept, stray[None], to_device(notes, kept.device)]))
-        blocks = table[:, self.local_experts.start : self.local_experts.stop]
-        parts = [kept, blocks.sum(0), blocks.sum(1), *table[:, self.num_experts :].unbind(1)]
-        read = iter(torch.cat(parts).tolist())
-        mine, counts, arriving, strays, lengths, widths, types, *wanted = (
-            list(islice(read, len(part))) for part in parts
+        outputs = staggered(
+            [round_trip(*chunk) for chunk in zip(all_splits, firsts, *pieces, strict=True)], meanwhile
         )
-        if any(strays):
-            raise self._stray_ids(strays)
-        if len(set(widths)) > 1 or len(set(types)) > 1:
-            kinds = dict.fromkeys(f"{w} wide in {_FLOATS[t]}" for w, t in zip(widths, types, strict=True))
-            raise InputError(
-                f"The ranks' tokens are {' and '.join(kinds)}. All must pass one width and dtype, also with no tokens."
+        return outputs[0] if chunks == 1 else torch.cat(outputs), dropped
+
+    def _admit(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The ids with -1 for padding and for choices that find their expert full; and the number of those."""
+        ids = ids if mask is None else ids.where(mask[:, None], -1)
+        limit: Tensor | int | None = self.capacity
+        if self.capacity_factor is not None:
+            real = ids.new_full((), ids.shape[0]) if mask is None else mask.sum()
+            share = (real * ids.shape[1]).double() * self.capacity_factor / self.num_experts
+            limit = share.ceil().clamp(max=ids.numel()).long()
+        if limit is None:
+            return ids, ids.new_zeros(())
+        late = turns(ids, self.num_experts)[0] >= limit
+        return ids.masked_fill(late, -1), late.sum()
+
+    def _kept_share(self) -> float:
+        """Of the choices, under an even load."""
+        return min(1.0, self.capacity_factor or 1.0)
+
+    def _sort_locally(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return sort_choices(ids - self.local_experts.start, len(self.local_experts))
+
+    def _traffic(self, top_k: int, device: torch.device) -> Traffic:
+        if (top_k, device) not in self._traffics:
+            self._traffics[top_k, device] = Traffic(
+                self.num_experts, top_k, self.group, self.expert_tp_group, device
             )
-        size = self.group.size
-        send = [sum(mine[held.start : held.stop]) for held in self._ranges]
-        if weights is not None:  # They travel with whole tokens, of which every rank gets all.
-            send, arriving = [tokens.shape[0]] * size, lengths
-        by_part = [arriving[first : first + size] for first in range(0, len(arriving), size)]
-        receive, shares = by_part[self.expert_tp_group.rank], list(map(sum, by_part))
-        return SplitSizes(send, receive, shares, counts, blocks, *map(any, wanted))
+        return self._traffics[top_k, device]
 
-    def _fixed_splits(self, capacity: int, stray: Tensor | None, device: torch.device) -> SplitSizes:
-        if stray is not None:
-            strays = self._from_all(stray)
-            try:
-                _torch.assert_async(~strays.any(), "expert_ids holds an id out of range")
-            except RuntimeError:
-                if not strays.is_cpu:
-                    raise
-                raise self._stray_ids(strays.tolist()) from None
-        local, size, parts = len(self.local_experts), self.group.size, self.expert_tp_group.size
-        return SplitSizes(
-            send=[len(held) * capacity for held in self._ranges],
-            receive=[local * capacity] * size,
-            shares=[local * capacity * size] * parts,
-            counts=[capacity * size * parts] * local,
-            blocks=torch.full((size * parts, local), capacity, device=device),
-            # With no sync, a rank can't learn that nobody wants a gradient.
-            tokens_train=True,
-            experts_train=True,
-        )
+    def _assert_no_strays(self, stray: Tensor | None) -> None:
+        if stray is None:
+            return
+        strays = from_all(stray, self.group, self.expert_tp_group)
+        try:
+            _torch.assert_async(~strays.any(), "expert_ids holds an id out of range")
+        except RuntimeError:
+            if not strays.is_cpu:
+                raise
+            raise stray_ids(strays.tolist(), self.num_experts, self.group) from None
 
-    def _stray_ids(self, strays: list[int]) -> InputError:
-        source, count = next((source, count) for source, count in enumerate(strays) if count)
-        part, rank = divmod(source, self.group.size)
-        where = f"rank {rank} of the group" + (
-            f" at expert_tp rank {part}" if self.expert_tp_group.size > 1 else ""
-        )
-        return InputError(
-            f"On {where}, expert_ids holds {count:,} id(s) out of range. Ids must be from 0 to "
-            f"{self.num_experts - 1}; leave a token out with padding_mask."
-        )
+
+def _travel(
+    trip: Trip,
+    traffic: Traffic,
+    splits: Splits,
+    trains: Trains,
+    rows: Tensor,
+    slots: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
+) -> Steps[tuple[Tensor, Tensor, Tensor]]:
+    """Make all the hops out. The ids and any weights go along, and tell each rank where to pass a row on to."""
+    top_k, wide = ids.shape[1], wide_dtype(rows)
+    payload = ids.to(wide) if weights is None else torch.cat([ids.to(wide), weights.to(wide)], 1)
+    for index, hop in enumerate(splits.hops):
+        trip.send(hop, rows, traffic.slots(index, ids) if index else slots, payload)
+        rows = yield from trip.wait_later()
+        payload = trip.payload
+        ids = payload.detach()[:, :top_k].long()
+    if not (trains.tokens or trains.weights):
+        trip.link = _anchor(rows, trains.experts)
+    # An exchange puts all that it carries into the graph, if any of it is there.
+    weights = payload[:, top_k:]
+    return rows if trains.tokens else rows.detach(), ids, weights if trains.weights else weights.detach()
+
+
+def _even_sizes(count: int, chunks: int) -> list[int]:
+    return [len(part) for part in split_ranges(count, chunks)]
+
+
+def _trains(tokens: Tensor, weights: Tensor | None, experts: bool) -> Trains:
+    flags = tokens.requires_grad, weights is not None and weights.requires_grad, experts
+    return Trains(*(flag and torch.is_grad_enabled() for flag in flags))
 
 
 def _anchor(like: Tensor, wanted: bool) -> Tensor | None:

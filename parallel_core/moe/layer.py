@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import parallel_kernels as kernels
 from parallel_core import _torch
 from parallel_core._weights.dtensors import under_fsdp
 from parallel_core._weights.full_sharding import full_sharding_of
@@ -19,7 +20,7 @@ from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.differentiable import gather_tokens, scatter_tokens
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.mesh import Mesh
-from parallel_core.errors import ConfigError, InputError, LayoutError
+from parallel_core.errors import ConfigError, InputError, LayoutError, require_positive
 from parallel_core.moe.dispatcher import TokenDispatcher
 from parallel_core.moe.experts import Experts
 from parallel_core.moe.router import Router, Routing, Scoring, check_expert_ids
@@ -104,6 +105,8 @@ class MoE(nn.Module):
         bias_rate: As for `Router`.
         capacity: As for `TokenDispatcher`.
         capacity_factor: As for `TokenDispatcher`.
+        chunks: Send each rank's tokens in this many parts, so that some travel while the experts work on others.
+            All ranks must give the same number.
         init: The distribution of the router's and the experts' weights. By default, that of `nn.Linear`.
         device: As for `nn.Linear`.
         dtype: As for `nn.Linear`.
@@ -148,6 +151,7 @@ class MoE(nn.Module):
         bias_rate: float = 0.0,
         capacity: int | None = None,
         capacity_factor: float | None = None,
+        chunks: int = 1,
         init: Init | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -165,6 +169,12 @@ class MoE(nn.Module):
             raise ConfigError(f"The layer has sequence_parallel={sequence_parallel}. Give `shared` the same.")
         if shared_gate and shared is None:
             raise ConfigError("shared_gate=True needs shared experts. Pass them as `shared`.")
+        require_positive(chunks=chunks)
+        if chunks > 1 and capacity is not None:
+            raise ConfigError(
+                f"chunks={chunks} can't divide a fixed capacity={capacity}. Use capacity_factor, or 1 chunk."
+            )
+        self.chunks = chunks
         groups: dict[str, Any] = {"group": group, "expert_tp_group": expert_tp_group}
         weights: dict[str, Any] = {"init": init, "device": device, "dtype": dtype}
         self.dispatcher = TokenDispatcher(
@@ -231,10 +241,24 @@ class MoE(nn.Module):
             expert_ids: Shaped likewise, and then `top_k`: the experts to force, as for `Router`.
             return_expert_ids: Return each token's experts. Where tp ranks hold whole tokens, it adds an all-gather.
         """
-        # Shapes depend on the data and weight gradients may be queued, so this stays out of compiled graphs.
-        run = torch.compiler.disable(self._forward) if torch.compiler.is_compiling() else self._forward
+        eager = torch.compiler.is_compiling() and not self._compiles(x)
+        run = torch.compiler.disable(self._forward) if eager else self._forward
         given = padding_mask, sequence_ids, num_sequences, target_mask, expert_ids, return_expert_ids
         return run(x, TokenInfo(*given))
+
+    def _compiles(self, x: Tensor) -> bool:
+        """Whether no size depends on the data, and a graph would keep all that the other ranks or the bias need."""
+        dispatcher, backward = self.dispatcher, x.requires_grad or not torch.is_grad_enabled()
+        wrapped = self._tokens is not None or self._tokens_in_backward is not None
+        counting = self.router.bias_rate and self.training
+        if wrapped or not self._has_own_experts() or (counting and not backward):
+            return False
+        fixed = dispatcher.capacity is not None and dispatcher.num_experts >= dispatcher.group.size
+        return dispatcher._alone or (fixed and backward)
+
+    def _has_own_experts(self) -> bool:
+        """A module that stands in their place gets what `dispatch` documents: sorted rows, and counts on the host."""
+        return type(self.experts).forward is Experts.forward
 
     def _forward(self, x: Tensor, given: TokenInfo) -> MoEOutput:
         self._check_wrappers()
@@ -298,19 +322,41 @@ class MoE(nn.Module):
         self, tokens: Tensor, routing: Routing, mask: Tensor | None, meanwhile: Callable[[], None]
     ) -> tuple[Tensor, Tensor]:
         """The routed experts' output for this rank's tokens, and the number of choices that were dropped."""
-        dtype, ids, weights = compute_dtype(tokens), routing.expert_ids, routing.weights
+        dispatcher, ids, weights = self.dispatcher, routing.expert_ids, routing.weights
+        dtype = compute_dtype(tokens)
+        if self._has_own_experts() and (dispatcher._alone or dispatcher.capacity is None):
+            train = any(weight.requires_grad for weight in self.experts.parameters())
+            return dispatcher._apply(
+                self._run_experts,
+                tokens.to(dtype),
+                ids,
+                weights,
+                mask,
+                meanwhile,
+                chunks=self.chunks,
+                experts_train=train,
+            )
         if self.score_before_experts:  # Each choice has its own input, and so travels as a token of its own.
             mask = None if mask is None else mask[:, None].expand_as(ids).flatten()
             tokens, ids = (tokens[:, None] * weights[..., None]).flatten(0, 1), ids.reshape(-1, 1)
             weights = weights.new_ones(ids.shape)
-        train = any(weight.requires_grad for weight in self.experts.parameters())
-        rows, counts, route = self.dispatcher._dispatch(
-            tokens.to(dtype), ids, mask, meanwhile, trusted=True, experts_train=train, weights=weights
+        rows, counts, route = dispatcher._dispatch(
+            tokens.to(dtype), ids, mask, meanwhile, on_device=self._has_own_experts()
         )
-        output = self.dispatcher.combine(self.experts(rows, counts), weights, route)
+        output = dispatcher.combine(self.experts(rows, counts), weights, route)
         if self.score_before_experts and self.router.top_k > 1:
             output = output.unflatten(0, routing.expert_ids.shape).sum(1, dtype=output.dtype)
         return output, route.dropped
+
+    def _run_experts(
+        self, tokens: Tensor, slots: Tensor, counts: Tensor, weights: Tensor, rows: int
+    ) -> Tensor:
+        """For each token, the weighted sum over those of its experts that are on this rank."""
+        if not self.score_before_experts:
+            return self.experts(tokens, counts, weights=weights, slots=slots, num_rows=rows)
+        factors = kernels.permute(weights.reshape(-1, 1), slots.reshape(-1, 1), rows)
+        inputs = (kernels.permute(tokens, slots, rows) * factors).to(tokens.dtype)
+        return kernels.combine(self.experts(inputs, counts), slots)
 
     def flops(self, length: float) -> float:
         """The FLOPs of the forward matrix products for one sequence of `length` tokens, over all ranks.
@@ -326,7 +372,9 @@ class MoE(nn.Module):
 
     def _completed(self, given: TokenInfo, x: Tensor) -> TokenInfo:
         """The call's arguments, with those that it lacks taken from the block around this layer."""
-        known = self._tokens or (self._tokens_in_backward if _torch.in_backward() else None)
+        known = self._tokens
+        if known is None and self._tokens_in_backward is not None and _torch.in_backward():
+            known = self._tokens_in_backward
         if known is None or known.sequence_ids is None:
             return given
         shape, mine = known.sequence_ids.shape, x.shape[:-1]

@@ -6,12 +6,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel_core import _torch
+from parallel_core._devices import host_list
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Constant, Init, Uniform
 from parallel_core._weights.sharding import Sharding
@@ -22,9 +24,11 @@ from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.mesh import Mesh
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
 from parallel_kernels.checks import check_floats, check_ids, check_operand
+from parallel_kernels.routing import route
 from parallel_kernels.rows import wide_dtype
 
 Scoring: TypeAlias = Literal["softmax", "sigmoid"]
+_routers: WeakValueDictionary[int, Router] = WeakValueDictionary()
 
 
 class Routing(NamedTuple):
@@ -33,7 +37,7 @@ class Routing(NamedTuple):
     The last three cover the real tokens of all the tp ranks and are the same on each. They add up over cp and dp.
 
     Attributes:
-        expert_ids: int64 `[T, k]`, the best first, or as they were forced.
+        expert_ids: int64 `[T, k]`, the best first, or as they were forced. Of experts that tie, the lowest wins.
         weights: `[T, k]`, in at least fp32, and 0 for padding.
         balance_loss_sum: Already weighted. Before that, an even load gives 1 for each target.
         z_loss_sum: Already weighted: each sequence's mean squared log-sum-exp of logits, times its targets.
@@ -184,6 +188,16 @@ class Router(DeclaredModule):
             self._records["bias"] = Sharding.replicated((num_experts,), init=Constant(0))
         # No buffer: it differs between data ranks, and DDP would overwrite it with the first one's.
         self._load: Tensor | None = None
+        self._register()
+
+    def _register(self) -> None:
+        """A compiled graph serves all layers, and finds its router by the value of this tensor."""
+        self._token = torch.tensor([id(self)], device="cpu")
+        _routers[id(self)] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = self.bias
@@ -222,13 +236,22 @@ class Router(DeclaredModule):
             logits = logits + self._with_grad_reduction("logit_bias")
         if padding_mask is not None:
             logits = logits.where(padding_mask[:, None], 0)
-        # A softmax of these gives the scores' shares, also where the scores themselves would underflow.
-        log_scores = logits.log_softmax(-1) if self.scoring == "softmax" else F.logsigmoid(logits)
-        best = self._choose(logits.detach(), log_scores.detach())
-        expert_ids = best if expert_ids is None else self._forced(expert_ids, best)
-        chosen = log_scores.gather(-1, expert_ids)
-        weights = chosen.softmax(-1) if renormalizes(self.renormalize, self.top_k) else chosen.exp()
-        weights = weights if self.route_scale == 1 else weights * self.route_scale
+        shape = tokens.shape[0], self.top_k
+        check_operand(expert_ids, shape, tokens, what="expert_ids", dtypes=(torch.int64, torch.int32))
+        if expert_ids is not None:
+            check_expert_ids(expert_ids, self.num_experts)
+        weights, expert_ids = route(
+            logits,
+            self.top_k,
+            sigmoid=self.scoring == "sigmoid",
+            renormalize=renormalizes(self.renormalize, self.top_k),
+            scale=self.route_scale,
+            groups=self.expert_groups,
+            top_groups=self.top_groups,
+            bias=self.bias,
+            padding_mask=padding_mask,
+            forced=expert_ids,
+        )
         real = (
             expert_ids.new_ones(tokens.shape[0], 1) if padding_mask is None else padding_mask[:, None].long()
         )
@@ -249,7 +272,10 @@ class Router(DeclaredModule):
         counts = all_reduce(counts, self.tp_group).wait()
         load = counts[:, : self.num_experts].sum(0)
         if self.bias_rate and self.training and torch.is_grad_enabled():
-            self._count(load, logits)
+            if torch.compiler.is_compiling() and logits.requires_grad:
+                weights = _CountInBackward.apply(weights, load, self._token)
+            else:
+                self._count(load, logits)
 
         balance = z = logits.new_zeros(())
         strength = real
@@ -260,45 +286,29 @@ class Router(DeclaredModule):
                 strength = real * (counts[:, -1:] * self.top_k / choices)[sequence_ids]
         if self.balance_loss:
             shares = counts[:, : self.num_experts] / choices
+            log_scores = logits if self.scoring == "softmax" else F.logsigmoid(logits)
             balance = (log_scores.softmax(-1) * (shares[sequence_ids] * strength)).sum()
             balance = balance * (self.balance_loss * self.num_experts)
         if self.z_loss:
             z = (logits.logsumexp(-1, keepdim=True).square() * strength).sum() * self.z_loss
         if self.balance_loss or self.z_loss:
             balance, z = sum_partials(torch.stack([balance, z]), self.tp_group).unbind()
-        return Routing(expert_ids, weights if padding_mask is None else weights * real, balance, z, load)
-
-    def _choose(self, logits: Tensor, log_scores: Tensor) -> Tensor:
-        # Scores that round to 0 or 1 would tie, so the logits rank the experts where they can.
-        ranked = logits if self.bias is None else log_scores.exp() + self.bias
-        if self.top_groups < self.expert_groups:
-            shape = self.expert_groups, self.num_experts // self.expert_groups
-            scores = (log_scores.exp() if self.bias is None else ranked).unflatten(1, shape)
-            merits = scores.topk(min(2, shape[1]), dim=-1).values.sum(-1)
-            best = merits.topk(self.top_groups, dim=-1).indices
-            closed = torch.ones_like(merits, dtype=torch.bool).scatter_(1, best, False)
-            ranked = ranked.unflatten(1, shape).masked_fill(closed[..., None], -math.inf).flatten(1)
-        return ranked.topk(self.top_k, dim=-1).indices
-
-    def _forced(self, ids: Tensor, best: Tensor) -> Tensor:
-        check_operand(ids, best.shape, best, what="expert_ids", dtypes=(torch.int64, torch.int32))
-        check_expert_ids(ids, self.num_experts)
-        # On a GPU the check trips later, so a bad id must not reach an index.
-        return best.where(ids < 0, ids.clamp(max=self.num_experts - 1))
+        return Routing(expert_ids, weights, balance, z, load)
 
     def _count(self, load: Tensor, logits: Tensor) -> None:
         """Add a training pass to the load that `update_biases` goes by, once however it is recomputed."""
         load = load.clone()
-
-        def add(_: Tensor | None = None) -> None:
-            self._load = load if self._load is None else self._load.to(load.device) + load
-
-        if not _torch.in_backward():
-            add()
+        if torch.compiler.is_compiling() or not _torch.in_backward():
+            self._add_load(load)
         elif logits.requires_grad:
             # Only a reentrant checkpoint sends a gradient through its second pass. Its first had none, and
             # was not counted.
-            logits.register_hook(add)
+            logits.register_hook(lambda _: self._add_load(load))
+
+    def _add_load(self, load: Tensor) -> None:
+        # In place, so that each replay of a CUDA graph counts too.
+        self._load = torch.zeros_like(load) if self._load is None else self._load.to(load.device)
+        self._load.add_(load)
 
     def _check(self, tokens: Tensor, mask: Tensor | None, ids: Tensor | None, count: int | None) -> None:
         check_floats(tokens, what="tokens")
@@ -343,7 +353,33 @@ def update_biases(module: nn.Module, *, mesh: Mesh | None) -> None:
     totals = all_reduce(torch.cat(loads), Group() if mesh is None else mesh.dp_cp).wait()
     for (router, bias), load in zip(biases.items(), totals.split([len(load) for load in loads]), strict=True):
         bias.add_((load.sum() - load * router.num_experts).sign(), alpha=router.bias_rate)
-        router._load = None
+        if router._load is not None:
+            router._load.zero_()
+
+
+@torch.library.custom_op("parallel_core::count_load", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+def _count_load(grad: Tensor, load: Tensor, token: Tensor) -> Tensor:
+    """The gradient passes through, which keeps the compiler from dropping the call."""
+    _routers[host_list(token)[0]]._add_load(load)
+    return grad.clone()
+
+
+@_count_load.register_fake
+def _(grad: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(grad)
+
+
+class _CountInBackward(torch.autograd.Function):
+    """Compiled code can't tell a recomputation from a first pass, but its backward runs once."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, load: Tensor, token: Tensor) -> Tensor:
+        ctx.save_for_backward(load, token)
+        return weights.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _count_load(grad, *ctx.saved_tensors), None, None
 
 
 class WideLinear(torch.autograd.Function):

@@ -108,7 +108,7 @@ def test_fused_attention_dropout_is_the_same_on_either_rank(mesh):
 @pytest.mark.world(2)
 def test_only_members_count_as_sharing_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid=0))
-    backend = meshes._agree_on_backend([1], torch.device("cuda", 0), timedelta(seconds=30), [1])
+    backend = meshes._agree_on_backend([1], torch.device("cuda", 0), timedelta(seconds=30), [1])[0]
     assert backend == meshes._GPU_BACKEND
 
 

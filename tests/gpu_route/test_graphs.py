@@ -6,11 +6,12 @@ import dataclasses
 
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import parallel_core as pc
-from parallel_core import comm, models
+from parallel_core import comm, models, moe
 from parallel_core.attention import Sequences
 from parallel_core.data_parallel import DistributedOptimizer
 from parallel_core.models.generation.request import Request
@@ -22,6 +23,7 @@ CONFIG = models.DecoderConfig(
     vocab_size=64, hidden=32, layers=2, heads=4, kv_heads=2, ffn_hidden=32, qk_norm=True, init_std=0.3
 )
 WINDOW = dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"window": 4})])
+EXPERTS = dataclasses.replace(CONFIG, moe=models.MoEConfig(num_experts=4, top_k=2, bias_rate=0.1))
 LONG = Rotary(scaling="longrope", original_length=11, short_factors=[1.0] * 4, long_factors=[3.0] * 4)
 IDS = torch.randint(64, (4, 2, 12), generator=torch.Generator().manual_seed(0))
 BOUNDS = torch.tensor([[0, 5, 12, 24], [0, 12, 13, 24], [0, 1, 12, 24], [0, 12, 20, 24]])
@@ -122,6 +124,22 @@ def test_a_captured_training_step_equals_ordinary_ones(device, packed):
     assert not torch.equal(before["embedding.weight"], plain.embedding.weight)
 
 
+def test_a_captured_router_counts_every_replay_toward_its_bias(device):
+    ours, x = moe.Router(8, 4, 2, bias_rate=0.1, device=device), torch.randn(9, 8, device=device)
+    ours(x)
+    moe.update_biases(ours, mesh=None)
+    plain = copy.deepcopy(ours)
+    with captured(device) as graph:
+        ours(x)
+    for _ in range(3):
+        for _ in range(2):
+            x.normal_()
+            graph.replay()
+            plain(x)
+        moe.update_biases(nn.ModuleList([ours, plain]), mesh=None)
+        assert torch.equal(ours.bias, plain.bias)
+
+
 class Calls(TorchDispatchMode):
     """The operators that meta tensors get, with all that a graph would freeze of them."""
 
@@ -141,11 +159,13 @@ class Calls(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("length", [12, 512], ids=["flash", "cuDNN"])
-def test_a_training_pass_takes_nothing_from_the_host(length):
+@pytest.mark.parametrize(
+    ("config", "length"), [(CONFIG, 12), (CONFIG, 512), (EXPERTS, 12)], ids=["flash", "cuDNN", "experts"]
+)
+def test_a_training_pass_takes_nothing_from_the_host(config, length):
     with pretending("H100", fp32_accumulation=False):  # torch 2.11 has no meta form of that matmul.
         model, ids = (
-            build(torch.device("meta"), device="meta"),
+            build(torch.device("meta"), config, device="meta"),
             torch.zeros(2, length, dtype=torch.int64, device="meta"),
         )
         with Calls() as seen:
@@ -200,10 +220,13 @@ def generated(model):
         (dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"sinks": True})]), 3),
         (dataclasses.replace(CONFIG, rotary=None, qk_norm=False), 3),
         (dataclasses.replace(CONFIG, layer_specs=[models.LayerSpec(mixer_options={"softcap": 5.0})]), 9),
+        (EXPERTS, 3),
     ],
-    ids=["plain", "window", "chunks", "longrope", "sinks", "learned positions", "soft cap"],
+    ids=["plain", "window", "chunks", "longrope", "sinks", "learned positions", "soft cap", "experts"],
 )
 def test_decoding_is_replayed_where_it_can_be_and_gives_the_same_tokens(device, config, passes, monkeypatch):
+    # The stand-in can't record Triton's launches, so there torch's grouped matmul serves the experts.
+    monkeypatch.setattr("parallel_core.models.generation.replay.backend_for", lambda _: "triton")
     model, calls, forward = build(device, config), [], models.Decoder._embed
     monkeypatch.setattr(
         models.Decoder, "_embed", lambda *args, **more: calls.append(1) or forward(*args, **more)

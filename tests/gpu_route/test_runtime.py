@@ -52,7 +52,7 @@ def test_a_job_starts_on_nccl_where_each_rank_has_a_gpu(two_gpus, monkeypatch, r
 @pytest.mark.world(2)
 def test_ranks_on_one_card_get_gloo_unless_nccl_takes_them_for_two_hosts(mesh, monkeypatch, recwarn):
     def backend(index):
-        return meshes._agree_on_backend([1], torch.device("cuda", index), timedelta(seconds=30))
+        return meshes._agree_on_backend([1], torch.device("cuda", index), timedelta(seconds=30))[0]
 
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid=device.index)
@@ -98,4 +98,4 @@ def test_only_a_gpu_is_made_current(monkeypatch):
 
 def test_a_job_on_the_fake_back_end_asks_no_other_rank(monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_backend", lambda: "fake")
-    assert meshes._agree_on_backend([1], torch.device("cuda", 0), timedelta(seconds=1)) == "fake"
+    assert meshes._agree_on_backend([1], torch.device("cuda", 0), timedelta(seconds=1))[0] == "fake"

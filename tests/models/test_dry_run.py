@@ -1,5 +1,6 @@
 """A dry run beside real ones, whose memory is read from torch's allocator."""
 
+import math
 import re
 import sys
 import threading
@@ -108,10 +109,10 @@ def in_place_as_nccl(out, x, **_):
     return SimpleNamespace(wait=lambda: None)
 
 
-def round_robin(scores, k, dim):
-    """A `topk` that gives every expert the same load."""
-    tokens, experts = scores.shape
-    return SimpleNamespace(indices=torch.arange(tokens * k).view(tokens, k) % experts)
+def round_robin(scores, k):
+    """A ranking that takes every set of experts in turn."""
+    sets = torch.combinations(torch.arange(scores.shape[1]), k).view(-1, k)
+    return sets[torch.arange(len(scores)) % len(sets)]
 
 
 def real_figures(config, mesh, options):
@@ -153,7 +154,7 @@ def test_it_is_within_5_percent_of_a_real_run(world, config, sizes, options, mak
     report = models.dry_run(
         config, world_size=world, rank=mesh.world.rank, **sizes, **BATCH, **lengths, **options
     )
-    monkeypatch.setattr(torch.Tensor, "topk", round_robin)
+    monkeypatch.setattr("parallel_kernels._twins.routing._best", round_robin)
     monkeypatch.setattr(dist, "all_to_all_single", through_numpy)
     real = real_figures(config, mesh, options)
     errors = {name: getattr(report, name) / count - 1 for name, count in real.memory.items()}
@@ -228,7 +229,7 @@ def test_full_sharding_is_within_5_percent_of_fsdp2(config, sizes, options, shar
         **batch,
         **options,
     )
-    monkeypatch.setattr(torch.Tensor, "topk", round_robin)
+    monkeypatch.setattr("parallel_kernels._twins.routing._best", round_robin)
     monkeypatch.setattr(dist, "all_to_all_single", through_numpy)
     monkeypatch.setattr(
         collectives, "_on_gloo", lambda *_: False
@@ -307,13 +308,20 @@ def test_the_optimizer_may_be_chosen():
 
 
 def test_experts_get_equal_loads_up_to_their_limit():
-    def sent(**limit):
+    def sent(node_size=None, **limit):
         config = replace(MOE, layers=1, moe=models.MoEConfig(num_experts=64, top_k=4, **limit))
-        return models.dry_run(config, world_size=1024, ep=16, rank=1023, length=4096).bytes_sent["ep"]
+        sizes = {"world_size": 1024, "ep": 16, "node_size": node_size}
+        return models.dry_run(config, **sizes, rank=1023, length=4096).bytes_sent["ep"]
 
-    rows = 4 * (4096 * 4) * (4 * 64) * 15 / 16  # There and back, forward and backward.
-    assert sent() == pytest.approx(rows, rel=1e-3)
-    assert sent(capacity_factor=0.5) == pytest.approx(rows / 2, rel=2e-3)
+    def reach(held, choices=4):
+        return 1 - math.comb(64 - held, choices) / math.comb(64, choices)
+
+    trip = 4096 * (
+        4 * (4 * 64) + 2 * 64
+    )  # There and back, forward and backward; the weights and ids go two ways.
+    assert sent() == pytest.approx(trip * 15 * reach(4), rel=5e-3)
+    assert sent(capacity_factor=0.5) == pytest.approx(trip * 15 * reach(4, 2), rel=0.03)
+    assert sent(node_size=4) == pytest.approx(trip * (3 * reach(16) + 12 * reach(4)), rel=5e-3)
 
 
 def test_the_bubble_follows_the_schedule_and_the_cut():

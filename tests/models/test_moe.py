@@ -200,7 +200,7 @@ def test_a_split_backward_reaches_the_gates_and_biases():
 
 def test_a_compiled_block_gives_the_same_gradients():
     eager, compiled = (build(replace(EVERY_OPTION, layers=1)) for _ in range(2))
-    compiled.layers["0"].compile(backend="aot_eager")
+    compiled.layers["0"].compile(backend="aot_eager", fullgraph=True)
     for model in (eager, compiled):
         sum(losses(model, make_batch(), None)).backward()
     assert_exact(pc.full_grads(compiled), pc.full_grads(eager))

@@ -27,14 +27,27 @@ HIDDEN = 6
 LAYOUTS = {
     1: [{}],
     2: [{"ep": 2}, {"tp": 2}, {"tp": 2, "ep": 2}, {"expert_tp": 2}, {"cp": 2, "ep": 2}],
-    3: [{"ep": 3}],
-    4: [{"ep": 4}, {"ep": 2}, {"tp": 2, "ep": 2, "expert_tp": 2}, {"tp": 2, "cp": 2, "ep": 2}],
+    3: [{"ep": 3}, {"ep": 3, "node_size": 2}],
+    4: [
+        {"ep": 4},
+        {"ep": 4, "node_size": 2},
+        {"ep": 2},
+        {"tp": 2, "ep": 2, "expert_tp": 2},
+        {"tp": 2, "cp": 2, "ep": 2},
+    ],
 }
 OPTIONS = [
     {},
-    {"scoring": "sigmoid", "z_loss": 0.1, "bias_rate": 0.01, "shared": True},
+    {"scoring": "sigmoid", "z_loss": 0.1, "bias_rate": 0.01, "shared": True, "chunks": 3},
     {"scoring": "sigmoid", "renormalize": False, "activation": "relu", "capacity": 40},
-    {"renormalize": False, "gated": False, "activation": "gelu", "bias": True, "capacity_factor": 9.0},
+    {
+        "renormalize": False,
+        "gated": False,
+        "activation": "gelu",
+        "bias": True,
+        "capacity_factor": 9.0,
+        "chunks": 2,
+    },
     {"bias": True, "logit_bias": True, "swiglu_alpha": 1.702, "swiglu_limit": 0.5, "swiglu_offset": 1.0},
     {"scoring": "sigmoid", "score_before_experts": True, "bias": True, "shared": True, "shared_gate": True},
 ]
@@ -81,6 +94,7 @@ def total(x, group):
 @example(experts=6, top_k=5, batches=[[0, -1, 1, 1, 2], [], [0] * 3, [-1]], options=OPTIONS[1])
 @example(experts=4, top_k=3, batches=[[0, 0, -1, 1, 1], [2] * 3, [], [0]], options=OPTIONS[4])
 @example(experts=9, top_k=3, batches=[[0, 0, 1, -1, 1, 1, 2], [], [0] * 3, [1]], options=EVERYTHING)
+@example(experts=2, top_k=2, batches=[[0, 0, 1, -1], [], [0] * 3, [1]], options=OPTIONS[5] | {"chunks": 2})
 @example(
     experts=6,
     top_k=1,
@@ -140,7 +154,7 @@ def test_rows_of_a_batch_are_sequences(mesh, batch_first, sequence_parallel):
 @pytest.mark.parametrize("top_k", [1, 3])
 def test_frozen_parts_and_a_rank_with_no_tokens(make_mesh, top_k, trained, recomputed):
     mesh = make_mesh(ep=2)
-    layer = build(mesh, top_k, top_k, shared=True, renormalize=False, scoring="sigmoid")
+    layer = build(mesh, top_k, top_k, shared=True, renormalize=False, scoring="sigmoid", chunks=top_k)
     weights, x = randomize(layer), tokens(3)
     mixture(weights, x, top_k, renormalize=False, scoring="sigmoid")[0].sum().backward()
     for name, parameter in layer.named_parameters():
@@ -149,7 +163,7 @@ def test_frozen_parts_and_a_rank_with_no_tokens(make_mesh, top_k, trained, recom
     wanted = []
     layer.experts.register_forward_pre_hook(lambda _, inputs: wanted.append(inputs[0].requires_grad))
     out = (checkpoint(layer, mine, use_reentrant=False) if recomputed else layer(mine)).output
-    assert (out.requires_grad, wanted) == (trained != "nothing", [trained == "x"])
+    assert (out.requires_grad, wanted) == (trained != "nothing", [trained == "x"] * top_k)
     if out.requires_grad:
         out.sum().backward()
     grads = pc.full_grads(layer, mesh=mesh)

@@ -91,6 +91,7 @@ def draw_case(seed, world):
     rows = rng.choice(["whole", "padded", "packed", *(["prefixed"] if decoder else [])])
     layouts = tuple(_draw_layout(rng, family, world) for _ in range(2))
     layouts = _draw_offload(seed, layouts)
+    layouts = _draw_dispatch(seed, layouts) if family == "moe" else layouts
     if decoder:  # These draws come last, so that a seed keeps its layouts when an option is added.
         config = _vary_decoder(rng, config, rounded, prefixed=rows == "prefixed")
     muon, skip_grad_norms = _draw_updates(seed, dtype)
@@ -126,6 +127,17 @@ def _draw_offload(seed, layouts):
     rng = random.Random(f"offload {seed}")
     choices = [{}, {}, {}, {"offload": True}, {"offload": True}, {"offload": True, "offload_layers": 1}]
     return tuple(replace(layout, model=layout.model | rng.choice(choices)) for layout in layouts)
+
+
+def _draw_dispatch(seed, layouts):
+    """Chunks of tokens, and nodes, which may be unequal. This generator is its own too."""
+    rng = random.Random(f"dispatch {seed}")
+
+    def vary(layout):
+        mesh = layout.mesh | rng.choice([{}, *({"node_size": size} for size in (2, 3, 4))])
+        return replace(layout, mesh=mesh, model=layout.model | {"expert_chunks": rng.choice([1, 2, 3])})
+
+    return tuple(map(vary, layouts))
 
 
 def _draw_config(rng, family, rounded):

@@ -13,7 +13,8 @@ from parallel_core.attention import Cache
 from parallel_core.backends.native import NATIVE
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.output import ModelOutput
-from parallel_core.moe import MoE
+from parallel_core.moe import Experts
+from parallel_kernels import backend_for
 from parallel_kernels.hardware import capabilities
 
 _FEWEST_TOKENS = 8  # A capture costs a few steps' time.
@@ -34,7 +35,12 @@ def can_replay(model: Decoder, tokens: int) -> bool:
 
 def _is_plain(part: nn.Module) -> bool:
     native = getattr(part, "_backend", NATIVE) is NATIVE
-    return _torch.runs_only_ours(part) and native and not isinstance(part, MoE)
+    # Other ranks' experts need collectives, and the twin of the grouped matmul reads the counts on the host.
+    if isinstance(part, Experts) and (
+        part.group.size * part.expert_tp_group.size > 1 or backend_for(part.up_weight) != "triton"
+    ):
+        return False
+    return _torch.runs_only_ours(part) and native
 
 
 class ReplayedDecoder:

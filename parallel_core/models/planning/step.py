@@ -50,6 +50,7 @@ def dry_run(
     cp: int = 1,
     ep: int = 1,
     expert_tp: int = 1,
+    node_size: int | None = None,
     rank: int = 0,
     dtype: torch.dtype | None = None,
     optimizer_class: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
@@ -60,7 +61,7 @@ def dry_run(
     """Find what one rank of a job would hold and send in a training step, with no cluster and no GPU.
 
     It runs `build`, `model.pipeline()` and a `DistributedOptimizer` on tensors that have no values, so a layout
-    that the job would refuse raises here too. Sequences have no padding, and experts get equal loads. The call
+    that the job would refuse raises here too. Sequences have no padding, and experts are drawn evenly. The call
     is not collective, and works inside a distributed job as well.
 
     Args:
@@ -75,6 +76,7 @@ def dry_run(
         cp: As for `init_mesh`.
         ep: As for `init_mesh`.
         expert_tp: As for `init_mesh`.
+        node_size: As for `init_mesh`. By default all ranks are on one node.
         rank: The global rank to report. Pipeline ranks differ most; they lie `world_size / pp` apart.
         dtype: As for `build`.
         optimizer_class: As for `DistributedOptimizer`.
@@ -84,6 +86,8 @@ def dry_run(
     """
     require_positive(world_size=world_size, tp=tp, pp=pp, cp=cp, ep=ep, expert_tp=expert_tp)
     require_positive(length=length, microbatches=microbatches, microbatch_size=microbatch_size)
+    if node_size is not None:
+        require_positive(node_size=node_size)
     if decoder_length is not None:
         require_positive(decoder_length=decoder_length)
     if type(rank) is not int or not 0 <= rank < world_size:
@@ -115,6 +119,7 @@ def dry_run(
 
     def play(member: int) -> DryRun | None:
         with fake_mesh(grid, ep, expert_tp, member, job.line) as mesh, Meter(shapes) as meter:
+            mesh.ep._nodes = tuple(each // (node_size or world_size) for each in mesh.ep.ranks)
             return job.play(mesh, meter)
 
     shapes, stride = ShapeCache(), world_size // pp

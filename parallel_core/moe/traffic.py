@@ -1,0 +1,173 @@
+"""Which ranks a token passes on the way to its experts, and the one exchange of counts that sizes every all-to-all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parallel_core._devices import CopyStream, pinned_bytes, to_device
+from parallel_core._geometry.partition import split_ranges
+from parallel_core.comm.collectives import all_gather
+from parallel_core.comm.group import Group
+from parallel_core.errors import InputError
+from parallel_core.moe.placement import copies, once_to_each, reached
+from parallel_core.moe.trips import Hop
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Trains(NamedTuple):
+    """What needs a gradient."""
+
+    tokens: bool
+    weights: bool
+    experts: bool
+
+
+class Splits(NamedTuple):
+    """One chunk's all-to-alls, and the rows that each local expert gets."""
+
+    hops: list[Hop]
+    counts: list[int]
+
+
+@lru_cache(16)
+def _relays(nodes: tuple[int, ...]) -> np.ndarray:
+    """`[source, target]`: the rank on the target's node that has the source's place on its own, and so its rail."""
+    members = {node: np.flatnonzero(np.equal(nodes, node)) for node in set(nodes)}
+    places = np.array([members[node].searchsorted(rank) for rank, node in enumerate(nodes)])
+    return np.stack([members[node][places % len(members[node])] for node in nodes], 1)
+
+
+class Traffic:
+    """The way of one call's tokens. Each goes once to every rank that holds any of its experts.
+
+    With two levels it first goes once to each of those ranks' nodes. Last, it is copied over `expert_tp_group`.
+
+    Args:
+        top_k: The choices of each token. With one, a second level would save nothing.
+    """
+
+    def __init__(
+        self, num_experts: int, top_k: int, group: Group, expert_tp_group: Group, device: torch.device
+    ) -> None:
+        self._group, self._parts, self._top_k, self._device = group, expert_tp_group, top_k, device
+        size, nodes = group.size, group._nodes
+        held = split_ranges(num_experts, size)
+        self._local = slice(held[group.rank].start, held[group.rank].stop)
+        owners = np.repeat(np.arange(size), [len(experts) for experts in held])
+        self._relays = _relays(nodes) if top_k > 1 and 1 < len(set(nodes)) < size else None
+        # For each hop over `group`, the next rank on the way to each expert, or `size` if it is not ours to serve.
+        targets, self._fan_outs, homes = [owners], [size], owners
+        if self._relays is not None:
+            relays = self._relays[group.rank, owners]
+            targets = [relays, np.where(relays == group.rank, owners, size)]
+            self._fan_outs, homes = [len(set(nodes)), nodes.count(nodes[group.rank])], self._relays[0, owners]
+        # A choice counts in three columns: its expert's rank's, its node's (named by its first relay), and its own.
+        self._columns = np.stack([owners, size + homes, 2 * size + np.arange(num_experts)], 1)
+        self._width = 2 * size + num_experts
+        table = np.vstack(
+            [np.column_stack([self._columns, *targets]), [self._width] * 3 + [size] * len(targets)]
+        )
+        self._table = to_device(torch.from_numpy(table), device)
+
+    def slots(self, hop: int, ids: Tensor) -> Tensor:
+        """The rows of that hop's message that tokens with these choices take."""
+        if hop == len(self._fan_outs):
+            return copies(len(ids), self._parts.size, self._device)
+        most = min(self._top_k, self._fan_outs[hop])
+        return once_to_each(self._table[:, 3 + hop][ids], self._group.size, most)
+
+    def exchange(
+        self, chunks: Sequence[Tensor], tokens: Tensor, trains: Trains, stray: Tensor | None, kept: float
+    ) -> Callable[[], tuple[list[Splits], Trains]]:
+        """Collective. Start to send the counts of these chunks of ids. Calling the result is the one host sync.
+
+        Args:
+            chunks: `[T, k]` each.
+            tokens: Their width and dtype are compared.
+            trains: On this rank. The result tells what trains on any.
+            stray: How many ids were out of range.
+            kept: On the meta device, the share of the choices that a capacity keeps.
+        """
+        # What else the ranks must agree on travels with the counts, and so costs nothing.
+        notes = torch.tensor([tokens.shape[1], _FLOATS.index(tokens.dtype), *trains, 0], device="cpu")
+        if tokens.is_meta:
+            told = [*(self._expected(len(ids), kept) for ids in chunks), notes]
+        else:
+            told = [reached(self._table[:, :3][ids].flatten(1), self._width).sum(0) for ids in chunks]
+            notes = to_device(notes, self._device)
+            told += [notes] if stray is None else [notes[:-1], stray[None]]
+        read = _read_later(from_all(torch.cat(told), self._group, self._parts))
+        return lambda: self._agreed(read(), len(chunks))
+
+    def _expected(self, tokens: int, kept: float) -> Tensor:
+        """The mean counts if all sets of experts are equally likely. They stand in for ids that have no values."""
+        experts, held = len(self._columns), np.bincount(self._columns.ravel(), minlength=self._width)
+        missed = np.prod([(1 - kept * held / (experts - turn)).clip(0) for turn in range(self._top_k)], 0)
+        return torch.from_numpy(np.diff((tokens * (1 - missed)).cumsum().round(), prepend=0)).long()
+
+    def _agreed(self, table: np.ndarray, chunks: int) -> tuple[list[Splits], Trains]:
+        widths, types, *trains, strays = table[:, chunks * self._width :].T.tolist()
+        if any(strays):
+            raise stray_ids(strays, len(self._columns), self._group)
+        if len(set(widths)) > 1 or len(set(types)) > 1:
+            kinds = dict.fromkeys(f"{w} wide in {_FLOATS[t]}" for w, t in zip(widths, types, strict=True))
+            raise InputError(
+                f"The ranks' tokens are {' and '.join(kinds)}. All must pass one width and dtype, also with no tokens."
+            )
+        counts = table[:, : chunks * self._width].reshape(self._parts.size, self._group.size, chunks, -1)
+        return [self._splits(counts[:, :, chunk]) for chunk in range(chunks)], Trains(*map(any, trains))
+
+    def _splits(self, counts: np.ndarray) -> Splits:
+        """From `[expert_tp rank, source, column]`."""
+        group, parts, me = self._group, self._parts, self._group.rank
+        by_rank, by_node, by_expert = np.split(counts, [group.size, 2 * group.size], 2)
+        direct, relays = by_rank[parts.rank], self._relays
+        if relays is None:
+            sizes = [(direct[me], direct[:, me])]
+        else:
+            across = by_node[parts.rank][:, relays[0]] * (relays == np.arange(group.size))
+            relayed = np.zeros_like(direct[me])
+            np.add.at(relayed, relays[:, me], direct[:, me])
+            sizes = [(across[me], across[:, me]), ((direct * (relays == me)).sum(0), relayed)]
+        hops = [Hop(group, send.tolist(), receive.tolist()) for send, receive in sizes]
+        if parts.size > 1:
+            arrived = by_rank[:, :, me].sum(1).tolist()
+            hops.append(Hop(parts, [arrived[parts.rank]] * parts.size, arrived))
+        return Splits(hops, by_expert[:, :, self._local].sum((0, 1)).tolist())
+
+
+def _read_later(x: Tensor) -> Callable[[], np.ndarray]:
+    """Start a copy to the host. Calling the result waits for that alone, and not for work that was queued since."""
+    host, stream = pinned_bytes(x.nbytes, x.device).view(x.dtype).view(x.shape), CopyStream(x.device)
+    stream.follow()
+    copied = stream.copy([(host, x)])
+
+    def read(_source: Tensor = x) -> np.ndarray:  # The source must outlive the copy.
+        if copied is not None:
+            copied.synchronize()
+            stream.join(copied)
+        return host.numpy()
+
+    return read
+
+
+def from_all(values: Tensor, group: Group, expert_tp_group: Group) -> Tensor:
+    """Every rank's `values` as one row each, in the order in which their tokens arrive."""
+    return all_gather(all_gather(values[None], group).wait(), expert_tp_group).wait()
+
+
+def stray_ids(strays: list[int], num_experts: int, group: Group) -> InputError:
+    source, count = next((source, count) for source, count in enumerate(strays) if count)
+    part, rank = divmod(source, group.size)
+    where = f"rank {rank} of the group" + (f" at expert_tp rank {part}" if len(strays) > group.size else "")
+    return InputError(
+        f"On {where}, expert_ids holds {count:,} id(s) out of range. Ids must be from 0 to "
+        f"{num_experts - 1}; leave a token out with padding_mask."
+    )
