@@ -98,4 +98,5 @@ def test_only_a_gpu_is_made_current(monkeypatch):
 
 def test_a_job_on_the_fake_back_end_asks_no_other_rank(monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_backend", lambda: "fake")
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
     assert meshes._agree_on_backend([1], torch.device("cuda", 0), timedelta(seconds=1))[0] == "fake"
