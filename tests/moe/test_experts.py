@@ -249,3 +249,18 @@ def test_launches_do_not_grow_with_the_experts(bias):
         launches.append(traffic.launches + traffic.arithmetic)
     assert launches[0] == launches[1]
     assert launches[0]["_grouped_mm"] == (2 if bias else 4)
+
+
+def test_qwen3s_layer_keeps_no_permuted_rows_and_no_outputs():
+    pytest.importorskip("triton")
+    from benchmarks.step_traffic import counting
+
+    layer, kept = moe.MoE(2048, 768, 128, 8, group=None, dtype=BF16, device="meta"), set()
+    x = torch.empty(8192, 2048, dtype=BF16, device="meta", requires_grad=True)
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: kept.add(x.untyped_storage()), lambda _: None)
+    with counting(), hooks:
+        layer(x)
+    kept -= {weight.untyped_storage() for weight in layer.parameters()}
+    *routing, tokens, inner, widened = sorted(storage.nbytes() for storage in kept)
+    assert (tokens, inner, widened) == (x.nbytes, 8 * 8192 * 768 * 2, 8 * 8192 * 2 * 768 * 2)
+    assert sum(routing) < 15e6
