@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import parallel_core as pc
 from parallel_core import models
 from parallel_core.comm.values import gather_values
-from parallel_core.models.huggingface import loading
+from parallel_core.models.huggingface import weights
 from parallel_core.models.huggingface.folder import _StoredTensor
 from tests.harness.compare import assert_relative, randomize
 from tests.models.family_cases import CASES, EAGER
@@ -78,7 +78,7 @@ def save_mxfp4(folder, values, group=None):
 @pytest.mark.world(1, 2)
 @pytest.mark.parametrize("kind", ["fp8", "stacked fp8", "mxfp4"])
 def test_each_rank_decodes_its_slices_exactly(make_mesh, mesh, shared_path, monkeypatch, kind):
-    monkeypatch.setattr(loading, "_DECODED_VALUES", 500)
+    monkeypatch.setattr(weights, "_DECODED_VALUES", 500)
     if kind == "mxfp4":  # Two ranks cut the 96 inputs inside a group of 32.
         expected = save_mxfp4(shared_path, GPT_OSS, mesh.world)
     else:  # No size is a multiple of the block's.
