@@ -32,4 +32,4 @@ def test_overlap(command_line, mesh):
     results = command_line("--quick")
     overlap.main()
     if mesh.world.rank == 0:
-        assert [row["ms"] > 0 for case in results()["cases"] for row in case["rows"]] == [True] * 8
+        assert [row["ms"] > 0 for case in results()["cases"] for row in case["rows"]] == [True] * 12
