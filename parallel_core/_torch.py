@@ -189,7 +189,11 @@ def new_subgroup(parent: dist.ProcessGroup, name: Any, ranks: list[int], backend
     return made
 
 
-def runs_plainly(module: torch.nn.Module) -> bool:
+class Observer:
+    """A forward pre-hook of this library's that changes nothing."""
+
+
+def runs_plainly(module: torch.nn.Module, observers: int = 0) -> bool:
     """Whether calling a module runs its class's own `forward` and nothing else: no hook, patch or compiled form."""
     every = torch.nn.modules.module
     hooks = (
@@ -203,13 +207,14 @@ def runs_plainly(module: torch.nn.Module) -> bool:
         + len(every._global_backward_pre_hooks)
     )
     patched = "forward" in module.__dict__ or is_patched(type(module), type(module).forward)
-    return not hooks and not patched and module._compiled_call_impl is None
+    return hooks == observers and not patched and module._compiled_call_impl is None
 
 
 def runs_only_ours(module: torch.nn.Module, *others: str) -> bool:
     """Whether a module runs plainly, and its class is this library's, a container or from one of the `others`."""
     homes = ("parallel_core.", "torch.nn.modules.container", *others)
-    return type(module).__module__.startswith(homes) and runs_plainly(module)
+    observers = sum(isinstance(hook, Observer) for hook in module._forward_pre_hooks.values())
+    return type(module).__module__.startswith(homes) and runs_plainly(module, observers)
 
 
 def is_patched(kind: type, method: Any) -> bool:

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from parallel_core import _torch
 
-class AutocastWatch:
+
+class AutocastWatch(_torch.Observer):
     """It is its own forward hook, because the loss is scaled after the autocast region has been left.
 
     Attributes:
