@@ -172,13 +172,15 @@ class Decoder(StagedModel):
         if self._region.has_undeclared(self):
             return run_in_region(self, stage, partial(Decoder.forward, self, _stage=stage, _call=call))
 
-        fields, chosen = dict(stage.inputs), {}
+        fields = dict(stage.inputs)
+        chosen: dict[int, Tensor | None] = dict.fromkeys(stage.layers)
         hidden = self._embed(call.tokens) if stage.first else fields.pop("hidden")
         layers = [self.layers[str(index)] for index in stage.layers]
         for index, layer in zip(stage.layers, chained(layers, to_norm=stage.last), strict=True):
-            hidden, chosen[index] = layer(hidden, call.tokens.sequences, **call.replay.arguments(index)), None
+            hidden = layer(hidden, call.tokens.sequences, **call.replay.arguments(index))
             if isinstance(hidden, MoEOutput):
-                hidden, fields, chosen[index] = hidden.output, _with_layer(fields, hidden), hidden.expert_ids
+                fields, chosen[index] = _with_layer(fields, hidden), hidden.expert_ids
+                hidden = hidden.output
         fields.update(call.replay.recorded(stage.inputs.get("expert_ids"), chosen, whole=stage.last))
         if not stage.last:
             return {"hidden": hidden, **fields}  # type: ignore[return-value]
