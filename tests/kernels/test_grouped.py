@@ -48,22 +48,24 @@ def test_a_layer_of_qwen3_compiles_for_tensor_cores(target, backend, tmp_path):
     pytest.importorskip("triton")
     from tests.kernels.test_gpu_targets import TARGETS, WIDE_LOAD, compiling, spilled_bytes
 
-    layer = moe.Experts(2048, 768, 128, group=None, device="meta", dtype=torch.float16)
+    bias = backend == "native"
+    layer = moe.Experts(2048, 768, 128, group=None, bias=bias, device="meta", dtype=torch.float16)
     backends.use(layer, backend)
     for weight in layer.parameters():
         weight.requires_grad_(weight is layer.down_weight)
     x = torch.empty(8192, 2048, dtype=torch.float16, device="meta")
     counts, slots = x.new_empty(128, dtype=torch.int64), x.new_empty(8192, 8, dtype=torch.int32)
     with compiling(target) as compiled:
-        out = layer(x, counts, slots=slots, weights=slots.float())
+        out = layer(x, counts, slots=slots, weights=slots.float().requires_grad_())
         out.backward(torch.empty_like(out))
     products = [kernel for kernel in compiled if "grouped" in kernel.name]
-    assert len(products) == 3
+    assert len(products) == 4 + bias
+    assert any(kernel.name == "_weighted_backward" for kernel in compiled)
+    assert target == "gfx942" or not any(spilled_bytes(kernel, tmp_path) for kernel in compiled)
     for kernel in products:
         assert kernel.metadata.shared <= min(TARGETS[target][2], 99 * 1024)  # The least of any Ampere card.
         if target == "gfx942":
             assert "v_mfma" in kernel.asm["amdgcn"]
             continue
-        assert spilled_bytes(kernel, tmp_path) == 0
         assert re.search(WIDE_LOAD, kernel.asm["ptx"])
         assert ("wgmma" if target == "sm_90" else "mma.sync") in kernel.asm["ptx"]
