@@ -18,6 +18,7 @@ from parallel_core._devices import HOST, Graph
 from parallel_core._weights.dropout import Dropout
 from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.cache import Cache
+from parallel_core.backends.grouped_matmul import weight_grad
 from parallel_core.comm import collectives
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
@@ -27,6 +28,7 @@ from parallel_core.moe import Experts
 from parallel_core.transformer import MLP, Attention, Block, Rotary
 from parallel_core.transformer.block import Unsummed, norm_and_sum
 from parallel_core.transformer.delta_rule import delta_rule
+from parallel_kernels.backend import forced_backend
 from parallel_kernels.hardware import DISABLE, capabilities
 from parallel_kernels.products import add_product
 from parallel_kernels.routing import route as route_tokens
@@ -76,6 +78,7 @@ def selected_checks(mesh: Mesh) -> Iterator[Check]:
                 "triton", name, _ROUNDING[dtype], advice, partial(_against_twin, function, shapes, draw)
             )
         yield Check("triton", "experts", _ROUNDING[dtype], advice, partial(_experts, draw, bias=True))
+        yield Check("triton", "experts' gradients in a bucket", 2e-3, advice, partial(_expert_buckets, draw))
         for kind, options in ((torch.optim.AdamW, {"eps": 1e-3}), (torch.optim.SGD, {"momentum": 0.9})):
             yield Check("triton", kind.__name__, 1e-4, advice, partial(_optimizer, draw, kind, **options))
 
@@ -366,6 +369,18 @@ def _experts(draw: _Draw, *, bias: bool = False, backend: Any = "native") -> _Re
 
     expected = _with_gradients(partial(experts, "native"), [x.double() for x in inputs])
     return _with_gradients(partial(experts, backend), inputs), expected
+
+
+def _expert_buckets(draw: _Draw) -> _Results:
+    """The largest tile, which real layers get. A step's first gradient replaces NaN, and the next is added to it."""
+    grad, tokens = draw(150, 144), draw(50, 128)
+    ends = torch.tensor([131, 131, 150], dtype=torch.int32, device=grad.device)
+    sources = torch.arange(150, dtype=torch.int32, device=grad.device) * 7 % 50
+    total = draw(3, 144, 128, dtype=torch.float32).fill_(torch.nan)
+    for first in (True, False):
+        weight_grad(forced_backend(), grad.dtype, grad, tokens, ends, None, sources, total, overwrite=first)
+    runs = (x.double().split([131, 0, 19]) for x in (grad, tokens[sources]))
+    return [total], [torch.stack([2 * left.t() @ right for left, right in zip(*runs, strict=True)])]
 
 
 def _delta_inputs(draw: _Draw) -> list[Tensor]:
