@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import row_blocks
+from parallel_kernels.blocks import row_blocks
 from parallel_kernels.hardware import capabilities
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import row_blocks
+from parallel_kernels.blocks import row_blocks
 from parallel_kernels.hardware import capabilities
 from parallel_kernels.products import add_product
 from parallel_kernels.rows import as_rows

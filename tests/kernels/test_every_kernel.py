@@ -60,7 +60,7 @@ def test_a_full_gpu_matches_the_twin_and_repeats_exactly(case, width):
 
 
 def test_the_twin_matches_float64_across_its_blocks(case, monkeypatch):
-    monkeypatch.setattr("parallel_kernels._twins.blocks._ELEMENTS_PER_THREAD", 50 // torch.get_num_threads())
+    monkeypatch.setattr("parallel_kernels.blocks._ELEMENTS_PER_THREAD", 50 // torch.get_num_threads())
     for dtype in (torch.float64, torch.bfloat16):
         assert_matches(case.kernel, case.reference, case.inputs(11, 14, dtype))
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import parallel_kernels as kernels
-from parallel_kernels._twins import blocks as twin_blocks
+from parallel_kernels import blocks as twin_blocks
 from parallel_kernels.hashing import mix64
 from tests.kernels.cases import reference_mask, reference_rope, reference_softmax, splitmix
 from tests.kernels.compare import assert_close, assert_matches, output_grads, randn

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import column_sums_for, row_blocks, store, widen
+from parallel_kernels.blocks import column_sums_for, row_blocks, store, widen
 from parallel_kernels.rows import wide_dtype
 
 _APPROXIMATE = {"gelu": "none", "gelu_tanh": "tanh"}

@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import row_blocks
 from parallel_kernels._twins.losses import transformed
+from parallel_kernels.blocks import row_blocks
 
 
 def divergence_statistics(

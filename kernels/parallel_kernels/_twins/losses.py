@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import row_blocks, widen
+from parallel_kernels.blocks import row_blocks, widen
 from parallel_kernels.rows import as_rows
 
 # Its exponential is 0 in float64 too. Unlike -inf, it gives 0 when it is multiplied by that.

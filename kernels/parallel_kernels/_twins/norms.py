@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import column_sums_for, row_blocks, store, widen
+from parallel_kernels.blocks import column_sums_for, row_blocks, store, widen
 
 
 def norm_forward(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import row_blocks, store
+from parallel_kernels.blocks import row_blocks, store
 from parallel_kernels.optimizers import ALIGNMENT
 
 

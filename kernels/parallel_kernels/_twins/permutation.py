@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import row_blocks, widen
+from parallel_kernels.blocks import row_blocks, widen
 from parallel_kernels.rows import wide_dtype
 
 

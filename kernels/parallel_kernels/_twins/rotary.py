@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import leading_blocks, widen
+from parallel_kernels.blocks import leading_blocks, widen
 from parallel_kernels.rows import wide_dtype
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import widen
+from parallel_kernels.blocks import widen
 
 
 def _ordered(x: Tensor) -> Tensor:

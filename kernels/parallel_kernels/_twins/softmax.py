@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from parallel_kernels._twins.blocks import leading_blocks, row_blocks, widen
+from parallel_kernels.blocks import leading_blocks, row_blocks, widen
 
 
 def softmax_forward(
