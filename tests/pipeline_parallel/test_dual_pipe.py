@@ -2,7 +2,9 @@
 
 import contextvars
 import copy
+import signal
 import threading
+import time
 from collections import Counter
 from dataclasses import replace
 
@@ -264,7 +266,7 @@ def test_each_half_has_the_state_that_it_would_have_alone(make_mesh):
 )
 @pytest.mark.parametrize(
     ("half", "kind"),
-    [("forward", ZeroDivisionError), ("backward", ZeroDivisionError), ("forward", KeyboardInterrupt)],
+    [("forward", ZeroDivisionError), ("backward", ZeroDivisionError), ("backward", KeyboardInterrupt)],
 )
 def test_an_error_in_either_half_reaches_every_rank(make_mesh, sizes, half, kind):
     mesh = make_mesh(**sizes)
@@ -277,14 +279,17 @@ def test_an_error_in_either_half_reaches_every_rank(make_mesh, sizes, half, kind
     def visit(found):
         visits[found] += 1
         if found == half and visits[half] == action.microbatch + 1:
-            raise kind("on purpose")
+            if kind is not KeyboardInterrupt:
+                raise kind("on purpose")
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
 
     if mesh.pp.rank == 0:
         pipeline.stages[str(action.stage)].visit = visit
-    with pytest.raises(
-        pc.CommError if mesh.pp.rank else kind,
-        match=f"in the {half} pass of stage {action.stage}, microbatch {action.microbatch}",
-    ):
+    # A Ctrl-C lands on the caller's thread, which is waiting for its turn.
+    name, (stage, _, index) = ("forward", pair[0]) if kind is KeyboardInterrupt else (half, action)
+    where = f"in the {name} pass of stage {stage}, microbatch {index}"
+    with pytest.raises(pc.CommError if mesh.pp.rank else kind, match=where):
         pipeline.step(batch)
     pipeline.zero_grad()
     assert_step_matches(pipeline, stages, batch)

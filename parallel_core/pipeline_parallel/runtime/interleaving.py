@@ -53,7 +53,7 @@ class Interleaving:
         self._changed = threading.Condition()
         # Backward begins, since it has next to nothing to compute before its first all-to-all.
         self._running: Half = "backward"
-        self._turns = 0
+        self._turns = self._interrupts = 0
         self._ended: set[Half] = set()
         self._unwinding: set[Half] = set()
         self._outside = _ProcessState(device, fsdp_roots)
@@ -65,9 +65,9 @@ class Interleaving:
         inherited = _inherited(self._device, backward)
         worker.jobs.put(partial(contextvars.copy_context().run, self._run_half, "backward", inherited))
         self._run_half("forward", forward)
-        with self._changed:
-            self._changed.wait_for(lambda: "backward" in self._ended)
-        _idle.worker = worker
+        self._sleep_until(lambda: "backward" in self._ended or self._interrupts > 1)
+        if "backward" in self._ended:
+            _idle.worker = worker
         # Each half drew from its own copy of the generators. Forward's draws must never be repeated.
         drew = not self._states["forward"].has_generators_of(self._outside)
         self._outside.restore()
@@ -118,9 +118,20 @@ class Interleaving:
         self._await_turn(half)
 
     def _await_turn(self, half: Half) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._running == half or self._ended)
+        self._sleep_until(lambda: self._running == half or self._ended)
         self._states[half].restore()
+
+    def _sleep_until(self, condition: Callable[[], object]) -> None:
+        """A first Ctrl-C waits for the end of backward's turn, so that the halves unwind one at a time."""
+        with self._changed:
+            try:
+                self._changed.wait_for(condition)
+            except KeyboardInterrupt as interrupt:
+                self.failure = self.failure or ("forward", interrupt)
+                self._interrupts += 1
+                if self._interrupts > 1:
+                    raise
+                self._sleep_until(condition)
 
     def _stop_if_failed(self, half: Half) -> None:
         """Only once: a half may wait for further all-to-alls as it unwinds."""
