@@ -110,6 +110,15 @@ def inherited_modes() -> AbstractContextManager[None]:
     return entered()
 
 
+def save_graph_trees() -> Callable[[], None]:
+    """Returns a function that gives another thread the compiler's CUDA graphs of this one, as autograd's threads get."""
+    local = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
+    if local is None:
+        return lambda: None
+    saved = dict(vars(local))
+    return lambda: vars(local).update(saved)
+
+
 def save_mode_flags() -> Callable[[], None]:
     """Returns a function that puts back the flags by which dispatch modes tell the whole process that one is open."""
     flags = vars(_python_dispatch)

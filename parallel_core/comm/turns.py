@@ -14,24 +14,32 @@ Overlap: TypeAlias = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 class _Thread(threading.local):
     overlap: Overlap | None = None
+    outlast: Callable[[], None] | None = None
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def taking_turns(overlap: Overlap | None) -> Iterator[None]:
-    """A context in which the all-to-alls of this thread go through `overlap`, or with `None` are plain."""
-    outer, _thread.overlap = _thread.overlap, overlap
+def taking_turns(overlap: Overlap, outlast: Callable[[], None]) -> Iterator[None]:
+    """A context in which this thread's all-to-alls go through `overlap`, and `let_other_pass_finish` calls `outlast`."""
+    outer = _thread.overlap, _thread.outlast
+    _thread.overlap, _thread.outlast = overlap, outlast
     try:
         yield
     finally:
-        _thread.overlap = outer
+        _thread.overlap, _thread.outlast = outer
 
 
 def is_taking_turns() -> bool:
     """Whether another pass may be half done, and waiting for this thread to give way."""
     return _thread.overlap is not None
+
+
+def let_other_pass_finish() -> None:
+    """Call it before code that may run or switch the layers in which another pass is half done."""
+    if _thread.outlast is not None:
+        _thread.outlast()
 
 
 def overlapped(finish: Callable[[], T]) -> Callable[[], T]:

@@ -19,6 +19,7 @@ from parallel_core._weights.logical import held_tensors, logical_modules, spread
 from parallel_core._weights.randomness import derive_key
 from parallel_core._weights.state import summarize
 from parallel_core.comm.group import Group
+from parallel_core.comm.turns import let_other_pass_finish
 from parallel_core.comm.values import agreeing, gather_values
 from parallel_core.data_parallel.takeover import close_earlier
 from parallel_core.errors import ConfigError, require_positive
@@ -127,6 +128,7 @@ def disabled(model: nn.Module) -> Iterator[None]:
 
     All its ranks enter it. A block that recomputes does so as its forward pass ran, inside the context or outside.
     """
+    let_other_pass_finish()
     with adapters_set_to(dict.fromkeys(_all_adapters(model))):
         yield
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from parallel_core.comm.group import Group
+from parallel_core.comm.turns import let_other_pass_finish
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.whole_outputs import dividing_loss, leave_model
 from parallel_kernels.rows import wide_dtype
@@ -21,6 +22,7 @@ def own_loss(model: Any, loss_fn: Callable[..., Any], output: ModelOutput, micro
     Every cp rank computes the whole loss and keeps 1/cp of it, which is right for any weights that `loss_fn` uses
     itself. The model's backward keeps only this rank's tokens, so there the 1/cp is undone.
     """
+    let_other_pass_finish()  # `loss_fn` may put the model in eval mode, and call it.
     group = model.mesh.cp
     if group.size == 1:
         return loss_fn(output, microbatch)

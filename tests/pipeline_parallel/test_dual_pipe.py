@@ -11,11 +11,12 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from torch._inductor import cudagraph_trees
 from torch.utils import _python_dispatch
 from torch.utils.checkpoint import checkpoint
 
 import parallel_core as pc
-from parallel_core import _torch, comm, models
+from parallel_core import _torch, comm, lora, models
 from parallel_core import pipeline_parallel as pp
 from parallel_core._autograd import offload, weight_grads
 from parallel_core.comm.row_exchange import RowExchange
@@ -158,6 +159,39 @@ def test_offloaded_activations_travel_once_each_way_with_no_race(make_mesh, monk
     assert races.copied["out"] == races.copied["in"] > 0
 
 
+@pytest.mark.world(2)
+@pytest.mark.parametrize("caller", ["loss_fn", "hook"])
+def test_a_reference_pass_within_forward_does_not_meet_a_recomputation(make_mesh, caller):
+    mesh, rows = make_mesh(ep=2), torch.arange(2).split(1)
+
+    def grads(schedule):
+        config = replace(MOE, layers=2)
+        model = models.build(config, mesh=mesh, dtype=torch.float64, schedule=schedule, recompute="full")
+        lora.apply(model, rank=2)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data.fill_(0.1)
+        references = []
+
+        def in_eval_mode(output, microbatch):
+            with torch.no_grad():
+                references.append(model.eval()(**microbatch).loss_sum)
+            model.train()
+            return output.loss_sum
+
+        def without_adapters(*_):
+            if torch.is_grad_enabled():
+                with torch.no_grad(), lora.disabled(model):
+                    references.append(model(**batch_of(rows[0])).loss_sum)
+
+        if caller == "hook":
+            model.layers["1"].register_forward_pre_hook(without_adapters)
+        model.pipeline(in_eval_mode if caller == "loss_fn" else None).step(map(batch_of, rows))
+        return pc.full_grads(model, mesh=mesh) | {"references": torch.stack(references)}
+
+    assert_exact(grads(NAME), grads("1f1b"))
+
+
 def test_a_dry_run_counts_the_backward_half():
     job = {"world_size": 2, "ep": 2, "length": 8, "microbatches": 3, "fully_shard": True}
     paired, plain = (
@@ -229,6 +263,7 @@ class Passing(_torch.TorchDispatchMode):
 @pytest.mark.world(2)
 def test_each_half_has_the_state_that_it_would_have_alone(make_mesh):
     mesh, variable, seen = make_mesh(), contextvars.ContextVar("variable"), []
+    graphs = cudagraph_trees.get_container(0)
 
     class Watching(Swapping):
         def forward(self, *inputs):
@@ -242,6 +277,7 @@ def test_each_half_has_the_state_that_it_would_have_alone(make_mesh):
                 torch.autograd.grad(leaf + 1, leaf)
             queue = weight_grads._collecting.get()
             assert queue._module is self
+            assert cudagraph_trees.get_container(0) is graphs
             assert weight_grads._for_compiler.token is queue._token
             modes = _python_dispatch._get_current_dispatch_mode_stack()
             state = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), modes[0], torch.empty(0).device

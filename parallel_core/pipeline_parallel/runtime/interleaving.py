@@ -56,6 +56,7 @@ class Interleaving:
         self._turns = self._interrupts = 0
         self._ended: set[Half] = set()
         self._unwinding: set[Half] = set()
+        self._backward_rests = False
         self._outside = _ProcessState(device, fsdp_roots)
         self._states = dict.fromkeys(_OTHER, self._outside)
 
@@ -75,17 +76,27 @@ class Interleaving:
         if self.failure:
             raise self.failure[1]
 
+    @_uncompiled
     def outlast_forward(self) -> None:
         """For the backward half: give way until forward has ended."""
+        self._backward_rests = True
         while "forward" not in self._ended:
             self._give_way("backward")
         self._stop_if_failed("backward")
 
+    @_uncompiled
+    def _outlast_backward(self) -> None:
+        """For the forward half: give way until backward has ended, or does nothing more before forward ends."""
+        while not (self._backward_rests or self._ended):
+            self._give_way("forward")
+        self._stop_if_failed("forward")
+
     def _run_half(self, half: Half, work: Callable[[], None]) -> None:
+        outlast = self._outlast_backward if half == "forward" else self.outlast_forward
         try:
             self._await_turn(half)
             if not self.failure:
-                with taking_turns(partial(self._overlap, half)):
+                with taking_turns(partial(self._overlap, half), outlast):
                     work()
             self._states[half] = _ProcessState(self._device, self._fsdp_roots)
         except BaseException as error:
@@ -122,11 +133,11 @@ class Interleaving:
         self._states[half].restore()
 
     def _sleep_until(self, condition: Callable[[], object]) -> None:
-        """A first Ctrl-C waits for the end of backward's turn, so that the halves unwind one at a time."""
+        """A first Ctrl-C, or other signal, waits for the end of backward's turn: the halves unwind one at a time."""
         with self._changed:
             try:
                 self._changed.wait_for(condition)
-            except KeyboardInterrupt as interrupt:
+            except BaseException as interrupt:
                 self.failure = self.failure or ("forward", interrupt)
                 self._interrupts += 1
                 if self._interrupts > 1:
@@ -173,11 +184,12 @@ class _ProcessState:
 def _inherited(device: torch.device, backward: Callable[[], None]) -> Callable[[], None]:
     """`backward`, for another thread, under what it would find on this one. Autocast stays off."""
     modes, hooks, threads = _torch.inherited_modes(), _torch.saved_tensors_hooks(), torch.get_num_threads()
-    place = devices.inherited_place(device)
+    place, share_graphs = devices.inherited_place(device), _torch.save_graph_trees()
 
     def run() -> None:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
+        share_graphs()
         with ExitStack() as stack:
             # Autograd would hand a GPU's nodes to the one thread that it has for that device. Stopping that
             # thread would hang any `autograd.grad` within the forward half.
