@@ -76,21 +76,25 @@ class Products(_torch.TorchDispatchMode):
 
     def __init__(self, trace):
         super().__init__()
-        self.trace, self.caller, self.seen = trace, threading.current_thread(), []
+        self.trace, self.caller, self.seen, self.posted = trace, threading.current_thread(), [], {}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        at, mine = len(self.trace.events), threading.current_thread() is self.caller
+        self.posted.setdefault(at - 1, mine)  # The first operator after an event is that of its own thread.
         if "mm" in func.overloadpacket.__name__:
-            self.seen.append((len(self.trace.events), threading.current_thread() is self.caller))
+            self.seen.append((at, mine))
         return func(*args, **(kwargs or {}))
 
     def hidden(self):
-        """How many all-to-alls had a matmul in their flight: under forward's, and under backward's."""
+        """How many all-to-alls had a matmul of the other half in their flight: under forward's, and under backward's."""
         events = list(enumerate(self.trace.events))
         waits = {event.handle: at for at, event in events if event.kind == "wait"}
         flights = [(at, waits[event.handle]) for at, event in events if event.kind == "all_to_all"]
-        covers = [{mine for at, mine in self.seen if start < at <= end} for start, end in flights]
-        assert all(len(each) < 2 for each in covers)
-        counts = Counter(mine for each in covers for mine in each)
+        counts = Counter(
+            mine
+            for start, end in flights
+            for mine in {mine for at, mine in self.seen if start < at <= end} - {self.posted[start]}
+        )
         return counts[True], counts[False]
 
 
@@ -121,6 +125,7 @@ def case(world, name, sizes, options=None, sharding=None):
         case(2, "tp", {"tp": 2, "ep": 2}, {"recompute": "selective"}),
         case(2, "recompute", {"ep": 2}, {"recompute": "full"}),
         case(2, "sharded", {"ep": 2}, {}, {"reshard_after_forward": True}),
+        case(2, "chunks", {"ep": 2}, {"expert_chunks": 2}),
         case(4, "pp", {"pp": 2, "ep": 2}),
         case(4, "pp-sharded", {"pp": 2, "ep": 2}, {}, {"reshard_after_forward": False}),
     ],
@@ -138,6 +143,7 @@ def test_each_all_to_all_of_a_pair_flies_under_the_other_half(make_mesh, expecte
     assert_exact(pc.full_grads(model, mesh=mesh), expected[1])
     schedule = pp.build_schedule(NAME, ranks=mesh.pp.size, microbatches=count)
     each_way = 2 * layers * sum(action in schedule.pairs for action in schedule.actions[mesh.pp.rank])
+    each_way *= options.get("expert_chunks", 1)
     if options.get("recompute") == "full":  # Backward has twice as many, and two come with no matmul between.
         assert products.hidden()[0] >= each_way >= products.hidden()[1] >= each_way / 2
     else:
@@ -162,11 +168,11 @@ def test_offloaded_activations_travel_once_each_way_with_no_race(make_mesh, monk
 @pytest.mark.world(2)
 @pytest.mark.parametrize("caller", ["loss_fn", "hook"])
 def test_a_reference_pass_within_forward_does_not_meet_a_recomputation(make_mesh, caller):
-    mesh, rows = make_mesh(ep=2), torch.arange(2).split(1)
+    mesh = make_mesh(ep=2)
+    rows = (2 * mesh.dp.rank + torch.arange(2)).split(1)
 
-    def grads(schedule):
-        config = replace(MOE, layers=2)
-        model = models.build(config, mesh=mesh, dtype=torch.float64, schedule=schedule, recompute="full")
+    def grads(**options):
+        model = models.build(MOE, mesh=mesh, dtype=torch.float64, recompute="full", **options)
         lora.apply(model, rank=2)
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -185,11 +191,11 @@ def test_a_reference_pass_within_forward_does_not_meet_a_recomputation(make_mesh
                     references.append(model(**batch_of(rows[0])).loss_sum)
 
         if caller == "hook":
-            model.layers["1"].register_forward_pre_hook(without_adapters)
+            model.layers["3"].register_forward_pre_hook(without_adapters)
         model.pipeline(in_eval_mode if caller == "loss_fn" else None).step(map(batch_of, rows))
         return pc.full_grads(model, mesh=mesh) | {"references": torch.stack(references)}
 
-    assert_exact(grads(NAME), grads("1f1b"))
+    assert_exact(grads(schedule=NAME, stage_layers=[3, 1]), grads())
 
 
 def test_a_dry_run_counts_the_backward_half():
