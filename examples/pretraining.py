@@ -1,10 +1,11 @@
-"""What the pretraining examples share: their options, a corpus made from text, and validation."""
+"""What the pretraining examples share: their options, a corpus made from text, validation and an early stop."""
 
 import argparse
 import logging
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 from corpus import published_tokenizer, read_text
@@ -105,3 +106,17 @@ def validate(pipeline: Pipeline, loader: data.Loader, run: metrics.RunMetrics) -
             loss += sum(output.loss_sum for output in pipeline.evaluate(batch.microbatches))
         targets += batch.num_targets
     run.report(sums={"validation_loss": loss / targets})
+
+
+def until_stopped(
+    loader: data.Loader, mesh: pc.Mesh, save: Callable[[], None], minutes: float | None
+) -> Iterator[data.Batch]:
+    """The loader's batches. After SIGTERM or so many minutes, all ranks save at the same step and exit."""
+    with pc.StopSignal(mesh, deadline=None if minutes is None else 60 * minutes) as stop:
+        for batch in loader:
+            yield batch
+            if stop.requested():
+                save()
+                if mesh.world.rank == 0:
+                    print(f"{stop.reason}: saved after step {batch.step}", flush=True)
+                raise SystemExit

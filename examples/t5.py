@@ -3,7 +3,8 @@
     torchrun --nproc-per-node 2 examples/t5.py --out run --stop-after 20
     torchrun --nproc-per-node 2 examples/t5.py --out run --tp 2
 
-The second command resumes from the newest checkpoint, at another layout, and repeats the unbroken run.
+The second command resumes from the newest checkpoint, at another layout, and repeats the unbroken run. SIGTERM, or
+the end of `--minutes`, also leaves a checkpoint.
 """
 
 from pathlib import Path
@@ -22,6 +23,8 @@ parser.add_argument("--ramp", type=int, default=120, help="samples over which th
 parser.add_argument(
     "--stop-after", type=int, help="end after this step without saving, as a killed job would"
 )
+parser.add_argument("--minutes", type=float, help="save and end after training for so long")
+parser.add_argument("--workers", type=int, default=0, help="processes that build each rank's batches ahead")
 args = parser.parse_args()
 mesh = pc.init_mesh(tp=args.tp, pp=args.pp)
 
@@ -35,7 +38,7 @@ training, held_out = (
 )
 ramp = data.BatchRamp.linear(4, 16, increment=4, samples=args.ramp)
 sizes = {"group": mesh.dp, "microbatch_size": 4, "trim": 8}
-loader = data.Loader(training, batch_size=ramp, steps=args.steps, **sizes)
+loader = data.Loader(training, batch_size=ramp, steps=args.steps, workers=args.workers, **sizes)
 validation = data.Loader(held_out, batch_size=16, steps=1, shuffle=False, **sizes)
 
 # 2. The model.
@@ -60,10 +63,19 @@ run = pretraining.start_metrics(mesh, loader, metrics.JsonLinesSink(args.out / "
 state = {"model": model, "optimizer": optimizer, "loader": loader, "run": run}
 if newest := ckpt.latest(args.out):
     ckpt.load(newest, state, mesh=mesh)
+saved: set[int] = set()
+
+
+def save() -> None:
+    if loader.steps_done not in saved:  # A stop may come at a step that saves anyway.
+        with run.checkpoint():
+            ckpt.save(args.out / f"step-{loader.steps_done}", state, mesh=mesh)
+        saved.add(loader.steps_done)
+
 
 # 4. The loop.
 pretraining.validate(pipeline, validation, run)
-for batch in loader:
+for batch in pretraining.until_stopped(loader, mesh, save, args.minutes):
     rows, targets = batch.num_samples, batch.num_targets
     flops = model.flops(rows, (batch.num_tokens - targets) / rows, decoder_length=targets / rows)
     with run.train_step(samples=rows, tokens=batch.num_tokens, flops=flops):
@@ -73,8 +85,7 @@ for batch in loader:
         optimizer.zero_grad()
     run.report(sums={"loss": result.loss}, batch_size=rows)
     if batch.size_changes or batch.step == len(loader):
-        with run.checkpoint():
-            ckpt.save(args.out / f"step-{batch.step}", state, mesh=mesh)
+        save()
     if batch.step == args.stop_after:
         raise SystemExit
 pretraining.validate(pipeline, validation, run)

@@ -13,6 +13,7 @@ from parallel_core._weights.sharding import Box, Sharding
 from parallel_core._weights.state import full_grads, full_state_dict, load_full_state_dict
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, init_mesh
+from parallel_core.comm.stopping import StopSignal
 from parallel_core.errors import (
     CheckpointError,
     CommError,
@@ -37,6 +38,7 @@ __all__ = [
     "Normal",
     "ParallelCoreError",
     "Sharding",
+    "StopSignal",
     "Uniform",
     "WeightGradSink",
     "__version__",

@@ -17,6 +17,7 @@ from parallel_core._devices import host_list
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.values import agreeing, fail_together
+from parallel_core.data import workers as worker_processes
 from parallel_core.data.batch import Batch, Placement
 from parallel_core.data.blend import size_of
 from parallel_core.data.collation import as_tensors, emptied, join
@@ -66,7 +67,8 @@ class Loader:
         uneven: Allow batch sizes that dp × `microbatch_size` does not divide. Otherwise such a size raises
             `LayoutError` when its first step is due, which is after `size_changes` has asked for a checkpoint.
         trim: As for `collate`.
-        workers: The processes that build batches ahead. With 0, the loop's own process builds them.
+        workers: The processes that build batches ahead. With 0, the loop's own process builds them. They outlive a
+            SIGTERM to the whole job, so that a `pc.StopSignal` can finish its steps, and end with this process.
         pin_memory: By default, whether there is a GPU.
 
     Attributes:
@@ -207,7 +209,7 @@ class Loader:
         if not len(self._sampler):
             self._vote(facts, [0, 0], None)  # A rank whose loop is not empty would wait for ever.
             return
-        ahead = iter(self._batches)
+        ahead = worker_processes.start(self._batches)
         for step in self._sampler:
             if step.samples.start != self.samples_done or seeks != self._seeks:
                 raise ConfigError(
