@@ -111,7 +111,7 @@ def inherited_modes() -> AbstractContextManager[None]:
 
 
 def save_graph_trees() -> Callable[[], None]:
-    """Returns a function that gives another thread the compiler's CUDA graphs of this one, as autograd's threads get."""
+    """Returns a function that gives another thread this one's compiled CUDA graphs, as autograd's threads get."""
     local = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
     if local is None:
         return lambda: None

@@ -22,7 +22,7 @@ _thread = _Thread()
 
 @contextmanager
 def taking_turns(overlap: Overlap, outlast: Callable[[], None]) -> Iterator[None]:
-    """A context in which this thread's all-to-alls go through `overlap`, and `let_other_pass_finish` calls `outlast`."""
+    """In this context, the all-to-alls go through `overlap`, and `let_other_pass_finish` calls `outlast`."""
     outer = _thread.overlap, _thread.outlast
     _thread.overlap, _thread.outlast = overlap, outlast
     try:

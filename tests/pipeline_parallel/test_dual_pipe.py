@@ -86,7 +86,7 @@ class Products(_torch.TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
     def hidden(self):
-        """How many all-to-alls had a matmul of the other half in their flight: under forward's, and under backward's."""
+        """How many all-to-alls flew under a matmul of the other half: of forward, and of backward."""
         events = list(enumerate(self.trace.events))
         waits = {event.handle: at for at, event in events if event.kind == "wait"}
         flights = [(at, waits[event.handle]) for at, event in events if event.kind == "all_to_all"]
