@@ -86,9 +86,8 @@ def plan_rounds(matrices: Sequence[Matrix], ranks: int) -> list[list[tuple[Matri
     rounds: dict[tuple[bool, int], list[tuple[Matrix, int]]] = {}
     filling: dict[tuple[bool, int], tuple[int, int]] = {}
     for matrix, owner in zip(matrices, choose_owners(matrices, ranks), strict=True):
-        elements = sum(
-            each.size[0] * each.size[1] for each in matrix.holders
-        )  # With the copies that it sends.
+        # The copies that the owner sends back count too.
+        elements = sum(each.size[0] * each.size[1] for each in matrix.holders)
         index, taken = filling.get((matrix.double, owner), (0, 0))
         if taken and taken + elements > ROUND_ELEMENTS:
             index, taken = index + 1, 0

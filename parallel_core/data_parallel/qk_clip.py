@@ -32,9 +32,8 @@ class QKClip:
         self._watched = dict(zip(mixers, self._peaks.split(counts or 1), strict=False))
         self._shards: list[Shard] = []
         self._blocks: list[Tensor] = []
-        self._rows: list[
-            tuple[int, float]
-        ] = []  # For each row of the blocks: its place in the peaks, and its power.
+        # For each row of the blocks: its place in the peaks, and its power.
+        self._rows: list[tuple[int, float]] = []
         with fail_together(mesh.world):
             for mixer, peaks in self._watched.items():
                 self._add(mixer.qk_clip_rows(), int(peaks.storage_offset()), sharded)

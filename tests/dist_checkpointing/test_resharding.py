@@ -139,7 +139,7 @@ def test_the_loss_scale_comes_back(make_mesh, shared_path):
         return {"model": model, "optimizer": optimizer}
 
     saved, resumed = run(), run()
-    (saved["model"].weight.sum() * torch.inf).backward()
+    (saved["model"].weight.sum() * torch.inf * saved["optimizer"].loss_scale).backward()
     saved["optimizer"].step()
     assert saved["optimizer"].loss_scale != resumed["optimizer"].loss_scale
     ckpt.save(shared_path, saved, mesh=make_mesh())
