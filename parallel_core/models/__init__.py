@@ -29,6 +29,7 @@ from parallel_core.models.huggingface.adapter_loading import load_adapter
 from parallel_core.models.huggingface.adapter_saving import save_adapter
 from parallel_core.models.huggingface.loading import from_pretrained
 from parallel_core.models.huggingface.saving import pretrained_weights, save_pretrained
+from parallel_core.models.megatron.loading import from_megatron
 from parallel_core.models.onnx_export import export_onnx
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.planning.report import DryRun
@@ -59,6 +60,7 @@ __all__ = [
     "dry_run",
     "export_onnx",
     "from_checkpoint",
+    "from_megatron",
     "from_pretrained",
     "generate",
     "get_family",
