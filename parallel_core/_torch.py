@@ -198,6 +198,15 @@ def new_subgroup(parent: dist.ProcessGroup, name: Any, ranks: list[int], backend
     return made
 
 
+def modules_run_by(*modules: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Their `modules()`, and the model of each pipeline stage among those, which is not the stage's child."""
+    for module in modules:
+        for part in module.modules():
+            if isinstance(model := vars(part).get("model"), torch.nn.Module):
+                yield model
+            yield part
+
+
 class Observer:
     """A forward pre-hook of this library's that changes nothing."""
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parallel_core import _torch
 from parallel_core._devices import default_device, host_list
 from parallel_core._weights.sharding import Box, Sharding
 from parallel_core.comm.group import Group
@@ -68,11 +69,9 @@ def compute_device(tensor: Any) -> torch.device:
 
 def reshard(module: nn.Module) -> None:
     """After a forward with no backward, FSDP2 leaves gathered copies in place of the real parameters."""
-    for part in module.modules():
-        # A pipeline's stage holds parts of a model that is not its child, and may be FSDP2's root.
-        for each in (part, vars(part).get("model")):
-            if _is_instance(each, "torch.distributed.fsdp", "FSDPModule"):
-                each.reshard()  # type: ignore[operator, union-attr]
+    for part in _torch.modules_run_by(module):
+        if _is_instance(part, "torch.distributed.fsdp", "FSDPModule"):
+            part.reshard()  # type: ignore[operator]
 
 
 def shard_of(name: str, tensor: Any) -> tuple[list[range], tuple[Group, ...]]:

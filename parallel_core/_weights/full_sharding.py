@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from parallel_core import _torch
 from parallel_core._weights.dtensors import is_dtensor, is_fsdp_managed
 from parallel_core._weights.logical import ShardedTensorInfo
 
@@ -81,11 +82,8 @@ class ShardedStages:
 
     def __init__(self, stages: Mapping[int, nn.Module]) -> None:
         self._stage_of = {part: stage for stage, module in stages.items() for part in module.modules()}
-        # A model's stage holds parts of a model that is not its child.
-        models = [
-            model for each in stages.values() if isinstance(model := vars(each).get("model"), nn.Module)
-        ]
-        self._shardings = list(dict.fromkeys(filter(None, map(full_sharding_of, [*models, *self._stage_of]))))
+        parts = _torch.modules_run_by(*stages.values())
+        self._shardings = list(dict.fromkeys(filter(None, map(full_sharding_of, parts))))
         self._held = [
             (sharding, unit)
             for sharding in self._shardings

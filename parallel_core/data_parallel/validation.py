@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parallel_core import _torch
 from parallel_core._weights.dtensors import is_dtensor
 from parallel_core._weights.fingerprints import may_drift
 from parallel_core._weights.logical import ShardedTensorInfo, spread_groups
@@ -59,9 +60,8 @@ def check_model(model: nn.Module, placements: Sequence[Placement], chosen: Seque
 
 
 def _meshes(model: nn.Module) -> dict[nn.Module, Mesh]:
-    """The models in a module, and the mesh of each. A pipeline's stage refers to a model that is not its child."""
-    parts = [each for part in model.modules() for each in (part, vars(part).get("model"))]
-    built = (part for part in parts if isinstance(part, nn.Module) and hasattr(type(part), "spread_over"))
+    """The models in a module, and the mesh of each."""
+    built = (part for part in _torch.modules_run_by(model) if hasattr(type(part), "spread_over"))
     return {part: mesh for part in built if isinstance(mesh := vars(part).get("mesh"), Mesh)}
 
 
