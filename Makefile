@@ -9,7 +9,7 @@ TORCHRUN = $(PY) -m torch.distributed.run --standalone --nproc-per-node
 WORLDS ?= 1 2 3 4 8
 export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 
-.PHONY: example test sweep check-package lint format docs gpu-check bench
+.PHONY: example test test-all sweep check-package lint format docs gpu-check bench
 
 # Two ranks; but one where there is one GPU and ARGS names no layout. A GPU gets a batch that can fill it.
 example: GPUS = $(shell $(PY) -c "import torch; print(torch.cuda.device_count())")
@@ -27,6 +27,9 @@ test: $(READY) $(SOURCES)
 	  if [ $$world = 1 ]; then OMP_NUM_THREADS=1 $(PY) -m pytest -q -n 2 --dist loadgroup $(ARGS); \
 	  else OMP_NUM_THREADS=1 $(TORCHRUN) $$world -m pytest -q $(ARGS); fi || failed=1; \
 	done; $(if $(WHOLE),$(PY) -m tests.gpu_route.lines || failed=1; rm -r $$GPU_LINES;) exit $$failed
+
+test-all:
+	TESTS=all $(MAKE) test
 
 # SEEDS is a count, or a range such as 17:18.
 SEEDS ?= 200

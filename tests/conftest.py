@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import parallel_core as pc
 from parallel_core import comm
+from tests.harness import sampling
 from tests.harness.ranks import Ranks
 
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))
@@ -104,10 +105,11 @@ def pytest_collection_modifyitems(config, items):
             raise pytest.UsageError(f"{item.nodeid} would never run: see pytest_ignore_collect.")
         return marker.args if marker else (1,)
 
-    others = [item for item in items if WORLD not in sizes(item)]
-    config.hook.pytest_deselected(items=others)
+    here = [item for item in items if WORLD in sizes(item)]
+    others = set(items) - set(here) | sampling.left_out(here, WORLD)
+    config.hook.pytest_deselected(items=list(others))
     config.stash[ELSEWHERE] = bool(others)
-    items[:] = [item for item in items if WORLD in sizes(item)]
+    items[:] = [item for item in items if item not in others]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -16,6 +16,7 @@ from parallel_core.transformer import SplitSequences
 from parallel_kernels import capabilities
 from tests.attention.cases import EXTRAS, Case, assert_close, every_case
 from tests.harness.cards import on_device, pretending
+from tests.harness.sampling import ALL
 
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))
 FLASH, EFFICIENT = "flash_attention", "efficient_attention"
@@ -30,8 +31,8 @@ PLACES = {
     "MI300, torch 2.11": ("MI300, torch 2.11", torch.float16, {FLASH, "reference"}),
 }
 REAL = {"gpu": torch.bfloat16, "gpu fp32": torch.float32}
-# Every mask meets every kernel. Of each other option, one mask in so many does; all do with ATTENTION_CASES=all.
-STEP = 1 if os.environ.get("ATTENTION_CASES") == "all" else 7
+# Every mask meets every kernel. Of each other option, one mask in so many does.
+STEP = 1 if ALL else 7
 
 
 def cases(extras, every=1):

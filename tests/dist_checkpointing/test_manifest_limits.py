@@ -1,7 +1,6 @@
-"""The manifest's parser, on texts made to be costly or wrong. `MANIFEST_MUTATIONS=200000` fuzzes for longer."""
+"""The manifest's parser, on texts made to be costly or wrong. `make test-all` fuzzes for longer."""
 
 import json
-import os
 import random
 import resource
 import time
@@ -12,8 +11,9 @@ import pytest
 
 import parallel_core as pc
 from parallel_core.dist_checkpointing import manifest
+from tests.harness.sampling import ALL
 
-MUTATIONS = int(os.environ.get("MANIFEST_MUTATIONS", "1500"))
+MUTATIONS = 100_000 if ALL else 1500
 SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("version-*/manifest.json"))]
 ODD = [
     None,

@@ -1,6 +1,6 @@
 """Drawn sequences of saves, resumes, rivals and mishaps in one root, beside a record of what truly happened.
 
-`CHECKPOINT_SEQUENCES=1000` runs more of them. Every third is on the disk, and the others are in a `MemoryStore`.
+`make test-all` runs more of them. Every third is on the disk, and the others are in a `MemoryStore`.
 Jobs take turns in one process: a rival runs inside one of another's operations, and a killed job's all fail.
 """
 
@@ -25,8 +25,9 @@ from parallel_core import dist_checkpointing as ckpt
 from parallel_core.dist_checkpointing import background
 from parallel_core.dist_checkpointing.manifest import read_bytes
 from tests.dist_checkpointing.stores import MemoryStore, Watched
+from tests.harness.sampling import ALL
 
-SEQUENCES = int(os.environ.get("CHECKPOINT_SEQUENCES", "9"))
+SEQUENCES = 1000 if ALL else 9
 STEPS = 24
 PARTS = {
     "all": {"base", "head", "step"},

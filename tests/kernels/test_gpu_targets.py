@@ -1,11 +1,10 @@
 """Compiles the kernels for real GPUs without one, from the launches that the public functions make.
 
 By default sm_90 gets the widths at which the settings change most, and the other targets one width.
-`KERNEL_MATRIX=full` compiles every width for every target, and fp32 and fp16 for sm_90.
+`make test-all` compiles every width for every target, and fp32 and fp16 for sm_90.
 """
 
 import contextlib
-import os
 import re
 import subprocess
 from unittest import mock
@@ -18,6 +17,7 @@ from parallel_kernels import optimizers
 from parallel_kernels.embedding import embedding_gradient
 from parallel_kernels.hardware import assume
 from tests.harness.cards import record_of
+from tests.harness.sampling import ALL
 from tests.kernels.cases import CASES, as_tuple
 
 triton = pytest.importorskip("triton")
@@ -35,7 +35,7 @@ TARGETS = {
 }
 WIDE_LOAD = r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\.global.*0x10"
 WIDTHS = [768, 1024, 2048, 4096, 5120, 8192, 16_384]
-if os.environ.get("KERNEL_MATRIX") == "full":
+if ALL:
     MATRIX = [(target, width, "bfloat16") for target in TARGETS for width in [*WIDTHS, 32_768]]
     MATRIX += [("sm_90", width, dtype) for dtype in ("float32", "float16") for width in (768, 8192, 16_384)]
 else:

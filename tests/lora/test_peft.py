@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 
 import peft
 import pytest
@@ -14,6 +13,7 @@ from parallel_core import data_parallel, lora, models
 from parallel_core import dist_checkpointing as ckpt
 from tests.harness.compare import assert_exact, assert_relative
 from tests.harness.configs import LLAMA
+from tests.harness.sampling import ALL
 from tests.lora.test_adapters import BATCH, IDS, adapted, with_random_b
 from tests.models.family_cases import CASES, SIZES, their_model
 
@@ -29,9 +29,9 @@ T5 = {
     "num_layers": 1,
     "num_heads": 2,
 }
-# One of each way to store linears. ADAPTER_FAMILIES=all runs every family.
+# One of each way to store linears.
 DECODERS = ["llama", "gpt2", "phi3", "mixtral", "gpt_oss", "llama4", "deepseek_v3", "qwen3_next", "qwen3_5"]
-DECODERS = list(CASES) if os.environ.get("ADAPTER_FAMILIES") == "all" else DECODERS
+DECODERS = list(CASES) if ALL else DECODERS
 OTHERS = {"bert": (BERT, "MaskedLM"), "bare bert": (BERT, "TextEncoding"), "t5": (T5, "Seq2SeqLM")}
 
 

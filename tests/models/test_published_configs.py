@@ -1,7 +1,6 @@
 """Large models as their makers publish them: parameter counts, FLOPs, the pipeline's cut, and a step on 1,024 ranks."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +11,7 @@ import torch
 from parallel_core import models
 from parallel_core._weights.logical import held_tensors
 from parallel_core.models.cutting import cut
+from tests.harness.sampling import ALL
 
 YARN = {"beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 4096}
 DEEPSEEK_V3 = {
@@ -61,7 +61,6 @@ QWEN3_NEXT_80B = {
 }
 # A chunk of 64: keys against keys and queries, the solve, the mixing of values, and three products with the state.
 DELTA_RULE = 64 * (2 * 16 * 128 + 32 * 128 + 2 * 32 * 128) + 3 * 32 * 128 * 128
-FULL_DEPTH = os.environ.get("DRY_RUN_LAYERS") == "all"
 
 
 class Published(NamedTuple):
@@ -139,11 +138,11 @@ def test_parameters_flops_and_the_cut_follow_the_published_sizes(name):
 
 @every_model
 def test_a_step_on_1024_ranks_fits_a_card(name):
-    """`DRY_RUN_LAYERS=all` takes every layer, in about 8 seconds for each model."""
+    """`make test-all` takes every layer, in about 8 seconds for each model."""
     values, _, _, period, layout = PUBLISHED[name]
-    if not FULL_DEPTH:
+    if not ALL:
         values = values.get("text_config", values) | {"num_hidden_layers": period}
-    pp = 4 if FULL_DEPTH else 1
+    pp = 4 if ALL else 1
     report = models.dry_run(
         values, world_size=1024, rank=1023, length=4096, dtype=torch.bfloat16, pp=pp, **layout
     )
