@@ -92,6 +92,7 @@ def draw_case(seed, world):
     layouts = tuple(_draw_layout(rng, family, world) for _ in range(2))
     layouts = _draw_offload(seed, layouts)
     layouts = _draw_dispatch(seed, layouts) if family == "moe" else layouts
+    layouts = _draw_pairs(seed, layouts)
     if decoder:  # These draws come last, so that a seed keeps its layouts when an option is added.
         config = _vary_decoder(rng, config, rounded, prefixed=rows == "prefixed")
     muon, skip_grad_norms = _draw_updates(seed, dtype)
@@ -136,6 +137,22 @@ def _draw_dispatch(seed, layouts):
     def vary(layout):
         mesh = layout.mesh | rng.choice([{}, *({"node_size": size} for size in (2, 3, 4))])
         return replace(layout, mesh=mesh, model=layout.model | {"expert_chunks": rng.choice([1, 2, 3])})
+
+    return tuple(map(vary, layouts))
+
+
+def _draw_pairs(seed, layouts):
+    """`dual_pipe_v`, most often where there are all-to-alls. This generator is its own too."""
+    rng = random.Random(f"pairs {seed}")
+
+    def vary(layout):
+        spread = layout.mesh.get("ep", 1) * layout.mesh.get("expert_tp", 1) > 1
+        if rng.random() > (0.4 if spread or layout.model.get("context_parallel") == "all_to_all" else 0.05):
+            return layout
+        model = {name: value for name, value in layout.model.items() if name != "chunks"}
+        # With fewer microbatches, some ranks would have no pair.
+        count = max(layout.microbatches, layout.mesh["pp"] + 1)
+        return replace(layout, model=model | {"schedule": "dual_pipe_v"}, microbatches=count)
 
     return tuple(map(vary, layouts))
 
