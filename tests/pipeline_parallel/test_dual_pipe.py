@@ -126,6 +126,7 @@ def case(world, name, sizes, options=None, sharding=None):
         case(2, "recompute", {"ep": 2}, {"recompute": "full"}),
         case(2, "sharded", {"ep": 2}, {}, {"reshard_after_forward": True}),
         case(2, "chunks", {"ep": 2}, {"expert_chunks": 2}),
+        case(4, "nodes", {"ep": 4, "node_size": 2}),  # Two hops each way, of which one is hidden.
         case(4, "pp", {"pp": 2, "ep": 2}),
         case(4, "pp-sharded", {"pp": 2, "ep": 2}, {}, {"reshard_after_forward": False}),
     ],
