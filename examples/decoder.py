@@ -16,6 +16,7 @@ parser.add_argument("--out", required=True, help="a folder for the token files, 
 parser.add_argument("--tokenizer", help="a hub name or a folder; by default, one is made from the text")
 parser.add_argument("--optimizer", choices=["muon", "adamw"], default="muon")
 parser.add_argument("--lr", type=float, default=0.02, help="the peak learning rate")
+parser.add_argument("--warm-up", type=float, default=0.1, help="the share of the steps in which it rises")
 parser.add_argument("--batch", type=int, default=16, help="rows in each step, over all ranks")
 parser.add_argument("--hidden", type=int, default=64)
 args = parser.parse_args()
@@ -53,7 +54,7 @@ optimizer = data_parallel.DistributedOptimizer(
     weight_decay=0.1,
     **options,
 )
-warm_up = max(args.steps // 10, 1)  # Then the rate falls to 0, in a straight line.
+warm_up = max(int(args.steps * args.warm_up), 1)  # Then the rate falls to 0, in a straight line.
 scheduler = torch.optim.lr_scheduler.LambdaLR(
     optimizer, lambda step: min((step + 1) / warm_up, (args.steps - step) / max(args.steps - warm_up, 1))
 )
