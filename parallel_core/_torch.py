@@ -274,6 +274,14 @@ def fsdp_initialize(root: Any) -> None:
         group.lazy_init()
 
 
+def fsdp_shards_of_gathered(root: Any) -> dict[Any, Any]:
+    """For each parameter that FSDP2 puts in a module while it is gathered, the shard that an optimizer steps."""
+    managed = (each for group in _fsdp_tree(root) for each in group.fsdp_params)
+    return {
+        each._unsharded_param: each.sharded_param for each in managed if hasattr(each, "_unsharded_param")
+    }
+
+
 def fsdp_end_backward(root: Any) -> None:
     """What FSDP2 runs when autograd is done: each unit reduces or accumulates its gradients, as it is set to."""
     root._get_fsdp_state()._root_post_backward_final_callback()
