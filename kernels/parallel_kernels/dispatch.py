@@ -14,6 +14,7 @@ change what is saved for backward, or hold logits that were meant to be recomput
 import importlib
 import typing
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ _SCHEMA_TYPES: dict[Any, str] = {
     torch.dtype: "ScalarType",
     torch.dtype | None: "ScalarType?",
 }
+# A kernel runs no operator on the meta device. Whoever estimates its time is told its name, outputs and arguments.
+meta_watcher: ContextVar[Callable[[str, tuple[Any, ...]], None] | None] = ContextVar("watcher", default=None)
 
 
 def distinct(x: Tensor | None, *others: Tensor) -> Tensor | None:
@@ -118,6 +121,8 @@ class Kernel(Operator):
     def fill(self, backend: str, outputs: tuple[Tensor | None, ...], *args: Any) -> None:
         """Write into outputs that the caller owns. For eager code, and the inside of an `Operator`."""
         if args[0].is_meta and backend in ("", "auto"):
+            if watch := meta_watcher.get():
+                watch(self.name, (*outputs, *args))
             return  # There are no values, and a twin's temporaries are not those of a GPU.
         name = resolve(backend, args[0])
         if name not in self._fillers:

@@ -165,6 +165,7 @@ def all_to_all(
         lambda: out,
         description=description,
         bytes_sent=x.nbytes - leaving[group.rank],
+        bytes_to=leaving,
     )
 
 

@@ -75,6 +75,7 @@ def launch(
     description: str = "",
     bytes_sent: int = 0,
     transfers: tuple[Transfer, ...] = (),
+    bytes_to: Sequence[int] = (),
 ) -> Pending[T]:
     """Call `post(inputs, outputs)`, which returns torch's handles, on these tensors or on staged copies.
 
@@ -94,6 +95,7 @@ def launch(
         bytes_sent,
         transfers,
         is_voting(),
+        bytes_to,
     )
     checker = open_checkers[0] if open_checkers else None
     if checker:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -39,6 +39,7 @@ class Event:
     bytes_sent: int = 0
     transfers: tuple[Transfer, ...] = ()  # The sends and receives of a point-to-point operation.
     vote: bool = False
+    _bytes_to: Sequence[int] = field(default=(), repr=False, compare=False)  # An all-to-all's, for each rank.
 
     def __str__(self) -> str:
         parts = [f"{'to' if t.sending else 'from'} rank {t.peer}: {t.payload}" for t in self.transfers]

@@ -32,7 +32,10 @@ from parallel_core.models.huggingface.saving import pretrained_weights, save_pre
 from parallel_core.models.megatron.loading import from_megatron
 from parallel_core.models.onnx_export import export_onnx
 from parallel_core.models.output import ModelOutput
+from parallel_core.models.planning.hardware import Hardware
+from parallel_core.models.planning.plans import Plan, Plans
 from parallel_core.models.planning.report import DryRun
+from parallel_core.models.planning.search import plan
 from parallel_core.models.planning.step import dry_run
 from parallel_core.models.t5 import T5
 from parallel_core.models.teacher import Teacher
@@ -49,9 +52,12 @@ __all__ = [
     "DryRun",
     "Family",
     "Generation",
+    "Hardware",
     "LayerSpec",
     "MoEConfig",
     "ModelOutput",
+    "Plan",
+    "Plans",
     "Settings",
     "Stored",
     "T5Config",
@@ -67,6 +73,7 @@ __all__ = [
     "layer_options",
     "layer_pattern",
     "load_adapter",
+    "plan",
     "pretrained_weights",
     "read_layer_rotary",
     "read_layer_types",

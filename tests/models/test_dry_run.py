@@ -308,7 +308,7 @@ def test_the_optimizer_may_be_chosen():
 
 
 def test_experts_get_equal_loads_up_to_their_limit():
-    def sent(node_size=None, **limit):
+    def sent(node_size=16, **limit):
         config = replace(MOE, layers=1, moe=models.MoEConfig(num_experts=64, top_k=4, **limit))
         sizes = {"world_size": 1024, "ep": 16, "node_size": node_size}
         return models.dry_run(config, **sizes, rank=1023, length=4096).bytes_sent["ep"]

@@ -1,1 +1,1 @@
-"""A training step of one rank of a large job, in one process and with no memory behind its tensors."""
+"""A large job on paper: one rank's step with no memory behind its tensors, its time, and the search for layouts."""

@@ -28,6 +28,7 @@ from parallel_core.comm.pending import Pending
 from parallel_core.comm.strictness import open_checkers
 from parallel_core.comm.tracing import Event, open_traces
 from parallel_core.errors import CommError
+from parallel_core.models.planning.clock import running
 
 T = TypeVar("T")
 _names = itertools.count()
@@ -92,7 +93,9 @@ class _MirroredGroup(Group):
     def _post(
         self, event: Event, post: Callable[..., Sequence[Any]], *buffers: Sequence[Any]
     ) -> Sequence[Any]:
-        return [] if any(tensor.is_meta for tensor in itertools.chain(*buffers)) else post(*buffers)
+        if not any(tensor.is_meta for tensor in itertools.chain(*buffers)):
+            return post(*buffers)
+        return [Pending(clock.transfer(event))] if (clock := running.get()) else []
 
 
 class _ThreadedGroup(_MirroredGroup):
@@ -131,7 +134,9 @@ class _ThreadedGroup(_MirroredGroup):
 
 
 @contextmanager
-def fake_mesh(grid: np.ndarray, ep: int, expert_tp: int, rank: int, line: Line) -> Iterator[Mesh]:
+def fake_mesh(
+    grid: np.ndarray, ep: int, expert_tp: int, rank: int, line: Line, node_size: int
+) -> Iterator[Mesh]:
     """The mesh of global rank `rank`, on the meta device. It neither needs nor touches torch's default group."""
 
     with ExitStack() as cleanup:
@@ -143,6 +148,7 @@ def fake_mesh(grid: np.ndarray, ep: int, expert_tp: int, rank: int, line: Line) 
             return group
 
         mesh = lay_out(grid, ep, expert_tp, torch.device("meta"), join, _MirroredGroup)
+        mesh.ep._nodes = tuple(each // node_size for each in mesh.ep.ranks)
         yield replace(mesh, pp=_ThreadedGroup(mesh.pp, line))
 
 

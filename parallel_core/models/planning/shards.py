@@ -55,6 +55,7 @@ class CountedSharding(FullSharding):
     Attributes:
         shards: This rank's, by parameter. They get gradients.
         sent: The bytes so far, by axis.
+        outer: How many parameters the root has.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -62,6 +63,7 @@ class CountedSharding(FullSharding):
         self._states = {unit.module: _UnitState(unit) for unit in plan.units}
         self.shards = {key: shard for state in self._states.values() for key, shard in state.shards.items()}
         self.sent: Counter[str] = Counter()
+        self.outer = sum(parameter.numel() for parameter in plan.units[-1].parameters)
         self._order: list[_UnitState] = []
         # FSDP2 keeps the last message of each kind until the next, so that they overlap the computing.
         self._last_gather: Tensor | None = None

@@ -40,14 +40,7 @@ def plan_deferral(
     counts = [[sum(mode == wanted for mode, _ in found) for wanted in _KEPT] for found in layers.values()]
     by_rank = [iter(theirs) for theirs in gather_values(counts, group)]
     by_stage = [dict(zip(_KEPT, next(by_rank[rank]), strict=True)) for rank in placement]
-    total = sum(sum(modes.values()) for modes in by_stage)
-    if total == sum(modes["none"] for modes in by_stage):
-        return Deferral.plain(len(placement))
-    in_flight = total * min(1, microbatches / group.size)
-    room = max(1, int((ROOM - _KEPT["full"]) * in_flight)) if limit else total
-    unit = total / len(placement)
-    kept = [sum(_KEPT[mode] * count for mode, count in modes.items()) / unit for modes in by_stage]
-    waiting = [(sum(modes.values()) - max(0, modes["full"] - room)) / unit for modes in by_stage]
+    footprint, room = deferral_of(by_stage, group.size, microbatches, limit=limit)
     # A stage's first layers defer: backward reaches them last, when the others' memory has been freed.
     at_once = frozenset(
         id(weight)
@@ -55,7 +48,22 @@ def plan_deferral(
         for layer in [layer for mode, layer in found if mode == "full"][room:]
         for weight in layer.parameters()
     )
-    return Deferral(Footprint.of(len(placement), kept, waiting), at_once)
+    return Deferral(footprint, at_once)
+
+
+def deferral_of(
+    by_stage: Sequence[Mapping[str, int]], ranks: int, microbatches: int, *, limit: bool
+) -> tuple[Footprint, int]:
+    """From each stage's layers by mode: the footprint, and how many fully recomputed layers a stage defers."""
+    total = sum(sum(modes.values()) for modes in by_stage)
+    if total == sum(modes.get("none", 0) for modes in by_stage):
+        return Footprint.of(len(by_stage), 1, 1), total
+    in_flight = total * min(1, microbatches / ranks)
+    room = max(1, int((ROOM - _KEPT["full"]) * in_flight)) if limit else total
+    unit = total / len(by_stage)
+    kept = [sum(_KEPT[mode] * count for mode, count in modes.items()) / unit for modes in by_stage]
+    waiting = [(sum(modes.values()) - max(0, modes.get("full", 0) - room)) / unit for modes in by_stage]
+    return Footprint.of(len(by_stage), kept, waiting), room
 
 
 def _layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

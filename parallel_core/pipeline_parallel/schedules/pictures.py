@@ -16,7 +16,7 @@ _KINDS = {
 _LEFT, _WIDTH, _ROW = 52, 900, 22
 
 
-def _box(x: float, y: float, width: float, height: float, fill: str, title: str = "") -> str:
+def box(x: float, y: float, width: float, height: float, fill: str, title: str = "") -> str:
     place = f'x="{x:.1f}" y="{y}" width="{width:.1f}" height="{height}"'
     return f'<rect {place} fill="{fill}">{title and f"<title>{title}</title>"}</rect>'
 
@@ -29,11 +29,11 @@ def draw(timeline: Sequence[Sequence[Span]], until: float = 0) -> str:
     """An SVG document whose time axis reaches at least `until`. A box shows its microbatch where that fits."""
     makespan = max(row[-1].end for row in timeline)
     scale, bottom = _WIDTH / (max(until, makespan) or 1), 4 + _ROW * len(timeline)
-    parts = [_box(0, 0, _LEFT + _WIDTH + 8, bottom + 24, "white")]
+    parts: list[str] = []
     for rank, row in enumerate(timeline):
         top, stages = 4 + rank * _ROW, sorted({action.stage for action, _, _ in row})
         parts += [f'<text x="4" y="{top + 14}">rank {rank}</text>']
-        parts += [_box(_LEFT, top, makespan * scale, _ROW - 2, "#eee")]
+        parts += [box(_LEFT, top, makespan * scale, _ROW - 2, "#eee")]
         times = [(start, end) for _, start, end in row]
         for at, (action, start, end) in enumerate(row):
             left, width = _LEFT + start * scale, (end - start) * scale
@@ -42,7 +42,7 @@ def draw(timeline: Sequence[Sequence[Span]], until: float = 0) -> str:
             y = top + height * lower
             depth = stages.index(action.stage) / max(len(stages) - 1, 1)
             parts += [
-                _box(left, y, max(width - 0.6, width / 2), height, _fill(action.kind, depth), str(action))
+                box(left, y, max(width - 0.6, width / 2), height, _fill(action.kind, depth), str(action))
             ]
             if width >= 6.5 * len(str(action.microbatch)):
                 style = f'text-anchor="middle" fill="{"white" if depth < 0.5 else "black"}"'
@@ -51,9 +51,13 @@ def draw(timeline: Sequence[Sequence[Span]], until: float = 0) -> str:
                 ]
     present = {action.kind for row in timeline for action, _, _ in row}
     for index, kind in enumerate(kind for kind in _KINDS if kind in present):
-        parts += [_box(_LEFT + 120 * index, bottom + 6, 11, 11, _fill(kind, 0))]
+        parts += [box(_LEFT + 120 * index, bottom + 6, 11, 11, _fill(kind, 0))]
         parts += [f'<text x="{_LEFT + 120 * index + 15}" y="{bottom + 15}">{_KINDS[kind][0]}</text>']
     parts += [f'<text x="{_LEFT + _WIDTH}" y="{bottom + 15}" text-anchor="end">makespan {makespan:g}</text>']
-    size = f'viewBox="0 0 {_LEFT + _WIDTH + 8} {bottom + 24}" width="{_LEFT + _WIDTH + 8}"'
+    return document(parts, _LEFT + _WIDTH + 8, bottom + 24)
+
+
+def document(parts: Sequence[str], width: int, height: int) -> str:
+    size = f'viewBox="0 0 {width} {height}" width="{width}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
-    return "\n".join([opening, *parts, "</svg>\n"])
+    return "\n".join([opening, box(0, 0, width, height, "white"), *parts, "</svg>\n"])
