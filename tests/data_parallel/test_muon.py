@@ -199,7 +199,7 @@ def test_llama_3_8b_is_balanced_over_64_ranks_within_bounded_rounds(tp, stages):
 def test_a_dry_run_counts_one_moment_for_a_matrix_and_two_for_the_rest():
     config = models.DecoderConfig(vocab_size=512, hidden=256, layers=2, heads=4, ffn_hidden=512)
     sizes = {"world_size": 8, "tp": 2, "pp": 2, "length": 8, "dtype": torch.bfloat16, "stage_layers": [1, 1]}
-    report = models.dry_run(config, optimizer_class=Muon, optimizer_options={"qk_clip": 100}, **sizes)
+    report = models.dry_run(config, optimizer_class=Muon, optimizer_options={"qk_clip": 100}, rank=0, **sizes)
     matrices, rest = (4 * 256 * 256 + 3 * 256 * 512) // 2, 512 * 256 // 2 + 2 * 256
     assert report.optimizer_bytes == (8 * matrices + 12 * rest) // 2
 
