@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from parallel_core._weights.initialization import fill
 from parallel_core._weights.randomness import derive_key, draw_seed
 from parallel_core._weights.sharding import Sharding, is_for_one_rank
-from parallel_core._weights.wrappers import refuse_rank_zero_save
+from parallel_core._weights.wrappers import refuse_rank_zero_save, refuse_torch_checkpoint
 from parallel_core.comm.group import Group
 from parallel_core.errors import CheckpointError, ConfigError, InputError
 
@@ -89,7 +89,10 @@ class DeclaredModule(nn.Module):
             self, [group for record in self._records.values() for group in record.split_over]
         )
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata") and (shards := self._shards()):
+        shards = self._shards()
+        for name in () if keep_vars else shards:
+            refuse_torch_checkpoint(destination[prefix + name])
+        if hasattr(destination, "_metadata") and shards:
             destination._metadata.setdefault(prefix[:-1], {})["shards"] = shards
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:

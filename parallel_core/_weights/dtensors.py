@@ -35,7 +35,11 @@ def is_fsdp_managed(module: nn.Module) -> bool:
 
 
 def fsdp_groups(module: nn.Module) -> list[Group]:
-    """The groups that shard and replicate the module's first `DTensor` parameter, if it has one."""
+    """The groups that shard and replicate the module's first `DTensor` parameter, if it has one.
+
+    It first frees any weights that a forward left gathered, which are no `DTensor`s and may be out of date.
+    """
+    reshard(module)
     first: Any = next(filter(is_dtensor, module.parameters()), None)
     return [] if first is None else [Group(group) for group in first.device_mesh.get_all_groups()]
 

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from parallel_core.comm.group import Group
 from parallel_core.errors import CheckpointError
@@ -79,3 +79,20 @@ def refuse_rank_zero_save(part: object, groups: Iterable[Group]) -> None:
                 "use pc.full_state_dict(model)."
             )
         frame = frame.f_back
+
+
+def refuse_torch_checkpoint(shard: Tensor) -> None:
+    """Call it on a tensor of a `state_dict()` that differs between ranks.
+
+    `torch.distributed.checkpoint` takes plain tensors of one name for copies, unless they say how they are written.
+    `__getstate__` keeps both attributes out of the files of `torch.save`.
+    """
+    if type(shard) is Tensor:
+        vars(shard).update(__create_write_items__=_refuse_write, __getstate__=dict)
+
+
+def _refuse_write(name: str, _: Tensor) -> None:
+    raise CheckpointError(
+        f"{name} is one rank's shard, but torch.distributed.checkpoint would take the other ranks' for copies of it "
+        "and lose them. Give it dist_checkpointing.to_torch({'model': model}, mesh=mesh), not state_dict()."
+    )

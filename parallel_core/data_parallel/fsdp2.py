@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.side_groups import grid_groups
 from parallel_core.comm.values import vote
+from parallel_core.data_parallel.shard_guards import ShardGuards
 from parallel_core.data_parallel.units import Plan, Unit, shard_dtype
 from parallel_core.errors import ConfigError
 from parallel_kernels.hardware import capabilities
@@ -43,6 +45,7 @@ class Fsdp2(FullSharding):
                 if shard_dtype(parameter) != parameter.dtype:
                     self.widened[part, name] = parameter.dtype
         self._trained: list[bool] = []
+        self._guards = ShardGuards(self._root)
         # Every rank makes both grids, whether or not its stage has experts.
         replicas = plan.replicas
         grids = {group: _Grid(group, replicas, mesh) for group in dict.fromkeys([mesh.dp_cp, mesh.expert_dp])}
@@ -55,6 +58,7 @@ class Fsdp2(FullSharding):
             self._shard(unit, grids[unit.group], offload)
         self._root.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
         self._root.register_forward_hook(self._after_forward)
+        self._root.named_parameters = self._named_parameters
 
         # The host waits for the counts of an all-to-all just before the experts, too late to hide their gather.
         experts = [unit.module for unit in plan.units if unit.group is not mesh.dp_cp]
@@ -90,6 +94,12 @@ class Fsdp2(FullSharding):
             )
         unit.parameters.clear()  # Frees the whole weights.
 
+    def _named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        """A forward with no backward leaves gathered copies, which `zero_grad` or a new optimizer must not get."""
+        if self.running or self._in_forward or _torch.in_backward():
+            return type(self._root).named_parameters(self._root, *args, **kwargs)
+        return self._guards.named_shards(*args, **kwargs)
+
     def _used_anywhere(self, group: Group, used: list[bool]) -> list[bool]:
         """Collective. A user's module may leave a weight out on some ranks, whose messages would then not line up."""
         return used if self._failing else list(map(bool, vote(used, group, torch.uint8).wait()))
@@ -105,7 +115,9 @@ class Fsdp2(FullSharding):
                     )
                 if training and wanted and (not known or parameter.element_size() < 4):
                     change = (
-                        "unfrozen, and has no fp32 shard" if known else "added, so nothing sums its gradient"
+                        "unfrozen or cast, and has no fp32 shard"
+                        if known
+                        else "added, so nothing sums its gradient"
                     )
                     raise ConfigError(
                         f"{path}.{name}".lstrip(".")

@@ -93,6 +93,11 @@ class Muon(torch.optim.Optimizer):
     def _check_groups(self) -> None:
         for group in self.param_groups:
             require_choice("adjust_lr_fn", group["adjust_lr_fn"], tuple(RATE_FACTORS))
+            for name in {"use_muon", "algorithm"} & group.keys():
+                raise ConfigError(
+                    f"A group of Muon's has {name}={group[name]!r}, but a tensor's role decides whether it gets Muon "
+                    "or AdamW. Leave that key out, and name a head or a router of yours in weight_roles()."
+                )
             if "betas" in group:
                 raise ConfigError(
                     "A group of Muon's has betas. Give AdamW's options as adamw_betas and adamw_eps."

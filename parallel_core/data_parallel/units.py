@@ -162,6 +162,11 @@ def _check_unsharded(root: nn.Module, held: Iterable[ShardedTensorInfo]) -> None
             raise ConfigError(
                 f"A DistributedOptimizer has {each.name}. Close it, and use a plain optimizer after fully_shard."
             )
+        if each.tensor._backward_hooks or each.tensor._post_accumulate_grad_hooks:
+            raise ConfigError(
+                f"{each.name} has a gradient hook, which would be lost when FSDP2 replaces the parameter. Remove it, "
+                "and edit the shard's .grad after backward."
+            )
         if not each.tensor.ndim or not each.tensor.is_contiguous():
             raise ConfigError(
                 f"{each.name} has shape {list(each.tensor.shape)} and strides {list(each.tensor.stride())}, but FSDP2 "

@@ -75,6 +75,10 @@ FREE = {"reshard_after_forward": True}
         case(2, "bert", BERT, {}),
         case(4, "pp-ep", MOE, {"pp": 2, "ep": 2}, {"schedule": "zero_bubble", "recompute": "full"}),
         case(4, "pp-v", MOE, {"pp": 2}, {"schedule": "zero_bubble_v"}),
+        case(4, "pp-1f1b", GPT2, {"pp": 2}, {"schedule": "1f1b"}, {"cpu_offload": True}),
+        case(4, "pp-gpipe", GPT2, {"pp": 2}, {"schedule": "gpipe"}),
+        case(4, "pp-v-half", GPT2, {"pp": 2}, {"schedule": "v_half"}, FREE),
+        case(4, "hybrid-dense", GPT2, {}, {}, {"replicas": 2}),
         case(4, "pp-free", GPT2, {"pp": 2}, {"schedule": "interleaved", "chunks": 2}, FREE),
         case(4, "expert-tp", ONE_EXPERT, {"expert_tp": 2}, {"recompute": "full"}),
         case(4, "hybrid", MOE, {"tp": 2}, {}, {"replicas": 2}),
@@ -222,9 +226,12 @@ def test_a_pretrained_model_is_read_as_shards_generates_and_exports(make_mesh, s
         model(prompts)
 
 
-@pytest.mark.world(2)
+@pytest.mark.world(2, 4)
 def test_adapters_train_beside_a_frozen_base(make_mesh):
-    mesh, targets = make_mesh(), {"rank": 3, "targets": ["q", "down"]}
+    mesh, targets = (
+        make_mesh(tp=torch.distributed.get_world_size() // 2),
+        {"rank": 3, "targets": ["q", "down"]},
+    )
     single = lora.apply(models.build(MOE, dtype=torch.float64), **targets)
     model = fully_shard(lora.apply(models.build(MOE, mesh=mesh, dtype=torch.float64), **targets), mesh=mesh)
     pc.load_full_state_dict(model, randomize(single))

@@ -217,6 +217,7 @@ def test_a_dry_run_counts_one_moment_for_a_matrix_and_two_for_the_rest():
         ({"qk_clip": 100}, "no attention layer"),
         ({"group": {"ns_steps": 3}}, "all of Muon's share 5"),
         ({"group": {"betas": (0.9, 0.95)}}, "adamw_betas"),
+        ({"group": {"use_muon": False}}, "role decides"),
         ({"kind": lambda groups: Muon(groups), "shard_state": False}, "Pass the class itself"),
         ({"kind": torch.optim.Muon}, "data_parallel.Muon works"),
     ],
