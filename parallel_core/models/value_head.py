@@ -28,7 +28,7 @@ class ValueHead(DeclaredModule):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self._with_grad_reduction("weight")
-        return WideLinear.apply(x.reshape(-1, x.shape[-1]), weight).unflatten(0, x.shape[:-1])
+        return WideLinear.apply(x.reshape(-1, x.shape[-1]), weight, None).unflatten(0, x.shape[:-1])
 
 
 def last_values(values: Tensor, tokens: Tokens, ids: Tensor | None, pad_id: int | None) -> Tensor:

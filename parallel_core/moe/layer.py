@@ -25,7 +25,7 @@ from parallel_core.moe.dispatcher import TokenDispatcher
 from parallel_core.moe.experts import Experts
 from parallel_core.moe.router import Router, Routing, Scoring, check_expert_ids
 from parallel_core.moe.shared_gate import SharedGate
-from parallel_kernels.checks import check_operand
+from parallel_kernels.checks import check_ids, check_operand
 
 
 class MoEOutput(NamedTuple):
@@ -251,14 +251,16 @@ class MoE(nn.Module):
         dispatcher, backward = self.dispatcher, x.requires_grad or not torch.is_grad_enabled()
         wrapped = self._tokens is not None or self._tokens_in_backward is not None
         counting = self.router.bias_rate and self.training
-        if wrapped or not self._has_own_experts() or (counting and not backward):
+        if wrapped or not self._has_own_parts() or (counting and not backward):
             return False
         fixed = dispatcher.capacity is not None and dispatcher.num_experts >= dispatcher.group.size
         return dispatcher._alone or (fixed and backward)
 
-    def _has_own_experts(self) -> bool:
-        """A module that stands in their place gets what `dispatch` documents: sorted rows, and counts on the host."""
-        return type(self.experts).forward is Experts.forward
+    def _has_own_parts(self) -> bool:
+        """A user's experts or dispatcher get the public steps: `dispatch`, `experts(rows, counts)`, `combine`."""
+        kind = type(self.dispatcher)
+        plain = kind.dispatch is TokenDispatcher.dispatch and kind.combine is TokenDispatcher.combine
+        return plain and type(self.experts).forward is Experts.forward
 
     def _forward(self, x: Tensor, given: TokenInfo) -> MoEOutput:
         self._check_wrappers()
@@ -278,15 +280,15 @@ class MoE(nn.Module):
         if whole:
             tokens, (mask, ids, targets) = _share(tokens, tp, mask, ids, targets)
 
-        replay = {} if forced is None else {"expert_ids": self._own_choices(forced.flatten(0, -2), whole)}
-        routing = self.router(
-            tokens,
-            padding_mask=mask,
-            sequence_ids=ids,
-            num_sequences=sequences,
-            target_mask=targets,
-            **replay,
-        )
+        # A router of the user's own need not take these two where they are not used.
+        extras = {} if targets is None else {"target_mask": targets}
+        if forced is not None:
+            extras["expert_ids"] = self._own_choices(forced.flatten(0, -2), whole)
+        routing = self.router(tokens, padding_mask=mask, sequence_ids=ids, num_sequences=sequences, **extras)
+        if type(self.router).forward is not Router.forward:  # The sort would drop a bad id in silence.
+            routed = routing.expert_ids if mask is None else routing.expert_ids.where(mask[:, None], 0)
+            advice = "Have the router choose among the layer's experts."
+            check_ids(routed, self.dispatcher.num_experts, what="The router's expert_ids", advice=advice)
         shared: list[Tensor] = []
 
         def meanwhile() -> None:
@@ -324,7 +326,7 @@ class MoE(nn.Module):
         """The routed experts' output for this rank's tokens, and the number of choices that were dropped."""
         dispatcher, ids, weights = self.dispatcher, routing.expert_ids, routing.weights
         dtype = compute_dtype(tokens)
-        if self._has_own_experts() and (dispatcher._alone or dispatcher.capacity is None):
+        if self._has_own_parts() and (dispatcher._alone or dispatcher.capacity is None):
             train = any(weight.requires_grad for weight in self.experts.parameters())
             return dispatcher._apply(
                 self._run_experts,
@@ -340,9 +342,12 @@ class MoE(nn.Module):
             mask = None if mask is None else mask[:, None].expand_as(ids).flatten()
             tokens, ids = (tokens[:, None] * weights[..., None]).flatten(0, 1), ids.reshape(-1, 1)
             weights = weights.new_ones(ids.shape)
-        rows, counts, route = dispatcher._dispatch(
-            tokens.to(dtype), ids, mask, meanwhile, on_device=self._has_own_experts()
-        )
+        tokens = tokens.to(dtype)
+        if type(dispatcher).dispatch is TokenDispatcher.dispatch:
+            own = self._has_own_parts()
+            rows, counts, route = dispatcher._dispatch(tokens, ids, mask, meanwhile, on_device=own)
+        else:
+            rows, counts, route = dispatcher.dispatch(tokens, ids, padding_mask=mask, meanwhile=meanwhile)
         output = dispatcher.combine(self.experts(rows, counts), weights, route)
         if self.score_before_experts and self.router.top_k > 1:
             output = output.unflatten(0, routing.expert_ids.shape).sum(1, dtype=output.dtype)

@@ -231,7 +231,7 @@ class Router(DeclaredModule):
         """
         self._check(tokens, padding_mask, sequence_ids, num_sequences)
         check_operand(target_mask, tokens.shape[:1], tokens, what="target_mask", dtypes=(torch.bool,))
-        logits = WideLinear.apply(tokens, self._with_grad_reduction("weight"))
+        logits = WideLinear.apply(tokens, self._with_grad_reduction("weight"), padding_mask)
         if self.logit_bias is not None:
             logits = logits + self._with_grad_reduction("logit_bias")
         if padding_mask is not None:
@@ -383,12 +383,15 @@ class _CountInBackward(torch.autograd.Function):
 
 
 class WideLinear(torch.autograd.Function):
-    """A linear layer in at least fp32 that saves the tokens as they came, and not a wider copy."""
+    """A linear layer in at least fp32 that saves the tokens as they came, and not a wider copy.
+
+    Only the tokens that a `mask` keeps enter the weight's gradient: a NaN in padding would outlast a factor of 0.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
         ctx.save_for_backward(
-            x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None
+            x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None, mask
         )
         dtype = torch.promote_types(wide_dtype(x), weight.dtype)
         with no_autocast(x.device):
@@ -396,8 +399,10 @@ class WideLinear(torch.autograd.Function):
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        x, weight, mask = ctx.saved_tensors
+        if x is not None and mask is not None:
+            x = x.where(mask[:, None], 0)
         with no_autocast(grad.device):
             grad_x = None if weight is None else grad @ weight.to(grad.dtype)
-            return grad_x, None if x is None else grad.t() @ x.to(grad.dtype)
+            return grad_x, None if x is None else grad.t() @ x.to(grad.dtype), None

@@ -26,5 +26,5 @@ class SharedGate(DeclaredModule):
         super().__init__({"weight": record}, copies=group, **placed)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = WideLinear.apply(x.flatten(0, -2), self._with_grad_reduction("weight"))
+        logits = WideLinear.apply(x.flatten(0, -2), self._with_grad_reduction("weight"), None)
         return logits.sigmoid().view(*x.shape[:-1], 1)

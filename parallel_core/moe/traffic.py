@@ -17,6 +17,7 @@ from parallel_core.comm.group import Group
 from parallel_core.errors import InputError
 from parallel_core.moe.placement import copies, once_to_each, reached
 from parallel_core.moe.trips import Hop
+from parallel_kernels.routing import sort_choices
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -72,7 +73,7 @@ class Traffic:
         self._columns = np.stack([owners, size + homes, 2 * size + np.arange(num_experts)], 1)
         self._width = 2 * size + num_experts
         table = np.vstack(
-            [np.column_stack([self._columns, *targets]), [self._width] * 3 + [size] * len(targets)]
+            [np.column_stack([self._columns[:, :2], *targets]), [2 * size] * 2 + [size] * len(targets)]
         )
         self._table = to_device(torch.from_numpy(table), device)
 
@@ -81,7 +82,7 @@ class Traffic:
         if hop == len(self._fan_outs):
             return copies(len(ids), self._parts.size, self._device)
         most = min(self._top_k, self._fan_outs[hop])
-        return once_to_each(self._table[:, 3 + hop][ids], self._group.size, most)
+        return once_to_each(self._table[:, 2 + hop][ids], self._group.size, most)
 
     def exchange(
         self, chunks: Sequence[Tensor], tokens: Tensor, trains: Trains, stray: Tensor | None, kept: float
@@ -100,11 +101,16 @@ class Traffic:
         if tokens.is_meta:
             told = [*(self._expected(len(ids), kept) for ids in chunks), notes]
         else:
-            told = [reached(self._table[:, :3][ids].flatten(1), self._width).sum(0) for ids in chunks]
+            told = [part for ids in chunks for part in self._counted(ids)]
             notes = to_device(notes, self._device)
             told += [notes] if stray is None else [notes[:-1], stray[None]]
         read = _read_later(from_all(torch.cat(told), self._group, self._parts))
         return lambda: self._agreed(read(), len(chunks))
+
+    def _counted(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """A token counts once for a rank or a node, but twice for an expert that a user's router names twice."""
+        places = reached(self._table[:, :2][ids].flatten(1), 2 * self._group.size)
+        return places.sum(0), sort_choices(ids, len(self._columns))[1]
 
     def _expected(self, tokens: int, kept: float) -> Tensor:
         """The mean counts if all sets of experts are equally likely. They stand in for ids that have no values."""
