@@ -258,9 +258,8 @@ class MoE(nn.Module):
 
     def _has_own_parts(self) -> bool:
         """A user's experts or dispatcher get the public steps: `dispatch`, `experts(rows, counts)`, `combine`."""
-        kind = type(self.dispatcher)
-        plain = kind.dispatch is TokenDispatcher.dispatch and kind.combine is TokenDispatcher.combine
-        return plain and type(self.experts).forward is Experts.forward
+        steps = "dispatch", "combine"
+        return _keeps(self.dispatcher, TokenDispatcher, *steps) and _keeps(self.experts, Experts, "forward")
 
     def _forward(self, x: Tensor, given: TokenInfo) -> MoEOutput:
         self._check_wrappers()
@@ -285,7 +284,7 @@ class MoE(nn.Module):
         if forced is not None:
             extras["expert_ids"] = self._own_choices(forced.flatten(0, -2), whole)
         routing = self.router(tokens, padding_mask=mask, sequence_ids=ids, num_sequences=sequences, **extras)
-        if type(self.router).forward is not Router.forward:  # The sort would drop a bad id in silence.
+        if not _keeps(self.router, Router, "forward"):  # The sort would drop a bad id in silence.
             routed = routing.expert_ids if mask is None else routing.expert_ids.where(mask[:, None], 0)
             advice = "Have the router choose among the layer's experts."
             check_ids(routed, self.dispatcher.num_experts, what="The router's expert_ids", advice=advice)
@@ -343,7 +342,7 @@ class MoE(nn.Module):
             tokens, ids = (tokens[:, None] * weights[..., None]).flatten(0, 1), ids.reshape(-1, 1)
             weights = weights.new_ones(ids.shape)
         tokens = tokens.to(dtype)
-        if type(dispatcher).dispatch is TokenDispatcher.dispatch:
+        if _keeps(dispatcher, TokenDispatcher, "dispatch"):
             own = self._has_own_parts()
             rows, counts, route = dispatcher._dispatch(tokens, ids, mask, meanwhile, on_device=own)
         else:
@@ -437,6 +436,13 @@ class MoE(nn.Module):
 
     def extra_repr(self) -> str:
         return f"group={self.dispatcher.group}, sequence_parallel={self.sequence_parallel}"
+
+
+def _keeps(part: object, kind: type, *methods: str) -> bool:
+    """Whether neither a subclass nor a patch has replaced these methods of `kind`."""
+    return all(
+        getattr(type(part), name) is getattr(kind, name) and name not in part.__dict__ for name in methods
+    )
 
 
 def _share(

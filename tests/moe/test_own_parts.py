@@ -64,6 +64,12 @@ def test_a_dispatcher_of_ones_own_is_called(make_mesh, kind, before, after):
     assert_exact(layer(x).output, after * mixture(weights, before * x, 2)[0])
 
 
+def test_experts_with_a_patched_forward_get_rows_and_counts():
+    layer, x = build(pc.Mesh.single()), tokens(7)
+    layer.experts.forward = lambda rows, counts: 3 * rows
+    assert_exact(layer(x).output, 3 * x)
+
+
 @pytest.mark.parametrize("options", [OPTIONS[0], OPTIONS[2], OPTIONS[4]], ids=str)
 def test_what_the_padding_holds_reaches_no_gradient(options):
     layer, x, found = build(pc.Mesh.single(), **options), tokens(6).detach(), []
