@@ -4,12 +4,13 @@ PYTHON ?= python3
 PY ?= .venv/bin/python
 READY := $(if $(filter .venv/bin/python,$(PY)),.venv/.ready)
 PEERS := $(if $(READY),.venv/.peers)
+SEAWEEDFS := $(if $(READY),seaweedfs)
 SOURCES := $(if $(READY),.venv/sources/.ready)
 TORCHRUN = $(PY) -m torch.distributed.run --standalone --nproc-per-node
 WORLDS ?= 1 2 3 4 8
 export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 
-.PHONY: example test test-all sweep check-package lint format docs gpu-check bench
+.PHONY: seaweedfs example test test-all sweep check-package lint format docs gpu-check bench
 
 # Two ranks; but one where there is one GPU and ARGS names no layout. A GPU gets a batch that can fill it.
 example: GPUS = $(shell $(PY) -c "import torch; print(torch.cuda.device_count())")
@@ -21,7 +22,7 @@ example: $(READY)
 # One launch for each world size; a failure at one size does not stop the others. A whole run ends by checking
 # that it has executed the lines that only a GPU takes.
 test: WHOLE = $(if $(ARGS)$(filter-out $(WORLDS),1 2),,yes)
-test: $(READY) $(SOURCES)
+test: $(READY) $(SOURCES) $(SEAWEEDFS)
 	@$(if $(WHOLE),export GPU_LINES=$$(mktemp -d);) failed=0; for world in $(WORLDS); do \
 	  echo "World size $$world"; \
 	  if [ $$world = 1 ]; then OMP_NUM_THREADS=1 $(PY) -m pytest -q -n 2 --dist loadgroup $(ARGS); \
@@ -68,5 +69,11 @@ docs: $(READY)
 	rm -rf $(@D)
 	$(PY) -m pip install -q --no-deps --no-compile --only-binary :all: --target $(@D) -c constraints.txt transformer-engine fla-core
 	touch $@
+
+# A real S3 server, for the tests of object storage. They are skipped where it can't be installed.
+seaweedfs: $(READY)
+	@test -x .venv/seaweedfs/bin/weed \
+	  || micromamba create -q -y -p $(CURDIR)/.venv/seaweedfs --override-channels -c conda-forge seaweedfs=4.18 \
+	  || echo "SeaweedFS could not be installed with micromamba, so the tests on S3 will be skipped."
 
 include benchmarks/targets.mk

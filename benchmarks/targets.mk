@@ -77,6 +77,10 @@ BENCHMARKS += bench-checkpoint
 bench-checkpoint: $(READY)
 	$(TOGETHER) benchmarks.checkpoint $(ARGS)
 
+BENCHMARKS += bench-object-storage
+bench-object-storage: $(READY) $(SEAWEEDFS)
+	$(TOGETHER) benchmarks.object_storage $(ARGS)
+
 BENCHMARKS += bench-generation
 bench-generation: $(READY)
 	$(ALONE) benchmarks.generation $(ARGS)

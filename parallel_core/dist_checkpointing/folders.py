@@ -10,9 +10,9 @@ import re
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
 from parallel_core import _storage as storage
+from parallel_core._storage import Location
 from parallel_core.dist_checkpointing.manifest import (
     MANIFEST,
     Manifest,
@@ -32,7 +32,7 @@ def shard_name(rank: int, identity: str) -> str:
     return f"rank-{rank:05}.{identity}.safetensors"
 
 
-def marker_of(folder: Path, identity: str) -> Path:
+def marker_of(folder: Location, identity: str) -> Location:
     """While this file exists, that save's shards are unfinished work. Without it, they were once a checkpoint."""
     return folder / f"manifest.{identity}.partial"
 
@@ -42,14 +42,14 @@ def _saves(names: Iterable[str], pattern: re.Pattern[str]) -> dict[str, str]:
     return {name: found[1] for name in sorted(names) if (found := pattern.fullmatch(name))}
 
 
-def has_checkpoint_files(folder: Path) -> bool:
+def has_checkpoint_files(folder: Location) -> bool:
     with suppress(OSError):
         names = storage.storage_of(folder).list(folder)
         return bool(_saves(names, _SHARD) or _saves(names, _MARKER))
     return False
 
 
-def has_finished_shards(folder: Path) -> bool:
+def has_finished_shards(folder: Location) -> bool:
     """Whether the folder has shards that no unfinished save accounts for."""
     with suppress(OSError):
         names = storage.storage_of(folder).list(folder)
@@ -57,7 +57,7 @@ def has_finished_shards(folder: Path) -> bool:
     return False
 
 
-def _remove_leftovers(folder: Path, manifest: Manifest | None) -> None:
+def _remove_leftovers(folder: Location, manifest: Manifest | None) -> None:
     """Under the lock: remove what the manifest does not name or, with none, what unfinished saves wrote."""
     store = storage.storage_of(folder)
     names = store.list(folder)
@@ -66,18 +66,20 @@ def _remove_leftovers(folder: Path, manifest: Manifest | None) -> None:
     for name, identity in _saves(names, _SHARD).items():
         if identity in markers.values() if named is None else name not in named:
             store.delete(folder / name)
+    if markers:
+        store.abort_uploads(folder, lambda name: set(_saves([name], _SHARD).values()) & {*markers.values()})
     for name in markers:
         store.delete(folder / name)
 
 
-def _manifest_in(folder: Path) -> Manifest | None:
+def _manifest_in(folder: Location) -> Manifest | None:
     return read_manifest(folder) if storage.storage_of(folder).exists(folder / MANIFEST) else None
 
 
 class FolderWriter:
     """Rank 0's hold on a folder, from before any rank writes to it until `close`."""
 
-    def __init__(self, folder: Path, identity: str) -> None:
+    def __init__(self, folder: Location, identity: str) -> None:
         self.folder, self._store = folder, storage.storage_of(folder)
         self._marker, self._committed = marker_of(folder, identity), False
         self._replaced: Summary | None = None
@@ -100,12 +102,13 @@ class FolderWriter:
         try:
             manifest = _manifest_in(self.folder)
         except CheckpointError as error:
+            storage.raise_if_store_failed(error)
             if isinstance(error, NewerManifestError) or not has_checkpoint_files(self.folder):
                 raise CheckpointError(f"{error} It is not overwritten: save to another folder.") from error
         else:
             self._replaced = manifest.summary if manifest else None
             _remove_leftovers(self.folder, manifest)
-        marker = self._store.write(self._marker)
+        marker = self._store.write(self._marker, 0)
         try:
             marker.finish(durable=False)
         finally:
@@ -119,8 +122,14 @@ class FolderWriter:
                 "from that one, or save to another folder."
             )
         with storage.writing(self.folder / MANIFEST):
+            listed = self._store.list(self.folder)
+            if self._marker.name not in listed:
+                raise CheckpointError(
+                    f"{self.folder} was not saved: another job took the folder over, or it was cleared meanwhile."
+                )
             for file in manifest.files:
-                self._store.exists(self.folder / file.name, expected=True)
+                if file.name not in listed:
+                    self._store.exists(self.folder / file.name, expected=True)
             check_sizes(self.folder, manifest.files)
             self._store.publish(self.folder / MANIFEST, manifest.dump(), marker=self._marker)
         self._committed = True
@@ -137,23 +146,25 @@ class FolderWriter:
             self._release()
 
 
-def require_shared(folder: Path, identity: str) -> None:
-    if not storage.storage_of(folder).exists(marker_of(folder, identity), expected=True):
+def require_shared(folder: Location, identity: str) -> None:
+    with storage.reading(folder):
+        shared = storage.storage_of(folder).exists(marker_of(folder, identity), expected=True)
+    if not shared:
         raise CheckpointError(
             f"{folder} is not the folder that rank 0 is saving to. Give every rank the same path, on a file "
             "system that they share."
         )
 
 
-def discard_if_abandoned(folder: Path, rank: int, identity: str) -> None:
-    """A shard that was written after rank 0 gave up would pass for one whose manifest has been lost."""
+def discard_if_abandoned(folder: Location, rank: int, identity: str) -> None:
+    """A shard written after rank 0 gave up, or lost its lock, would pass for one whose manifest has been lost."""
     store = storage.storage_of(folder)
     with suppress(OSError):
         if not store.exists(marker_of(folder, identity), expected=True):
             store.delete(folder / shard_name(rank, identity))
 
 
-def remove(folder: Path, identity: str | None) -> None:
+def remove(folder: Location, identity: str | None) -> None:
     """Remove the checkpoint of this save or, with `None`, what unfinished saves left. A folder in use is spared."""
     store = storage.storage_of(folder)
     if (release := store.lock(folder, wait=False)) is None:

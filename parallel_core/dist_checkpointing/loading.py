@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from parallel_core._storage import as_path
+from parallel_core._storage import as_location
 from parallel_core._weights.state import summarize
 from parallel_core.comm.coordinator import announce, to_root
 from parallel_core.comm.mesh import Mesh, check_mesh
@@ -68,7 +68,7 @@ def load(
     all raise.
 
     Args:
-        path: The checkpoint's folder.
+        path: The checkpoint's folder or URL.
         state: The modules, optimizers, objects and tensors to fill in place; stored ones that it leaves out
             are not read. A module may be on the meta device, and an optimizer need not have stepped.
         mesh: The layout, or `None` for this process alone. Meta tensors go to its device, or to the CPU.
@@ -92,7 +92,7 @@ def load(
         if path is None:
             raise CheckpointError("The path is None, which latest() gives when there is no checkpoint yet.")
         source = open_checkpoint(
-            as_path(path), checksums=checksums, first=mesh.world.rank, step=mesh.world.size
+            as_location(path), checksums=checksums, first=mesh.world.rank, step=mesh.world.size
         )
         options = LoadOptions(
             renamer(rename), mesh.device, modules_only, convert_dtype, keep_hyperparameters, allow_changes

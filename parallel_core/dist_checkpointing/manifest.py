@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from parallel_core import _storage as storage
 from parallel_core._geometry.regions import Region, Shape, tiling_fault
+from parallel_core._storage import Location
 from parallel_core._version import __version__
 from parallel_core._weights.ancestry import Ancestry
 from parallel_core.errors import CheckpointError
@@ -192,7 +193,7 @@ def parse_json(data: bytes) -> Any:
 
 
 @contextmanager
-def open_file(path: Path) -> Iterator[storage.Reader]:
+def open_file(path: Location) -> Iterator[storage.Reader]:
     try:
         with storage.storage_of(path).read(path) as reader:
             yield reader
@@ -210,40 +211,47 @@ def read_bytes(reader: storage.Reader, start: int, count: int) -> bytes:
     return out[:done].tobytes()
 
 
-def claimed_time(folder: Path) -> int:
+def claimed_time(folder: Location) -> int:
     """When a checkpoint says that it was saved, unchecked, or 0. Ours say it in their first lines."""
-    with suppress(CheckpointError):
+    try:
         with open_file(folder / MANIFEST) as reader:
             start = read_bytes(reader, 0, 512)
         return int(found[1]) if (found := _SAVED_AT.search(start)) else read_summary(folder).saved_at
+    except CheckpointError as error:
+        storage.raise_if_store_failed(error)
     return 0
 
 
-def read_summary(folder: Path) -> Summary:
+def read_summary(folder: Location) -> Summary:
     """It checks the manifest's checksum, but not its pieces, which takes far longer."""
     return _parse_summary(_read(folder / MANIFEST), folder / MANIFEST)[0]
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     return parse_manifest(_read(folder / MANIFEST), folder / MANIFEST)
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Location, attempts: int = 3) -> bytes:
     with open_file(path) as reader:
         if reader.size > MAX_MANIFEST_BYTES:
             raise CheckpointError(f"{path} has {reader.size:,} bytes; the limit is {MAX_MANIFEST_BYTES:,}.")
-        return read_bytes(reader, 0, reader.size)
+        try:
+            return read_bytes(reader, 0, reader.size)
+        except OSError as error:  # An object store keeps no replaced file for those who have it open.
+            if error.errno != errno.ESTALE or attempts == 1:
+                raise
+    return _read(path, attempts - 1)
 
 
 @contextmanager
-def _checking(path: Path) -> Iterator[None]:
+def _checking(path: Location) -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged: {error!s:.400}.") from error
 
 
-def _parse_summary(data: bytes, path: Path) -> tuple[Summary, dict[str, Any]]:
+def _parse_summary(data: bytes, path: Location) -> tuple[Summary, dict[str, Any]]:
     try:
         values = parse_json(data)
     except (ValueError, RecursionError) as error:
@@ -274,7 +282,7 @@ def _parse_summary(data: bytes, path: Path) -> tuple[Summary, dict[str, Any]]:
         return Summary(identity, saved_at, ancestry, kinds, whole, finite, version, library), values
 
 
-def parse_manifest(data: bytes, path: Path) -> Manifest:
+def parse_manifest(data: bytes, path: Location) -> Manifest:
     summary, values = _parse_summary(data, path)
     with _checking(path):
         files = [_file(entry, summary.version) for entry in _typed(values.get("files"), list, "files")]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from parallel_core._geometry.regions import Region
-from parallel_core._storage import as_path
+from parallel_core._storage import as_location, for_user
 from parallel_core.dist_checkpointing.contents import rows_of
 from parallel_core.dist_checkpointing.document import LoadPlan
 from parallel_core.dist_checkpointing.listing import open_checkpoint
@@ -30,7 +30,7 @@ class Checkpoint:
     Opening one checks its manifest and the sizes of its files.
 
     Attributes:
-        path: Its folder.
+        path: Its folder: a `Path`, or a URL as a string.
         tensors: The type and shape under each name, such as `"model/norm.weight"`.
         saved_at: When its save began.
         library: The version of parallel-core that wrote it.
@@ -40,9 +40,9 @@ class Checkpoint:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._shards = open_checkpoint(as_path(path))
+        self._shards = open_checkpoint(as_location(path))
         summary = self._shards.manifest.summary
-        self.path: Path = self._shards.path
+        self.path: Path | str = for_user(self._shards.path)
         self.tensors: Mapping[str, TensorInfo] = self._shards.tensors
         self.saved_at: datetime = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=summary.saved_at)
         self.library: str = summary.library

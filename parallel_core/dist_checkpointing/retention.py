@@ -7,10 +7,10 @@ import re
 import warnings
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from parallel_core import _storage as storage
+from parallel_core._storage import Location
 from parallel_core._weights.ancestry import descends
 from parallel_core._weights.state import summarize
 from parallel_core.dist_checkpointing import folders
@@ -47,7 +47,7 @@ class _Stored(NamedTuple):
         return counts_on and mine.saved_at > theirs.saved_at
 
 
-def _stored(folder: Path, manifest: Manifest, *, complete: bool) -> _Stored:
+def _stored(folder: Location, manifest: Manifest, *, complete: bool) -> _Stored:
     """Weights count with their type and shape. How many ranks had values of their own does not count."""
     summary, kinds = manifest.summary, manifest.summary.kinds or {}
     tensors = {
@@ -94,14 +94,14 @@ def _report_pile(newest: _Stored, others: list[_Stored], keep: int) -> None:
         )
 
 
-def _is_complete(folder: Path, manifest: Manifest) -> bool:
+def _is_complete(folder: Location, manifest: Manifest) -> bool:
     with suppress(CheckpointError):
         check_sizes(folder, manifest.files)
         return True
     return False
 
 
-def prune(folder: Path, manifest: Manifest, keep: int) -> None:
+def prune(folder: Location, manifest: Manifest, keep: int) -> None:
     """On rank 0, which has committed `manifest` and still holds `folder`.
 
     Names only ever spare a checkpoint: one is looked at only if its name differs from ours just in numbers.
@@ -115,7 +115,7 @@ def prune(folder: Path, manifest: Manifest, keep: int) -> None:
         return
     linked = {path for entry in entries.values() if entry.link for path in (entry.link, *entry.link.parents)}
     newest = _stored(folder, manifest, complete=True)
-    stored, doomed = {folder: newest}, dict[Path, str | None]()
+    stored, doomed = {folder: newest}, dict[Location, str | None]()
     distinct = {newest.holdings: newest.holdings}
     own = entries.get(folder.name, storage.Entry(True)).link or folder
     for name, entry in sorted(entries.items()):

@@ -9,13 +9,12 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from parallel_core._geometry.regions import Region
-from parallel_core._storage import as_path
+from parallel_core._storage import Location, as_location
 from parallel_core._weights import ancestry
 from parallel_core.comm.coordinator import from_root, to_root
 from parallel_core.comm.group import Group
@@ -93,7 +92,7 @@ class SaveJob:
     allows_infinity: dict[str, bool]
     index: Index
 
-    def __init__(self, folder: Path, rank: int, keep: int | None, report: Report | None) -> None:
+    def __init__(self, folder: Location, rank: int, keep: int | None, report: Report | None) -> None:
         if keep is not None:
             require_positive(keep=keep)
         self.folder, self.rank, self.keep, self.report = folder, rank, keep, report
@@ -115,8 +114,7 @@ class SaveJob:
         progress = Progress(f"Saving {self.folder}", total, self.report, self.rank)
         path = self.folder / folders.shard_name(self.rank, self.identity)
         receipt = write_shard(path, self.pieces, self.allows_infinity, progress)
-        if self.rank:
-            folders.discard_if_abandoned(self.folder, self.rank, self.identity)
+        folders.discard_if_abandoned(self.folder, self.rank, self.identity)
         return receipt
 
     def commit(self, receipts: Sequence[Receipt]) -> None:
@@ -160,7 +158,7 @@ def prepare_save(
     """Collective. Check the state, divide the work, check that all the ranks see the folder, and `stage` the pieces."""
     world = mesh.world
     with fail_together(world):
-        job = SaveJob(as_path(path), world.rank, keep, progress)
+        job = SaveJob(as_location(path), world.rank, keep, progress)
         contents = describe(state, world, trainable_only=trainable_only)
     with job.guarded():
         share, job.index, begun = divide_work(contents, world, partial(job.begin, contents))
@@ -185,11 +183,12 @@ def save(
 ) -> None:
     """Collective. Write a checkpoint that loads at any layout.
 
-    When it returns, the checkpoint is on the disk. If it raises or is killed, `path` holds either all of the
+    When it returns, the checkpoint is durable. If it raises or is killed, `path` holds either all of the
     new checkpoint or what it held before. If one rank fails, all raise.
 
     Args:
-        path: A folder that every rank sees. It is made if need be, and a checkpoint in it is replaced.
+        path: A folder that every rank sees, or a URL such as `"s3://bucket/run/step-12"`. It is made if need be,
+            and a checkpoint in it is replaced.
         state: Modules, their optimizers, objects with `state_dict()`, `torch.Generator`s and plain values, as in
             `{"model": model, "optimizer": optimizer, "step": 12}`. Objects and plain values must be equal on
             all ranks, or be wrapped in `PerRank`.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
 from parallel_core._geometry.regions import Region, reach, slabs, strides_of
-from parallel_core._storage import Reader
+from parallel_core._storage import Location, Reader, Url, reading, storage_of
 from parallel_core._weights.ancestry import Ancestry
 from parallel_core._weights.ranges import require_range
 from parallel_core.dist_checkpointing.manifest import (
@@ -49,7 +48,7 @@ class Request(NamedTuple):
 class Source(Protocol):
     """Stored tensors. `identity` tells one save from another."""
 
-    path: Path
+    path: Location
     identity: str
     ancestry: Ancestry
     tensors: Mapping[str, TensorInfo]
@@ -70,7 +69,7 @@ class _Location(NamedTuple):
 
 
 @contextmanager
-def open_shard(folder: Path, file: ShardFile) -> Iterator[Reader]:
+def open_shard(folder: Location, file: ShardFile) -> Iterator[Reader]:
     with open_file(folder / file.name) as opened:
         if opened.size != file.size:
             raise CheckpointError(
@@ -79,7 +78,11 @@ def open_shard(folder: Path, file: ShardFile) -> Iterator[Reader]:
         yield opened
 
 
-def check_sizes(folder: Path, files: Iterable[ShardFile]) -> None:
+def check_sizes(folder: Location, files: Sequence[ShardFile]) -> None:
+    if isinstance(folder, Url) and len(files) > 1:  # One listing saves a request for each file.
+        with reading(folder):
+            sizes = {name: entry.size for name, entry in storage_of(folder).list(folder).items()}
+        files = [file for file in files if sizes.get(file.name) != file.size]
     for file in files:
         with open_shard(folder, file):
             pass
@@ -88,7 +91,7 @@ def check_sizes(folder: Path, files: Iterable[ShardFile]) -> None:
 class Shards:
     """The `Source` for a folder in our format. It has one file open at a time."""
 
-    def __init__(self, path: Path, *, checksums: bool = True) -> None:
+    def __init__(self, path: Location, *, checksums: bool = True) -> None:
         self.path, self.manifest, self._checksums = path, read_manifest(path), checksums
         self.identity, self.ancestry = self.manifest.summary.id, self.manifest.summary.ancestry
         self.tensors: Mapping[str, TensorInfo] = self.manifest.index.tensors
@@ -125,6 +128,7 @@ class Shards:
         scratch = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu")
         with open_shard(self.path, file) as opened:
             reader = _Reader(self.path / file.name, opened, True, scratch, advance)
+            opened.prefetch((at.offset, at.offset + at.size) for at in locations)
             for at in locations:
                 for first in range(0, at.size, CHUNK_BYTES):
                     reader.read(at, first, memory_of(scratch)[: at.size - first])
@@ -180,6 +184,11 @@ class Shards:
             file = self.manifest.files[number]
             with open_shard(self.path, file) as opened:
                 reader = _Reader(self.path / file.name, opened, self._checksums, scratch, advance)
+                opened.prefetch(
+                    span
+                    for at, stored, common, *_ in parts
+                    for span in reader.spans(at, self.tensors[at.name].dtype, stored, common)
+                )
                 for location, stored, common, region, target in sorted(
                     parts, key=lambda part: part[0].offset
                 ):
@@ -187,20 +196,32 @@ class Shards:
                     reader.fill(target()[common.within(region)], location, dtype, stored, common)
 
 
+def _first_element(region: Region, stored: Region, strides: Sequence[int]) -> int:
+    return sum((a - b) * s for a, b, s in zip(region.start, stored.start, strides, strict=True))
+
+
 class _Reader(NamedTuple):
-    path: Path
+    path: Location
     file: Reader
     verify: bool
     scratch: Tensor
     advance: Callable[[int], None]
 
+    def spans(
+        self, at: _Location, dtype: torch.dtype, stored: Region, wanted: Region
+    ) -> Iterator[tuple[int, int]]:
+        """The bytes of the file that `fill` reads."""
+        strides, block = strides_of(stored.size), at.block if self.verify else 1
+        for slab in slabs(wanted, strides, CHUNK_BYTES // dtype.itemsize):
+            start = _first_element(slab, stored, strides) * dtype.itemsize
+            stop = start + reach(slab.size, strides) * dtype.itemsize
+            yield at.offset + start - start % block, at.offset + min(stop + -stop % block, at.size)
+
     def fill(self, target: Tensor, at: _Location, dtype: torch.dtype, stored: Region, wanted: Region) -> None:
         strides, itemsize = strides_of(stored.size), dtype.itemsize
 
         def offset(region: Region) -> int:
-            return itemsize * sum(
-                (a - b) * s for a, b, s in zip(region.start, stored.start, strides, strict=True)
-            )
+            return itemsize * _first_element(region, stored, strides)
 
         if target.dtype == dtype and is_plain_memory(target) and reach(wanted.size, strides) == wanted.numel:
             memory, first, done = memory_of(target), offset(wanted), 0

@@ -6,7 +6,6 @@ import ctypes
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from parallel_core import _storage as storage
 from parallel_core._geometry.regions import Region, slabs, strides_of
+from parallel_core._storage import Location
 from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, ShardFile, TensorInfo, size_fault
 from parallel_core.errors import CheckpointError
 
@@ -65,7 +65,7 @@ def piece_key(name: str, region: Region) -> str:
 class TensorFile:
     """A new safetensors file. Append the tensors in their `order`, then call `finish`. `close` alone discards it."""
 
-    def __init__(self, path: Path, tensors: Mapping[str, TensorInfo], metadata: dict[str, str]) -> None:
+    def __init__(self, path: Location, tensors: Mapping[str, TensorInfo], metadata: dict[str, str]) -> None:
         entries, offset = {}, 0
         for key in self.order(tensors):
             dtype, shape = tensors[key]
@@ -82,7 +82,7 @@ class TensorFile:
         self.path, self.header = path, len(text).to_bytes(8, "little") + text
         self.size = len(self.header) + offset
         with storage.writing(path):
-            self._writer = storage.storage_of(path).write(path)
+            self._writer = storage.storage_of(path).write(path, self.size)
             try:
                 self._writer.append(memoryview(self.header))
             except BaseException:
@@ -120,7 +120,7 @@ class Receipt(NamedTuple):
 
 
 def write_shard(
-    path: Path,
+    path: Location,
     pieces: Mapping[str, Tensor],
     allows_infinity: Mapping[str, bool],
     advance: Callable[[int], None],

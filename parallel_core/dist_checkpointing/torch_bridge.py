@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from parallel_core._geometry.regions import Region
+from parallel_core._storage import Location, refuse_url
 from parallel_core._weights.ancestry import Ancestry
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
@@ -93,8 +94,11 @@ class _TorchSource:
         import torch.distributed.checkpoint as dcp
 
         named = isinstance(source, str | os.PathLike)
+        if named:
+            refuse_url(source)
         self._reader = dcp.FileSystemReader(source) if named else source
-        self.path, self.identity = Path(source if named else getattr(source, "path", "")), ""
+        self.path: Location = Path(source if named else getattr(source, "path", ""))
+        self.identity = ""
         self.ancestry: Ancestry = {}
         try:
             stored = self._reader.read_metadata().state_dict_metadata

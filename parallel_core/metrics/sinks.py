@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from parallel_core._storage import refuse_url
 from parallel_core.errors import ConfigError
 
 
@@ -41,6 +42,7 @@ class JsonLinesSink:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        refuse_url(path)
         self._path = Path(path).expanduser()
 
     def __call__(self, figures: Mapping[str, Any]) -> None:
@@ -64,6 +66,10 @@ class TensorBoardSink:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         if importlib.util.find_spec("tensorboard") is None:
             raise ConfigError("TensorBoardSink needs tensorboard. Run: pip install tensorboard.")
+        if "://" not in os.fspath(
+            folder
+        ):  # TensorBoard opens URLs itself, but not one that `Path` has mangled.
+            refuse_url(folder)
         self._folder = os.path.expanduser(folder)
         self._writer: Any = None
 

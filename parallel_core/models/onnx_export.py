@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from parallel_core._storage import refuse_url
 from parallel_core._weights.initialization import materialize
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.state import full_state_dict, load_full_state_dict
@@ -58,6 +59,7 @@ def export_onnx(
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     with fail_together(core.mesh.world):
         if core.mesh.world.rank == 0:
+            refuse_url(path)
             with torch.random.fork_rng([]), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 _write(_Graph(_copy(core, weights), part, names, autocast), Path(path), check)
 

@@ -75,31 +75,41 @@ def join(folder, rank):
     return mesh
 
 
-def work(folder, rank, case, harm):
-    mesh = join(folder, rank)
+def work(folder, rank, case, harm, padding):
+    mesh, path = join(folder, rank), f"{case['root']}/{case['name']}"
+    saved = state(2) | {
+        f"padding-{n}": torch.zeros(size, dtype=torch.uint8) for n, size in enumerate(padding)
+    }
     if rank == case["victim"]:
         harm(case["number"])
     try:
         if case["background"]:
             with ckpt.AsyncSaver(mesh=mesh) as saver:
-                saver.save(folder / "run" / case["name"], state(2), keep=1)
+                saver.save(path, saved, keep=1)
         else:
-            ckpt.save(folder / "run" / case["name"], state(2), mesh=mesh, keep=1)
+            ckpt.save(path, saved, mesh=mesh, keep=1)
     except pc.ParallelCoreError as error:
         return f"{type(error).__name__}: {error}"
     return "saved"
 
 
-def run(root, harm, **case):
+def run(root, harm, *, url=None, padding=(), **case):
     folder = root / "-".join(map(str, [harm.__name__, *case.values()]))
-    ckpt.save(folder / "run" / "step-1", state(1), mesh=None)
+    folder.mkdir()
+    case |= {"harm": harm.__name__, "root": f"{url}/{folder.name}" if url else str(folder / "run")}
+    ckpt.save(f"{case['root']}/step-1", state(1), mesh=None)
+    return case | {"outcomes": on_two_ranks(lambda rank: work(folder, rank, case, harm, padding))}
+
+
+def on_two_ranks(program):
+    """The text that each returns, or else what ended it."""
     ranks = []
     for rank in range(2):
         reading, writing = os.pipe()
         if (pid := os.fork()) == 0:
             try:
                 signal.alarm(60)
-                os.write(writing, work(folder, rank, case, harm).encode())
+                os.write(writing, program(rank).encode())
             except BaseException as error:
                 os.write(writing, repr(error).encode())
             finally:
@@ -111,7 +121,7 @@ def run(root, harm, **case):
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         with open(reading) as pipe:
             outcomes.append(pipe.read() or signal.Signals(-status).name)
-    return case | {"harm": harm.__name__, "outcomes": outcomes, "root": str(folder / "run")}
+    return outcomes
 
 
 def start(target, *arguments):
@@ -163,7 +173,7 @@ def rival_writers(root):
             return str(error)
         return "saved"
 
-    _storage._PATIENCE, process = 0.1, start(first)
+    _storage.disk._PATIENCE, process = 0.1, start(first)
     os.read(stopped, 1)
     outcomes = [second(), ckpt.Checkpoint(root / "step-3").values()["step"]]
     process.kill()

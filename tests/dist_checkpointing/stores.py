@@ -24,9 +24,9 @@ class MemoryStore:
             out[: len(part)] = part
             return len(part)
 
-        yield SimpleNamespace(size=len(data), read_range=read_range)
+        yield SimpleNamespace(size=len(data), read_range=read_range, prefetch=list)
 
-    def write(self, path):
+    def write(self, path, size):
         assert path not in self.objects
         parts = []
 
@@ -47,6 +47,9 @@ class MemoryStore:
 
     def delete(self, path):
         self.objects.pop(path, None)
+
+    def abort_uploads(self, folder, unwanted):
+        pass
 
     def publish(self, path, data, marker):
         if marker not in self.objects:
@@ -84,8 +87,8 @@ class Watched:
         """The jobs of a test share one process, and must not wait for each other."""
         return self._call("lock", folder, self._store.lock)(folder, wait=False)
 
-    def write(self, path):
-        writer, finished = self._call("write", path, self._store.write)(path), []
+    def write(self, path, size):
+        writer, finished = self._call("write", path, self._store.write)(path, size), []
 
         def finish(durable=True):
             finished.append(writer.finish(durable=durable))

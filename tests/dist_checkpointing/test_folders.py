@@ -115,7 +115,7 @@ def test_everything_is_durable_before_the_rename_and_the_rename_after(tmp_path, 
 
 @pytest.mark.world(2)
 def test_a_folder_that_not_all_ranks_see_raises_on_all(mesh, shared_path, monkeypatch):
-    monkeypatch.setattr(_storage, "_PATIENCE", 0.1)
+    monkeypatch.setattr(_storage.disk, "_PATIENCE", 0.1)
     own = shared_path / f"disk-{mesh.world.rank}" / "step"
     with pytest.raises(pc.CheckpointError, match="disk-1/step is not the folder that rank 0"):
         ckpt.save(own, {"step": 1}, mesh=mesh)

@@ -234,8 +234,8 @@ def test_version_1_checkpoints_are_resumed_from_and_never_removed(tmp_path):
     assert ckpt.latest(tmp_path).name == "step-4"
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x", Path("s3://bucket/x"), Path("gs://bucket/x").absolute()])
-def test_a_url_is_refused_in_any_form(tmp_path, monkeypatch, url):
+@pytest.mark.parametrize("url", [Path("s3://bucket/x"), Path("gs://bucket/x").absolute()])
+def test_a_url_that_path_has_mangled_is_refused(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     for call in (ckpt.save, ckpt.load):
         with pytest.raises(pc.ConfigError, match="is a URL"):

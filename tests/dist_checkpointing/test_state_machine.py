@@ -234,7 +234,7 @@ class Machine:
             data[8 + int.from_bytes(data[:8], "little")] ^= 1
         self.store.delete(path)
         if not save.damage.startswith("lose"):
-            writer = self.store.write(path)
+            writer = self.store.write(path, len(data))
             writer.append(memoryview(data[:-1] if save.damage == "cut shard" else data))
             writer.finish()
         if save.damage == "lose manifest":

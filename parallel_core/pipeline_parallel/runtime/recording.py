@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from parallel_core._devices import Timestamp, synchronize
+from parallel_core._storage import refuse_url
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.errors import ConfigError
@@ -60,6 +61,7 @@ class Recording:
             ]
         with fail_together(self._group):
             if self._group.rank == 0:
+                refuse_url(path)
                 Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
     @contextmanager

@@ -1,112 +1,21 @@
-"""Where checkpoints and exported models are kept, and how they become durable and visible all at once.
-
-`Storage` is all that a checkpoint needs of a store. It has no seeking and no renaming, which object stores lack.
-"""
+"""The `Storage` of a mounted file system, and the steps by which exports become durable there."""
 
 from __future__ import annotations
 
 import errno
 import fcntl
 import os
-import re
 import stat
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
-from parallel_core.errors import CheckpointError, ConfigError
+from parallel_core._storage.interface import LOCK_FILE, Entry, Reader, ThreadLocks, Writer, writing
 
 _PATIENCE = 2.0  # Seconds for a network file system to show one machine what another has made.
-# `Path` drops a URL's second slash, and making it absolute puts folders in front.
-_URL = re.compile(r"(^|/|::)[A-Za-z][A-Za-z0-9+]+:/")
-LOCK_FILE = ".writer.lock"  # What a lock may leave in its folder after a kill. The next lock clears it.
-_OWN_WRITER_PATIENCE = 600.0  # Seconds to wait for a background save of this process.
 _FLUSH_BYTES = 8 << 20
-
-
-class Entry(NamedTuple):
-    """A name in a folder. `link` is where it leads in the end, if it is a link."""
-
-    is_folder: bool
-    link: Path | None = None
-
-
-class Reader(Protocol):
-    size: int
-
-    def read_range(self, start: int, out: memoryview) -> int:
-        """Fill the beginning of `out` from byte `start`. Returns the count, which is 0 only at the end."""
-
-
-class Writer(Protocol):
-    """A new file, written from front to back. Others may or may not see it before `finish`."""
-
-    def append(self, data: memoryview) -> None: ...
-
-    def finish(self, *, durable: bool = True) -> None: ...
-
-    def close(self) -> None:
-        """Let go of the file, and discard it unless it was finished."""
-
-
-class Storage(Protocol):
-    """Files that are written once. Every failure is an `OSError`."""
-
-    def read(self, path: Path) -> AbstractContextManager[Reader]: ...
-
-    def write(self, path: Path) -> Writer:
-        """Begin a file under a name that is new, in a folder that some rank has locked."""
-
-    def list(self, folder: Path) -> dict[str, Entry]:
-        """What is directly in a folder; nothing if there is no such folder."""
-
-    def exists(self, path: Path, *, expected: bool = False) -> bool:
-        """With `expected`, allow a store time to show what another machine has just written."""
-
-    def delete(self, path: Path) -> None:
-        """Remove a file or an empty folder, if it is there."""
-
-    def publish(self, path: Path, data: bytes, *, marker: Path) -> None:
-        """Make `path` hold `data` in one durable step, after every file that was finished beside it.
-
-        The empty file `marker` must exist, and is removed in that step or after it.
-        """
-
-    def lock(self, folder: Path, *, wait: bool) -> Callable[[], None] | None:
-        """Become the folder's one writer, until the result is called or this process dies. `None` if it has one."""
-
-
-def storage_of(path: Path) -> Storage:
-    """The store that has this path."""
-    return _DISK
-
-
-def refuse_url(path: str | os.PathLike[str]) -> None:
-    """Raise `ConfigError` for a URL, which the system would take for a local folder such as `s3:`."""
-    if _URL.search(os.fspath(path)):
-        raise ConfigError(
-            f"{path} is a URL, and only files are supported. Use a mounted file system that all ranks see."
-        )
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ConfigError(f"The path must be a string or a Path that names a folder, but is {path!r:.80}.")
-    refuse_url(path)
-    return Path(os.path.abspath(Path(path).expanduser()))
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn the system's errors, such as a full disk, into ours."""
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"{path} could not be written: {error.strerror or error}.") from error
 
 
 def sync_folder(folder: Path) -> None:
@@ -191,6 +100,9 @@ class _DiskReader:
     def read_range(self, start: int, out: memoryview) -> int:
         return os.preadv(self._descriptor, [out], start)
 
+    def prefetch(self, spans: Iterable[tuple[int, int]]) -> None:
+        """The system reads ahead by itself."""
+
 
 class _DiskWriter:
     def __init__(self, path: Path) -> None:
@@ -226,14 +138,8 @@ class _DiskWriter:
 
 
 class _Disk:
-    """The `Storage` of a mounted file system."""
-
     def __init__(self) -> None:
-        self._forget_locks()
-        os.register_at_fork(after_in_child=self._forget_locks)
-
-    def _forget_locks(self) -> None:
-        self._released = threading.Condition()
+        self._threads = ThreadLocks()
         self._locked: dict[str, list[Path]] = {}  # By real path: the parents to sync, if the folder is new.
 
     @contextmanager
@@ -247,7 +153,7 @@ class _Disk:
         finally:
             os.close(descriptor)
 
-    def write(self, path: Path) -> Writer:
+    def write(self, path: Path, size: int) -> Writer:
         return _DiskWriter(path)
 
     def list(self, folder: Path) -> dict[str, Entry]:
@@ -269,16 +175,16 @@ class _Disk:
         with suppress(FileNotFoundError):
             (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
 
+    def abort_uploads(self, folder: Path, unwanted: Callable[[str], object]) -> None:
+        """A file is listed from its first byte."""
+
     def publish(self, path: Path, data: bytes, *, marker: Path) -> None:
         write(marker, data, create=False)
         parents = self._locked.get(os.path.realpath(path.parent), ())
         publish(path.parent, {path.name: marker.name}, lambda name: False, parents)
 
     def lock(self, folder: Path, *, wait: bool) -> Callable[[], None] | None:
-        """A POSIX lock: the kernel drops it at a kill, and a forked data worker does not inherit it.
-
-        Such a lock does not keep out the threads of its own process, so those are kept out here.
-        """
+        """A POSIX lock: the kernel drops it at a kill, and a forked data worker does not inherit it."""
         real, process, descriptor = os.path.realpath(folder), os.getpid(), None
 
         def release() -> None:
@@ -289,14 +195,12 @@ class _Disk:
                     os.unlink(folder / LOCK_FILE)
                 with suppress(OSError):
                     os.close(descriptor)
-            with self._released:
-                del self._locked[real]
-                self._released.notify_all()
+            del self._locked[real]
+            self._threads.release(real)
 
-        with self._released:
-            if not self._released.wait_for(lambda: real not in self._locked, _OWN_WRITER_PATIENCE * wait):
-                return None
-            parents = self._locked[real] = []
+        if not self._threads.acquire(real, wait=wait):
+            return None
+        parents = self._locked[real] = []
         try:
             descriptor = _take_lock(folder, parents, time.monotonic() + _PATIENCE * wait)
         finally:
@@ -343,4 +247,4 @@ def _take_lock(folder: Path, parents: list[Path], deadline: float) -> int | None
         time.sleep(0.02)
 
 
-_DISK = _Disk()
+DISK = _Disk()
