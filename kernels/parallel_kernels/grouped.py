@@ -74,14 +74,13 @@ def clear_tail(x: Tensor, ends: Tensor) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _is_aligned(*matrices: Tensor) -> bool:
-    """Whether each has a dense dimension, and starts and steps at multiples of 16 bytes."""
-    return all(
-        x.numel()
+def _is_aligned(x: Tensor) -> bool:
+    """Whether it has a dense dimension, and starts and steps at multiples of 16 bytes."""
+    return (
+        x.numel() > 0
         and x.data_ptr() % 16 == 0
         and 1 in x.stride()[-2:]
         and all(stride == 1 or (stride and stride * x.itemsize % 16 == 0) for stride in x.stride())
-        for x in matrices
     )
 
 
@@ -92,8 +91,9 @@ def _torch_serves(x: Tensor, weight: Tensor, sources: Tensor | None, bias: Tenso
         and row_count(x, sources) > 0
         and weight.shape[0] <= _MAX_GROUPS
         and not any(size * x.itemsize % 16 for size in weight.shape[1:])
-        and x.is_contiguous()
-        and _is_aligned(x, weight)
+        # Gathering makes a dense copy, also of rows that arrived beside their routing weights.
+        and (sources is not None or (x.is_contiguous() and _is_aligned(x)))
+        and _is_aligned(weight)
     )
 
 

@@ -115,6 +115,17 @@ def test_every_route_equals_the_loop(card, triton, dtype, tokens, options, by_to
     assert card == "cpu" or operators.calls["grouped"] == by_torch
 
 
+def test_tokens_that_are_columns_of_a_wider_message_take_torchs_kernel():
+    layer = build(BF16)
+
+    def call(x, counts, **routing):
+        return layer(torch.cat([x, x], 1)[:, : layer.hidden], counts, **routing)
+
+    with on("H100") as operators:
+        assert_equals_the_loop(layer, tokens=True, call=call)
+    assert operators.calls["grouped"] == 4
+
+
 @pytest.mark.parametrize("tokens", [False, True])
 @pytest.mark.parametrize(("triton", "backend"), [(False, "native"), (True, "native"), (False, "fp8")])
 def test_a_rank_with_no_rows_gives_zeros(triton, backend, tokens):
