@@ -6,7 +6,7 @@ import resource
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -129,8 +129,26 @@ def _has_streams(device: torch.device) -> bool:
     return device.type != "meta" and capabilities(device).gpu
 
 
+def start_copy_to_host(x: Tensor) -> Callable[[], Tensor]:
+    """Copy a small tensor on the current stream. Calling the result waits for that, but for no work queued since."""
+    if not _has_streams(x.device):
+        return lambda: x
+    host = pinned_bytes(x.nbytes, x.device).view(x.dtype).view(x.shape).copy_(x, non_blocking=True)
+    copied = torch.cuda.current_stream(x.device).record_event()
+
+    def wait() -> Tensor:
+        copied.synchronize()
+        return host
+
+    return wait
+
+
 class CopyStream:
-    """A stream for copies, beside the main one that is current now. With no GPU, copies are made at once."""
+    """A stream for copies, beside the main one that is current now. With no GPU, copies are made at once.
+
+    Make one and keep it. torch hands out 32 streams in rotation, to NCCL too, so a new one for each copy would soon
+    be the stream on which a pipeline's receive waits.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._main = current_place(device)

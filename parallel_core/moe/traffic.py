@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel_core._devices import CopyStream, pinned_bytes, to_device
+from parallel_core._devices import start_copy_to_host, to_device
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.group import Group
@@ -104,8 +104,8 @@ class Traffic:
             told = [part for ids in chunks for part in self._counted(ids)]
             notes = to_device(notes, self._device)
             told += [notes] if stray is None else [notes[:-1], stray[None]]
-        read = _read_later(from_all(torch.cat(told), self._group, self._parts))
-        return lambda: self._agreed(read(), len(chunks))
+        read = start_copy_to_host(from_all(torch.cat(told), self._group, self._parts))
+        return lambda: self._agreed(read().numpy(), len(chunks))
 
     def _counted(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """A token counts once for a rank or a node, but twice for an expert that a user's router names twice."""
@@ -147,21 +147,6 @@ class Traffic:
             arrived = by_rank[:, :, me].sum(1).tolist()
             hops.append(Hop(parts, [arrived[parts.rank]] * parts.size, arrived))
         return Splits(hops, by_expert[:, :, self._local].sum((0, 1)).tolist())
-
-
-def _read_later(x: Tensor) -> Callable[[], np.ndarray]:
-    """Start a copy to the host. Calling the result waits for that alone, and not for work that was queued since."""
-    host, stream = pinned_bytes(x.nbytes, x.device).view(x.dtype).view(x.shape), CopyStream(x.device)
-    stream.follow()
-    copied = stream.copy([(host, x)])
-
-    def read(_source: Tensor = x) -> np.ndarray:  # The source must outlive the copy.
-        if copied is not None:
-            copied.synchronize()
-            stream.join(copied)
-        return host.numpy()
-
-    return read
 
 
 def from_all(values: Tensor, group: Group, expert_tp_group: Group) -> Tensor:

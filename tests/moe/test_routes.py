@@ -6,6 +6,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from parallel_core.comm import collectives
 from tests.harness.cards import pretending
 from tests.harness.compare import assert_exact, randomize
 from tests.harness.experts import mixture
-from tests.harness.streams import Races
+from tests.harness.streams import Event
 from tests.moe.test_layer import EVERYTHING, build, tokens
 
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))
@@ -85,16 +86,23 @@ def test_each_chunks_experts_run_while_another_chunk_travels(make_mesh):
     assert (trace.count("all_gather"), trace.count("all_to_all")) == (1, 12)
 
 
-@pytest.mark.world(2)
+@pytest.mark.world(1, 2)
 @pytest.mark.lenient
-def test_on_a_gpu_the_counts_are_copied_once_on_a_side_stream(make_mesh):
-    layer, x = build(make_mesh(ep=2), chunks=2), tokens(9)
+def test_on_a_gpu_the_host_waits_once_for_the_counts_and_takes_no_stream_from_nccls_pool(make_mesh):
+    layer, x = build(make_mesh(ep=WORLD), chunks=2), tokens(9)
     expected = mixture(randomize(layer), x, 2)[0]
-    with pretending("H100") as card, Races(card.streams) as races:
+    if (
+        WORLD == 1
+    ):  # A lone rank reads counts only in `dispatch`, which a patched `forward` makes the layer call.
+        layer.experts.forward = layer.experts.forward
+    with (
+        pretending("H100") as card,
+        mock.patch("torch.cuda.Stream") as new_stream,
+        mock.patch.object(Event, "synchronize") as wait_for_event,
+    ):
         out = layer(x).output
     assert_exact(out, expected)
-    # From two ranks: each chunk's counts by rank, node and expert, and six notes.
-    assert (races.copied["out"], card.calls["synchronize"]) == (2 * (2 * (2 + 2 + 5) + 6) * 8, 0)
+    assert (wait_for_event.call_count, card.calls["synchronize"], new_stream.call_count) == (1, 0, 0)
 
 
 @pytest.mark.world(2)

@@ -99,7 +99,7 @@ class Passes:
 
     def _interleave(self, pair: Pair) -> None:
         # A model's stage runs a model that is not its child.
-        model = vars(self.stages[pair.forward.stage]).get("model")
+        model: Any = vars(self.stages[pair.forward.stage]).get("model")
         turns = Interleaving(self.mailbox.device, [model] if _torch.is_fsdp_unit(model) else [])
         try:
             turns.run(
