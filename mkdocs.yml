@@ -39,6 +39,7 @@ nav:
       - extending.md
       - existing-trainer.md
       - from-megatron-core.md
+  - comparison.md
   - benchmarks.md
   - limits.md
   - contributing.md
