@@ -1,6 +1,7 @@
 """Checkpoints that megatron-core wrote, against the logits that it computed from them."""
 
 import argparse
+import os
 import shutil
 import sys
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import parallel_core as pc
-from parallel_core import _storage, data_parallel, models
+from parallel_core import data_parallel, models
 from parallel_core.errors import CheckpointError, ConfigError
 from parallel_core.models.megatron.folder import TorchDist
 from parallel_core.transformer import Rotary
@@ -93,10 +94,8 @@ def test_a_rank_reads_little_more_than_it_holds(mesh, shared_path, monkeypatch):
             shared_path, tensors | {f"optimizer.state.exp_avg.{k}": t for k, t in tensors.items()}
         )
     torch.distributed.barrier()
-    counts, read_range = [], _storage._DiskReader.read_range
-    monkeypatch.setattr(
-        _storage._DiskReader, "read_range", lambda *args: counts.append(read_range(*args)) or counts[-1]
-    )
+    counts, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
     model = models.from_megatron(shared_path, config, mesh=mesh)
     assert 0.99 < sum(counts) / sum(parameter.nbytes for parameter in model.parameters()) < 1.02
     loaded = pc.full_state_dict(model)

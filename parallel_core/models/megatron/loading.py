@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from parallel_core._storage import as_path, refuse_url
+from parallel_core._storage import as_path
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import agreeing
 from parallel_core.errors import CheckpointError, ConfigError, require_bool
@@ -55,9 +55,7 @@ def from_megatron(
         require_bool(check_arguments=check_arguments)
         values = config.to_dict() if hasattr(config, "to_dict") else config
         trained = _supported(read_config(values)[0] if isinstance(values, Mapping) else values)
-        path = as_path(folder)
-        refuse_url(folder)
-        checkpoint = TorchDist(find_checkpoint(path))
+        checkpoint = TorchDist(find_checkpoint(as_path(folder)))
         require_agreement(checkpoint, checkpoint.arguments() if check_arguments else {}, trained)
         facts["the checksum of the metadata"] = checkpoint.identity
     model = load_model(
