@@ -43,6 +43,7 @@ class _Product(Kernel):
 
     def fill(self, backend: str, outputs: tuple[Tensor | None, ...], *args: Any) -> None:
         if _only_shapes(backend, args[0]):
+            # Counters of FLOPs know only torch's operators. This dot product has as many, and takes no memory.
             terms = args[0].new_empty(1, 1).expand(1, math.prod(self._sizes(*args)))
             torch.mm(terms, terms.t())
         super().fill(backend, outputs, *args)
@@ -70,7 +71,7 @@ def locate_rows(
 
 @Kernel
 def clear_tail(x: Tensor, ends: Tensor) -> Tensor:
-    """Zeros in the rows past the last end. It writes no others, and so is for `fill`."""
+    """Zero the rows past the last end. It writes no others, so call it through `fill`, on an existing result."""
     return x.new_empty(x.shape)
 
 
@@ -129,7 +130,7 @@ def _scaled_by_torch(
     x_scales: Tensor,
     weight_scales: Tensor,
     dtype: torch.dtype,
-    fast: bool,
+    fast_accum: bool,
     x: Tensor,
     weight: Tensor,
     ends: Tensor,
@@ -143,7 +144,7 @@ def _scaled_by_torch(
         return None
     scales = _gathered(x_scales, sources), weight_scales.contiguous()
     out = torch._scaled_grouped_mm(
-        _gathered(x, sources), weight.mT, *scales, ends, out_dtype=dtype, use_fast_accum=fast
+        _gathered(x, sources), weight.mT, *scales, ends, out_dtype=dtype, use_fast_accum=fast_accum
     )
     return _with_clear_tail(backend, out, ends, full)
 
@@ -165,7 +166,7 @@ def scaled_grouped_rows(
     x_scales: Tensor,
     weight_scales: Tensor,
     dtype: torch.dtype,
-    fast: bool,
+    fast_accum: bool,
     x: Tensor,
     weight: Tensor,
     ends: Tensor,
@@ -174,9 +175,9 @@ def scaled_grouped_rows(
     bias_factors: Tensor | None,
     full: bool,
 ) -> Tensor:
-    """The same for FP8 factors that are dense along `in`, with a scale for each of their rows.
+    """`grouped_rows` for FP8 factors that are dense along `in`, with a scale for each of their rows.
 
-    `fast` allows the tensor cores' own, coarser sum.
+    `fast_accum` allows the tensor cores' own, coarser sum.
     """
     return x_scales.new_empty(row_count(x, sources), weight.shape[1], dtype=dtype)
 

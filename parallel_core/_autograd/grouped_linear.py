@@ -79,8 +79,8 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.save_for_backward(*operands, bias, factors, token, ends, slots, sources)
         ctx.backend, ctx.options, ctx.sink = forced_backend(), options, WeightGradSink(weight)
         ctx.weight_dtype = weight.dtype
-        runs = ends, sources if tokens == "input" else None, bias if add_bias else None, factors, full
-        out = gemm.output(ctx.backend, x, weight, runs, for_input=for_input)
+        args = ends, sources if tokens == "input" else None, bias if add_bias else None, factors, full
+        out = gemm.output(ctx.backend, x, weight, args, for_input=for_input)
         return sum_rows(ctx.backend, out, slots, None) if tokens == "output" else out
 
     @staticmethod

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from parallel_core import _torch
-from parallel_core.backends.grouped_matmul import GroupedGemm
+from parallel_core.backends.grouped_matmul import GroupedGemm, ProductArgs
 from parallel_core.backends.weight_casts import reused_cast
 from parallel_kernels import fp8, grouped
 from parallel_kernels.hardware import capabilities
@@ -37,14 +37,16 @@ def _cast_stack(weight: Tensor, dtype: torch.dtype, *, columns: bool, later_colu
 
 
 class ScaledGroupedGemm(GroupedGemm):
-    def output(self, backend: str, x: Tensor, weight: Tensor, runs: Any, *, for_input: bool) -> Tensor:
+    def output(
+        self, backend: str, x: Tensor, weight: Tensor, args: ProductArgs, *, for_input: bool
+    ) -> Tensor:
         if not x.shape[0]:
-            return super().output(backend, x, weight, runs, for_input=for_input)
+            return super().output(backend, x, weight, args, for_input=for_input)
         left = _cast(x, x.dtype, True, False)
         right = _cast_stack(weight, x.dtype, columns=False, later_columns=for_input)
         scales = left.scales[0], right.scales.view(weight.shape[:2])
         factors = left.values, right.values.view(weight.shape)
-        return grouped.scaled_product(backend, *scales, x.dtype, True, *factors, *runs)
+        return grouped.scaled_product(backend, *scales, x.dtype, True, *factors, *args)
 
     def input_grad(
         self, backend: str, grad: Tensor, weight: Tensor, ends: Tensor, sources: Tensor | None, full: bool

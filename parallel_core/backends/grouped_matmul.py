@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from parallel_core.errors import InputError
 from parallel_kernels import grouped
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.hardware import capabilities
+
+# The arguments of `grouped.product` after its factors: ends, sources, bias, bias_factors and full.
+ProductArgs: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, bool]
 
 
 class Segments(NamedTuple):
@@ -56,16 +59,10 @@ class GroupedGemm:
     """The two products that read the weights. A weight's own gradient is `weight_grad` on every back end."""
 
     def output(
-        self,
-        backend: str,
-        x: Tensor,
-        weight: Tensor,
-        runs: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, bool],
-        *,
-        for_input: bool,
+        self, backend: str, x: Tensor, weight: Tensor, args: ProductArgs, *, for_input: bool
     ) -> Tensor:
-        """`runs` are the other arguments of `grouped.product`. `for_input` says that `input_grad` will follow."""
-        return grouped.product(backend, x, weight.to(x.dtype), *runs)
+        """The forward product. `for_input` says that `input_grad` will follow."""
+        return grouped.product(backend, x, weight.to(x.dtype), *args)
 
     def input_grad(
         self, backend: str, grad: Tensor, weight: Tensor, ends: Tensor, sources: Tensor | None, full: bool

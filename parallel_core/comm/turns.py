@@ -14,21 +14,21 @@ Overlap: TypeAlias = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 class _Thread(threading.local):
     overlap: Overlap | None = None
-    outlast: Callable[[], None] | None = None
+    wait_for_other: Callable[[], None] | None = None
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def taking_turns(overlap: Overlap, outlast: Callable[[], None]) -> Iterator[None]:
-    """In this context, the all-to-alls go through `overlap`, and `let_other_pass_finish` calls `outlast`."""
-    outer = _thread.overlap, _thread.outlast
-    _thread.overlap, _thread.outlast = overlap, outlast
+def taking_turns(overlap: Overlap, wait_for_other: Callable[[], None]) -> Iterator[None]:
+    """In this context, the all-to-alls go through `overlap`, and `let_other_pass_finish` calls `wait_for_other`."""
+    outer = _thread.overlap, _thread.wait_for_other
+    _thread.overlap, _thread.wait_for_other = overlap, wait_for_other
     try:
         yield
     finally:
-        _thread.overlap, _thread.outlast = outer
+        _thread.overlap, _thread.wait_for_other = outer
 
 
 def is_taking_turns() -> bool:
@@ -38,9 +38,10 @@ def is_taking_turns() -> bool:
 
 def let_other_pass_finish() -> None:
     """Call it before code that may run or switch the layers in which another pass is half done."""
-    if _thread.outlast is not None:
-        _thread.outlast()
+    if _thread.wait_for_other is not None:
+        _thread.wait_for_other()
 
 
 def overlapped(finish: Callable[[], T]) -> Callable[[], T]:
+    """The wait for an all-to-all that has just started. While passes take turns, it lets the other run first."""
     return finish if _thread.overlap is None else _thread.overlap(finish)

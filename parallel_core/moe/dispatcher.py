@@ -15,15 +15,21 @@ from parallel_core import _torch
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, InputError, require_positive
-from parallel_core.moe.placement import by_expert, copies, turns
-from parallel_core.moe.traffic import Splits, Traffic, Trains, from_all, stray_ids
-from parallel_core.moe.trips import Hop, Steps, Trip, staggered
+from parallel_core.moe.dispatch_plan import (
+    DispatchPlan,
+    RequiresGrad,
+    Splits,
+    bad_ids_error,
+    gather_from_senders,
+)
+from parallel_core.moe.hops import Hop, RoundTrip, Steps, run_staggered
+from parallel_core.moe.slots import by_expert, copies, positions_in_expert
 from parallel_kernels.checks import check_floats, check_operand
 from parallel_kernels.routing import sort_choices
 from parallel_kernels.rows import wide_dtype
 
 # The rows, the counts of the local experts, and what `TokenRoute` keeps.
-_Arrival: TypeAlias = tuple[Tensor, list[int], Trip | None, Tensor | None]
+_Dispatched: TypeAlias = tuple[Tensor, list[int], RoundTrip | None, Tensor | None]
 Meanwhile: TypeAlias = Callable[[], object] | None
 # Takes tokens, their slots, the local experts' counts, the weights and a bound on the rows. Gives each token's sum.
 RunExperts: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
@@ -42,8 +48,8 @@ class TokenRoute:
     dropped: Tensor
     _choices: tuple[int, ...]
     _rows: int
-    _trip: Trip | None
-    _slots: Tensor | None  # Those that sorted what arrived by local expert, if it needed that.
+    _trip: RoundTrip | None
+    _slots: Tensor | None  # The slots that sorted the received rows by local expert, if any did.
 
 
 def check_capacity(capacity: int | None, capacity_factor: float | None) -> None:
@@ -100,7 +106,7 @@ class TokenDispatcher:
         self._ranges = split_ranges(num_experts, self.group.size)
         self.local_experts = self._ranges[self.group.rank]
         self._alone = self.group.size * self.expert_tp_group.size == 1
-        self._traffics: dict[tuple[int, torch.device], Traffic] = {}
+        self._plans: dict[tuple[int, torch.device], DispatchPlan] = {}
 
     def dispatch(
         self,
@@ -133,8 +139,8 @@ class TokenDispatcher:
         )
         check_operand(padding_mask, tokens.shape[:1], tokens, what="padding_mask", dtypes=(torch.bool,))
         outside = (expert_ids < 0) | (expert_ids >= self.num_experts)
-        stray = (outside if padding_mask is None else outside & padding_mask[:, None]).sum()
-        return self._dispatch(tokens, expert_ids.long().where(~outside, -1), padding_mask, meanwhile, stray)
+        bad_ids = (outside if padding_mask is None else outside & padding_mask[:, None]).sum()
+        return self._dispatch(tokens, expert_ids.long().where(~outside, -1), padding_mask, meanwhile, bad_ids)
 
     def _dispatch(
         self,
@@ -142,7 +148,7 @@ class TokenDispatcher:
         ids: Tensor,
         mask: Tensor | None,
         meanwhile: Meanwhile,
-        stray: Tensor | None = None,
+        bad_ids: Tensor | None = None,
         on_device: bool = False,
     ) -> tuple[Tensor, Tensor, TokenRoute]:
         """Send a row for each choice, since the weights are not known until `combine`.
@@ -150,35 +156,44 @@ class TokenDispatcher:
         With a fixed capacity the counts can be made `on_device`, where a CUDA graph can hold them.
         """
         ids, dropped = self._admit(ids, mask)
-        turn, kept = turns(ids, self.num_experts)
+        position, kept = positions_in_expert(ids, self.num_experts)
         if self.capacity is None:
-            ((rows, counts, trip, slots),) = staggered([self._counted_rows(tokens, ids, stray)], meanwhile)
+            ((rows, counts, trip, slots),) = run_staggered(
+                [self._counted_rows(tokens, ids, bad_ids)], meanwhile
+            )
         else:
-            self._assert_no_strays(stray)
-            places = (ids * self.capacity + turn).where(ids >= 0, -1)
+            self._assert_ids_in_range(bad_ids)
+            places = (ids * self.capacity + position).where(ids >= 0, -1)
             rows, counts, trip, slots = self._padded_rows(tokens, places, self.capacity, meanwhile)
         route = TokenRoute(kept, dropped, tuple(ids.shape), rows.shape[0], trip, slots)
         if on_device:
             return rows, ids.new_full((len(counts),), counts[0] if counts else 0), route
         return rows, torch.tensor(counts, dtype=torch.int64, device="cpu"), route
 
-    def _counted_rows(self, tokens: Tensor, ids: Tensor, stray: Tensor | None) -> Steps[_Arrival]:
-        """Each choice travels as a token of its own would."""
-        traffic, singles = self._traffic(1, ids.device), ids.reshape(-1, 1)
-        agreed = traffic.exchange([singles], tokens, _trains(tokens, None, True), stray, self._kept_share())
-        first = None if self._alone else traffic.slots(0, singles).view(ids.shape)
-        (splits,), trains = agreed()
+    def _counted_rows(self, tokens: Tensor, ids: Tensor, bad_ids: Tensor | None) -> Steps[_Dispatched]:
+        """Dispatch with sizes from an exchange of counts. Each choice is sent as a token with top-1 would be."""
+        plan, singles = self._plan(1, ids.device), ids.reshape(-1, 1)
+        wait_for_counts = plan.exchange(
+            [singles], tokens, _requires_grad(tokens, None, True), bad_ids, self._kept_share()
+        )
+        first = None if self._alone else plan.slots(0, singles).view(ids.shape)
+        (splits,), requires_grad = wait_for_counts()
         trip = None
         if first is not None:
-            trip = Trip(_anchor(tokens, trains.tokens))
-            tokens, ids, _ = yield from _travel(trip, traffic, splits, trains, tokens, first, singles, None)
+            trip = RoundTrip(_grad_anchor(tokens, requires_grad.tokens))
+            tokens, ids, _ = yield from _send_out(
+                trip, plan, splits, requires_grad, tokens, first, singles, None
+            )
         slots, _ = self._sort_locally(ids)
         return kernels.permute(tokens, slots, sum(splits.counts), gaps=False), splits.counts, trip, slots
 
-    def _padded_rows(self, tokens: Tensor, slots: Tensor, capacity: int, meanwhile: Meanwhile) -> _Arrival:
-        """Every size is known beforehand. With no sync, a rank can't learn that nobody wants a gradient."""
+    def _padded_rows(self, tokens: Tensor, slots: Tensor, capacity: int, meanwhile: Meanwhile) -> _Dispatched:
+        """Dispatch with a fixed capacity, which gives every size beforehand.
+
+        Backward's all-to-alls always run: only a sync could tell a rank that no other needs a gradient.
+        """
         local, size, parts = len(self.local_experts), self.group.size, self.expert_tp_group.size
-        trip = Trip(_anchor(tokens, not torch.compiler.is_compiling()))
+        trip = RoundTrip(_grad_anchor(tokens, not torch.compiler.is_compiling()))
         hop = Hop(self.group, [len(held) * capacity for held in self._ranges], [local * capacity] * size)
         trip.send(hop, tokens, slots, gaps=True)
         rows = trip.wait(meanwhile)
@@ -238,28 +253,27 @@ class TokenDispatcher:
                 rows = round(rows * self._kept_share())
             return run(tokens, *sort_choices(ids, self.num_experts), weights, rows), dropped
 
-        traffic = self._traffic(ids.shape[1], ids.device)
+        plan = self._plan(ids.shape[1], ids.device)
         pieces = [
             (x,) if chunks == 1 else x.split(_even_sizes(len(x), chunks)) for x in (tokens, ids, weights)
         ]
-        wanted = _trains(tokens, weights, experts_train)
-        agreed = traffic.exchange(pieces[1], tokens, wanted, None, self._kept_share())
-        firsts = [
-            traffic.slots(0, some) for some in pieces[1]
-        ]  # The device does this while the counts are copied.
-        all_splits, trains = agreed()
+        wanted = _requires_grad(tokens, weights, experts_train)
+        wait_for_counts = plan.exchange(pieces[1], tokens, wanted, None, self._kept_share())
+        # Queued before the host waits, so that the device has work until the first all-to-all is posted.
+        first_slots = [plan.slots(0, some) for some in pieces[1]]
+        all_splits, requires_grad = wait_for_counts()
 
         def round_trip(
             splits: Splits, first: Tensor, x: Tensor, ids: Tensor, weights: Tensor
         ) -> Steps[Tensor]:
-            trip = Trip(_anchor(x, trains.tokens or trains.weights))
-            x, ids, weights = yield from _travel(trip, traffic, splits, trains, x, first, ids, weights)
+            trip = RoundTrip(_grad_anchor(x, requires_grad.tokens or requires_grad.weights))
+            x, ids, weights = yield from _send_out(trip, plan, splits, requires_grad, x, first, ids, weights)
             back = trip.back_in_steps(run(x, *self._sort_locally(ids), weights, sum(splits.counts)))
-            del x, ids, weights
+            del x, ids, weights  # This frame would hold the received rows while other chunks run.
             return (yield from back)
 
-        outputs = staggered(
-            [round_trip(*chunk) for chunk in zip(all_splits, firsts, *pieces, strict=True)], meanwhile
+        outputs = run_staggered(
+            [round_trip(*chunk) for chunk in zip(all_splits, first_slots, *pieces, strict=True)], meanwhile
         )
         return outputs[0] if chunks == 1 else torch.cat(outputs), dropped
 
@@ -273,40 +287,40 @@ class TokenDispatcher:
             limit = share.ceil().clamp(max=ids.numel()).long()
         if limit is None:
             return ids, ids.new_zeros(())
-        late = turns(ids, self.num_experts)[0] >= limit
+        late = positions_in_expert(ids, self.num_experts)[0] >= limit
         return ids.masked_fill(late, -1), late.sum()
 
     def _kept_share(self) -> float:
-        """Of the choices, under an even load."""
+        """The share of the choices that `capacity_factor` keeps under an even load."""
         return min(1.0, self.capacity_factor or 1.0)
 
     def _sort_locally(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         return sort_choices(ids - self.local_experts.start, len(self.local_experts))
 
-    def _traffic(self, top_k: int, device: torch.device) -> Traffic:
-        if (top_k, device) not in self._traffics:
-            self._traffics[top_k, device] = Traffic(
+    def _plan(self, top_k: int, device: torch.device) -> DispatchPlan:
+        if (top_k, device) not in self._plans:
+            self._plans[top_k, device] = DispatchPlan(
                 self.num_experts, top_k, self.group, self.expert_tp_group, device
             )
-        return self._traffics[top_k, device]
+        return self._plans[top_k, device]
 
-    def _assert_no_strays(self, stray: Tensor | None) -> None:
-        if stray is None:
+    def _assert_ids_in_range(self, bad_ids: Tensor | None) -> None:
+        if bad_ids is None:
             return
-        strays = from_all(stray, self.group, self.expert_tp_group)
+        bad_ids_by_rank = gather_from_senders(bad_ids, self.group, self.expert_tp_group)
         try:
-            _torch.assert_async(~strays.any(), "expert_ids holds an id out of range")
+            _torch.assert_async(~bad_ids_by_rank.any(), "expert_ids holds an id out of range")
         except RuntimeError:
-            if not strays.is_cpu:
+            if not bad_ids_by_rank.is_cpu:
                 raise
-            raise stray_ids(strays.tolist(), self.num_experts, self.group) from None
+            raise bad_ids_error(bad_ids_by_rank.tolist(), self.num_experts, self.group) from None
 
 
-def _travel(
-    trip: Trip,
-    traffic: Traffic,
+def _send_out(
+    trip: RoundTrip,
+    plan: DispatchPlan,
     splits: Splits,
-    trains: Trains,
+    requires_grad: RequiresGrad,
     rows: Tensor,
     slots: Tensor,
     ids: Tensor,
@@ -316,26 +330,30 @@ def _travel(
     top_k, wide = ids.shape[1], wide_dtype(rows)
     payload = ids.to(wide) if weights is None else torch.cat([ids.to(wide), weights.to(wide)], 1)
     for index, hop in enumerate(splits.hops):
-        trip.send(hop, rows, traffic.slots(index, ids) if index else slots, payload)
+        trip.send(hop, rows, plan.slots(index, ids) if index else slots, payload)
         rows = yield from trip.wait_later()
         payload = trip.payload
         ids = payload.detach()[:, :top_k].long()
-    if not (trains.tokens or trains.weights):
-        trip.link = _anchor(rows, trains.experts)
+    if not (requires_grad.tokens or requires_grad.weights):
+        trip.link = _grad_anchor(rows, requires_grad.experts)
     # An exchange puts all that it carries into the graph, if any of it is there.
     weights = payload[:, top_k:]
-    return rows if trains.tokens else rows.detach(), ids, weights if trains.weights else weights.detach()
+    return (
+        rows if requires_grad.tokens else rows.detach(),
+        ids,
+        weights if requires_grad.weights else weights.detach(),
+    )
 
 
 def _even_sizes(count: int, chunks: int) -> list[int]:
     return [len(part) for part in split_ranges(count, chunks)]
 
 
-def _trains(tokens: Tensor, weights: Tensor | None, experts: bool) -> Trains:
+def _requires_grad(tokens: Tensor, weights: Tensor | None, experts: bool) -> RequiresGrad:
     flags = tokens.requires_grad, weights is not None and weights.requires_grad, experts
-    return Trains(*(flag and torch.is_grad_enabled() for flag in flags))
+    return RequiresGrad(*(flag and torch.is_grad_enabled() for flag in flags))
 
 
-def _anchor(like: Tensor, wanted: bool) -> Tensor | None:
+def _grad_anchor(like: Tensor, wanted: bool) -> Tensor | None:
     """Puts an exchange into the graph of a rank that has no gradient of its own to send."""
     return like.new_empty(0).requires_grad_() if wanted else None

@@ -54,7 +54,7 @@ def _clear_tail(
 
 
 @triton.jit
-def _place(program: tl.tensor, row_tiles: tl.tensor, col_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _swizzle(program: tl.tensor, row_tiles: tl.tensor, col_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     first = program // (_BAND * col_tiles) * _BAND
     height, within = tl.minimum(row_tiles - first, _BAND), program % (_BAND * col_tiles)
     return first + within % height, within // height
@@ -104,7 +104,7 @@ def _grouped_rows(
     PRECISION: tl.constexpr,
 ) -> None:
     col_tiles = (width + COLS - 1) // COLS
-    tile, col_tile = _place(tl.program_id(0), tl.num_programs(0) // col_tiles, col_tiles)
+    tile, col_tile = _swizzle(tl.program_id(0), tl.num_programs(0) // col_tiles, col_tiles)
     # No tile spans two runs. The rows past the last end are one more run, which multiplies nothing.
     each = tl.arange(0, GROUPS)
     stops = tl.where(each < groups, tl.load(ENDS + each, mask=each < groups, other=0), rows)
@@ -165,7 +165,7 @@ def _grouped_outer(
 ) -> None:
     row_tiles, col_tiles = (height + ROWS - 1) // ROWS, (width + COLS - 1) // COLS
     group = tl.program_id(0) // (row_tiles * col_tiles)
-    row_tile, col_tile = _place(tl.program_id(0) % (row_tiles * col_tiles), row_tiles, col_tiles)
+    row_tile, col_tile = _swizzle(tl.program_id(0) % (row_tiles * col_tiles), row_tiles, col_tiles)
     row, col = row_tile * ROWS + tl.arange(0, ROWS), col_tile * COLS + tl.arange(0, COLS)
     start, stop = tl.load(ENDS + group - 1, mask=group > 0, other=0), tl.load(ENDS + group)
     out = OUT + group.to(tl.int64) * group_stride + row[:, None].to(tl.int64) * row_stride
@@ -187,13 +187,13 @@ def _grouped_outer(
     tl.store(out, total, mask=inside)
 
 
-def _side(size: int, most: int = _MOST) -> int:
+def _tile_size(size: int, most: int = _MOST) -> int:
     return max(_LEAST, min(power_of_two(size), most))
 
 
 def _settings(x: Tensor, rows: int, cols: int, *, promoted: bool = False) -> dict[str, Any]:
     """Each step takes 128 bytes of a row. Three steps of the largest tile are 96 KB, so two fit an H100's processor."""
-    record, (rows, cols) = capabilities(x.device), map(_side, (rows, cols))
+    record, (rows, cols) = capabilities(x.device), map(_tile_size, (rows, cols))
     nvidia = record.shared_bytes > 0
     tf32 = nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32"
     precision = "promoted" if promoted and nvidia else "tf32" if tf32 else "ieee"
@@ -201,7 +201,9 @@ def _settings(x: Tensor, rows: int, cols: int, *, promoted: bool = False) -> dic
     # tensor cores that read shared memory, as Hopper's do; elsewhere the registers would spill.
     crowded = rows * cols == _MOST**2 and (promoted or x.itemsize == 4 or record.shared_bytes < 200_000)
     return {
-        **{"ROWS": rows, "COLS": cols, "DEPTH": 128 // x.itemsize},
+        "ROWS": rows,
+        "COLS": cols,
+        "DEPTH": 128 // x.itemsize,
         "PRECISION": "interpreted" if x.is_cpu else precision,
         "num_warps": (256 if crowded else 128) // record.warp_size,
         "num_stages": 3 if nvidia else 2,
@@ -220,7 +222,7 @@ def locate_rows(
     choices, top_k = (0, 1) if slots is None else (slots.numel(), max(1, slots.shape[1]))
     outputs = ends, valid, None if sources is None else sources.zero_()
     inputs = vector(counts), vector(slots), len(counts), rows, choices
-    constants = {"GROUPS": _side(len(counts), 2**20), "BLOCK": _SLOTS, "TOP_K": top_k}
+    constants = {"GROUPS": _tile_size(len(counts), 2**20), "BLOCK": _SLOTS, "TOP_K": top_k}
     launch(_locate_rows, max(1, -(-choices // _SLOTS)), *outputs, *inputs, **constants)
 
 
@@ -250,14 +252,21 @@ def grouped_rows(
     vectors = map(vector, (bias, bias_factors, *scales))
     sizes = groups, rows, width, depth
     launch(
-        _grouped_rows, programs, out, *operands, *vectors, *sizes, GROUPS=_side(groups + 1, 2**20), **settings
+        _grouped_rows,
+        programs,
+        out,
+        *operands,
+        *vectors,
+        *sizes,
+        GROUPS=_tile_size(groups + 1, 2**20),
+        **settings,
     )
 
 
 def scaled_grouped_rows(
-    out: Tensor, x_scales: Tensor, weight_scales: Tensor, _dtype: torch.dtype, fast: bool, *others: Any
+    out: Tensor, x_scales: Tensor, weight_scales: Tensor, _dtype: torch.dtype, fast_accum: bool, *others: Any
 ) -> None:
-    grouped_rows(out, *others, scales=(x_scales, weight_scales), promoted=not fast)  # type: ignore[misc]
+    grouped_rows(out, *others, scales=(x_scales, weight_scales), promoted=not fast_accum)  # type: ignore[misc]
 
 
 def grouped_outer(
@@ -274,9 +283,8 @@ def grouped_outer(
     if out.numel():
         settings = _settings(left, height, width)
         if settings["num_stages"] > 2 and (left_sources is not None or right_sources is not None):
-            settings["num_stages"] += (
-                2  # Triton shares the stages between the indices and the rows they name.
-            )
+            # Triton shares the stages between the indices and the rows they name.
+            settings["num_stages"] += 2
         programs = groups * -(-height // settings["ROWS"]) * -(-width // settings["COLS"])
         operands = *strided_rows(left), *strided_rows(right), ends, left_sources, right_sources
         launch(_grouped_outer, programs, out, *out.stride(), *operands, height, width, ADD=add, **settings)

@@ -75,7 +75,7 @@ def scaled_grouped_rows(
     x_scales: Tensor,
     weight_scales: Tensor,
     _dtype: torch.dtype,
-    _fast: bool,
+    _fast_accum: bool,
     x: Tensor,
     weight: Tensor,
     *others: Any,

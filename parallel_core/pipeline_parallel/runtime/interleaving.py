@@ -56,7 +56,7 @@ class Interleaving:
         self._turns = self._interrupts = 0
         self._ended: set[Half] = set()
         self._unwinding: set[Half] = set()
-        self._backward_rests = False
+        self._backward_waits = False  # For all of forward, and not only for a turn.
         self._outside = _ProcessState(device, fsdp_roots)
         self._states = dict.fromkeys(_OTHER, self._outside)
 
@@ -77,26 +77,26 @@ class Interleaving:
             raise self.failure[1]
 
     @_uncompiled
-    def outlast_forward(self) -> None:
+    def wait_for_forward(self) -> None:
         """For the backward half: give way until forward has ended."""
-        self._backward_rests = True
+        self._backward_waits = True
         while "forward" not in self._ended:
             self._give_way("backward")
         self._stop_if_failed("backward")
 
     @_uncompiled
-    def _outlast_backward(self) -> None:
+    def _wait_for_backward(self) -> None:
         """For the forward half: give way until backward has ended, or does nothing more before forward ends."""
-        while not (self._backward_rests or self._ended):
+        while not (self._backward_waits or self._ended):
             self._give_way("forward")
         self._stop_if_failed("forward")
 
     def _run_half(self, half: Half, work: Callable[[], None]) -> None:
-        outlast = self._outlast_backward if half == "forward" else self.outlast_forward
+        wait_for_other = self._wait_for_backward if half == "forward" else self.wait_for_forward
         try:
             self._await_turn(half)
             if not self.failure:
-                with taking_turns(partial(self._overlap, half), outlast):
+                with taking_turns(partial(self._overlap, half), wait_for_other):
                     work()
             self._states[half] = _ProcessState(self._device, self._fsdp_roots)
         except BaseException as error:
@@ -145,7 +145,7 @@ class Interleaving:
                 self._sleep_until(condition)
 
     def _stop_if_failed(self, half: Half) -> None:
-        """Only once: a half may wait for further all-to-alls as it unwinds."""
+        """Unwind this half after a failure. It raises only once, since unwinding may wait for further all-to-alls."""
         if self.failure and half not in self._unwinding:
             self._unwinding.add(half)
             raise _Abandoned

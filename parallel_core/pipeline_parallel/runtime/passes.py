@@ -103,7 +103,7 @@ class Passes:
         turns = Interleaving(self.mailbox.device, [model] if _torch.is_fsdp_unit(model) else [])
         try:
             turns.run(
-                partial(self._run, pair.forward), partial(self._run, pair.backward, turns.outlast_forward)
+                partial(self._run, pair.forward), partial(self._run, pair.backward, turns.wait_for_forward)
             )
         finally:
             if turns.failure:

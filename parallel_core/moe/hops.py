@@ -23,7 +23,7 @@ class Hop(NamedTuple):
     receive: list[int]
 
 
-class Trip:
+class RoundTrip:
     """The hops that some rows have made. Before each a row is copied to its slots, and on the way back they are added.
 
     One all-to-all is in flight at a time, from `send` or `_send_back` to `wait`.
@@ -43,7 +43,7 @@ class Trip:
     def send(
         self, hop: Hop, rows: Tensor, slots: Tensor, payload: Tensor | None = None, *, gaps: bool = False
     ) -> None:
-        """The payload has a row for each row of `slots`, or one for each slot."""
+        """Copy `rows` to their slots and start the hop. `payload` has a row for each of them, or for each slot."""
         self._made.append((hop, slots, gaps))
         if payload is not None:
             own = slots if len(payload) == len(slots) else slots.reshape(-1, 1)
@@ -76,7 +76,7 @@ class Trip:
         return rows
 
     def back_in_steps(self, rows: Tensor) -> Steps[Tensor]:
-        """The same for rows that are already weighted."""
+        """`back` for rows that are already weighted. It yields while each all-to-all is in flight."""
         for hop, slots, gaps in reversed(self._made):
             self._send_back(hop, rows)
             rows = kernels.combine((yield from self.wait_later()), slots, gaps=gaps)
@@ -91,7 +91,7 @@ class Trip:
         )
 
 
-def staggered(chunks: Sequence[Steps[T]], meanwhile: Callable[[], object] | None = None) -> list[T]:
+def run_staggered(chunks: Sequence[Steps[T]], meanwhile: Callable[[], object] | None = None) -> list[T]:
     """Run each chunk one step behind the one before, and `meanwhile` during the first all-to-all.
 
     Later chunks move first in each round, so their rows are under way before an earlier chunk's experts begin.

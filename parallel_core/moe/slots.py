@@ -12,7 +12,7 @@ from torch import Tensor
 from parallel_kernels.routing import sort_choices
 
 
-def turns(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
+def positions_in_expert(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
     """For each choice, how many earlier ones went to its expert, or -1; and each expert's count."""
     slots, counts = sort_choices(ids, num_experts)
     return slots - F.pad(counts.cumsum(0) - counts, (0, 1))[ids], counts

@@ -15,14 +15,14 @@ from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.group import Group
 from parallel_core.errors import InputError
-from parallel_core.moe.placement import copies, once_to_each, reached
-from parallel_core.moe.trips import Hop
+from parallel_core.moe.hops import Hop
+from parallel_core.moe.slots import copies, once_to_each, reached
 from parallel_kernels.routing import sort_choices
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class Trains(NamedTuple):
+class RequiresGrad(NamedTuple):
     """What needs a gradient."""
 
     tokens: bool
@@ -45,8 +45,8 @@ def _relays(nodes: tuple[int, ...]) -> np.ndarray:
     return np.stack([members[node][places % len(members[node])] for node in nodes], 1)
 
 
-class Traffic:
-    """The way of one call's tokens. Each goes once to every rank that holds any of its experts.
+class DispatchPlan:
+    """Plans the all-to-alls of a dispatch. Each token goes once to every rank that holds any of its experts.
 
     With two levels it first goes once to each of those ranks' nodes. Last, it is copied over `expert_tp_group`.
 
@@ -57,7 +57,7 @@ class Traffic:
     def __init__(
         self, num_experts: int, top_k: int, group: Group, expert_tp_group: Group, device: torch.device
     ) -> None:
-        self._group, self._parts, self._top_k, self._device = group, expert_tp_group, top_k, device
+        self._group, self._expert_tp, self._top_k, self._device = group, expert_tp_group, top_k, device
         size, nodes = group.size, group._nodes
         held = split_ranges(num_experts, size)
         self._local = slice(held[group.rank].start, held[group.rank].stop)
@@ -69,7 +69,8 @@ class Traffic:
             relays = self._relays[group.rank, owners]
             targets = [relays, np.where(relays == group.rank, owners, size)]
             self._fan_outs, homes = [len(set(nodes)), nodes.count(nodes[group.rank])], self._relays[0, owners]
-        # A choice counts in three columns: its expert's rank's, its node's (named by its first relay), and its own.
+        # Each rank sends a row of counts: by target rank, by target node, and by expert. A node's column is that of
+        # rank 0's relay on it. These are the three columns to which a choice of each expert adds.
         self._columns = np.stack([owners, size + homes, 2 * size + np.arange(num_experts)], 1)
         self._width = 2 * size + num_experts
         table = np.vstack(
@@ -80,32 +81,39 @@ class Traffic:
     def slots(self, hop: int, ids: Tensor) -> Tensor:
         """The rows of that hop's message that tokens with these choices take."""
         if hop == len(self._fan_outs):
-            return copies(len(ids), self._parts.size, self._device)
+            return copies(len(ids), self._expert_tp.size, self._device)
         most = min(self._top_k, self._fan_outs[hop])
         return once_to_each(self._table[:, 2 + hop][ids], self._group.size, most)
 
     def exchange(
-        self, chunks: Sequence[Tensor], tokens: Tensor, trains: Trains, stray: Tensor | None, kept: float
-    ) -> Callable[[], tuple[list[Splits], Trains]]:
+        self,
+        chunks: Sequence[Tensor],
+        tokens: Tensor,
+        requires_grad: RequiresGrad,
+        bad_ids: Tensor | None,
+        kept: float,
+    ) -> Callable[[], tuple[list[Splits], RequiresGrad]]:
         """Collective. Start to send the counts of these chunks of ids. Calling the result is the one host sync.
 
         Args:
             chunks: `[T, k]` each.
             tokens: Their width and dtype are compared.
-            trains: On this rank. The result tells what trains on any.
-            stray: How many ids were out of range.
+            requires_grad: On this rank. The result tells what needs a gradient on any.
+            bad_ids: How many ids were out of range.
             kept: On the meta device, the share of the choices that a capacity keeps.
         """
         # What else the ranks must agree on travels with the counts, and so costs nothing.
-        notes = torch.tensor([tokens.shape[1], _FLOATS.index(tokens.dtype), *trains, 0], device="cpu")
+        metadata = torch.tensor(
+            [tokens.shape[1], _FLOATS.index(tokens.dtype), *requires_grad, 0], device="cpu"
+        )
         if tokens.is_meta:
-            told = [*(self._expected(len(ids), kept) for ids in chunks), notes]
+            message = [*(self._expected(len(ids), kept) for ids in chunks), metadata]
         else:
-            told = [part for ids in chunks for part in self._counted(ids)]
-            notes = to_device(notes, self._device)
-            told += [notes] if stray is None else [notes[:-1], stray[None]]
-        read = start_copy_to_host(from_all(torch.cat(told), self._group, self._parts))
-        return lambda: self._agreed(read().numpy(), len(chunks))
+            message = [part for ids in chunks for part in self._counted(ids)]
+            metadata = to_device(metadata, self._device)
+            message += [metadata] if bad_ids is None else [metadata[:-1], bad_ids[None]]
+        read = start_copy_to_host(gather_from_senders(torch.cat(message), self._group, self._expert_tp))
+        return lambda: self._read_counts(read().numpy(), len(chunks))
 
     def _counted(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """A token counts once for a rank or a node, but twice for an expert that a user's router names twice."""
@@ -118,21 +126,22 @@ class Traffic:
         missed = np.prod([(1 - kept * held / (experts - turn)).clip(0) for turn in range(self._top_k)], 0)
         return torch.from_numpy(np.diff((tokens * (1 - missed)).cumsum().round(), prepend=0)).long()
 
-    def _agreed(self, table: np.ndarray, chunks: int) -> tuple[list[Splits], Trains]:
-        widths, types, *trains, strays = table[:, chunks * self._width :].T.tolist()
-        if any(strays):
-            raise stray_ids(strays, len(self._columns), self._group)
+    def _read_counts(self, table: np.ndarray, chunks: int) -> tuple[list[Splits], RequiresGrad]:
+        widths, types, *requires_grad, bad_ids_by_rank = table[:, chunks * self._width :].T.tolist()
+        if any(bad_ids_by_rank):
+            raise bad_ids_error(bad_ids_by_rank, len(self._columns), self._group)
         if len(set(widths)) > 1 or len(set(types)) > 1:
             kinds = dict.fromkeys(f"{w} wide in {_FLOATS[t]}" for w, t in zip(widths, types, strict=True))
             raise InputError(
                 f"The ranks' tokens are {' and '.join(kinds)}. All must pass one width and dtype, also with no tokens."
             )
-        counts = table[:, : chunks * self._width].reshape(self._parts.size, self._group.size, chunks, -1)
-        return [self._splits(counts[:, :, chunk]) for chunk in range(chunks)], Trains(*map(any, trains))
+        counts = table[:, : chunks * self._width].reshape(self._expert_tp.size, self._group.size, chunks, -1)
+        splits = [self._splits(counts[:, :, chunk]) for chunk in range(chunks)]
+        return splits, RequiresGrad(*map(any, requires_grad))
 
     def _splits(self, counts: np.ndarray) -> Splits:
-        """From `[expert_tp rank, source, column]`."""
-        group, parts, me = self._group, self._parts, self._group.rank
+        """One chunk's split sizes, from its counts `[expert_tp rank, source, column]`."""
+        group, parts, me = self._group, self._expert_tp, self._group.rank
         by_rank, by_node, by_expert = np.split(counts, [group.size, 2 * group.size], 2)
         direct, relays = by_rank[parts.rank], self._relays
         if relays is None:
@@ -149,15 +158,17 @@ class Traffic:
         return Splits(hops, by_expert[:, :, self._local].sum((0, 1)).tolist())
 
 
-def from_all(values: Tensor, group: Group, expert_tp_group: Group) -> Tensor:
+def gather_from_senders(values: Tensor, group: Group, expert_tp_group: Group) -> Tensor:
     """Every rank's `values` as one row each, in the order in which their tokens arrive."""
     return all_gather(all_gather(values[None], group).wait(), expert_tp_group).wait()
 
 
-def stray_ids(strays: list[int], num_experts: int, group: Group) -> InputError:
-    source, count = next((source, count) for source, count in enumerate(strays) if count)
+def bad_ids_error(bad_ids_by_rank: list[int], num_experts: int, group: Group) -> InputError:
+    source, count = next((source, count) for source, count in enumerate(bad_ids_by_rank) if count)
     part, rank = divmod(source, group.size)
-    where = f"rank {rank} of the group" + (f" at expert_tp rank {part}" if len(strays) > group.size else "")
+    where = f"rank {rank} of the group"
+    if len(bad_ids_by_rank) > group.size:
+        where += f" at expert_tp rank {part}"
     return InputError(
         f"On {where}, expert_ids holds {count:,} id(s) out of range. Ids must be from 0 to "
         f"{num_experts - 1}; leave a token out with padding_mask."
