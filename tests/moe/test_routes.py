@@ -19,7 +19,7 @@ from parallel_core.comm import collectives
 from tests.harness.cards import pretending
 from tests.harness.compare import assert_exact, randomize
 from tests.harness.experts import mixture
-from tests.harness.streams import Event
+from tests.harness.streams import Event, Streams
 from tests.moe.test_layer import EVERYTHING, build, tokens
 
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))
@@ -96,8 +96,8 @@ def test_on_a_gpu_the_host_waits_once_for_the_counts_and_takes_no_stream_from_nc
     ):  # A lone rank reads counts only in `dispatch`, which a patched `forward` makes the layer call.
         layer.experts.forward = layer.experts.forward
     with (
+        mock.patch.object(Streams, "new", autospec=True, side_effect=Streams.new) as new_stream,
         pretending("H100") as card,
-        mock.patch("torch.cuda.Stream") as new_stream,
         mock.patch.object(Event, "synchronize") as wait_for_event,
     ):
         out = layer(x).output
