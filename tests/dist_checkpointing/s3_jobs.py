@@ -22,6 +22,7 @@ from parallel_core import dist_checkpointing as ckpt
 from parallel_core._storage import s3
 from tests.dist_checkpointing import crashes
 from tests.harness import seaweed
+from tests.harness.sampling import ALL
 
 URL = f"s3://{seaweed.BUCKET}"
 PART = 5 << 20  # The least that S3 takes.
@@ -66,7 +67,7 @@ def die_at(number):
 def kills(root):
     results = []
     for name, in_background, victim in (("step-1", False, 0), ("step-2", True, 0), ("step-1", True, 1)):
-        for number in range(1, 100):
+        for number in range(1, 100) if ALL else range(2, 100, 3):
             case = {"name": name, "background": in_background, "victim": victim, "number": number}
             padding = [PART, PART] if name == "step-1" else []  # Each rank then uploads two parts.
             results.append(crashes.run(root, die_at, url=URL, padding=padding, **case))

@@ -157,7 +157,7 @@ def test_a_kill_at_any_request_loses_nothing_and_the_next_save_clears_up(outcome
     assert uploads(fs)
     for (_, victim), (*killed, spared) in series.items():
         assert spared["outcomes"] == ["saved", "saved"]
-        assert len(killed) >= (5 if victim else 11)
+        assert killed[-1]["number"] >= (5 if victim else 11)
         assert all(case["outcomes"][1 - victim].startswith("CommError") for case in killed)
         with warnings.catch_warnings(action="error", category=UserWarning):
             steps = [latest_step(case["root"]) for case in (*killed, spared)]
