@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 from parallel_core.errors import ConfigError
 
-# `Path` drops a URL's second slash, and making it absolute puts folders in front.
-_LIKE_URL = re.compile(r"(?:^|/|::)([A-Za-z][A-Za-z0-9+_]+):/")
+# `Path` drops a URL's second slash, and making it absolute puts folders in front. A shell leaves quotes and spaces.
+_LIKE_URL = re.compile(r"(?:^|/|::|\b(?=\w+://))[\s'\"]*([A-Za-z][A-Za-z0-9+_]+):/")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+_]+)://([^/]*)(.*)", re.DOTALL)
 _AZURE = ("abfs", "abfss", "az")  # Their URLs read container@account.
 
@@ -45,9 +45,16 @@ def for_user(location: Location) -> Path | str:
     return str(location) if isinstance(location, Url) else location
 
 
-def refuse_url(path: str | os.PathLike[str]) -> None:
+def _text(path: object) -> str:
+    """cloudpathlib's objects print as their URL, but give the system a path in a temporary cache."""
+    if isinstance(path, os.PathLike) and _URL.fullmatch(str(path)):
+        return str(path)
+    return os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
+
+
+def refuse_url(path: object) -> None:
     """Raise `ConfigError` for a URL, which the system would take for a local folder such as `s3:`."""
-    if found := _LIKE_URL.search(os.fsdecode(path)):
+    if found := _LIKE_URL.search(_text(path)):
         raise ConfigError(
             f"The path is a URL ({found[1]}://...), and this takes only local paths. Use a mounted file system "
             "that all ranks see, and copy the files from or to the store."
@@ -56,8 +63,7 @@ def refuse_url(path: str | os.PathLike[str]) -> None:
 
 def as_path(path: object) -> Path:
     """A local folder."""
-    if isinstance(path, str | bytes | os.PathLike):
-        refuse_url(os.fsdecode(path))
+    refuse_url(path)
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ConfigError(f"The path must be a string or a Path that names a folder, but is {path!r:.80}.")
     return Path(os.path.abspath(Path(path).expanduser()))
@@ -65,7 +71,7 @@ def as_path(path: object) -> Path:
 
 def as_location(path: object) -> Location:
     """A local folder, or one at a URL that is safe to print."""
-    text = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
+    text = _text(path)
     if not (like := _LIKE_URL.search(text)):
         return as_path(path)
     if re.search(r"::\w+:/", text):
@@ -75,16 +81,22 @@ def as_location(path: object) -> Location:
         )
     if not (found := _URL.fullmatch(text)):
         raise ConfigError(
-            f"The path is a URL that does not begin with {like[1]}://. Pass it as a string: Path drops a slash."
+            f"The path is a URL that does not begin with {like[1]}://. Pass it as a string, as Path drops a "
+            "slash, and with nothing in front: no folder, space or quote."
         )
     scheme, host, rest = found[1].lower(), found[2], found[3]
     if scheme in ("file", "local"):
-        return as_path(host + rest)
+        return as_path(rest if host == "localhost" else host + rest)
     # A secret key may have a slash in it, which puts its @ beyond the host.
     if "?" in text or ("@" in host and scheme not in _AZURE) or (":" in host and "@" in text):
         raise ConfigError(
             f"The {scheme}:// URL has a user, a password or a query, which would be printed with it. Give "
             "credentials and options in the environment, or in fsspec's configuration."
+        )
+    # fsspec cuts a name off at ::, so every file would be written over the one object that the rest names.
+    if special := re.search(r"::|[*\[]", text):
+        raise ConfigError(
+            f"{text} has {special[0]} in it, which fsspec reads as a chain or a pattern. Name the folder without it."
         )
     parts = tuple(part for part in rest.split("/") if part)
     if {".", ".."} & set(parts) or not (host or parts):

@@ -64,6 +64,12 @@ def test_what_a_dead_job_left_is_cleared_once_its_lock_is_old(tmp_path):
         ("memory://", "must name a folder in full"),
         ("memory://user@host/run", "has a user, a password or a query"),
         (Path("memory://bucket/run"), "Pass it as a string"),
+        (" memory://bucket/run", "nothing in front"),
+        (Path("'memory://bucket/run'"), "nothing in front"),
+        ("out=memory://bucket/run", "nothing in front"),
+        ("memory://bucket/run::v2/step-1", "has :: in it"),
+        ("memory://bucket/run[lr=1]/step-1", "a chain or a pattern"),
+        ("memory://bucket/run/step-*", "a chain or a pattern"),
     ],
 )
 def test_a_url_that_cannot_work_is_refused(url, message):
@@ -72,7 +78,31 @@ def test_a_url_that_cannot_work_is_refused(url, message):
     assert not os.listdir()
 
 
-@pytest.mark.parametrize("kind", [str, Path])
+class CloudPath:
+    """As cloudpathlib's: to the system, it is a file in a local cache."""
+
+    def __init__(self, url):
+        self.url = url
+
+    def __str__(self):
+        return self.url
+
+    def __fspath__(self):
+        return "cache"
+
+
+def test_a_cloud_path_is_saved_to_its_store_and_not_to_its_cache(tmp_path):
+    ckpt.save(CloudPath(f"memory://{tmp_path}/step-1"), state(1), mesh=None)
+    assert ckpt.latest(f"memory://{tmp_path}") == f"memory://{tmp_path}/step-1"
+    assert not os.listdir()
+
+
+def test_a_file_url_may_name_localhost(tmp_path):
+    ckpt.save(f"file://localhost{tmp_path}/step-1", state(1), mesh=None)
+    assert os.listdir() == ["step-1"]
+
+
+@pytest.mark.parametrize("kind", [str, Path, CloudPath])
 def test_what_takes_only_local_paths_refuses_a_url(kind):
     model = models.build(models.DecoderConfig(vocab_size=9, hidden=8, layers=1, heads=2, ffn_hidden=8))
     calls = [
