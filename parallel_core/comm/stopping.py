@@ -7,7 +7,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from types import FrameType
 
@@ -20,13 +21,17 @@ from parallel_core.comm.values import vote
 from parallel_core.errors import ConfigError
 
 _UNIX_TIME = 1e9  # Seconds. As a duration, so many would be over 30 years.
+_MOST_OPEN = 32
+# Signals that came too late for their listener to report them. They belong to the process, so the next one does.
+_unreported: set[int] = set()
 
 
 class StopSignal:
     """Turns a signal to any rank, or a deadline, into a stop of all ranks at the same step.
 
     Make it on every rank, in the main thread. Until `close`, or the end of a `with` block, the signals no longer end
-    the process, and their earlier handlers do not run. The workers of a `data.Loader` outlive them.
+    the process, and their other handlers do not run: `requested` takes a signal back from one that was set later. The
+    workers of a `data.Loader` outlive them. A signal that it has not reported passes to the next `StopSignal`.
 
     Args:
         mesh: The ranks that stop together; `None` for one process.
@@ -47,15 +52,18 @@ class StopSignal:
     ) -> None:
         self._world = check_mesh(mesh).world
         self._deadline = time.monotonic() + _seconds_until(deadline)
-        self._caught, self._pid, self._closed = 0, os.getpid(), False
+        self._pid, self._closed = os.getpid(), False
         self._vote: Pending[list[int]] = done([0, 0])
         self.reason: str | None = None
         self._replaced = {number: signal.getsignal(number) for number in _check_signals(signals)}
+        if any(len(list(_listeners(number))) >= _MOST_OPEN for number in self._replaced):
+            raise ConfigError(
+                f"{_MOST_OPEN} StopSignals are open. A new one needs two steps to answer, so make one before the "
+                "loop, and call its requested() at each step."
+            )
+        self._caught = max(_unreported & self._replaced.keys(), default=0)
         for number in self._replaced:
-            signal.signal(number, self._catch)
-            signal.siginterrupt(
-                number, False
-            )  # Native code may not retry a call that a signal has cut short.
+            self._listen(number)
 
     def requested(self) -> bool:
         """Collective. Call it once a step. It is true from the second call after the signal or the deadline.
@@ -66,9 +74,11 @@ class StopSignal:
         if self.reason is None:
             if self._closed:
                 raise ConfigError("This StopSignal was closed, and hears no more signals. Make a new one.")
+            self._take_back()
             number, late = self._vote.wait()
             if number or late:
                 self.reason = signal.Signals(number).name if number else "deadline"
+                _unreported.difference_update(self._replaced)
             else:
                 self._vote = vote(
                     [self._caught, time.monotonic() >= self._deadline], self._world, torch.int32
@@ -95,15 +105,35 @@ class StopSignal:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _listen(self, number: int) -> None:
+        signal.signal(number, self._catch)
+        # Native code may not retry a call that a signal has cut short.
+        signal.siginterrupt(number, False)
+
+    def _take_back(self) -> None:
+        """A handler that was set after ours would get the signal in its place, and the job would never save."""
+        for number in self._replaced:
+            if self not in _listeners(number) and threading.current_thread() is threading.main_thread():
+                self._replaced[number] = handler = signal.getsignal(number)
+                self._listen(number)
+                if _listener(handler):  # Another has taken it back first, and said so.
+                    continue
+                warnings.warn(
+                    f"{handler!r:.200} was set for {number.name} after the StopSignal, and will not run until that "
+                    "is closed. Do its work when requested() is true.",
+                    stacklevel=3,
+                )
+
     def _catch(self, number: int, frame: FrameType | None) -> None:
         if (
             os.getpid() != self._pid
         ):  # A forked child inherits this handler, and its parent must be able to end it.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        self._caught = number
-        if older := _listener(self._replaced[signal.Signals(number)]):
-            older._catch(number, frame)
+        if self.reason is None:
+            _unreported.add(number)
+        for listener in (self, *_listeners(number)):
+            listener._caught = number
 
 
 def caught_signals() -> set[int]:
@@ -114,6 +144,15 @@ def caught_signals() -> set[int]:
 def _listener(handler: object) -> StopSignal | None:
     owner = getattr(handler, "__self__", None)
     return owner if isinstance(owner, StopSignal) else None
+
+
+def _listeners(number: int) -> Iterator[StopSignal]:
+    """The open ones that hear this signal, newest first."""
+    handler = signal.getsignal(number)
+    while listener := _listener(handler):
+        if not listener._closed:
+            yield listener
+        handler = listener._replaced[signal.Signals(number)]
 
 
 def _check_signals(signals: Iterable[int]) -> set[signal.Signals]:

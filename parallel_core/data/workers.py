@@ -31,7 +31,8 @@ def start(batches: DataLoader[Any]) -> Iterator[Any]:
             "spawn"  # A fork server would die of the signal, and its workers with it.
         )
         resource_tracker.ensure_running()  # Its start clears the mask.
-    signals = {signal.SIGTERM, *caught_signals()}
+    # A StopSignal may be made after the workers, so the signals that schedulers warn with are always held back.
+    signals = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, *caught_signals()}
     batches.worker_init_fn = partial(_start_listening, signals, os.getpid())
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:

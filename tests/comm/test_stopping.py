@@ -3,6 +3,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -56,6 +57,36 @@ def test_two_listeners_both_hear_and_may_close_in_any_order():
     assert signal.getsignal(signal.SIGTERM) != before
     second.close()
     assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_a_handler_that_is_set_later_does_not_keep_the_signal_from_the_listeners():
+    before, calls = signal.getsignal(signal.SIGTERM), []
+    try:
+        with pc.StopSignal(None) as first, pc.StopSignal(None) as second:
+            signal.signal(signal.SIGTERM, lambda *_: calls.append("own"))
+            with pytest.warns(UserWarning, match="set for SIGTERM after the StopSignal"):
+                assert [first.requested(), second.requested()] == [False, False]
+            signal.raise_signal(signal.SIGTERM)
+            assert [stop.requested() for stop in (first, second) * 2] == [False, False, True, True]
+        assert not calls
+        signal.raise_signal(signal.SIGTERM)
+        assert calls == ["own"]
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def test_a_signal_in_an_epochs_last_step_is_reported_once_by_the_next_listener():
+    with pc.StopSignal(None) as stop:
+        signal.raise_signal(signal.SIGTERM)
+        assert not stop.requested()
+    for expected in ([False, True], [False, False]):
+        with pc.StopSignal(None) as stop:
+            assert [stop.requested(), stop.requested()] == expected
+
+
+def test_a_new_listener_at_each_step_is_refused():
+    with ExitStack() as stack, pytest.raises(pc.ConfigError, match="make one before the loop"):
+        [stack.enter_context(pc.StopSignal(None)).requested() for _ in range(40)]
 
 
 def test_a_forked_child_can_still_be_terminated():

@@ -12,10 +12,11 @@ from parallel_core import data
 if __name__ == "__main__":
     method, listening = sys.argv[1:]
     multiprocessing.set_start_method(method)
-    stop = pc.StopSignal(None, signals=[signal.SIGTERM, signal.SIGUSR1] if listening == "yes" else [])
+    early = pc.StopSignal(None, signals=[signal.SIGHUP] if listening == "yes" else [])
     samples = [{"input_ids": torch.tensor([index])} for index in range(20)]
     batches = iter(data.Loader(samples, group=None, batch_size=1, shuffle=False, workers=1))
     next(batches)
+    stop = pc.StopSignal(None, signals=[signal.SIGTERM, signal.SIGUSR1] if listening == "yes" else [])
     print("running", flush=True)
     input()
     later = [next(batches).microbatches[0]["input_ids"].item() for _ in range(8)]

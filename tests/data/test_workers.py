@@ -31,6 +31,7 @@ def test_workers_outlive_signals_to_the_whole_job_and_end_with_their_rank(method
     with running(method, "yes") as job:
         os.killpg(job.pid, signal.SIGTERM)
         os.killpg(job.pid, signal.SIGUSR1)
+        os.killpg(job.pid, signal.SIGHUP)
         assert job.communicate("\n", timeout=30)[0] == f"{list(range(1, 9))} False True\n"
     assert job.returncode == 0
 
