@@ -12,7 +12,7 @@ from parallel_core.models.planning.probes import Setting
 from parallel_core.pipeline_parallel.schedules.named import BUILDERS, FIXED_CHUNKS, placement_of
 from parallel_core.transformer.block import Recompute
 
-_FEWEST_CP_TOKENS = 2048
+_FEWEST_CP_TOKENS = 4096
 _MOST_TOKENS = 32_768
 _WIDE_EXPERT = 4096
 

@@ -31,11 +31,15 @@ def touched_bytes(values: Iterable[Any]) -> int:
 
 
 class Clock:
-    """One stream computes, and each axis has one that communicates. Only waiting for the latter takes time."""
+    """One stream computes, and each axis has one that communicates. Only waiting for the latter takes time.
+
+    Attributes:
+        grouped_flops: Those of the experts' next kernel, which announces them as a product of its own.
+    """
 
     def __init__(self, hardware: Hardware, rank: int) -> None:
         self._hardware, self._rank = hardware, rank
-        self._now, self._launches = 0.0, 0
+        self._now, self._launches, self.grouped_flops = 0.0, 0, 0
         self._parts: defaultdict[str, float] = defaultdict(float)
         self._busy_until: defaultdict[str, float] = defaultdict(float)
 
@@ -84,11 +88,13 @@ class Clock:
         return direct_seconds(card, event.bytes_sent - far, far)
 
     def _triton_kernel(self, name: str, values: tuple[Any, ...]) -> None:
-        if name.startswith("grouped_"):  # Its FLOPs have come as a product's.
-            return
-        if name == "embedding_gradient":  # It writes only the rows of the table that were looked up.
-            values = values[1:] * 3
-        self.kernel("elementwise", 0 if name == "locate_rows" else touched_bytes(values))
+        if name.startswith("grouped_"):  # With few rows for each expert, the weights' bytes are the bound.
+            totals = values[:1] if name == "grouped_outer" else ()
+            self.kernel("experts", touched_bytes([*values, *totals]), self.grouped_flops)
+        elif name == "embedding_gradient":  # It writes only the rows of the table that were looked up.
+            self.kernel("elementwise", 3 * touched_bytes(values[1:]))
+        else:
+            self.kernel("elementwise", 0 if name == "locate_rows" else touched_bytes(values))
 
     def _spend(self, part: str, seconds: float) -> None:
         self._now += seconds

@@ -54,7 +54,9 @@ def _work(name: str, args: Any) -> tuple[str, int]:
     """The part of a step that an operator belongs to, and its FLOPs."""
     if name in _PRODUCTS:
         left, right = args[_PRODUCTS[name] :][:2]
-        grouped = not any(left.stride()[1:])  # A grouped product shows its FLOPs as a broadcast row's.
+        grouped = (
+            left.stride(-1) == 0 and len(left) == 1
+        )  # A grouped product shows its FLOPs as a broadcast row's.
         return "experts" if grouped else "matmul", 2 * left.numel() * right.shape[-1]
     if name in _ATTENTION:
         first, flag, products = _ATTENTION[name]
@@ -101,9 +103,11 @@ class Meter(TorchDispatchMode):
         for x in results:
             if isinstance(x, Tensor) and x.is_meta:
                 self._watch(x.untyped_storage())
-        if (clock := running.get()) and (moved := _moved(func, args, results)):
+        if (clock := running.get()) and part == "experts":
+            clock.grouped_flops = flops
+        elif clock and (moved := _moved(func, args, results)):
             wide = flops > 0 and results[0].element_size() > 2
-            clock.kernel(part, 0 if part == "experts" else moved, flops, wide=wide)
+            clock.kernel(part, moved, flops, wide=wide)
         return result
 
     def _watch(self, storage: torch.UntypedStorage) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 from torch import nn
 
 from parallel_core._weights.logical import held_tensors
@@ -16,6 +18,7 @@ from parallel_core.pipeline_parallel.schedules.actions import halves
 from parallel_core.pipeline_parallel.schedules.program import Plan, Step
 
 PARTS = ("matmul", "experts", "attention", "elementwise", "launch", "tp", "cp", "ep", "pp", "dp", "optimizer")
+_EVENTS = ("F", "B", "I", "W", "arriving", "sent")
 _ADAM_BYTES = 36  # What the norm and the one-pass step read and write for each parameter.
 _FSDP_COPY_BYTES = (
     14  # For each parameter and microbatch: two copies out of a gather, and one into a reduction.
@@ -158,29 +161,35 @@ def step_seconds(
 
 def activation_peaks(schedule: Schedule, stages: Sequence[Profile]) -> list[int]:
     """The most that each rank holds as it follows its program, with the messages that are on their way."""
-    plan, sizes = Plan(schedule), [*(stage.output_bytes for stage in stages[:-1]), 0]
-    peaks = []
+    sizes, effects = [*(stage.output_bytes for stage in stages[:-1]), 0], []
+    for index, stage in enumerate(stages):
+        below, above, kept = sizes[index - 1], sizes[index], stage.forward.left
+        # For each of `_EVENTS`: how far the rank's memory rises during it, and how it has changed after it.
+        effects += [
+            (stage.forward.peak - below, kept + above - below),
+            (stage.backward.peak - kept - above, below - kept - above),
+            (stage.input_grad.peak - kept - above, stage.input_grad.left + below - kept - above),
+            (stage.weight_grad.peak - stage.input_grad.left, -stage.input_grad.left),
+            (above, above),
+            (0, -above),
+        ]
+    rises, changes = np.array(effects, dtype=np.int64).T
+    return [int((changes[row].cumsum() - changes[row] + rises[row]).max()) for row in _events(schedule)]
+
+
+@lru_cache(64)
+def _events(schedule: Schedule) -> list[np.ndarray]:
+    """Each rank's program, as indices into a table with `_EVENTS` for each stage. A message is its earlier stage's."""
+    plan, rows = Plan(schedule), []
     for rank in range(schedule.ranks):
-        held = peak = 0
+        row: list[tuple[int, str]] = []
         for step in plan.program(rank, batched=False, headers=True):
-            if isinstance(step, Step):
-                for message in step.messages:
-                    sending = message.source == rank
-                    if step.kind == ("wait" if sending else "post"):
-                        held += sizes[message.boundary] * (-1 if sending else 1)
-                continue
-            for index, kind, _ in halves(step):
-                stage, below, above = stages[index], sizes[index - 1], sizes[index]
-                done, before, after = {
-                    "F": (stage.forward, below, above),
-                    "B": (stage.backward, stage.forward.left + above, below - stage.backward.left),
-                    "I": (stage.input_grad, stage.forward.left + above, below),
-                    "W": (stage.weight_grad, stage.input_grad.left, -stage.weight_grad.left),
-                }[kind]
-                peak = max(peak, held - before + done.peak)
-                held += done.left + after - before
-        peaks.append(peak)
-    return peaks
+            if not isinstance(step, Step):
+                row += [action[:2] for action in halves(step)]
+            elif step.kind == ("wait" if step.messages[0].source == rank else "post"):
+                row.append((step.messages[0].boundary, "sent" if step.kind == "wait" else "arriving"))
+        rows.append(np.array([stage * len(_EVENTS) + _EVENTS.index(kind) for stage, kind in row]))
+    return rows
 
 
 def sharded_peak(job: Job, units: Sequence[Profile], weights: Sequence[Weights]) -> float:

@@ -97,7 +97,14 @@ class Prober:
         self._paths = list(dict.fromkeys(path for unit in self._units for path in unit))
         self.weights = Weights.of(self.model)
         self._shapes = ShapeCache()
-        self.probe, self.cut = lru_cache(None)(self._probe), lru_cache(None)(self._cut)
+        self._probes: dict[Setting, tuple[bool, Probe]] = {}
+        self.cut = lru_cache(None)(self._cut)
+
+    def probe(self, setting: Setting, split: bool) -> Probe:
+        """Its backward may be split even if that is not asked for."""
+        if setting not in self._probes or split > self._probes[setting][0]:
+            self._probes[setting] = split, self._probe(setting, split)
+        return self._probes[setting][1]
 
     def unit_weights(self, probe: Probe) -> list[Weights]:
         """As `sharded_peak` takes them."""

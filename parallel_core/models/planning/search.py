@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +71,7 @@ def plan(
         top: The most layouts to return, or `None` for all.
         tp: By default the divisors of the node's size.
         pp: By default all sizes up to the number of layers.
-        cp: By default the powers of two that leave a rank at least 2,048 tokens of a sequence.
+        cp: By default the powers of two that leave a rank at least 4,096 tokens of a sequence.
         ep: By default the divisors of the number of experts.
         expert_tp: By default 1, and for experts of width 4,096 or more also `tp`.
         microbatch_size: By default those that give a rank at most 32,768 tokens.
@@ -160,24 +160,25 @@ class _Search:
             largest[each.setting[:4]] = max(largest.get(each.setting[:4], 0), each.microbatch_size)
         queue: list[tuple[float, int, int, Plan | None]] = []
 
-        def refine(index: int, level: int) -> None:
-            each, result = tried[index], None
-            if level == 0 and self._least_state(each) > limit:
-                return
-            plain = Setting(*each.setting[:4], largest[each.setting[:4]], "none", False)
-            setting = plain if level == 0 else each.setting
-            if (probe := self._probe(setting, level == 2 and each.schedule in SPLIT)) is None:
-                return
-            if level < 2:
-                cost = self._bound(each, probe, setting)
-            else:
-                result = self._plan(each, probe)
-                cost = _Cost(result.step_seconds, result.peak_bytes)
-            if cost.peak <= limit:
-                heapq.heappush(queue, (key(cost), index, level, result))
+        # More recompute is never faster, so where time counts, a mode waits until the one before it has not fitted.
+        chains: dict[Candidate, list[int]] = {}
+        for index in sorted(range(len(tried)), key=lambda index: -_LEAST_KEPT[tried[index].recompute]):
+            chains.setdefault(
+                tried[index]._replace(recompute="") if limit < np.inf else tried[index], []
+            ).append(index)
+        fallback = dict(pair for chain in chains.values() for pair in pairwise(chain))
 
-        for index in range(len(tried)):
-            refine(index, 0)
+        def refine(index: int, level: int) -> None:
+            each = tried[index]
+            found = self._estimate(each, level, largest[each.setting[:4]], limit)
+            cost = _Cost(found.step_seconds, found.peak_bytes) if isinstance(found, Plan) else found
+            if cost is not None and cost.peak <= limit:
+                heapq.heappush(queue, (key(cost), index, level, found if isinstance(found, Plan) else None))
+            elif index in fallback:
+                refine(fallback[index], 0)
+
+        for first, *_ in chains.values():
+            refine(first, 0)
         done = set()
         while queue:
             _, index, level, result = heapq.heappop(queue)
@@ -188,6 +189,15 @@ class _Search:
             else:
                 done.add(tried[index].sizes)
                 yield result
+
+    def _estimate(self, each: Candidate, level: int, largest: int, limit: float) -> Plan | _Cost | None:
+        """A bound from its layout's `largest` microbatch; at level 1, one from its own; at level 2, its plan."""
+        if level == 0 and self._least_state(each) > limit:
+            return None
+        setting = each.setting if level else Setting(*each.setting[:4], largest, "none", False)
+        if (probe := self._probe(setting, level > 0 and each.schedule in SPLIT)) is None:
+            return None
+        return self._bound(each, probe, setting) if level < 2 else self._plan(each, probe, limit)
 
     def _probe(self, setting: Setting, split: bool) -> Probe | None:
         if setting not in self._refused:
@@ -233,8 +243,11 @@ class _Search:
         delays = (forward - swaps if each.schedule in SPLIT else busy) / each.chunks
         passes = (each.microbatches * busy + delays.cumsum() - delays).max()
         weights = cut.modules @ probe.weights
-        end = job.data_seconds(Weights(*weights[0]), forward[0] * 1.1, backward[0] * 1.1)
-        seconds = passes + (0 if each.fully_shard else sum(end.values()))
+        slack = (
+            1 if each.fully_shard else 1.1
+        )  # The longer backward takes, the more of the reduction it hides.
+        end = job.data_seconds(Weights(*weights[0]), forward[0], backward[0] * slack)
+        seconds = passes + sum(end.values())
         in_flight = np.minimum(each.microbatches, pp - np.arange(pp)) / (
             3 if each.schedule == "v_half" else 1
         )
@@ -242,7 +255,7 @@ class _Search:
         state = 12 * job.shard(whole) if each.fully_shard else job.state_bytes(whole)
         return _Cost(_MARGIN * seconds, (state + 0.8 * in_flight * kept).max())
 
-    def _plan(self, each: Candidate, probe: Probe) -> Plan:
+    def _plan(self, each: Candidate, probe: Probe, limit: float) -> Plan | None:
         cut, job, pp = self._prober.cut(each.placement), self._job(each), each.sizes.pp
         footprint, stages = self._stages(each, probe)
         # A long step repeats itself, and two short ones show at what pace.
@@ -258,6 +271,8 @@ class _Search:
             copies = max(4, job.itemsize) * cut.tied @ probe.weights[:, 0]
             rises = np.maximum(activation_peaks(schedules[-1], stages), copies)
             peaks = [job.state_bytes(held) + rise for held, rise in zip(weights, rises, strict=True)]
+        if max(peaks) > limit:
+            return None
         parts = {part: float(time) for part, time in step_seconds(job, schedules, stages, weights).items()}
         seconds, worst = sum(parts.values()), int(np.argmax(peaks))
         chosen = {"schedule": each.schedule, "chunks": each.chunks, "recompute": each.recompute}
@@ -286,6 +301,7 @@ class _Search:
         stages: list[Profile] = []
         for stage in kinds:
             deferring = room + (0 in stage) if each.recompute == "full" else len(stage)
+            deferring *= each.schedule in SPLIT
             units = [probe.profiles[kind] for kind in stage]
             units[deferring:] = [unit.unsplit() for unit in units[deferring:]]
             stages.append(joined([probe.setup, *units]) if units else _handed_on(stages[-1].output_bytes))
