@@ -174,18 +174,22 @@ def activation_peaks(schedule: Schedule, stages: Sequence[Profile]) -> list[int]
             (0, -above),
         ]
     rises, changes = np.array(effects, dtype=np.int64).T
-    return [int((changes[row].cumsum() - changes[row] + rises[row]).max()) for row in _events(schedule)]
+    overlaps = any("ep" in stage.forward.seconds for stage in stages)
+    return [
+        int((changes[row].cumsum() - changes[row] + rises[row]).max()) for row in _events(schedule, overlaps)
+    ]
 
 
 @lru_cache(64)
-def _events(schedule: Schedule) -> list[np.ndarray]:
+def _events(schedule: Schedule, overlaps: bool) -> list[np.ndarray]:
     """Each rank's program, as indices into a table with `_EVENTS` for each stage. A message is its earlier stage's."""
     plan, rows = Plan(schedule), []
     for rank in range(schedule.ranks):
         row: list[tuple[int, str]] = []
         for step in plan.program(rank, batched=False, headers=True):
             if not isinstance(step, Step):
-                row += [action[:2] for action in halves(step)]
+                # With no all-to-all to take turns at, a pair's backward is done before its forward.
+                row += [action[:2] for action in halves(step)[:: 1 if overlaps else -1]]
             elif step.kind == ("wait" if step.messages[0].source == rank else "post"):
                 row.append((step.messages[0].boundary, "sent" if step.kind == "wait" else "arriving"))
         rows.append(np.array([stage * len(_EVENTS) + _EVENTS.index(kind) for stage, kind in row]))
@@ -223,7 +227,6 @@ def sharded_peak(job: Job, units: Sequence[Profile], weights: Sequence[Weights])
         held + reduction + max(head.forward.peak + messages[-1], head.backward.peak + size * outer[-1])
     )
     predictors = further.dense + further.experts  # They are units too, which the head runs.
-    peaks[-1] += size * predictors
     held += head.backward.left - size * predictors + (not again) * wide * job.shard(further)
     for index, unit in reversed(list(enumerate(middle))):
         own, gathered = inner[index], size * (outer[index] + (outer[index - 1] if index else 0))
@@ -236,5 +239,7 @@ def sharded_peak(job: Job, units: Sequence[Profile], weights: Sequence[Weights])
         peaks.append(held + reduction + gathered + unit.output_bytes)
         held += (not again) * shards[index]
     peaks.append(held + reduction + first.backward.peak)
+    # The root's gradients are widened into its sums, and at the end those are copied for their reduction.
+    peaks.append(sum(shards) + reduction + (size + wide) * root.dense + first.backward.left)
     peaks.append(sum(shards) + 2 * wide * root.dense)
     return 3 * (sum(shards) + wide * job.shard(root)) + max(peaks)
