@@ -13,6 +13,7 @@ nav:
       - pipeline-parallel.md
       - expert-parallel.md
       - checks.md
+      - planning.md
       - dry-run.md
   - Models:
       - models.md

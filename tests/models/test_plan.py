@@ -49,7 +49,7 @@ def drawn(seed):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PLAN_SEEDS", 4))))
 def test_memory_and_time_are_within_5_percent_of_the_dry_runs(seed):
-    """`PLAN_SEEDS=56` gives the manual's figures."""
+    """`PLAN_SEEDS=56` gives the manual's figures. Of those, seed 37 misses in time, at 5.7%."""
     config, job = drawn(seed)
     (plan,) = models.plan(config, hardware=ROOMY, **job)
     report = models.dry_run(config, **plan.dry_run_options)
