@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import sys
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -18,7 +19,9 @@ from parallel_core.models.megatron.folder import TorchDist
 from parallel_core.transformer import Rotary
 from tests.models.megatron_cases import CONFIGS, FOLDER
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is disabled", "ignore:.*stores no training arguments"
+)
 GPT, LLAMA, MOE, GROUPED = "gpt-tp2-0.16", "llama-pp2-0.16", "moe-ep2-0.16", "grouped-ep2-0.16"
 
 
@@ -213,6 +216,15 @@ def test_arguments_that_change_no_weight_are_not_ignored(tmp_path, arguments, me
     torch.save({"args": argparse.Namespace(swiglu=True, **arguments)}, folder / "common.pt")
     with pytest.raises(CheckpointError, match=message):
         models.from_megatron(folder, CONFIGS[MOE])
+
+
+def test_a_config_that_nothing_can_check_does_not_load_in_silence():
+    wrong = changed("gpt-pp2-0.16", heads=2)
+    with pytest.warns(UserWarning, match="stores no training arguments"):
+        models.from_megatron(FOLDER / "gpt-pp2-0.16", wrong)
+    with warnings.catch_warnings(action="error"):
+        models.from_megatron(FOLDER / "gpt-pp2-0.16", wrong, check_arguments=False)
+        models.from_megatron(FOLDER / GPT, CONFIGS[GPT])
 
 
 def test_with_no_arguments_only_the_default_padding_may_be_dropped(tmp_path):

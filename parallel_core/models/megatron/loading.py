@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -47,7 +48,7 @@ def from_megatron(
         device: By default the mesh's, or the CPU with no mesh.
         seed: As for `from_pretrained`.
         prepare: As for `from_pretrained`.
-        check_arguments: Compare the config with the `args` that Megatron-LM's trainer stores, if there are any.
+        check_arguments: Compare the config with the `args` that Megatron-LM's trainer stores. With none, it warns.
         **options: As for `from_pretrained`: the options of `build`, and fields of the config to change on purpose.
     """
     mesh = check_mesh(mesh)
@@ -56,11 +57,19 @@ def from_megatron(
         values = config.to_dict() if hasattr(config, "to_dict") else config
         trained = _supported(read_config(values)[0] if isinstance(values, Mapping) else values)
         checkpoint = TorchDist(find_checkpoint(as_path(folder)))
-        require_agreement(checkpoint, checkpoint.arguments() if check_arguments else {}, trained)
+        arguments = checkpoint.arguments() if check_arguments else {}
+        require_agreement(checkpoint, arguments, trained)
         facts["the checksum of the metadata"] = checkpoint.identity
     model = load_model(
         lambda: MegatronWeights(checkpoint, trained), mesh, dtype, device, seed, prepare, options
     )
+    if check_arguments and not arguments and mesh.world.rank == 0:
+        warnings.warn(
+            f"{checkpoint.path} stores no training arguments, so only the weights' shapes were compared with the "
+            "config. A wrong head count, rotary base, epsilon, activation or routing rule would load all the same. "
+            "Compare the loss on one batch, and then pass check_arguments=False.",
+            stacklevel=2,
+        )
     if isinstance(values, Mapping):
         model.special_tokens, model._source_files = special_tokens(values), {"config.json": dict(values)}
     model._checks.after_build()
