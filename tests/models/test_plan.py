@@ -215,6 +215,27 @@ def test_bad_hardware_is_refused(change):
 
 
 @pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("memory_bytes", 81_559),
+        ("flops", 989),
+        ("flops", 989e9),
+        ("memory_bandwidth", 3.35e9),
+        ("link_bandwidth", 450),
+        ("network_bandwidth", 400),
+    ],
+)
+def test_a_figure_in_a_data_sheets_unit_is_refused(name, value):
+    with pytest.raises(pc.ConfigError, match=f"{name}=.* is too small for any GPU. Give it in"):
+        models.Hardware.named("h100", **{name: value})
+
+
+def test_a_folder_in_the_place_of_a_config_says_what_to_pass(tmp_path):
+    with pytest.raises(pc.ConfigError, match=r"Pass what json\.load reads"):
+        models.plan(tmp_path, world_size=2, length=8, batch_size=2)
+
+
+@pytest.mark.parametrize(
     ("options", "worst"),
     [
         ({"stage_layers": [1, 3, 0]}, 2),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,7 +32,9 @@ class Settings:
 
     def __init__(self, values: object, where: str = "The config") -> None:
         if not isinstance(values, Mapping):
-            raise ConfigError(f"{where} must be a mapping, but is {values!r}.")
+            is_path = isinstance(values, str | os.PathLike) and where == "The config"
+            advice = " Pass what json.load reads from the model's config.json." if is_path else ""
+            raise ConfigError(f"{where} must be a mapping, but is {values!r}.{advice}")
         self.values, self._where = values, where
         self._defaults: Mapping[str, Any] = {}
         self._read: set[str] = set()

@@ -11,6 +11,14 @@ from parallel_core.errors import ConfigError, require_choice, require_positive
 
 _LINK_EFFICIENCY = 0.8
 _LATENCY = 10e-6  # Seconds for a collective to start, and half as many again for each further node.
+# Data sheets count in GB and TFLOP/s. No cluster has less than these, so a smaller figure has kept such a unit.
+_LEAST = {
+    "memory_bytes": (1e6, "bytes, as 80e9 for 80 GB"),
+    "flops": (1e12, "FLOP/s, as 989e12 for 989 TFLOP/s"),
+    "memory_bandwidth": (1e10, "bytes/s, as 3.35e12 for 3.35 TB/s"),
+    "link_bandwidth": (1e8, "bytes/s in one direction, as 450e9 for 450 GB/s"),
+    "network_bandwidth": (1e7, "bytes/s for one GPU, as 50e9 for 400 Gb/s"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +56,9 @@ class Hardware:
             if not isinstance(value, int | float) or not 0 < value < math.inf or (share and value > 1):
                 wanted = "above 0 and at most 1" if share else "a positive number"
                 raise ConfigError(f"{name} must be {wanted}, but is {value!r}.")
+        for name, (least, unit) in _LEAST.items():
+            if (value := getattr(self, name)) < least:
+                raise ConfigError(f"{name}={value:g} is too small for any GPU. Give it in {unit}.")
 
     @classmethod
     def named(cls, name: str, /, **changes: Any) -> Hardware:
