@@ -173,6 +173,12 @@ def test_plans_print_and_draw():
     assert [float(bar.get("width")) for bar in bars] == pytest.approx([t * scale for t in times], abs=0.2)
 
 
+def test_a_part_of_a_node_may_be_one_tensor_group():
+    job = PLAIN | {"world_size": 3, "length": 64, "batch_size": 1, "tp": None}
+    config = replace(SHORT, layers=1, hidden=96, heads=6, kv_heads=3)
+    assert [each.sizes["tp"] for each in models.plan(config, **job)] == [3]
+
+
 def test_if_nothing_fits_it_says_what_comes_closest():
     job = PLAIN | {
         "world_size": 2,
@@ -193,6 +199,8 @@ def test_if_nothing_fits_it_says_what_comes_closest():
         ({"hardware": "v100"}, "Use one of 'a100'"),
         ({"batch_size": 0}, "batch_size must be a positive"),
         ({"batch_size": 3, "tp": 1, "pp": 1}, "No layout gives each data rank"),
+        ({"tp": 3}, "No batch size gives a layout of 2 GPUs with {'tp': 3}"),
+        ({"pp": 2, "fully_shard": True}, "fully_shard needs pp = 1"),
         ({"memory_fraction": 90}, "at most 1"),
         ({"tp": [2, 0]}, "tp must be a positive"),
         ({"pp": []}, "pp is empty"),

@@ -95,7 +95,7 @@ def _layouts(
     moe, most_cp = getattr(config, "moe", None), max(1, length // _FEWEST_CP_TOKENS)
     wide = moe is not None and (moe.ffn_hidden or config.ffn_hidden) >= _WIDE_EXPERT
     for tp, cp, pp, ep in product(
-        fixed.get("tp", _divisors(node_size)),
+        fixed.get("tp", _divisors(min(node_size, world))),
         fixed.get("cp", [2**power for power in range(most_cp.bit_length())]),
         fixed.get("pp", [size for size in _divisors(world) if size <= config.layers]),
         fixed.get("ep", _divisors(moe.num_experts) if moe else [1]),

@@ -69,7 +69,7 @@ def plan(
         dtype: As for `build`.
         memory_fraction: The share of a GPU's memory that a plan may fill.
         top: The most layouts to return, or `None` for all.
-        tp: By default the divisors of the node's size.
+        tp: By default the divisors of the node's size, or of `world_size` if that is less.
         pp: By default all sizes up to the number of layers.
         cp: By default the powers of two that leave a rank at least 4,096 tokens of a sequence.
         ep: By default the divisors of the number of experts.
@@ -106,6 +106,15 @@ def plan(
     chosen = {"schedule": schedule, "chunks": chunks, "recompute": recompute, "fully_shard": fully_shard}
     tried = list(candidates(config, world_size, length, batch_size, card.node_size, given | chosen))
     if not tried:
+        fixed = {name: values for name, values in (given | chosen).items() if values is not None}
+        if not any(
+            candidates(config, world_size, length, world_size, card.node_size, fixed | {"microbatch_size": 1})
+        ):
+            raise LayoutError(
+                f"No batch size gives a layout of {world_size} GPUs with {fixed}. tp * cp * pp and ep * expert_tp * pp "
+                "must divide world_size, chunks must suit the schedule and pp, and fully_shard needs pp = 1 and "
+                "dp * cp > 1."
+            )
         raise LayoutError(
             f"No layout gives each data rank of {world_size} GPUs the same number of whole microbatches, from "
             f"{batch_size} sequences. Change batch_size or world_size, or allow other values of tp, cp and pp."
