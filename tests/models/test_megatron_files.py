@@ -7,13 +7,17 @@ import pickle
 import random
 import re
 import shutil
+import tracemalloc
 import zipfile
+from contextlib import suppress
+from functools import reduce
 
 import pytest
 import torch
 
 from parallel_core import models
 from parallel_core.errors import CheckpointError
+from parallel_core.models.megatron import pickles
 from parallel_core.models.megatron.folder import TorchDist
 from parallel_core.models.megatron.pickles import parse
 from tests.models.megatron_cases import CONFIGS, FOLDER
@@ -181,6 +185,35 @@ def test_each_limit_is_named(folder):
 def test_a_pickle_costs_no_more_than_its_length(folder, data):
     (folder / ".metadata").write_bytes(data)
     refused(folder, ".metadata is refused")
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated"),
+    [(b"N", b"\x94"), (b"]", b"(" + b"}" * 100 + b"e"), (b"}", b"(" + b"NN" * 50 + b"u")],
+    ids=["memo", "dicts", "keys"],
+)
+def test_a_dense_pickle_takes_little_more_memory_than_real_metadata(start, repeated, monkeypatch):
+    monkeypatch.setattr(pickles, "_FREE_OBJECTS", 0)
+    real = (FOLDER / NAME / "iter_0000100/.metadata").read_bytes()
+    assert parse(real, re.compile(".*")).state["storage_data"]
+    data = start + repeated * (len(real) // len(repeated)) + b"."
+    tracemalloc.start()
+    try:
+        with suppress(ValueError):
+            parse(data, re.compile(""))
+        assert tracemalloc.get_traced_memory()[1] < 20 * len(data)
+    finally:
+        tracemalloc.stop()
+
+
+def test_nested_arguments_are_not_compared(folder):
+    def nest():
+        return reduce(lambda inner, _: [inner, inner], range(8), [])
+
+    torch.save({"args": argparse.Namespace(a=nest(), b={"c": nest()}, flat=[1, 0])}, folder / "common.pt")
+    found = TorchDist(folder).arguments()
+    assert found.pop("flat") == [1, 0]
+    assert [type(value) for value in found.values()] == [pickles.Record] * 2
 
 
 def test_damaged_metadata_gives_our_error_or_none(folder):

@@ -18,7 +18,7 @@ from parallel_core._storage import Reader
 from parallel_core.dist_checkpointing.manifest import open_file, read_bytes
 from parallel_core.errors import CheckpointError
 from parallel_core.models.megatron.archives import Archive, Strided, sizes
-from parallel_core.models.megatron.pickles import Record, parse
+from parallel_core.models.megatron.pickles import MAX_KEY, Record, parse
 
 TRACKER, FORMAT, INDEX, COMMON = (
     "latest_checkpointed_iteration.txt",
@@ -30,6 +30,7 @@ _COMMON_ENTRY = "common_state/shard_0_1"  # Later releases have it in place of t
 _MAX_INDEX_BYTES = 256 << 20
 _MAX_TEXT_BYTES = 4096
 _MAX_NAME = 255
+_MAX_LIST = 1024  # The longest lists among the arguments have an item for each layer.
 _DTYPES = {str(dtype): dtype for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)}
 _OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
 
@@ -221,22 +222,31 @@ class TorchDist:
             state = Archive(file, *(span[1:] if span else (0, file.size))).value(_IN_COMMON)
             match state[0] if isinstance(state, list) and state else state:
                 case {"args": Record(state=dict(arguments))} | {"args": dict(arguments)}:
-                    return arguments
+                    return {name: _flat(value) for name, value in arguments.items()}
                 case dict(others) if others.get("args") is None:
                     return {}
             raise ValueError("it is no dict, or its args are no Namespace")
 
 
+def _flat(value: Any) -> Any:
+    """No argument that is checked has containers in it, and comparing two nests from a file could take for ever."""
+    if isinstance(value, list | tuple):
+        # The length comes first, since every argument may be the same long list.
+        is_flat = len(value) <= _MAX_LIST and not any(isinstance(item, list | tuple | dict) for item in value)
+        return value if is_flat else Record("a long or nested list")
+    return Record("a dict") if isinstance(value, dict) and value else value
+
+
 def _by_name(item: tuple[Any, Any]) -> tuple[tuple[str, Shape | None], Any]:
     match item:
-        case Record(state={"fqn": str(key)} as index), place:
+        case Record(state={"fqn": str(key)} as index), place if len(key) <= MAX_KEY:
             return (key, None if index.get("offset") is None else sizes(index["offset"])), place
     raise ValueError("the name of a chunk is malformed")
 
 
 def _is_weight(key: Any, entry: Any) -> bool:
     """Entries of bytes are random states, the optimizer's and Transformer Engine's scales for FP8."""
-    if not isinstance(key, str) or len(key) > 4 * _MAX_NAME:
-        raise ValueError(f"a key is no string of up to {4 * _MAX_NAME} characters")
+    if not isinstance(key, str):
+        raise ValueError(f"a key is no string of up to {MAX_KEY:,} characters")
     is_bytes = isinstance(entry, Record) and entry.name.endswith(".BytesStorageMetadata")
     return not is_bytes and not _OPTIMIZER.match(key)

@@ -15,7 +15,12 @@ _LITERALS = {"NONE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"}
 _LITERALS |= {"BINUNICODE", "SHORT_BINUNICODE", "BINBYTES", "SHORT_BINBYTES"}
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
+_NEW_OBJECT = {"EMPTY_DICT", "EMPTY_LIST", "EMPTY_SET", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "FROZENSET"}
+_NEW_OBJECT |= {"REDUCE", "NEWOBJ", "GLOBAL", "STACK_GLOBAL", "BINPERSID"}
 _MAX_STACK = 100_000
+# One byte of a pickle can ask for a dict of 64 bytes. megatron-core's metadata spends over 12 on each object.
+_BYTES_PER_OBJECT, _FREE_OBJECTS = 8, 200_000
+MAX_KEY = 1024
 
 
 class Record:
@@ -34,12 +39,13 @@ class Record:
 def parse(data: bytes, allowed: re.Pattern[str]) -> Any:
     """The value of a pickle, with a `Record` for each object and a list for each set.
 
-    It takes time in proportion to the data, and raises `ValueError` if that is malformed or has a name that is not
-    `allowed`.
+    It takes time and memory in proportion to the data, and raises `ValueError` if that is malformed or has a name
+    that is not `allowed`.
     """
     stack: list[Any] = []
     marks: list[int] = []
-    memo: dict[int, Any] = {}
+    memo: list[Any] = []
+    objects, most_objects = 0, _FREE_OBJECTS + len(data) // _BYTES_PER_OBJECT
 
     def pop(count: int) -> list[Any]:
         if not 0 <= count <= len(stack):
@@ -62,8 +68,10 @@ def parse(data: bytes, allowed: re.Pattern[str]) -> Any:
     try:
         for instruction, argument, _ in instructions:
             match kind := instruction.name:
-                case "MEMOIZE":
-                    memo[len(memo)] = stack[-1]
+                case "MEMOIZE" | "BINPUT" | "LONG_BINPUT":
+                    if argument not in (None, len(memo)):
+                        raise IndexError("its memo is not filled in order")
+                    memo.append(stack[-1])
                 case "BINGET" | "LONG_BINGET":
                     stack.append(memo[argument])
                 case _ if kind in _LITERALS:
@@ -83,9 +91,9 @@ def parse(data: bytes, allowed: re.Pattern[str]) -> Any:
                     stack.append({})
                 case "SETITEM" | "SETITEMS":
                     items = pop(2) if kind == "SETITEM" else pop_marked()
-                    stack[-1].update(zip(map(_key, items[::2]), items[1::2], strict=True))
-                case "BINPUT" | "LONG_BINPUT":
-                    memo[argument] = stack[-1]
+                    keys = [_key(key) for key in items[::2]]
+                    objects += sum(key is not given for key, given in zip(keys, items[::2], strict=True))
+                    stack[-1].update(zip(keys, items[1::2], strict=True))
                 case "EMPTY_LIST" | "EMPTY_SET":
                     stack.append([])
                 case "APPEND" | "APPENDS" | "ADDITEMS":
@@ -107,11 +115,14 @@ def parse(data: bytes, allowed: re.Pattern[str]) -> Any:
                     raise ValueError(f"it uses pickle's instruction {kind}, which megatron-core does not")
             if len(stack) + len(marks) > _MAX_STACK:
                 raise ValueError(f"it has over {_MAX_STACK:,} unfinished values at once, which is the limit")
+            if (objects := objects + (kind in _NEW_OBJECT)) > most_objects:
+                raise ValueError(f"it builds over {most_objects:,} objects, which is the limit for its size")
         return stack.pop()
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"it is no proper pickle ({reprlib.repr(error)})") from error
 
 
 def _key(value: Any) -> str | Record:
-    """Hashing a tuple that a file has built could take for ever, or overflow the stack."""
-    return value if isinstance(value, str | Record) else Record("key", (value,))
+    """Hashing a file's tuples, or comparing its long strings, could take for ever. So such keys are left opaque."""
+    plain = isinstance(value, Record) or (isinstance(value, str) and len(value) <= MAX_KEY)
+    return value if plain else Record("key")
