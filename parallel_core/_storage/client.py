@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import re
 import secrets
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import fsspec
 
 from parallel_core._storage.interface import Writer
 from parallel_core._storage.locations import Url
-from parallel_core._storage.retries import Retries
+from parallel_core._storage.retries import MissingCredentialFileError, Retries
 from parallel_core._storage.transfers import LastingExecutor
 
 _DRAFT = re.compile(r"\..+\.[0-9a-f]{16}\.draft")
@@ -46,12 +47,19 @@ class Client:
         """Run `request` on the file system and its own name for `path`."""
 
         def attempt() -> _T:
-            fs, name = fsspec.core.url_to_fs(str(path), **self._options())
-            if fs.async_impl and fs not in self._kept:
-                self._adopt(fs)
-                self._kept.add(fs)
-            fs.invalidate_cache()
-            return request(fs, name)
+            fs = None
+            try:
+                fs, name = fsspec.core.url_to_fs(str(path), **self._options())
+                if fs.async_impl and fs not in self._kept:
+                    self._adopt(fs)
+                    self._kept.add(fs)
+                fs.invalidate_cache()
+                return request(fs, name)
+            except FileNotFoundError as error:
+                # A missing key or token on this machine must not pass for an empty store, or the run would start anew.
+                if fs is None or _is_local(str(error.filename), fs, name):
+                    raise MissingCredentialFileError from None
+                raise
 
         return self._retries(attempt, once=once)
 
@@ -82,12 +90,15 @@ class Client:
 
     def replace(self, path: Url, data: bytes, old: Version | None) -> bool:
         """Make `path` hold `data` in one step, unless it has changed since `old` was read."""
-        changed = (FileExistsError, FileNotFoundError) if old else (FileExistsError,)
-        with suppress(*changed):
+        try:
             self._replace(path, data, old)
-            return True
-        # An attempt whose answer was lost makes the next one fail.
-        return (now := self.get(path)) is not None and now.data == data
+        except (FileExistsError, FileNotFoundError) as error:
+            now = self.get(path)
+            if now is None and old is None and isinstance(error, FileNotFoundError):
+                raise
+            # An attempt that succeeded, but whose answer was lost, makes the next one fail.
+            return now is not None and now.data == data
+        return True
 
     def _replace(self, path: Url, data: bytes, old: Version | None) -> None:
         if old is None and self.info(path.parent) is None:
@@ -124,6 +135,11 @@ class Client:
     def unfinished_uploads(self, folder: Url) -> dict[Callable[[], object], str]:
         """What aborts each upload that `list` does not show, with the name of its file."""
         return {}
+
+
+def _is_local(missing: str, fs: Any, asked: str) -> bool:
+    """Whether a missing file is one of this machine. That can be told where the store's own names are not absolute."""
+    return os.path.isabs(missing) and not fs.root_marker and not missing.endswith(asked)
 
 
 class _StreamWriter:

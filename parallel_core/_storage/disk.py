@@ -173,7 +173,11 @@ class _Disk:
 
     def delete(self, path: Path) -> None:
         with suppress(FileNotFoundError):
-            (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+            os.unlink(path)
+
+    def delete_folder(self, folder: Path) -> None:
+        with suppress(FileNotFoundError):
+            os.rmdir(folder)
 
     def abort_uploads(self, folder: Path, unwanted: Callable[[str], object]) -> None:
         """A file is listed from its first byte."""

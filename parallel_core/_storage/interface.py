@@ -65,7 +65,10 @@ class Storage(Protocol[_Place]):
         """With `expected`, allow a store time to show what another machine has just written."""
 
     def delete(self, path: _Place) -> None:
-        """Remove a file or an empty folder, if it is there."""
+        """Remove a file, if it is there."""
+
+    def delete_folder(self, folder: _Place) -> None:
+        """Remove a folder that is empty. In a bucket a file may have the same name, and that stays."""
 
     def abort_uploads(self, folder: _Place, unwanted: Callable[[str], object]) -> None:
         """Free what dead writers of `unwanted` names have left where `list` does not show it."""

@@ -68,10 +68,10 @@ class ObjectStore:
             if lease:
                 lease.note_listing(tags)
                 lease.confirm()
-            if info["type"] == "directory":
-                self._client.delete_folder(path)
-            else:
-                self._client.delete(path, info.get("ETag"))
+            self._client.delete(path, info.get("ETag"))
+
+    def delete_folder(self, folder: Url) -> None:
+        self._client.delete_folder(folder)
 
     def abort_uploads(self, folder: Url, unwanted: Callable[[str], object]) -> None:
         self._leases[folder].confirm()

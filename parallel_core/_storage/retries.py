@@ -30,6 +30,10 @@ _PASSING_CODES = (
 _T = TypeVar("_T")
 
 
+class MissingCredentialFileError(Exception):
+    """A store's client could not find a file of its own on this machine."""
+
+
 class Retries:
     def __init__(self, origin: str) -> None:
         self._origin, self._gave_up, self._warned = origin, -math.inf, -math.inf
@@ -74,6 +78,10 @@ def _without_secrets(error: Exception) -> OSError:
     name = f"{code}, HTTP {status}" if code else f"HTTP {status}" if status else type(error).__name__
     if code == "NoSuchBucket":
         return StoreError(errno.ENXIO, "there is no such bucket")
+    if isinstance(error, MissingCredentialFileError):
+        return StoreError(
+            errno.EACCES, "a local file that its client needs is missing, such as a key or a token"
+        )
     if code == "InvalidObjectState":
         return OSError(errno.ENODATA, "it is in an archive, and must be restored first")
     if isinstance(error, FileNotFoundError) or status == 404:

@@ -182,4 +182,4 @@ def remove(folder: Location, identity: str | None) -> None:
     finally:
         release()
     with suppress(OSError):  # It stays if it has files of the user's.
-        store.delete(folder)
+        store.delete_folder(folder)

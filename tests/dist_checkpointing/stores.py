@@ -48,6 +48,9 @@ class MemoryStore:
     def delete(self, path):
         self.objects.pop(path, None)
 
+    def delete_folder(self, folder):
+        pass
+
     def abort_uploads(self, folder, unwanted):
         pass
 
