@@ -29,7 +29,7 @@ import parallel_kernels as kernels
 from benchmarks.harness import Bench
 from parallel_core import models
 from parallel_core.data_parallel import DistributedOptimizer
-from parallel_core.models.planning.peers import Line, fake_mesh
+from parallel_core.models.planning.peers import RankThreads, fake_mesh
 from parallel_core.models.planning.shapes import ShapeCache
 from parallel_kernels.hardware import assume
 from tests.harness.cards import pretending, record_of
@@ -135,7 +135,7 @@ def step_traffic(config: models.DecoderConfig, *, packed: bool, microbatches: in
     if packed:
         cuts = torch.linspace(0, ids.numel(), DOCUMENTS - ROWS + 2).long()
         batch["cu_seqlens"] = torch.cat([cuts, torch.arange(ROWS) * LENGTH]).unique()
-    with fake_mesh(np.zeros((1, 1, 1, 1), dtype=int), 1, 1, 0, Line()) as mesh:
+    with fake_mesh(np.zeros((1, 1, 1, 1), dtype=int), 1, 1, 0, RankThreads()) as mesh:
         model = models.build(config, mesh=mesh, dtype=torch.bfloat16)
         optimizer = DistributedOptimizer(model, torch.optim.AdamW, mesh=mesh)
         for passes in (1, microbatches):

@@ -83,9 +83,8 @@ class StopSignal:
                 self._vote = vote(
                     [self._caught, time.monotonic() >= self._deadline], self._world, torch.int32
                 )
-                if (
-                    open_checkers
-                ):  # Strict mode refuses a handle that is left open, as the last step's would be.
+                # Strict mode refuses a handle that is left open, as the last step's would be.
+                if open_checkers:
                     self._vote.wait()
         return self.reason is not None
 
@@ -125,9 +124,8 @@ class StopSignal:
                 )
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
-        if (
-            os.getpid() != self._pid
-        ):  # A forked child inherits this handler, and its parent must be able to end it.
+        # A forked child inherits this handler, and its parent must be able to end it.
+        if os.getpid() != self._pid:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         if self.reason is None:

@@ -24,7 +24,7 @@ from parallel_core.data_parallel import (
     clip_grad_norm_,
     grad_norm,
 )
-from parallel_core.models.planning.peers import Line, fake_mesh
+from parallel_core.models.planning.peers import RankThreads, fake_mesh
 from tests.data_parallel.training import ADAM, assert_same_weights, mlp, pair, rows, train
 from tests.harness import cards
 from tests.harness.cards import pretending
@@ -38,7 +38,7 @@ from benchmarks.step_traffic import LLAMA_1B, counting
 
 def step_costs(make_model, kind=AdamW, **options):
     """The second step of a model on the meta device, where a read of any value would raise."""
-    with fake_mesh(np.zeros((1, 1, 1, 1), dtype=int), 1, 1, 0, Line()) as mesh:
+    with fake_mesh(np.zeros((1, 1, 1, 1), dtype=int), 1, 1, 0, RankThreads()) as mesh:
         model = make_model(mesh)
         optimizer = DistributedOptimizer(model, kind, mesh=mesh, max_grad_norm=1.0, **options)
         for _ in range(2):

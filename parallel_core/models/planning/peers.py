@@ -34,7 +34,7 @@ T = TypeVar("T")
 _names = itertools.count()
 
 
-class Line:
+class RankThreads:
     """The threads of one pipeline. Only one runs at a time, since some of torch's state is the process's."""
 
     def __init__(self) -> None:
@@ -99,10 +99,10 @@ class _MirroredGroup(Group):
 
 
 class _ThreadedGroup(_MirroredGroup):
-    def __init__(self, group: Group, line: Line) -> None:
+    def __init__(self, group: Group, threads: RankThreads) -> None:
         super().__init__(group.process_group, name=group.name)
         self._backends = {"cpu": "threads"}
-        self._line = line
+        self._threads = threads
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
 
@@ -123,19 +123,19 @@ class _ThreadedGroup(_MirroredGroup):
         me, arrivals = self.ranks[self.rank], []
         for tensor, target in zip(inputs, targets, strict=True):
             self._sent[target] += 1
-            self._line.put((me, target, self._sent[target]), tensor.clone())
+            self._threads.put((me, target, self._sent[target]), tensor.clone())
         for tensor, source in zip(outputs, sources, strict=True):
             self._received[source] += 1
             arrivals.append(Pending(partial(self._receive, tensor, (source, me, self._received[source]))))
         return arrivals
 
     def _receive(self, out: Tensor, key: Hashable) -> None:
-        out.copy_(self._line.take(key))
+        out.copy_(self._threads.take(key))
 
 
 @contextmanager
 def fake_mesh(
-    grid: np.ndarray, ep: int, expert_tp: int, rank: int, line: Line, node_size: int
+    grid: np.ndarray, ep: int, expert_tp: int, rank: int, threads: RankThreads, node_size: int
 ) -> Iterator[Mesh]:
     """The mesh of global rank `rank`, on the meta device. It neither needs nor touches torch's default group."""
 
@@ -149,7 +149,7 @@ def fake_mesh(
 
         mesh = lay_out(grid, ep, expert_tp, torch.device("meta"), join, _MirroredGroup)
         mesh.ep._nodes = tuple(each // node_size for each in mesh.ep.ranks)
-        yield replace(mesh, pp=_ThreadedGroup(mesh.pp, line))
+        yield replace(mesh, pp=_ThreadedGroup(mesh.pp, threads))
 
 
 @contextmanager

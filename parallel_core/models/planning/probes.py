@@ -23,10 +23,10 @@ from parallel_core.models.planning.clock import Clock
 from parallel_core.models.planning.device import Meter
 from parallel_core.models.planning.forecast import Weights
 from parallel_core.models.planning.hardware import Hardware
-from parallel_core.models.planning.peers import Line, fake_mesh
+from parallel_core.models.planning.peers import RankThreads, fake_mesh
 from parallel_core.models.planning.profiles import Profile, difference, joined, measure
 from parallel_core.models.planning.shapes import ShapeCache
-from parallel_core.models.planning.step import blank_microbatch, play_all
+from parallel_core.models.planning.step import blank_microbatch, run_ranks
 
 
 class Setting(NamedTuple):
@@ -127,15 +127,15 @@ class Prober:
         tp, cp, ep, expert_tp = setting[:4]
         grid = rank_grid(math.lcm(tp * cp, ep * expert_tp), tp, 1, cp, ep, expert_tp)
 
-        def play() -> Probe:
+        def run_rank() -> Probe:
             with (
-                fake_mesh(grid, ep, expert_tp, 0, line, self._hardware.node_size) as mesh,
+                fake_mesh(grid, ep, expert_tp, 0, threads, self._hardware.node_size) as mesh,
                 Meter(self._shapes) as meter,
             ):
                 return self._measure(setting, split, mesh, meter)
 
-        line = Line()
-        return play_all(line, [play], self._shapes)[0]
+        threads = RankThreads()
+        return run_ranks(threads, [run_rank], self._shapes)[0]
 
     def _measure(self, setting: Setting, split: bool, mesh: Mesh, meter: Meter) -> Probe:
         layers = self._short.layers

@@ -28,7 +28,7 @@ from parallel_core.models.planning.clock import Clock
 from parallel_core.models.planning.device import Meter, stored_bytes
 from parallel_core.models.planning.forecast import Job, Weights, activation_peaks, flop_bubble, step_seconds
 from parallel_core.models.planning.hardware import Hardware, hardware_of
-from parallel_core.models.planning.peers import Line, fake_mesh, unwatched
+from parallel_core.models.planning.peers import RankThreads, fake_mesh, unwatched
 from parallel_core.models.planning.profiles import Tensors, empty_like, measure
 from parallel_core.models.planning.report import DryRun
 from parallel_core.models.planning.shapes import ShapeCache
@@ -124,15 +124,15 @@ def dry_run(
             [] if chosen is None else [chosen // stride],
         )
 
-        def play(member: int) -> DryRun | None:
+        def run_rank(member: int) -> DryRun | None:
             with (
-                fake_mesh(grid, ep, expert_tp, member, job.line, card.node_size) as mesh,
+                fake_mesh(grid, ep, expert_tp, member, job.threads, card.node_size) as mesh,
                 Meter(shapes) as meter,
             ):
-                return job.play(mesh, meter)
+                return job.run_rank(mesh, meter)
 
-        members = [partial(play, member) for member in range((chosen or 0) % stride, world_size, stride)]
-        return next(filter(None, play_all(job.line, members, shapes))), job.reported[1:]
+        members = [partial(run_rank, member) for member in range((chosen or 0) % stride, world_size, stride)]
+        return next(filter(None, run_ranks(job.threads, members, shapes))), job.reported[1:]
 
     first, others = run(rank)
     reports = [first, *(run(other * stride)[0] for other in others)]
@@ -149,11 +149,11 @@ def require_native(options: Mapping[str, Any]) -> None:
         )
 
 
-def play_all(line: Line, members: Sequence[Callable[[], T]], shapes: ShapeCache) -> list[T]:
+def run_ranks(threads: RankThreads, members: Sequence[Callable[[], T]], shapes: ShapeCache) -> list[T]:
     """Run the imaginary ranks, and leave the caller's process as it was."""
     # Modes set a flag of the process. The threads leave theirs in any order, so one more puts it back.
     with _one_at_a_time, torch.random.fork_rng([]), kernels.use_backend("auto"), unwatched(), Meter(shapes):
-        return line.run(members)
+        return threads.run(members)
 
 
 def blank_microbatch(config: Config, size: int, length: int, decoder_length: int | None) -> Tensors:
@@ -184,10 +184,10 @@ class _Job:
     hardware: Hardware
     margin: float
     reported: list[int]
-    line: Line = field(default_factory=Line)
+    threads: RankThreads = field(default_factory=RankThreads)
     timing: dict[str, Any] = field(default_factory=dict)
 
-    def play(self, mesh: Mesh, meter: Meter) -> DryRun | None:
+    def run_rank(self, mesh: Mesh, meter: Meter) -> DryRun | None:
         """Be one rank of the pipeline. All but the reported one compute one microbatch, and repeat its shapes."""
         model = self.build(mesh=mesh)
         shards = None if self.sharding is None else CountedSharding(agreed_plan(model, mesh, **self.sharding))
@@ -198,7 +198,9 @@ class _Job:
             outputs = self._forecast(model, pipeline, shards, microbatches, meter)
             reported = mesh.pp.rank == self.reported[0]
             for name, stage in pipeline.stages.items():
-                stage.register_forward_pre_hook(lambda *_: self.line.check())  # So that Ctrl-C ends it soon.
+                stage.register_forward_pre_hook(
+                    lambda *_: self.threads.check()
+                )  # So that Ctrl-C ends it soon.
                 if not reported:
                     stage.forward = partial(empty_like, outputs[name])
             pipeline.step([])  # What only the first step sends goes now.
@@ -227,17 +229,19 @@ class _Job:
         split = any(action.kind == "W" for row in schedule.actions for action in row)
         clock, outputs = Clock(self.hardware, mesh.world.rank), {}
         for name, stage in pipeline.stages.items():
-            previous = self.line.take(("output", int(name) - 1)) if int(name) else None
+            previous = self.threads.take(("output", int(name) - 1)) if int(name) else None
             outputs[name], profile = measure(
                 stage, previous, microbatches[0], meter, clock, split=split, at_once=at_once
             )
-            self.line.put(("output", int(name)), outputs[name])
-            self.line.put(("profile", int(name)), profile)
+            self.threads.put(("output", int(name)), outputs[name])
+            self.threads.put(("profile", int(name)), profile)
         offload.forget()  # Only the step's copies count.
-        self.line.put(("weights", mesh.pp.rank), Weights.of(pipeline, 0 if shards is None else shards.outer))
+        self.threads.put(
+            ("weights", mesh.pp.rank), Weights.of(pipeline, 0 if shards is None else shards.outer)
+        )
         if mesh.pp.rank == 0:
-            stages = [self.line.take(("profile", stage)) for stage in range(len(schedule.placement))]
-            weights = [self.line.take(("weights", rank)) for rank in range(mesh.pp.size)]
+            stages = [self.threads.take(("profile", stage)) for stage in range(len(schedule.placement))]
+            weights = [self.threads.take(("weights", rank)) for rank in range(mesh.pp.size)]
             itemsize = next((each.element_size() for each in pipeline.parameters()), 4)
             job = Job(self.hardware, _sizes(mesh), count, itemsize, shards is not None and not shards.keeps)
             self.timing.update(
