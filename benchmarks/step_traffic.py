@@ -135,7 +135,7 @@ def step_traffic(config: models.DecoderConfig, *, packed: bool, microbatches: in
     if packed:
         cuts = torch.linspace(0, ids.numel(), DOCUMENTS - ROWS + 2).long()
         batch["cu_seqlens"] = torch.cat([cuts, torch.arange(ROWS) * LENGTH]).unique()
-    with fake_mesh(np.zeros((1, 1, 1, 1), dtype=int), 1, 1, 0, RankThreads()) as mesh:
+    with fake_mesh(np.zeros((1, 1, 1, 1), dtype=int), 1, 1, 0, RankThreads(), node_size=1) as mesh:
         model = models.build(config, mesh=mesh, dtype=torch.bfloat16)
         optimizer = DistributedOptimizer(model, torch.optim.AdamW, mesh=mesh)
         for passes in (1, microbatches):

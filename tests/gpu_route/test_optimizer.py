@@ -38,7 +38,7 @@ from benchmarks.step_traffic import LLAMA_1B, counting
 
 def step_costs(make_model, kind=AdamW, **options):
     """The second step of a model on the meta device, where a read of any value would raise."""
-    with fake_mesh(np.zeros((1, 1, 1, 1), dtype=int), 1, 1, 0, RankThreads()) as mesh:
+    with fake_mesh(np.zeros((1, 1, 1, 1), dtype=int), 1, 1, 0, RankThreads(), node_size=1) as mesh:
         model = make_model(mesh)
         optimizer = DistributedOptimizer(model, kind, mesh=mesh, max_grad_norm=1.0, **options)
         for _ in range(2):
