@@ -115,7 +115,7 @@ def round_robin(scores, k):
     return sets[torch.arange(len(scores)) % len(sets)]
 
 
-def real_figures(config, mesh, options):
+def real_figures(config, mesh, options, earlier_steps=0):
     model = models.build(config, mesh=mesh, **options)
     pipeline = model.pipeline()
     optimizer = DistributedOptimizer(pipeline, torch.optim.AdamW, mesh=mesh)
@@ -127,6 +127,10 @@ def real_figures(config, mesh, options):
             pipeline.step([microbatch] * BATCH["microbatches"])
 
     pipeline.step([])
+    for _ in range(earlier_steps):
+        pipeline.step([microbatch])
+        optimizer.step()
+        optimizer.zero_grad()
     before = written()
     with comm.trace() as trace:
         whole, activations = peaks(passes)
@@ -156,7 +160,8 @@ def test_it_is_within_5_percent_of_a_real_run(world, config, sizes, options, mak
     )
     monkeypatch.setattr("parallel_kernels._twins.routing._best", round_robin)
     monkeypatch.setattr(dist, "all_to_all_single", through_numpy)
-    real = real_figures(config, mesh, options)
+    # The first three steps also send the checks between ranks.
+    real = real_figures(config, mesh, options, earlier_steps=3)
     errors = {name: getattr(report, name) / count - 1 for name, count in real.memory.items()}
     errors |= {axis: report.bytes_sent.get(axis, 0) / count - 1 for axis, count in real.sent.items()}
     errors["on sockets"] = sum(report.bytes_sent.values()) / real.on_sockets - 1
