@@ -178,24 +178,59 @@ def new_gloo_group(parent: dist.ProcessGroup, name: Any) -> dist.ProcessGroup:
     return new_subgroup(parent, name, dist.get_process_group_ranks(parent), "gloo")
 
 
-def new_subgroup(parent: dist.ProcessGroup, name: Any, ranks: list[int], backend: str) -> dist.ProcessGroup:
-    """A group of some of the global ranks of `parent`, with its timeout. It is collective over those ranks alone.
+def new_subgroup(
+    parent: dist.ProcessGroup | None,
+    name: Any,
+    ranks: list[int],
+    backend: str,
+    timeout: timedelta | None = None,
+    *,
+    split: bool = False,
+) -> dist.ProcessGroup:
+    """A group of some of the global ranks of `parent`, or of the job. It is collective over those ranks alone.
 
     `new_group` needs every rank of the job or, with local synchronisation, members that have all made equally
-    many groups. A name that follows from the parent's needs neither.
+    many groups. A name that follows from the parent's needs neither. The timeout is by default the parent's.
+
+    With `split`, every rank of the job calls, each with its own group, or with any if it is in none. That is the one
+    `ncclCommSplit` that `dist.split_group` makes, which however can't give a gloo half to the child of an NCCL group.
     """
-    options = getattr(parent._get_backend(parent._device_types[0]), "options", None)
-    timeout: timedelta = dist.default_pg_timeout if options is None else options._timeout
-    place, store = (len(ranks), ranks.index(dist.get_rank())), parent.get_group_store()
-    # While the default group is bound to a device, torch splits its NCCL communicator, which takes every rank.
     default: Any = dist.group.WORLD
-    bound, default.bound_device_id = default.bound_device_id, None
+    parent = default if parent is None else parent
+    if timeout is None:
+        options = getattr(parent._get_backend(parent._device_types[0]), "options", None)
+        timeout = dist.default_pg_timeout if options is None else options._timeout
+    indices, store = {rank: index for index, rank in enumerate(ranks)}, parent.get_group_store()
+    place = len(ranks), indices.get(dist.get_rank())
+    # While the default group is bound to a device, torch splits its NCCL communicator, which takes every rank.
+    bound = default.bound_device_id
+    default.bound_device_id = device = bound if split else None
     try:
-        made, _ = c10d._new_process_group_helper(*place, ranks, backend, store, name, timeout=timeout)
+        made, _ = c10d._new_process_group_helper(
+            *place, ranks, backend, store, name, timeout=timeout, device_id=device
+        )
     finally:
         default.bound_device_id = bound
-    c10d._world.pg_group_ranks[made] = {rank: index for index, rank in enumerate(ranks)}
+    if dist.get_rank() in indices:
+        c10d._world.pg_group_ranks[made] = indices
     return made
+
+
+def can_split_default_group(groups: list[list[int]]) -> bool:
+    """Whether it is bound to a device, and one split keeps these groups apart: NCCL knows each by a hash."""
+    default: Any = dist.group.WORLD
+    return bool(default.bound_device_id) and len(set(map(c10d._process_group_color, groups))) == len(groups)
+
+
+def next_group_name() -> str:
+    """The name that `new_group` would give next, which is then taken. It is equal on ranks that all call this."""
+    return c10d._process_group_name([], use_hashed_name=False)
+
+
+def gloo_barrier(group: dist.ProcessGroup) -> None:
+    """A barrier between the hosts, where `dist.barrier` would choose the GPU."""
+    gloo: Any = group._get_backend(torch.device("cpu"))
+    gloo.barrier(dist.BarrierOptions()).wait()
 
 
 def modules_run_by(*modules: torch.nn.Module) -> Iterator[torch.nn.Module]:

@@ -231,7 +231,7 @@ def enqueue_weight_grad(
     token: Tensor, weight: Tensor, grad: Tensor, x: Tensor, gemm: Gemm, gather: Group | None = None
 ) -> Tensor:
     """Queue the weight gradient of a compiled linear. With `gather`, `x` has only this rank's tokens."""
-    key, name = ("", "") if gather is None else (gather._key, gather.name)
+    key, name = ("", "") if gather is None or gather.size == 1 else (gather._key, gather.name)
     # An operator takes no objects. The plain and the FP8 GEMMs are the only ones that the compiler traces.
     return _enqueue(token, weight, grad, x, gemm.recipe, key, name)
 

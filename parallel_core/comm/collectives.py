@@ -14,11 +14,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parallel_core import _torch
-from parallel_core.comm.group import Group
+from parallel_core.comm.group import Group, is_large
 from parallel_core.comm.pending import Pending, as_bytes, done, launch, payload, transport_device
 from parallel_core.errors import LayoutError
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_ALL_TO_ALL_TAG = 1  # Keeps the messages of an all-to-all apart from sends and receives.
 # torch 2.13 renamed these two, and warns on the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -39,7 +40,19 @@ def _on_one_rank(x: Tensor, out: Tensor | None) -> Pending[Tensor]:
 def _all_to_all_bytes(group: Group, x: Tensor, out: Tensor, send: list[int], receive: list[int]) -> list[Any]:
     """An all-to-all of bytes."""
     pg = group.process_group
-    return [dist.all_to_all_single(as_bytes(out), as_bytes(x), receive, send, group=pg, async_op=True)]
+    if not (is_large(group.size) and _on_gloo(x, group)):
+        return [dist.all_to_all_single(as_bytes(out), as_bytes(x), receive, send, group=pg, async_op=True)]
+    # gloo's own sends empty messages too, and so would connect all ranks where each talks only to rank 0.
+    leaving, arriving, works = as_bytes(x).split(send), as_bytes(out.data).split(receive), []
+    for index, peer in enumerate(group.ranks):
+        if index == group.rank:
+            arriving[index].copy_(leaving[index])
+            continue
+        if receive[index]:
+            works.append(dist.irecv(arriving[index], peer, pg, _ALL_TO_ALL_TAG))
+        if send[index]:
+            works.append(dist.isend(leaving[index], peer, pg, _ALL_TO_ALL_TAG))
+    return works
 
 
 def rows_per_rank(rows: int, group: Group) -> int:
@@ -80,9 +93,9 @@ def all_gather(x: Tensor, group: Group, *, out: Tensor | None = None) -> Pending
 
     def post(ins: Sequence[Tensor], outs: Sequence[Tensor]) -> list[Any]:
         piece, target = as_bytes(ins[0]), as_bytes(outs[0])
-        if not _on_gloo(x, group):
+        if is_large(group.size) or not _on_gloo(x, group):
             return [_all_gather(target, piece, group=group.process_group, async_op=True)]
-        # gloo's all-gather takes more than twice as long as its all-to-all of the same bytes.
+        # gloo's all-gather takes more than twice as long as its all-to-all of the same bytes, but needs two sockets.
         sizes = [x.nbytes] * group.size
         if group.size > 2:
             return _all_to_all_bytes(group, piece.repeat(group.size), target, sizes, sizes)

@@ -13,6 +13,12 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 GroupLike: TypeAlias = Union["Group", dist.ProcessGroup, "DeviceMesh", None]
+_SMALL = 64  # Ranks. Up to here, a message to every other rank is the quickest way, and its sockets are few.
+
+
+def is_large(size: int) -> bool:
+    """Whether the hosts of a group of this size talk only to the few ranks that a ring or a tree needs."""
+    return size > _SMALL
 
 
 class Group:
@@ -34,6 +40,7 @@ class Group:
         self.ranks: tuple[int, ...] = (dist.get_rank() if dist.is_initialized() else 0,)
         self.rank = 0
         self._key = ""
+        self._make: Callable[[], dist.ProcessGroup] | None = None
         self._data_ranks: tuple[int, ...] | None = None  # For an axis of a mesh: the ranks of that mesh's dp.
         self._backends: dict[str, str] = {}
         if process_group is not None:
@@ -55,7 +62,14 @@ class Group:
         """The torch group, or `None` for one process."""
         if self._closed:
             raise CommError(f"The mesh of {self} was closed. Build the model again, on a mesh that is open.")
+        if self._process_group is None and self._make is not None:
+            self._process_group = self._make()
         return self._process_group
+
+    def _make_on_demand(self, make: Callable[[], dist.ProcessGroup], key: str, backend: str) -> None:
+        """For an axis of one rank, which needs no torch group until one is asked for. torch takes `None` for all."""
+        self._make, self._key, self._simulated = make, key, backend == "fake"
+        self._backends = dict(dist.BackendConfig(dist.Backend(backend)).get_device_backend_map())
 
     @staticmethod
     def of(group: GroupLike) -> Group:
@@ -81,7 +95,9 @@ class Group:
         return post(*buffers)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Group) and self._process_group is other._process_group
+        if not isinstance(other, Group) or self._key != other._key:
+            return False
+        return self.size == other.size == 1 or self._process_group is other._process_group
 
     def __hash__(self) -> int:
         return hash(self._key)

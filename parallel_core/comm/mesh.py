@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -17,7 +18,9 @@ import torch
 import torch.distributed as dist
 
 from parallel_core import _devices as devices
-from parallel_core.comm import gloo_threads, side_groups, startup
+from parallel_core import _torch
+from parallel_core.comm import side_groups, startup
+from parallel_core.comm.connections import connect, raise_file_limit
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import agreeing, gather_values
 from parallel_core.errors import ConfigError, LayoutError, require_positive
@@ -107,13 +110,14 @@ class Mesh:
 
         Only a job that goes through many layouts needs this. `torch.distributed` itself stays up.
         """
-        groups = [group for axis in _AXES if (group := getattr(self, axis))._process_group is not None]
+        groups = [group for axis in _AXES if (group := getattr(self, axis))._key and not group._closed]
         if groups and dist.is_initialized():
             gather_values(None, self.world)  # No rank hangs up on one that is still reading.
             for process_group in dict.fromkeys(group._process_group for group in groups):
-                side_groups.destroy(process_group)
+                if process_group is not None:
+                    side_groups.destroy(process_group)
         for group in groups:
-            group._process_group, group._closed = None, True
+            group._process_group, group._make, group._closed = None, None, True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Mesh:
         return self
@@ -163,7 +167,7 @@ def init_mesh(
 ) -> Mesh | None:
     """Divide the job's ranks, or some of them, into axes. Every rank of the job calls this with the same sizes.
 
-    It starts `torch.distributed` if a launcher such as torchrun set the job up and nobody has started it.
+    It starts `torch.distributed` if torchrun or `srun` set the job up and nobody has started it.
     With no launcher it gives a mesh of one process. GPUs talk over NCCL and CPUs over gloo; ranks that
     share a GPU, which NCCL refuses, talk over gloo through host memory, and the first rank warns.
 
@@ -184,9 +188,13 @@ def init_mesh(
     if node_size is not None:
         require_positive(node_size=node_size)
     limit = _as_timedelta(timeout)
+    launched = not dist.is_initialized() and startup.find_launcher()
     chosen = _choose_device(device)
-    if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        own_gpu = chosen.type == "cuda" and _local("LOCAL_WORLD_SIZE", 1) <= torch.cuda.device_count()
+    if launched:
+        # With srun's --gpus-per-task, a task sees only its own GPUs. Under torchrun, its ranks share those.
+        alone = "SLURM_GPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+        sharing = 1 if alone else _local("LOCAL_WORLD_SIZE", 1)
+        own_gpu = chosen.type == "cuda" and sharing <= torch.cuda.device_count()
         startup.start(_GPU_BACKEND if own_gpu else "gloo", limit)
     world = dist.get_world_size() if dist.is_initialized() else 1
     members = np.arange(world) if ranks is None else _check_ranks(ranks, world, tp * cp * pp)
@@ -290,7 +298,8 @@ def _agree_on_backend(
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
     if device.type == "cuda":
         gpu = f"{host}/{torch.cuda.get_device_properties(device).uuid}"
-    probe = dist.new_group(backend="gloo", timeout=timeout)
+    raise_file_limit(dist.get_world_size())
+    probe: Any = _join(np.arange(dist.get_world_size())[None], "gloo", timeout)
     try:
         with agreeing(Group.of(probe), advice="Give every rank the same sizes.", error=LayoutError) as facts:
             facts["(pp, dp, cp, tp, ep, expert_tp, device)"] = [*layout, device.type]
@@ -312,6 +321,22 @@ def _agree_on_backend(
     return _GPU_BACKEND if gpu and len(users) == len(gpus) else "gloo", list(hosts)
 
 
+def _join(rows: np.ndarray, backend: str, timeout: timedelta) -> dist.ProcessGroup | None:
+    """Collective over the job. This rank's group, of those whose ranks are the `rows`, or `None` if it is in none.
+
+    Each rank makes only its own. If the default group is bound to a device, one NCCL split makes them all.
+    """
+    serial, mine = _torch.next_group_name(), rows[(rows == dist.get_rank()).any(1)]
+    split = "nccl" in backend and _torch.can_split_default_group(rows.tolist())
+    ranks = (mine if len(mine) else rows)[0].tolist()
+    make = partial(_torch.new_subgroup, None, f"{serial}:{ranks[0]}", ranks, backend, timeout, split=split)
+    if len(mine):
+        return connect(make, len(ranks), backend)
+    if split:
+        make()
+    return None
+
+
 def _build(
     grid: np.ndarray,
     ep: int,
@@ -320,15 +345,20 @@ def _build(
     timeout: timedelta,
     node_size: int | None = None,
 ) -> Mesh | None:
-    """A rank outside the grid goes through the same calls, since torch names groups by counting them."""
+    """A rank outside the grid goes through the same calls, since groups are named by counting them."""
     members = sorted(grid.flatten().tolist())
     backend, hosts = _agree_on_backend([*grid.shape, ep, expert_tp], device, timeout, members, node_size)
-
-    def join(rows: np.ndarray) -> dist.ProcessGroup | None:
-        with gloo_threads.no_preemption(backend):
-            return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout, backend=backend)[0]
-
-    mesh = lay_out(grid, ep, expert_tp, device, join)
+    mesh = lay_out(
+        grid, ep, expert_tp, device, lambda rows: _join(rows, backend, timeout) if rows.shape[1] > 1 else None
+    )
+    me = dist.get_rank()
+    name = f"{_torch.next_group_name()}:{me}"
+    alone = cache(
+        partial(connect, partial(_torch.new_subgroup, None, name, [me], backend, timeout), 1, backend)
+    )
+    for axis in _AXES:
+        if (group := getattr(mesh, axis)).size == 1:
+            group._make_on_demand(alone, name, backend)
     nodes = (
         np.unique(hosts, return_inverse=True)[1] if node_size is None else np.arange(len(hosts)) // node_size
     )

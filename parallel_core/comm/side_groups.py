@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
 from parallel_core import _torch
-from parallel_core.comm import gloo_threads
+from parallel_core.comm.connections import connect
 from parallel_core.comm.group import Group
 
 _made: WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()
@@ -19,13 +20,12 @@ def side_group(group: Group, purpose: str) -> Group:
     The first call for a group and purpose is collective over that group alone; later ones return the same
     channel. Its operations are ordered among themselves only, so another thread may use it.
     """
-    parent = group.process_group
-    if parent is None or group.size == 1 or group._simulated:
+    if group.size == 1 or (parent := group.process_group) is None or group._simulated:
         return group
     made = _made.setdefault(parent, {})
     if purpose not in made:
-        with gloo_threads.no_preemption("gloo"):
-            made[purpose] = _torch.new_gloo_group(parent, f"{group._key}:{purpose}")
+        make = partial(_torch.new_gloo_group, parent, f"{group._key}:{purpose}")
+        made[purpose] = connect(make, group.size, "gloo")
     return Group(made[purpose], name=f"{group.name}.{purpose}")
 
 
@@ -40,10 +40,8 @@ def grid_groups(group: Group, rows: int) -> tuple[Group, Group]:
         lines = group.ranks[column::width], group.ranks[row * width : (row + 1) * width]
         backend = "gloo" if set(group._backends.values()) == {"gloo"} else dist.get_backend_config(parent)
         for name, line in zip(names, lines, strict=True):
-            with gloo_threads.no_preemption(backend):
-                made[name] = _torch.new_subgroup(
-                    parent, f"{group._key}:{name}:{line[0]}", list(line), backend
-                )
+            make = partial(_torch.new_subgroup, parent, f"{group._key}:{name}:{line[0]}", list(line), backend)
+            made[name] = connect(make, len(line), backend)
     return Group(made[names[0]], name=f"{group.name}.replicas"), Group(made[names[1]], name=group.name)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import sys
 import time
 import uuid
@@ -12,14 +13,36 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from parallel_core.comm import slurm
+from parallel_core.comm.connections import connect, raise_file_limit
 from parallel_core.errors import CommError
 
 
+def find_launcher() -> bool:
+    """Whether a launcher has set a job up. Under plain `srun`, it first sets the variables that torchrun would."""
+    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        os.environ.update(slurm.torchrun_variables(os.environ))
+    return {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+
+
 def start(backend: str, timeout: timedelta) -> None:
-    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+    raise_file_limit(int(os.environ["WORLD_SIZE"]))
+    try:
+        store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+    except dist.DistError as error:
+        raise CommError(
+            f"Rank {os.environ['RANK']} could not meet all {os.environ['WORLD_SIZE']} ranks at "
+            f"{os.environ['MASTER_ADDR']}, port {os.environ['MASTER_PORT']}. See that all have started, or set "
+            f"MASTER_ADDR to an address of rank 0's node and MASTER_PORT to a free port. torch said: {error}"
+        ) from error
     store.set_timeout(timeout)
     fresh = dist.PrefixStore(name_attempt(store, rank, world), store)
-    dist.init_process_group(backend, store=fresh, rank=rank, world_size=world, timeout=timeout)
+
+    def make() -> Any:
+        dist.init_process_group(backend, store=fresh, rank=rank, world_size=world, timeout=timeout)
+        return dist.group.WORLD
+
+    connect(make, world, backend)
     atexit.register(_shut_down)
 
 

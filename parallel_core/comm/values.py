@@ -12,7 +12,7 @@ import torch
 
 from parallel_core import _torch, errors
 from parallel_core.comm.collectives import all_gather, all_reduce
-from parallel_core.comm.group import Group
+from parallel_core.comm.group import Group, is_large
 from parallel_core.comm.pending import Pending, done
 from parallel_core.comm.tracing import voting
 
@@ -74,6 +74,7 @@ def agreeing(
     except GeneratorExit:
         raise
     except BaseException as failure:  # A rank may live on after a KeyboardInterrupt.
+        _all_state(None, group)
         gather_values([type(failure).__name__, str(failure)], group)
         raise
     first: dict[str, tuple[int, Any]] = {}
@@ -92,8 +93,22 @@ def fail_together(group: Group) -> AbstractContextManager[object]:
     return agreeing(group)
 
 
+def _all_state(text: bytes | None, group: Group) -> bool:
+    """Whether two numbers have shown that all ranks have this text. A rank that has failed passes `None`.
+
+    A small group does not ask, since its gather costs no more than the asking.
+    """
+    if not is_large(group.size) or group._simulated:
+        return False
+    digest = int.from_bytes(hashlib.sha256(text or b"").digest()[:7])
+    bounds = [2**62] * 2 if text is None else [digest, -digest]
+    return vote(bounds, group, torch.int64).wait() == bounds
+
+
 def _gather_facts(facts: dict[str, Any], text: bytes, group: Group) -> dict[int, dict[str, Any]]:
     """The facts by global rank, or none if all are equal. It raises what another rank reports in their place."""
+    if _all_state(text, group):
+        return {}
     reports = gather_values(facts if len(text) <= _LONG else hashlib.sha256(text).hexdigest(), group)
     for rank, report in zip(group.ranks, reports, strict=True):
         if isinstance(report, list):

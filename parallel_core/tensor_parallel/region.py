@@ -72,7 +72,7 @@ class SequenceParallel(nn.Module):
         parallel = {
             owner
             for (owner, _), record in declared.items()
-            if any(other.process_group for other in record.split_over) or record._partial_boxes
+            if any(other._key for other in record.split_over) or record._partial_boxes
         }
         self._records = {}
         for name, parameter in parameters.items():

@@ -47,6 +47,13 @@ def test_a_job_starts_on_nccl_where_each_rank_has_a_gpu(two_gpus, monkeypatch, r
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
     pc.init_mesh()
     assert started == [backend]
+    monkeypatch.setenv(
+        "SLURM_GPUS_PER_TASK", "2"
+    )  # Then the GPUs that it sees are its own, unless torchrun shares them.
+    pc.init_mesh()
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "1")
+    pc.init_mesh()
+    assert started[1:] == [meshes._GPU_BACKEND, backend]
 
 
 @pytest.mark.world(2)
