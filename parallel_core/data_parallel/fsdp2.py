@@ -125,7 +125,7 @@ class Fsdp2(FullSharding):
                         "undoing that, may come after it."
                     )
                 trained.append(wanted)
-        if trained != self._trained:
+        if trained != self._trained or not trained:  # A pipeline rank may hold no parameter.
             with torch.inference_mode(False):
                 _torch.fsdp_initialize(self._root)
             self._trained = trained
