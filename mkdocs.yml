@@ -5,6 +5,7 @@ theme:
 nav:
   - index.md
   - gpus.md
+  - cluster.md
   - Parallelism:
       - data-parallel.md
       - full-sharding.md
