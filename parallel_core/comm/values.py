@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -37,12 +37,14 @@ def _gather_padded(text: bytes, length: int, group: Group) -> list[bytes]:
         return [row.tobytes() for row in _torch.uncounted_numpy(all_gather(data[None], group).wait())]
 
 
-def vote(numbers: Sequence[float], group: Group, dtype: torch.dtype) -> Pending[list[Any]]:
-    """The largest of each number over the ranks, in one all-reduce between the hosts."""
+def vote(
+    numbers: Sequence[float], group: Group, dtype: torch.dtype, op: Literal["max", "sum"] = "max"
+) -> Pending[list[Any]]:
+    """The largest of each number over the ranks, or its sum, in one all-reduce between the hosts."""
     if group.size == 1:
         return done(list(numbers))
     with voting():
-        pending = all_reduce(torch.tensor(numbers, dtype=dtype, device="cpu"), group, op="max")
+        pending = all_reduce(torch.tensor(numbers, dtype=dtype, device="cpu"), group, op=op)
     return Pending(lambda: _torch.uncounted_tolist(pending.wait()))
 
 

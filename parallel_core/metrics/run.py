@@ -14,13 +14,12 @@ from torch import Tensor
 
 from parallel_core import _devices as devices
 from parallel_core.comm.mesh import Mesh, check_mesh
-from parallel_core.comm.values import agreeing, fail_together, gather_values
+from parallel_core.comm.values import agreeing, fail_together, vote
 from parallel_core.errors import CheckpointError, ConfigError, require_positive
 from parallel_core.metrics.timers import Stopwatch, Timers
 from parallel_kernels.hardware import capabilities
 
 Figures = dict[str, Any]
-_PHASES = ("train", "validation", "checkpoint")
 _WORK = ("steps", "samples", "tokens", "flops")
 
 
@@ -81,7 +80,7 @@ class RunMetrics:
     @contextmanager
     def checkpoint(self) -> Iterator[None]:
         """Collective. Time a save. A state that is saved inside has every time but that of this save itself."""
-        self._gather_times({})
+        self._reduce_times({})
         with self._watches["checkpoint"]:
             yield
 
@@ -92,7 +91,7 @@ class RunMetrics:
             sums: Numbers or scalar tensors to add up over the data ranks, such as `{"loss": result.loss}`.
             **values: More figures, taken as they are, such as `lr=1e-4`.
         """
-        extra = self._gather_times({name: float(_plain(value)) for name, value in (sums or {}).items()})
+        extra = self._reduce_times({name: float(_plain(value)) for name, value in (sums or {}).items()})
         extra |= {name: _plain(value) for name, value in values.items()}
         figures = self._figures()
         if taken := sorted(figures.keys() & extra.keys()):
@@ -127,35 +126,29 @@ class RunMetrics:
         self._agreed, self._reported = self._totals.copy(), self._totals.copy()
         self._since = time.perf_counter()
 
-    def _gather_times(self, sums: dict[str, float]) -> dict[str, Any]:
+    def _reduce_times(self, sums: dict[str, float]) -> dict[str, Any]:
         """Move what each rank has timed into the totals, and add `sums` up over the data ranks."""
         mesh, totals = self._mesh, self._totals
         phases = {phase: watch.take() for phase, watch in self._watches.items()}
         now = time.perf_counter()
-        mine = {
-            "phases": phases,
-            "elapsed": now - self._since,
-            "memory": devices.peak_memory(mesh.device),
-            "sums": sums,
-        }
+        mine = {"elapsed": now - self._since, "memory": devices.peak_memory(mesh.device)}
+        for phase, (seconds, calls) in phases.items():
+            mine |= {f"{phase}_seconds": seconds, f"{phase}_calls": calls}
         with agreeing(mesh.world, advice="Give every rank the global counts.", error=ConfigError) as facts:
             facts |= {f"the count of {name}": totals[name] for name in _WORK}
             facts["the names in sums"] = sorted(sums)
-        ranks = gather_values(mine, mesh.world)
+        names = sorted(sums)
+        summed = vote([sums[name] for name in names], mesh.dp_cp, torch.float64, "sum").wait() if sums else []
+        added = dict(zip(mine, vote(list(mine.values()), mesh.world, torch.float64).wait(), strict=True))
+        added |= {f"{phase}_calls": int(added[f"{phase}_calls"]) for phase in phases}
+        totals["peak_memory"] = max(totals["peak_memory"], int(added.pop("memory")))
         self._since = now
-        added: dict[str, Any] = {"elapsed": max(theirs["elapsed"] for theirs in ranks)}
-        for phase in _PHASES:
-            added[f"{phase}_seconds"], added[f"{phase}_calls"] = max(
-                theirs["phases"][phase] for theirs in ranks
-            )
         # Rates divide only the work whose time is known: a state may be saved between two agreements.
         added |= {f"timed_{name}": totals[name] - self._agreed[name] for name in _WORK}
         added["device_seconds"] = added["train_seconds"] * mesh.world.size
         totals.update(added)
-        totals["peak_memory"] = max(totals["peak_memory"], *(theirs["memory"] for theirs in ranks))
         self._agreed = totals.copy()
-        by_rank = dict(zip(mesh.world.ranks, ranks, strict=True))
-        return {name: sum(by_rank[rank]["sums"][name] for rank in mesh.dp_cp.ranks) for name in sums}
+        return {name: summed[names.index(name)] for name in sums}
 
     def _figures(self) -> Figures:
         totals, planned = self._totals, dict(self._planned)

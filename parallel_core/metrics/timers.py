@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+import itertools
+import math
+from collections import deque
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from parallel_core._devices import Timestamp, default_device
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.comm.values import gather_values
+from parallel_core.comm.values import gather_values, vote
 from parallel_core.errors import ConfigError
 
 _DISABLED = nullcontext()
@@ -88,6 +90,7 @@ class Timers:
         self.level, self._group = level, Group.of(group)
         self._device = torch.device(device or default_device())
         self._watches: dict[str, Stopwatch] = {}
+        self._names: list[str] = []  # Those that any rank has reported, in one order on all.
 
     def __call__(self, name: str, *, level: int = 0) -> AbstractContextManager[None]:
         """A context that adds its time to the timer `name`, if `level` is on."""
@@ -99,13 +102,28 @@ class Timers:
 
     def report(self) -> dict[str, Timing]:
         """Collective. The timers that any rank has used since the last report, which start again from 0."""
-        mine = {name: watch.take() for name, watch in self._watches.items()}
-        used = defaultdict(list)
-        for rank, theirs in zip(self._group.ranks, gather_values(mine, self._group), strict=True):
-            for name, (seconds, calls) in theirs.items():
-                if calls:
-                    used[name].append((seconds, rank, calls))
+        group = self._group
+        mine = {name: taken for name, watch in self._watches.items() if (taken := watch.take())[1]}
+        # Names travel only when one is new, so that what a rank sends does not grow with the job.
+        if vote([not mine.keys() <= set(self._names)], group, torch.uint8).wait()[0]:
+            gathered = gather_values(list(mine), group)
+            self._names = list(dict.fromkeys(itertools.chain(self._names, *gathered)))
+        if not self._names:
+            return {}
+
+        def reduced(values: dict[str, float], op: Literal["max", "sum"] = "max") -> dict[str, float]:
+            numbers = [values.get(name, 0 if op == "sum" else -math.inf) for name in self._names]
+            return dict(zip(self._names, vote(numbers, group, torch.float64, op).wait(), strict=True))
+
+        seconds, rank = {name: taken[0] for name, taken in mine.items()}, group.ranks[group.rank]
+        most, least = reduced(seconds), reduced({name: -value for name, value in seconds.items()})
+        total, users = reduced(seconds, "sum"), reduced(dict.fromkeys(mine, 1), "sum")
+        slowest = reduced({name: rank for name in mine if seconds[name] == most[name]})
+        calls = reduced({name: mine[name][1] for name in mine if slowest[name] == rank})
         return {
-            name: Timing(min(rows)[0], max(rows)[0], sum(row[0] for row in rows) / len(rows), *max(rows)[1:])
-            for name, rows in used.items()
+            name: Timing(
+                -least[name], most[name], total[name] / users[name], int(slowest[name]), int(calls[name])
+            )
+            for name in self._names
+            if users[name]
         }

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import parallel_core as pc
-from parallel_core import comm, data, data_parallel, models
+from parallel_core import comm, data, data_parallel, metrics, models
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core.comm import connections, coordinator
 from parallel_core.comm import group as groups
@@ -251,3 +251,20 @@ def test_a_default_group_that_is_bound_to_a_device_is_split_once_for_an_axis(mon
     if made:
         assert all_gather(torch.tensor([dist.get_rank()]), pc.Group(made)).wait().tolist() == mine
         dist.destroy_process_group(made)
+
+
+@pytest.mark.world(4)
+@pytest.mark.usefixtures("all_groups_large")
+def test_a_report_of_a_large_job_gathers_only_new_names():
+    mesh = pc.init_mesh(device="cpu")
+    timers = metrics.Timers(group=mesh.world)
+    run = metrics.RunMetrics(mesh=mesh, timers=timers)
+    for _ in range(2):
+        with run.train_step(samples=1, tokens=1), timers(f"rank {mesh.world.rank}"):
+            pass
+        with comm.trace(votes=True) as sent:
+            figures = run.report(sums={"loss": mesh.world.rank})
+    mesh.close()
+    assert {event.kind for event in sent.events} - {"wait"} == {"all_reduce"}
+    assert figures["loss"] == 6
+    assert [figures[f"timers/rank {rank}/slowest_rank"] for rank in range(4)] == [0, 1, 2, 3]
