@@ -51,10 +51,13 @@ def _ranks(count: int, *arguments: str) -> tuple[str, ...]:
 
 
 def stages(gpus: int, scratch: str) -> list[Stage]:
-    # prefix_lm.py is left out, since it starts from a model that has to be downloaded.
+    # prefix_lm.py and chat_lora.py are left out, since they start from models that have to be downloaded.
     examples = {
         "moe": [],
         "bert": [],
+        "decoder": [f"--out={scratch}/tokens"],
+        "dpo": [],
+        "grpo": [],
         "t5": [f"--out={scratch}/t5"],
         "llama": ["--model=tiny", "--tp=1", f"--out={scratch}/llama"],
     }

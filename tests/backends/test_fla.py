@@ -92,7 +92,7 @@ def test_check_device_finds_a_wrong_backward(package, monkeypatch):
     others = "cpu_attention flash_attention efficient_attention fp32_accumulation cuda_graphs"
     monkeypatch.setenv("PARALLEL_KERNELS_DISABLE", others)
     with pretending("A100", fla=True):
-        assert [row.route for row in testing.check_device()] == ["fla", "fla"]
+        assert [row.route for row in testing.check_device()] == ["fla", "fla", "offload"]
         assert package.calls == 2
         package.chunk_gated_delta_rule = miscompiled
         with pytest.raises(AssertionError, match=r"^fla \(the delta rule.*PARALLEL_KERNELS_DISABLE=fla\.$"):

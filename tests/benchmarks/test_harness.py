@@ -172,7 +172,7 @@ def test_gpu_check_runs_every_example_that_needs_no_download():
     scripts = {path.name for path in ROOT.glob("examples/*.py")} - {
         "corpus.py",
         "pretraining.py",
-        "prefix_lm.py",
+        *("prefix_lm.py", "chat_lora.py"),
         *("with_accelerate.py", "with_fabric.py"),  # They need packages that a GPU machine may lack.
     }
     assert set(re.findall(r"examples/(\S+)", commands)) == scripts

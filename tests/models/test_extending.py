@@ -100,7 +100,7 @@ def test_a_spec_that_would_be_ignored_is_refused(make, message):
         models.build(models.DecoderConfig(**SIZES, **make()))
 
 
-def test_six_frames_lead_from_the_decoder_to_the_attention_kernel():
+def test_the_path_from_the_decoder_to_the_attention_kernel_is_short():
     model, path = models.build(models.DecoderConfig(**SIZES), dtype=torch.bfloat16), []
 
     class Watching(torch.utils._python_dispatch.TorchDispatchMode):
@@ -115,6 +115,7 @@ def test_six_frames_lead_from_the_decoder_to_the_attention_kernel():
     assert path[::-1] == [
         "StagedModel.__call__",  # It stands where `nn.Module.__call__` does, before the path begins.
         "Decoder.forward",
+        "Block.__call__",  # So does this one, which keeps offload out of a compiled block's graph.
         "Block.forward",
         "Attention.forward",
         "attention",
