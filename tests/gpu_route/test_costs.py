@@ -272,6 +272,7 @@ def test_a_step_on_the_loaders_batch_makes_no_blocking_copy_and_no_read(corpus):
 
 
 @pytest.mark.world(2)
+@pytest.mark.sampled
 @pytest.mark.parametrize("sizes", [{}, {"tp": 2}, {"pp": 2}], ids=["dp", "tp", "pp"])
 @pytest.mark.parametrize("config", [GPT, replace(LLAMA, qk_norm=True)], ids=["gpt", "qwen"])
 def test_a_training_step_has_no_host_sync(make_mesh, corpus, sizes, config):
@@ -280,9 +281,9 @@ def test_a_training_step_has_no_host_sync(make_mesh, corpus, sizes, config):
     def syncs_of(dtype, place):
         pipeline = models.build(replace(config, vocab_size=ORDINARY + 9), mesh=mesh, dtype=dtype).pipeline()
         optimizer = DistributedOptimizer(pipeline, torch.optim.AdamW, mesh=mesh, max_grad_norm=1.0)
-        loader = data.Loader(data.CausalLM(corpus, length=32), group=mesh.dp, batch_size=4, steps=2)
+        loader = data.Loader(data.CausalLM(corpus, length=32), group=mesh.dp, batch_size=4, steps=4)
         batches = iter(loader)
-        for _ in range(2):  # The first step also compares and copies what later ones take for granted.
+        for _ in range(4):  # The checks between ranks read the inputs of the first three steps.
             with pretending("H100"), comm.count_host_syncs() as syncs:
                 batch = next(batches)
                 microbatches = [

@@ -236,15 +236,14 @@ def test_full_sharding_is_within_5_percent_of_fsdp2(config, sizes, options, shar
     )
     monkeypatch.setattr("parallel_kernels._twins.routing._best", round_robin)
     monkeypatch.setattr(dist, "all_to_all_single", through_numpy)
-    monkeypatch.setattr(
-        collectives, "_on_gloo", lambda *_: False
-    )  # gloo's route takes one more buffer than NCCL's.
-    for name in ("_all_gather", "_reduce_scatter"):
-        monkeypatch.setattr(collectives, name, in_place_as_nccl)
     model = fully_shard(models.build(config, mesh=mesh, **options), mesh=mesh, **sharding)
     pipeline, optimizer = model.pipeline(), torch.optim.AdamW(model.parameters())
-    ids = torch.randint(config.vocab_size, (batch["microbatch_size"], batch["length"]))
     pipeline.step([])
+    # gloo's route takes one more buffer than NCCL's. What ranks tell each other must still arrive.
+    monkeypatch.setattr(collectives, "_on_gloo", lambda x, _: not x.is_floating_point())
+    for name in ("_all_gather", "_reduce_scatter"):
+        monkeypatch.setattr(collectives, name, in_place_as_nccl)
+    ids = torch.randint(config.vocab_size, (batch["microbatch_size"], batch["length"]))
     with comm.trace() as trace:
         _, rise = peaks(lambda: pipeline.step([{"input_ids": ids, "targets": ids}] * batch["microbatches"]))
     optimizer.step()

@@ -173,7 +173,8 @@ def test_live_activations_equal_the_simulated_peak(group, name, chunks):
     pipeline = pipeline_of(chain(WORLD * chunks, Watched), group, name)
     pipeline.step([torch.ones(2, WIDTH, dtype=torch.float64)] * 8)
     simulated = pp.simulate(pp.build_schedule(name, ranks=WORLD, microbatches=8, chunks=chunks))
-    assert Watched.peaks["inputs"] == simulated.peaks[group.rank] * chunks
+    # These stages have no all-to-all to take turns at, so a backward that is paired ends before its forward begins.
+    assert 0 <= simulated.peaks[group.rank] * chunks - Watched.peaks["inputs"] <= (name == "dual_pipe_v")
     assert Watched.peaks["outputs"] <= 4  # Not one for each microbatch in flight.
     assert all(ref.expired() for ref in Watched.inputs + Watched.outputs)
 
