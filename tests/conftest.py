@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, settings
 
-import parallel_core as pc
-from parallel_core import comm
+from parallel_core import comm, init_mesh
 from tests.harness import sampling
 from tests.harness.ranks import Ranks
 
@@ -44,7 +43,7 @@ def _mesh(**sizes):
     options = {"device": "cpu", "timeout": DEADLINE} | {axis: n for axis, n in sizes.items() if n != 1}
     key = frozenset(options.items())
     if key not in _meshes:
-        _meshes[key] = pc.init_mesh(**options)
+        _meshes[key] = init_mesh(**options)  # Tests of scripts replace `pc.init_mesh`.
     return _meshes[key]
 
 

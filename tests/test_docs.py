@@ -77,13 +77,7 @@ def script(page, worlds, **sizes):
 def test_a_training_script_gives_every_rank_the_weights_of_one_process(
     page, sizes, make_mesh, shared_path, monkeypatch
 ):
-    init_mesh = pc.init_mesh
-
-    def shared_mesh(**given):
-        monkeypatch.setattr(pc, "init_mesh", init_mesh)  # make_mesh calls it.
-        return make_mesh(**given, **sizes)
-
-    monkeypatch.setattr(pc, "init_mesh", shared_mesh)
+    monkeypatch.setattr(pc, "init_mesh", lambda **given: make_mesh(**given, **sizes))
     with chdir(shared_path):
         together = run(page, blocks=1)
     testing.assert_copies_equal(together["model"], mesh=together["mesh"])

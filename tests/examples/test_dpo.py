@@ -22,4 +22,5 @@ def test_the_loss_falls_from_log_2_as_in_one_process(make_mesh, monkeypatch, cap
     assert expected[0] == pytest.approx(math.log(2), abs=1e-4)
     assert expected[-1] < expected[0] - 0.02
     for mesh in (make_mesh(cp=2), make_mesh(pp=2)):
+        assert mesh.world.size == 2
         assert losses(mesh) == pytest.approx([] if mesh.world.rank else expected, abs=2e-4)

@@ -53,11 +53,9 @@ def make_fabric(forget_accelerate):
 def example(make_mesh, forget_accelerate, monkeypatch):
     """Imports an example, whose meshes are then those that the tests share."""
     monkeypatch.syspath_prepend(ROOT / "examples")
-    init_mesh = pc.init_mesh
 
     def shared_mesh(device=None, **sizes):
-        with mock.patch.object(pc, "init_mesh", init_mesh):
-            return make_mesh(**sizes)
+        return make_mesh(**sizes)
 
     def load(name):
         module = importlib.import_module(name)
