@@ -133,7 +133,9 @@ def _recorder():
 @pytest.fixture(autouse=True)
 def _covered(request):
     """Records the lines that a test executes, for `tests.gpu_route.lines`."""
-    if not os.environ.get("GPU_LINES") or WORLD > 2:
+    from tests.gpu_route import lines
+
+    if not os.environ.get("GPU_LINES") or WORLD > 2 or not lines.is_recorded(request.path):
         yield
         return
     with request.getfixturevalue("_recorder").collect():

@@ -8,6 +8,7 @@ import ast
 import os
 import re
 import sys
+from functools import cache
 from pathlib import Path
 
 import coverage
@@ -26,6 +27,13 @@ GPU_FILES = (
     "kernels/parallel_kernels/projection.py",
 )
 _ASKS = re.compile(r"capabilities\(|torch\.cuda|\.is_cpu|on_host\(|'cuda'|_GPU_BACKEND|_by_dot\(")
+
+
+@cache
+def is_recorded(test_file):
+    """Recording makes Python up to three times slower, so it is spent on the tests that may take a GPU's route."""
+    folders = ("attention", "backends", "base", "comm", "gpu_route", "kernels")
+    return test_file.parent.name in folders or bool(re.search(r"pretending|cuda", test_file.read_text()))
 
 
 def recorder(folder):

@@ -103,6 +103,20 @@ def test_only_a_gpu_is_made_current(monkeypatch):
             assert entered == [device]
 
 
+def test_another_thread_inherits_the_gpu_and_its_stream(monkeypatch):
+    entered, device = [], torch.device("cpu")
+    monkeypatch.setattr(devices, "current_place", lambda place: (place, "the caller's stream"))
+    place = devices.inherited_place(device)
+    assert not entered
+    with pretending("H100"), monkeypatch.context() as patch:
+        for name in ("device", "stream"):
+            patch.setattr(
+                devices.torch.cuda, name, lambda each: entered.append(each) or contextlib.nullcontext()
+            )
+        with place:
+            assert entered == [device, "the caller's stream"]
+
+
 def test_a_job_on_the_fake_back_end_asks_no_other_rank(monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_backend", lambda: "fake")
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)

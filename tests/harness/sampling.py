@@ -1,13 +1,10 @@
-"""How much of each cross of options runs. `make test-all` sets `TESTS=all`, and `make test-quick` `TESTS=quick`."""
+"""How much of each cross of options runs. `make test-all` sets `TESTS=all`."""
 
 import os
 import random
 from collections import defaultdict
 
-SCOPE = os.environ.get("TESTS", "sampled")
-if SCOPE not in ("quick", "sampled", "all"):
-    raise ValueError(f"TESTS is {SCOPE!r}. Use quick, sampled or all.")
-ALL = SCOPE == "all"
+ALL = os.environ.get("TESTS") == "all"
 
 
 def cover(cases, seed):

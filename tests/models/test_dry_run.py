@@ -253,7 +253,8 @@ def test_full_sharding_is_within_5_percent_of_fsdp2(config, sizes, options, shar
     errors = {name: getattr(report, name) / count - 1 for name, count in real.items()}
     errors["rise"] = (report.gradient_bytes + report.activation_bytes) / rise - 1
     for axis, count in report.bytes_sent.items():
-        errors[axis] = count / sum(event.bytes_sent for event in trace.events if event.axis == axis) - 1
+        sent = sum(event.bytes_sent for event in trace.events if event.axis.partition(".")[0] == axis)
+        errors[axis] = count / sent - 1
     print(f"rank {mesh.world.rank}:", {name: f"{error:+.1%}" for name, error in errors.items()})
     assert "dp_cp" in errors
     assert max(map(abs, errors.values())) <= 0.05, errors

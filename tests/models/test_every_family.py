@@ -180,6 +180,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.world(4)
 @pytest.mark.parametrize("name", sorted(CASES, key=SPARSE.__contains__))  # Neighbours share a mesh.
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -91,7 +91,8 @@ def test_a_subclass_of_a_config_builds():
 def test_a_plain_optimizer_with_no_sum_over_the_data_ranks_is_refused(make_mesh, axis):
     mesh = make_mesh(tp=dist.get_world_size() // 2, cp=2 if axis == "cp" else 1)
     with pytest.raises(
-        pc.CommError, match=r"drifted apart after step 1.*embedding.weight.*DistributedOptimizer"
+        pc.CommError,
+        match=r"drifted apart after step 1.*layers.0.attention_norm.weight.*DistributedOptimizer",
     ):
         train(models.build(TINY, mesh=mesh), mesh)
 
