@@ -357,7 +357,7 @@ def update_biases(module: nn.Module, *, mesh: Mesh | None) -> None:
             router._load.zero_()
 
 
-@torch.library.custom_op("parallel_core::count_load", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("parallel_core::count_load", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _count_load(grad: Tensor, load: Tensor, token: Tensor) -> Tensor:
     """The gradient passes through, which keeps the compiler from dropping the call."""
     _routers[host_list(token)[0]]._add_load(load)
