@@ -1,4 +1,7 @@
-"""Seeded draws of a model, its data and the layouts to train it at."""
+"""Seeded draws of a model, its data and the layouts to train it at.
+
+Each group of options has a generator of its own, so that a seed keeps its other draws when one is added.
+"""
 
 import random
 from dataclasses import dataclass, replace
@@ -12,6 +15,7 @@ from parallel_core.transformer import Rotary
 FAMILIES = ("dense", "moe", "bert", "t5")
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v", "v_half")
 VOCABULARY, SAMPLES = 37, 11
+QK_CLIP = 2.5  # Some heads of these small models pass it, and some do not.
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Layout:
     reduce_in_backward: bool
     save_in_background: bool
     fully_shard: dict | None = None
+    max_tokens: int | None = None  # If given, `data.pack` makes the microbatches.
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,10 @@ class Case:
     layouts: tuple
     muon: bool
     skip_grad_norms: tuple
+    loss: dict
+    adapters: dict | None
+    trainable_only: bool
+    qk_clip: float | None
 
     def batch(self, step, samples=range(SAMPLES)):
         """The model's arguments for some of a step's samples."""
@@ -73,6 +82,15 @@ class Case:
                 batch["decoder_cu_seqlens"] = _two_documents_a_row([1 + i % 4 for i in samples], answer)
         return batch
 
+    def samples(self, step):
+        """The same samples one by one, with no padding."""
+        batch = self.batch(step)
+        lengths = batch.pop("attention_mask", torch.ones_like(batch["input_ids"])).sum(1)
+        return [
+            {key: value[row, :length] if value.ndim == 2 else value[row] for key, value in batch.items()}
+            for row, length in enumerate(lengths)
+        ]
+
 
 def _two_documents_a_row(cuts, length):
     return [0, *(row * length + end for row, cut in enumerate(cuts) for end in (cut, length))]
@@ -93,15 +111,42 @@ def draw_case(seed, world):
     layouts = _draw_offload(seed, layouts)
     layouts = _draw_dispatch(seed, layouts) if family == "moe" else layouts
     layouts = _draw_pairs(seed, layouts)
-    if decoder:  # These draws come last, so that a seed keeps its layouts when an option is added.
+    if decoder:
         config = _vary_decoder(rng, config, rounded, prefixed=rows == "prefixed")
     muon, skip_grad_norms = _draw_updates(seed, dtype)
     layouts = layouts if muon else _vary_sharding(seed, layouts, world)
-    return Case(seed, config, dtype, autocast, frozen, length, rows, layouts, muon, skip_grad_norms)
+    if family != "t5" and rows != "packed":
+        layouts = _draw_packing(seed, layouts, length)
+    loss = _some(random.Random(f"loss {seed}"), z_loss=0.05, label_smoothing=0.1, temperature=0.7)
+    adapters, trainable_only = _draw_adapters(seed, family)
+    clippable = muon and decoder and not (adapters or config.qk_norm or "layers.0." in frozen)
+    clipped = clippable and any(spec.mixer != "gated_delta_net" for spec in config.layer_specs)
+    return Case(
+        *(seed, config, dtype, autocast, frozen, length, rows, layouts, muon, skip_grad_norms),
+        *(loss, adapters, trainable_only, QK_CLIP if clipped else None),
+    )
+
+
+def _draw_packing(seed, layouts, length):
+    rng = random.Random(f"packing {seed}")
+    budgets = [None, None, None, length, 3 * length + 1]
+    return tuple(replace(layout, max_tokens=rng.choice(budgets)) for layout in layouts)
+
+
+def _draw_adapters(seed, family):
+    """The options of `lora.apply` for one seed in three, and whether the checkpoint leaves the base out."""
+    rng = random.Random(f"adapters {seed}")
+    if rng.random() > 1 / 3:
+        return None, False
+    targets = rng.choice([None, None, "*attention.*", "*.0.*"])
+    options = {"rank": rng.choice([1, 3]), "targets": targets, **_some(rng, alpha=5)}
+    if family != "moe" or targets == "*attention.*":  # The adapters of experts take no dropout.
+        options |= _some(rng, dropout=0.2)
+    return options, rng.random() < 0.5
 
 
 def _vary_sharding(seed, layouts, world):
-    """One layout in four is fully sharded. This generator is its own too."""
+    """One layout in four is fully sharded."""
     rng = random.Random(f"fully_shard {seed}")
 
     def vary(layout):
@@ -114,7 +159,7 @@ def _vary_sharding(seed, layouts, world):
 
 
 def _draw_updates(seed, dtype):
-    """Whether Muon steps, and each step's `skip_grad_norm`. A generator of their own leaves the other draws alone.
+    """Whether Muon steps, and each step's `skip_grad_norm`.
 
     Below float64, Muon's iteration runs in bf16, whose rounding would hide an error in the other updates.
     """
@@ -124,14 +169,13 @@ def _draw_updates(seed, dtype):
 
 
 def _draw_offload(seed, layouts):
-    """A generator of its own leaves the other draws alone."""
     rng = random.Random(f"offload {seed}")
     choices = [{}, {}, {}, {"offload": True}, {"offload": True}, {"offload": True, "offload_layers": 1}]
     return tuple(replace(layout, model=layout.model | rng.choice(choices)) for layout in layouts)
 
 
 def _draw_dispatch(seed, layouts):
-    """Chunks of tokens, and nodes, which may be unequal. This generator is its own too."""
+    """Chunks of tokens, and nodes, which may be unequal."""
     rng = random.Random(f"dispatch {seed}")
 
     def vary(layout):
@@ -142,7 +186,7 @@ def _draw_dispatch(seed, layouts):
 
 
 def _draw_pairs(seed, layouts):
-    """`dual_pipe_v`, most often where there are all-to-alls. This generator is its own too."""
+    """`dual_pipe_v`, most often where there are all-to-alls."""
     rng = random.Random(f"pairs {seed}")
 
     def vary(layout):
@@ -294,3 +338,18 @@ def _draw_layout(rng, family, world):
     optimizer = rng.choice([{}, {"overlap_gather": True}, {"shard_state": False}])
     optimizer |= {"bucket_bytes": rng.choice([4000, 1 << 20])}
     return Layout(mesh, model, optimizer, rng.choice([1, 2, 2, 3, 5]), coin(), coin(), coin())
+
+
+def features(case):
+    """The names of the larger things that a case exercises."""
+    found = {type(case.config).__name__, case.rows, *case.loss}
+    found |= {name for name in ("muon", "qk_clip", "adapters", "trainable_only") if getattr(case, name)}
+    found |= {name for name in ("moe", "mtp_layers") if getattr(case.config, name, None)}
+    for spec in getattr(case.config, "layer_specs", None) or ():
+        found |= {spec.mixer, *spec.mixer_options}
+    for layout in case.layouts:
+        found |= {axis for axis, size in layout.mesh.items() if size > 1}
+        found |= {value if isinstance(value, str) else name for name, value in layout.model.items() if value}
+        found |= {"fully_shard"} if layout.fully_shard is not None else set()
+        found |= {"pack"} if layout.max_tokens else set()
+    return found

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -10,25 +11,24 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import parallel_core as pc
+from parallel_core import data, lora, models, moe, testing
 from parallel_core import dist_checkpointing as ckpt
-from parallel_core import models, moe, testing
 from parallel_core._autograd import host_memory, offload
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.state import local_grad
 from parallel_core.comm.values import gather_values
-from parallel_core.data_parallel import DistributedOptimizer, Muon, clip_grad_norm_, fully_shard
+from parallel_core.data_parallel import DistributedOptimizer, Muon, clip_grad_norm_, fully_shard, muon
 from parallel_kernels import capabilities
 from tests.harness.cards import pretending
 from tests.harness.muon import PlainMuon
-from tests.together.draws import SAMPLES, draw_case
+from tests.together.draws import SAMPLES, draw_case, features
 
 WORLD = int(os.environ.get("SWEEP_WORLD", "8"))
 # "cuda", or the name of a card whose routes the CPU then takes, such as "H100".
 DEVICE = os.environ.get("SWEEP_DEVICE")
-# By default one of each family, in float64, with sharded state at both layouts; and an empty packed microbatch.
-# The decoders among them have all three mixers, windows, chunks and multi-token prediction. Two step with Muon.
+USUAL_SEEDS = (37, 58, 67, 220, 373)
 CHOSEN = os.environ.get("SWEEP_SEEDS")
-SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else (10620, 29, 18, 51, 47)
+SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else USUAL_SEEDS
 RUNS = [(seed, DEVICE or "cpu") for seed in SEEDS] + (
     [] if CHOSEN or DEVICE else [(17, "H100"), (24, "H100")]
 )
@@ -42,7 +42,8 @@ TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 0.02, to
 
 
 @pytest.fixture(autouse=True)
-def _offload_tiny_tensors(monkeypatch):
+def _limits_for_tiny_models(monkeypatch):
+    monkeypatch.setattr(muon, "_LOWEST_QK_CLIP", 0)
     monkeypatch.setattr(offload, "MIN_BYTES", 256)
     monkeypatch.setattr(host_memory, "PAGE_BYTES", 2**13)
     monkeypatch.setattr(offload, "_offloaders", offload._Offloaders())
@@ -54,11 +55,34 @@ class Seen(NamedTuple):
 
 
 def build(case, mesh, *, seed, dtype, **options):
-    model = models.build(case.config, mesh=mesh, seed=seed, dtype=dtype, **options)
+    """Under adapters, the weights that would have been the frozen ones are those that train beside them."""
+    model = models.build(
+        case.config, mesh=mesh, seed=seed * (not case.trainable_only), dtype=dtype, **options
+    )
+    if case.adapters:
+        lora.apply(model, seed=seed, **case.adapters)
     for entry in held_tensors(model):
-        if any(part in entry.name for part in case.frozen):
-            entry.tensor.requires_grad_(False)
+        if isinstance(entry.tensor, torch.nn.Parameter) and any(part in entry.name for part in case.frozen):
+            entry.tensor.requires_grad_(bool(case.adapters))
+        for box in entry.sharding.boxes:
+            if box.name.endswith("lora_B"):  # At 0 it would hide errors in A's gradient.
+                generator = torch.Generator().manual_seed(zlib.crc32(box.name.encode()) + seed)
+                mine = box.view(entry.local.detach())
+                mine.copy_(part_of(0.05 * torch.randn(box.shape, generator=generator), box.start, mine.shape))
     return model
+
+
+def part_of(whole, start, shape):
+    return whole[tuple(slice(at, at + size) for at, size in zip(start, shape, strict=True))]
+
+
+def microbatches_of(case, layout, step, mesh):
+    if layout.max_tokens:
+        sizes = {"max_tokens": layout.max_tokens, "min_microbatches": layout.microbatches}
+        return data.pack(case.samples(step), group=mesh.dp, **sizes).microbatches
+    mine = torch.arange(SAMPLES).tensor_split(mesh.dp.size)[mesh.dp.rank]
+    parts = mine.tensor_split(layout.microbatches)  # Some may have no rows.
+    return [case.batch(step, samples.tolist()) for samples in parts]
 
 
 def targets_in(batch):
@@ -89,7 +113,7 @@ def read_grads(files):
         for key, values in load_file(file).items():
             name, shape, start = json.loads(key)
             tensor = whole.setdefault(name, torch.full(shape, torch.nan, dtype=torch.float64))
-            box = tensor[tuple(slice(at, at + size) for at, size in zip(start, values.shape, strict=True))]
+            box = part_of(tensor, start, values.shape)
             if not box.isnan().any():
                 torch.testing.assert_close(values, box, rtol=1e-5, atol=1e-6, msg=f"copies of {name} differ")
             box.copy_(values)
@@ -132,7 +156,7 @@ def train(case, phase, mesh, path):
             mesh=mesh,
             max_grad_norm=MAX_NORM,
             loss_scale=scale,
-            **(MUON if case.muon else ADAM),
+            **(MUON | {"qk_clip": case.qk_clip} if case.muon else ADAM),
             **layout.optimizer,
         )
     state = {"model": model, "optimizer": optimizer}
@@ -140,9 +164,7 @@ def train(case, phase, mesh, path):
         ckpt.load(path / "run", state, mesh=mesh)
     seen = []
     for step in STEPS[phase]:
-        mine = torch.arange(SAMPLES).tensor_split(mesh.dp.size)[mesh.dp.rank]
-        parts = mine.tensor_split(layout.microbatches)  # Some may have no rows.
-        microbatches = [case.batch(step, samples.tolist()) for samples in parts]
+        microbatches = [each | case.loss for each in microbatches_of(case, layout, step, mesh)]
         with (
             torch.autocast(mesh.device.type, torch.bfloat16, enabled=case.autocast),
             optimizer.last_backward() if layout.reduce_in_backward else nullcontext(),
@@ -157,9 +179,9 @@ def train(case, phase, mesh, path):
         seen.append(Seen(loss, optimizer.grad_norm))
     if not phase and layout.save_in_background:
         with ckpt.AsyncSaver(mesh=mesh) as saver:
-            saver.save(path / "run", state)
+            saver.save(path / "run", state, trainable_only=case.trainable_only)
     elif not phase:
-        ckpt.save(path / "run", state, mesh=mesh)
+        ckpt.save(path / "run", state, mesh=mesh, trainable_only=case.trainable_only)
     testing.assert_copies_equal(model, mesh=mesh)
     return seen, pc.full_state_dict(model) if phase else None
 
@@ -171,6 +193,28 @@ def assert_near(actual, expected, tolerance, what):
     for name, tensor in expected.items():
         error = (actual[name].double() - tensor.double()).norm() / max(tensor.norm(), floor)
         assert error <= tolerance, f"{what}: {name} is off by {error:.3g} of its norm"
+
+
+def watch_logits(model):
+    mixers = [part for part in model.modules() if hasattr(part, "qk_clip_rows")]
+    for mixer in mixers:
+        mixer.max_logits = torch.zeros(mixer.heads, dtype=torch.float64)
+    return mixers
+
+
+def clip_heads(model, mixers, masters, limit):
+    """The QK clip of whole weights."""
+    factors = {}
+    for mixer in mixers:
+        shrink = (limit / mixer.max_logits).clamp(max=1)
+        for weight, rows in mixer.qk_clip_rows().items():
+            column = torch.stack([shrink[head] ** power for head, power in rows])
+            factors[weight] = column.view(-1, *[1] * (weight.ndim - 1)).expand_as(weight).contiguous()
+    for entry in held_tensors(model):
+        for box in entry.sharding.boxes if entry.tensor in factors else ():
+            if box.name in masters:
+                mine = box.view(factors[entry.tensor])
+                part_of(masters[box.name], box.start, mine.shape).mul_(mine)
 
 
 def assert_follows_one_process(case, seen, final, path):
@@ -187,7 +231,8 @@ def assert_follows_one_process(case, seen, final, path):
         pc.load_full_state_dict(reference, weights)
         reference.zero_grad()
         batch = case.batch(step)
-        output = reference(**batch)
+        mixers = watch_logits(reference) if case.qk_clip else []
+        output = reference(**batch, **case.loss)
         expected = (output.loss_sum + output.aux_loss_sum) / targets_in(batch)
         expected.backward()
         assert loss == pytest.approx(expected.item(), rel=tolerance), f"the loss of step {step}"
@@ -202,10 +247,24 @@ def assert_follows_one_process(case, seen, final, path):
         assert grad_norm == pytest.approx(norm.item(), rel=exact), f"the norm of step {step}"
         if norm <= (case.skip_grad_norms[step] or torch.inf):
             plain.step()
+            clip_heads(reference, mixers, masters, case.qk_clip)
         update_biases(case, reference, alone)
         weights = pc.full_state_dict(reference) | {n: m.to(case.dtype, copy=True) for n, m in masters.items()}
     # A master weight that differs in its last bit may round to the next 16-bit number.
     assert_near(final, weights, max(exact, torch.finfo(case.dtype).eps / 2), "the last weights")
+
+
+def test_the_usual_seeds_draw_every_large_feature_in_float64():
+    cases = [draw_case(seed, 8) for seed in USUAL_SEEDS]
+    assert {case.dtype for case in cases} == {torch.float64}
+    assert set().union(*map(features, cases)) >= {
+        *("DecoderConfig", "BertConfig", "T5Config", "moe", "mtp_layers"),
+        *("attention", "latent_attention", "gated_delta_net", "window", "chunk"),
+        *("padded", "packed", "prefixed", "pack", "z_loss"),
+        *("muon", "qk_clip", "adapters", "trainable_only", "fully_shard"),
+        *("tp", "pp", "cp", "ep", "expert_tp", "node_size", "ring", "all_to_all"),
+        *("dual_pipe_v", "zero_bubble", "offload", "full", "selective", "overlap_gather", "overlap_scatter"),
+    }
 
 
 @pytest.mark.world(WORLD)
