@@ -167,6 +167,8 @@ def test_plans_print_and_draw():
     assert [row.split()[0] for row in rows] == ["dp=2", "tp=2"]
     assert f"{plans[1].tokens_per_second:,.0f}" in str(plans[1:])
     assert "pc.init_mesh(tp=2, cp=1" in str(plans[1])
+    assert "optimizer = data_parallel.DistributedOptimizer(model" in str(plans[1])
+    assert "data_parallel.fully_shard(model" in str(replace(plans[0], fully_shard=True))
     bars = [each for each in ElementTree.fromstring(plans.svg()) if len(each)]
     times = [seconds for plan in plans for seconds in plan.seconds.values()]
     scale = sum(float(bar.get("width")) for bar in bars) / sum(times)

@@ -74,11 +74,15 @@ class Plan:
         def listed(options: Mapping[str, Any]) -> str:
             return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
+        if self.fully_shard:
+            optimizer = "torch.optim.AdamW(data_parallel.fully_shard(model, mesh=mesh).parameters())"
+        else:
+            optimizer = "data_parallel.DistributedOptimizer(model, torch.optim.AdamW, mesh=mesh)"
         return "\n".join(
             [
                 f"mesh = pc.init_mesh({listed(self.mesh_options)})",
                 f"model = models.build(config, mesh=mesh, {listed(self.build_options)})",
-                *["data_parallel.fully_shard(model, mesh=mesh)"] * self.fully_shard,
+                f"optimizer = {optimizer}",
                 f"# Each data rank takes {self.microbatches} microbatches of {self.microbatch_size}.",
                 f"# An estimate: {self.peak_bytes / 2**30:.1f} GiB on rank {self.rank}, and {self.step_seconds:.3g} s",
                 f"# ({', '.join(f'{part} {seconds:.2g}' for part, seconds in self.seconds.items())}).",
