@@ -3,48 +3,66 @@ theme:
   name: material
   font: false
 nav:
-  - index.md
-  - gpus.md
-  - cluster.md
+  - Start:
+      - index.md
+      - gpus.md
+      - cluster.md
+  - Choose a layout:
+      - planning.md
+      - dry-run.md
   - Parallelism:
       - data-parallel.md
       - full-sharding.md
       - tensor-parallel.md
       - context-parallel.md
       - pipeline-parallel.md
+      - pipeline-schedules.md
       - expert-parallel.md
-      - checks.md
-      - planning.md
-      - dry-run.md
-  - Models:
+  - Use a model:
       - models.md
+      - hugging-face.md
       - generation.md
+      - onnx.md
+  - Train:
+      - data.md
+      - packing.md
+      - muon.md
+      - stability.md
+      - metrics.md
+      - checks.md
+  - Save and resume:
+      - checkpoints.md
+      - object-storage.md
+      - checkpoint-format.md
+  - Fine-tune:
+      - post-training.md
+      - adapters.md
+      - distillation.md
+      - weight-handoff.md
+  - Save memory and time:
+      - activation-memory.md
+      - chunked-loss.md
+      - compile.md
+      - fp8.md
+      - kernels.md
+      - backends.md
+  - Design a model:
       - transformer.md
       - attention.md
       - latent-attention.md
       - delta-net.md
-      - kernels.md
-      - backends.md
-  - Training:
-      - data.md
-      - packing.md
-      - post-training.md
-      - adapters.md
-      - muon.md
-      - distillation.md
-      - metrics.md
-      - checkpoints.md
-      - checkpoint-format.md
-      - weight-handoff.md
-  - Your code:
+      - multi-token-prediction.md
+      - input-encoders.md
       - own-modules.md
       - extending.md
+  - Keep your trainer:
       - existing-trainer.md
       - from-megatron-core.md
-  - comparison.md
-  - benchmarks.md
-  - limits.md
-  - contributing.md
+  - About:
+      - limits.md
+      - comparison.md
+      - benchmarks.md
+      - contributing.md
   - API reference:
       - api/base.md
       - api/tensor_parallel.md

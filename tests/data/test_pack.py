@@ -1,6 +1,7 @@
 """Packing ragged samples: the same gradients, full and balanced microbatches, and the way back."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,6 +101,25 @@ def test_microbatches_are_full_and_ranks_balanced(ranks, sigma):
         assert lengths.sum() >= 0.95 * 4096 * ranks * len(found[0])
         costs = [sum((each + each**2 / 24576).sum() for each in rank) for rank in found]
         assert max(costs) <= 1.03 * min(costs)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "median", "sigma", "budget"),
+    [(2, 400, 1, 8192), (8, 700, 1, 4096), (8, 400, 0.3, 2048), (8, 400, 1, 8192), (64, 400, 1, 4096)],
+)
+def test_the_manual_gives_the_worst_fill_and_balance_of_20_seeds(ranks, median, sigma, budget):
+    counts, fills, spreads = set(), [], []
+    for seed in range(20):
+        drawn = np.random.default_rng(seed).lognormal(np.log(median), sigma, 1000)
+        lengths = drawn.clip(1, budget).astype(int)
+        found = shares(lengths, ranks, budget)
+        costs = [sum((each + each**2 / 24576).sum() for each in rank) for rank in found]
+        counts.add(len(found[0]))
+        fills.append(lengths.sum() / (budget * ranks * len(found[0])))
+        spreads.append(max(costs) / min(costs))
+    span = " to ".join(map(str, sorted({min(counts), max(counts)})))
+    row = f"| {ranks} | {median}, {sigma} | {budget:,} | {span} | {min(fills):.1%} | {max(spreads):.3f} |"
+    assert row in (Path(__file__).parents[2] / "docs/packing.md").read_text()
 
 
 def test_the_cost_decides_the_shares():
