@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -30,11 +29,11 @@ _STEADY = ("parallel_core.", "torch.nn.")  # Which weights their modules use doe
 
 
 class Fsdp2(FullSharding):
-    """Making one is collective, and shards the plan's units."""
+    """Making one is collective, and shards the plan's units. `model` is their root, or a wrapper of it."""
 
     units: list[Any]
 
-    def __init__(self, plan: Plan, mesh: Mesh) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, mesh: Mesh) -> None:
         super().__init__([unit.module for unit in plan.units], keeps=plan.keeps, offloaded=plan.offloaded)
         self._root = self.units[-1]
         self._in_forward = self._failing = self._has_buffers = False
@@ -45,7 +44,7 @@ class Fsdp2(FullSharding):
                 if shard_dtype(parameter) != parameter.dtype:
                     self.widened[part, name] = parameter.dtype
         self._trained: list[bool] = []
-        self._guards = ShardGuards(self._root)
+        self._guards = ShardGuards(self._root, self._in_pass)
         # Every rank makes both grids, whether or not its stage has experts.
         replicas = plan.replicas
         grids = {group: _Grid(group, replicas, mesh) for group in dict.fromkeys([mesh.dp_cp, mesh.expert_dp])}
@@ -58,7 +57,8 @@ class Fsdp2(FullSharding):
             self._shard(unit, grids[unit.group], offload)
         self._root.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
         self._root.register_forward_hook(self._after_forward)
-        self._root.named_parameters = self._named_parameters
+        self._guards.show_shards(self._root)
+        self._guards.show_shards(model)
 
         # The host waits for the counts of an all-to-all just before the experts, too late to hide their gather.
         experts = [unit.module for unit in plan.units if unit.group is not mesh.dp_cp]
@@ -94,11 +94,8 @@ class Fsdp2(FullSharding):
             )
         unit.parameters.clear()  # Frees the whole weights.
 
-    def _named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        """A forward with no backward leaves gathered copies, which `zero_grad` or a new optimizer must not get."""
-        if self.running or self._in_forward or _torch.in_backward():
-            return type(self._root).named_parameters(self._root, *args, **kwargs)
-        return self._guards.named_shards(*args, **kwargs)
+    def _in_pass(self) -> bool:
+        return self.running or self._in_forward or _torch.in_backward()
 
     def _used_anywhere(self, group: Group, used: list[bool]) -> list[bool]:
         """Collective. A user's module may leave a weight out on some ranks, whose messages would then not line up."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -20,10 +22,16 @@ _alive: weakref.WeakSet[ShardGuards] = weakref.WeakSet()
 
 
 class ShardGuards:
-    """Make it before FSDP2 replaces the parameters. It acts for as long as it lives."""
+    """Make it before FSDP2 replaces the parameters. It acts for as long as it lives.
 
-    def __init__(self, root: nn.Module) -> None:
-        self._root, self._replaced = root, WeakIdKeyDictionary()
+    Args:
+        root: The outermost unit.
+        in_pass: Whether a pass is running, which needs the gathered copies.
+    """
+
+    def __init__(self, root: nn.Module, in_pass: Callable[[], bool]) -> None:
+        self._root, self._in_pass, self._replaced = root, in_pass, WeakIdKeyDictionary()
+        self._showing: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._split: dict[str, tuple[nn.Module, str]] = {}
         self._checked: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         for held in (each for each in held_tensors(root) if isinstance(each.tensor, nn.Parameter)):
@@ -31,20 +39,25 @@ class ShardGuards:
             if any(group.size > 1 for group in held.declared.split_over):
                 self._split[held.name] = held.places[0]
                 held.places[0][0].register_state_dict_pre_hook(partial(_refuse_state_dict, held.name))
-        _watch_optimizers()
+        _install_hooks()
         _alive.add(self)
 
-    def named_shards(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        """The root's `named_parameters`, with each gathered copy's shard in its place."""
-        shards = _torch.fsdp_shards_of_gathered(self._root)
-        for name, parameter in type(self._root).named_parameters(self._root, *args, **kwargs):
-            yield name, shards.get(parameter, parameter)
+    def show_shards(self, module: nn.Module) -> None:
+        """Have the root, or a module around it, list each gathered copy's shard in the copy's place.
+
+        A forward with no backward leaves such copies, which `zero_grad` or a new optimizer must not get.
+        """
+        if module not in self._showing:
+            self._showing.add(module)
+            vars(module)["named_parameters"] = partial(
+                _named_shards, weakref.ref(self), module.named_parameters
+            )
 
     def check(self, optimizer: Optimizer) -> None:
         if self._checked.get(optimizer) == len(optimizer.param_groups):
             return
         shards = _torch.fsdp_shards_of_gathered(self._root)
-        names = {parameter: name for name, parameter in self.named_shards()}
+        names = {shards.get(each, each): name for name, each in self._root.named_parameters()}
         split = {getattr(*place): name for name, place in self._split.items()}
         split = {shards.get(parameter, parameter): name for parameter, name in split.items()}
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
@@ -66,13 +79,30 @@ class ShardGuards:
         self._checked[optimizer] = len(optimizer.param_groups)
 
 
-@cache
-def _watch_optimizers() -> None:
-    """No module knows its optimizer, so this takes torch's hook for all of them.
+def _named_shards(
+    reference: Callable[[], ShardGuards | None], named: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Iterator[tuple[str, Tensor]]:
+    if (guards := reference()) is None or guards._in_pass():
+        return named(*args, **kwargs)
+    shards = _torch.fsdp_shards_of_gathered(guards._root)
+    return ((name, shards.get(parameter, parameter)) for name, parameter in named(*args, **kwargs))
 
-    The hook stays, since a collected model could otherwise remove it while torch iterates over the hooks.
+
+@cache
+def _install_hooks() -> None:
+    """No module knows its optimizer or its parent, so this takes torch's hooks for all of them.
+
+    They stay, since a collected model could otherwise remove one while torch iterates over the hooks.
     """
     register_optimizer_step_pre_hook(_before_step)
+    register_module_module_registration_hook(_on_wrapping)
+
+
+def _on_wrapping(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    """A parent, such as the one that `torch.compile` makes, lists parameters without asking its children."""
+    for guards in () if torch.compiler.is_compiling() else list(_alive):
+        if child in guards._showing:
+            guards.show_shards(parent)
 
 
 @_torch.disable_dynamo

@@ -3,6 +3,7 @@
 import copy
 import io
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -33,9 +34,18 @@ def test_an_optimizer_that_does_not_have_the_shards_is_refused(make_mesh):
         train(model, torch.optim.SGD(model[2].parameters()), mesh, [0])
 
 
-def test_forwards_that_leave_gradients_on_disturb_no_optimizer_and_no_zero_grad(make_mesh):
+COMPILE = partial(torch.compile, backend="eager")
+WRAPPINGS = {
+    "plain": lambda shard: shard(mlp()),
+    "compiled, then sharded": lambda shard: shard(COMPILE(mlp())),
+    "sharded, then compiled and nested": lambda shard: nn.Sequential(COMPILE(shard(mlp()))),
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_forwards_that_leave_gradients_on_disturb_no_optimizer_and_no_zero_grad(make_mesh, wrapping):
     mesh, twin = make_mesh(), mlp()
-    model = fully_shard(mlp(), mesh=mesh, **KEEP)
+    model = WRAPPINGS[wrapping](partial(fully_shard, mesh=mesh, **KEEP))
     for each, layout in ((model, mesh), (twin, None)):
         each(rows(9))
         optimizer = torch.optim.AdamW(each.parameters(), **ADAM)
@@ -44,7 +54,7 @@ def test_forwards_that_leave_gradients_on_disturb_no_optimizer_and_no_zero_grad(
             optimizer.step()
             each(rows(9))
             each.zero_grad()
-    assert_exact(pc.full_state_dict(model), twin.state_dict())
+    assert_exact(list(pc.full_state_dict(model).values()), list(twin.state_dict().values()))
 
 
 def test_a_pipeline_and_generation_drop_the_weights_that_a_forward_left_gathered(make_mesh):
