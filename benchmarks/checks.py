@@ -13,8 +13,9 @@ from torch import nn
 import parallel_core as pc
 from benchmarks.harness import Bench, synchronize
 from parallel_core import models
-from parallel_core._weights.drift import ModelChecks, StepChecks
+from parallel_core._weights.drift import ModelChecks
 from parallel_core.data_parallel import DistributedOptimizer
+from parallel_core.data_parallel.agreement import Agreement
 
 CONFIG = models.DecoderConfig(vocab_size=1001, hidden=96, layers=2, heads=4, ffn_hidden=250)
 
@@ -23,11 +24,12 @@ def percent_in_checks(mesh: pc.Mesh, steps: int, *, ddp: bool) -> float:
     """Timed from inside, since two whole runs differ by more than the checks take. Waits for other ranks count."""
     spent = [0.0]
 
-    def timed(function: Callable[..., None]) -> Callable[..., None]:
-        def run(*args: Any, **kwargs: Any) -> None:
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
-            function(*args, **kwargs)
+            result = function(*args, **kwargs)
             spent[0] += time.perf_counter() - start
+            return result
 
         return run
 
@@ -41,7 +43,7 @@ def percent_in_checks(mesh: pc.Mesh, steps: int, *, ddp: bool) -> float:
     ids = torch.arange(4 * 129, device=mesh.device).view(4, 129) + mesh.dp.rank
     with (
         patch.object(ModelChecks, "before_call", timed(ModelChecks.before_call)),
-        patch.object(StepChecks, "before_step", timed(StepChecks.before_step)),
+        patch.object(Agreement, "before_step", timed(Agreement.before_step)),
     ):
         start = time.perf_counter()
         for _ in range(steps):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -16,38 +15,22 @@ from parallel_core import _devices as devices
 from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.dtensors import local_part
-from parallel_core._weights.fingerprints import copy_reports, may_drift
+from parallel_core._weights.fingerprints import STAGE_AXES, copy_reports, may_drift
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.shard_samples import ShardSamples
-from parallel_core._weights.state import summarize
-from parallel_core.comm.checks import Checks, Report, facts, is_due
+from parallel_core._weights.step_counter import StepCounter
+from parallel_core.comm.checks import Checks, Report, facts, is_due, unobserved
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.pending import as_bytes, payload
 
 M = TypeVar("M", bound=nn.Module)
 
 # Seconds to wait for ranks that have to come, and for data ranks, which may have no batch.
-_IN_STEP, _ON_THEIR_OWN = 30.0, 5.0
-_STAGE = ("dp_cp", "expert_dp", "tp", "expert_tp", "ep")
+IN_STEP, _ON_THEIR_OWN = 30.0, 5.0
 _REPLICA = "The tp, cp and pp ranks of one model"
 _SAME_SAMPLES = (
     "They must take the same samples: divide the data over mesh.dp alone, and shuffle it from one seed. "
     "DistributedSampler, fabric.setup_dataloaders and accelerator.prepare divide it over all ranks."
-)
-_ONE_SIDED = "they were loaded, drawn or edited on some ranks only"
-_UNSUMMED = (
-    "Likely nothing sums their gradients, so each rank trains a model of its own: step with "
-    "data_parallel.DistributedOptimizer, or wrap all of the model in DDP or FSDP2 over mesh.dp_cp. Or the ranks use "
-    f"different rates, or {_ONE_SIDED}."
-)
-_UNEQUAL_STEPS = (
-    "Likely each rank scaled its gradients by what it holds, as torch's clip_grad_norm_ and GradScaler do: use "
-    "data_parallel.clip_grad_norm_, or DistributedOptimizer. Or the ranks use different rates, or a module of yours "
-    f"sees only this rank's tokens and declares no partial_over, or {_ONE_SIDED}."
-)
-_SUMMED = (
-    f"Likely {_ONE_SIDED}, or the optimizer was not given them, or a module of yours sees only this rank's tokens "
-    "and declares no partial_over, or ranks of one data rank took different samples."
 )
 
 
@@ -66,32 +49,9 @@ def require_equal_copies(module: nn.Module, mesh: Mesh, *, frozen: bool = True) 
     """Collective. Raise `CommError` on every rank if copies of a weight differ by more than rounding."""
     if (checks := Checks(mesh.world)).enabled:
         name = f"copies/{checks.number('copies')}"  # First, so that a rank that fails below stays in step.
-        with _unobserved():
-            reports = _copies(module, mesh, (*_STAGE, "pp"), "", steps=10_000, frozen=frozen)
-        checks.compare(name, reports, ranks=mesh.world.size, patience=_IN_STEP)
-
-
-class StepChecks:
-    """Compares the weights and settings of an optimizer whose steps all ranks take together."""
-
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._checks, self.steps = mesh, Checks(mesh.world), 0
-
-    def before_step(self, module: nn.Module, settings: Callable[[], Mapping[str, Any]]) -> None:
-        """Count a step, and compare if it is due. `settings` gives facts, each under a phrase that names it."""
-        self.steps += 1
-        if not is_due(self.steps) or not self._checks.enabled or devices.capturing():
-            return
-        mesh, when = self._mesh, f" before step {self.steps}"
-        with _unobserved():
-            report = facts(
-                settings(), "Ranks", "Give all ranks the same, and step a scheduler on all of them."
-            )
-            reports = {"settings": report, f"settings/{mesh.pp.rank}": report}
-            reports |= _copies(module, mesh, (*_STAGE, "pp"), when, steps=self.steps)
-            reports |= ShardSamples(module, mesh).reports()
-        name = f"step/{self._checks.number('step')}"
-        self._checks.compare(name, reports, ranks=mesh.world.size, patience=_IN_STEP, era=self.steps)
+        with unobserved():
+            reports = copy_reports(module, mesh, steps=10_000, frozen=frozen)
+        checks.compare(name, reports, ranks=mesh.world.size, patience=IN_STEP)
 
 
 class ModelChecks:
@@ -111,7 +71,7 @@ class ModelChecks:
         self._checks = Checks(mesh.world)
         self.enabled = self._checks.enabled
         self._built = self._checks.number("built") if self.enabled else 0
-        self._calls, self._training_calls, self._name, self._steps = 0, 0, "", _StepCounter()
+        self._calls, self._training_calls, self._name, self._steps = 0, 0, "", StepCounter()
         self._grad: tuple[Tensor, Tensor] | None = None
         self._shards: ShardSamples | None = None
 
@@ -119,7 +79,7 @@ class ModelChecks:
         """A copy, such as an average of the weights, may exist on some ranks only."""
         twin = copy.copy(self)
         twin._checks, twin._lineage = copy.copy(self._checks), f"{self._lineage}+"
-        twin._calls, twin._training_calls, twin._name, twin._steps = 0, 0, "", _StepCounter()
+        twin._calls, twin._training_calls, twin._name, twin._steps = 0, 0, "", StepCounter()
         twin._shards = None
         return twin
 
@@ -138,7 +98,7 @@ class ModelChecks:
         self._calls += 1
         self._training_calls += training
         if due:
-            with _unobserved():
+            with unobserved():
                 given = {name: _describe(value) for name, value in inputs().items() if value is not None}
             if training and self._training_calls == 1:
                 self._compare_samples(given)
@@ -151,7 +111,7 @@ class ModelChecks:
         self._grad = None
         due = self.enabled and self._next_is_due(training=True)
         if due and self._mesh.pp.size > 1 and not devices.capturing():
-            with _unobserved():
+            with unobserved():
                 vectors = (each for each in model.parameters() if each.ndim == 1 and not owner_of(each))
                 if (grad := next((each.grad for each in vectors if each.grad is not None), None)) is not None:
                     self._grad = local_part(grad), local_part(grad).to(devices.HOST, torch.float64, copy=True)
@@ -204,11 +164,11 @@ class ModelChecks:
         reports = {"setup": self._setup()} if first else {}
         reports["inputs"] = facts({**given, "the arguments": sorted(given)}, _REPLICA, _SAME_SAMPLES)
         reports["modes"] = facts(modes, _REPLICA, "Give all ranks the same.")
-        with _unobserved():
+        with unobserved():
             if (rescaling := self._rescaling()).values:
                 reports["rescaling"] = rescaling
             axes = ("tp", "pp", *(["cp"] if first else []))
-            reports |= _copies(model, mesh, axes, f" by call {self._calls}", steps=self._calls)
+            reports |= copy_reports(model, mesh, axes, when=f" by call {self._calls}", steps=self._calls)
             reports |= ShardSamples(model, mesh, ["tp"]).reports()
         self._compare_replica("call", reports)
 
@@ -216,7 +176,7 @@ class ModelChecks:
         mesh = self._mesh
         if (ranks := mesh.world.size // mesh.dp.size) > 1:
             name = f"{kind}/{mesh.dp.rank}/{self._checks.number(kind)}"
-            self._checks.compare(name, reports, ranks=ranks, patience=_IN_STEP, era=self._calls)
+            self._checks.compare(name, reports, ranks=ranks, patience=IN_STEP, era=self._calls)
 
     def _after_step(self, model: nn.Module) -> None:
         mesh, steps = self._mesh, self._steps.count
@@ -227,12 +187,12 @@ class ModelChecks:
         ranks = mesh.world.size // mesh.pp.size
         if (steps and not is_due(steps)) or ranks == 1 or may_drift(model) or self._steps.taken_together():
             return
-        with _unobserved():
+        with unobserved():
             if not steps:
                 self._shards = ShardSamples(model, mesh)
                 return
             reports = {"setup": facts(self.setup, "Ranks", "Give all ranks the same.")}
-            reports |= _copies(model, mesh, _STAGE, f" after step {steps}", steps=steps)
+            reports |= copy_reports(model, mesh, STAGE_AXES, when=f" after step {steps}", steps=steps)
             if self._shards is not None:
                 reports |= self._shards.reports(ShardSamples(model, mesh))
                 self._shards = None
@@ -247,96 +207,6 @@ class ModelChecks:
         return facts(
             {**self.setup, **seed}, _REPLICA, "Give them the same, or each builds a part of another model."
         )
-
-
-class _StepCounter:
-    """Counts an unknown optimizer's steps, as changes of one weight between training calls.
-
-    A tensor's version shows a change with no wait for the device. But a write to `.data` leaves it as it was, so the
-    first steps are also looked for in a sample of the values, until the version has moved. Until then the other
-    weights' versions are watched too, since the optimizer may have been given only some.
-    """
-
-    def __init__(self) -> None:
-        self.count = self.writes = 0
-        self._weight: Tensor | None = None
-        self._sample: Tensor | None = None
-        self.version, self._looks = 0, 256  # A loop that never steps does not wait for ever more.
-        self._others: list[tuple[Tensor, int]] = []
-        self._watches = 256
-
-    def advanced(self, model: nn.Module, *, look_again: bool) -> bool:
-        """Whether this is the first training call, or the first after a step."""
-        first = self._weight is None
-        if look_again:
-            self._choose(model)
-        if self._weight is None:
-            return False
-        if self._others:
-            self._follow_a_moving_weight()
-        weight: Any = self._weight
-        writes, self.version = weight._version - self.version, weight._version
-        changed, self.writes = writes > 0, self.writes + writes
-        if self._looks and not self.writes and self.count < 3 and not self.taken_together():
-            with _unobserved():
-                flat = local_part(weight).flatten()
-                before, self._sample = self._sample, as_bytes(flat[:: len(flat) // 4096 | 1].clone())
-                changed = before is not None and not torch.equal(before.to(flat.device), self._sample)
-            self._looks -= 1
-        self.count += changed
-        return changed or first
-
-    def taken_together(self) -> bool:
-        """Whether a `DistributedOptimizer` has the weights."""
-        return self._weight is not None and owner_of(self._weight) is not None
-
-    def _follow_a_moving_weight(self) -> None:
-        weight: Any = self._weight
-        self._watches -= 1
-        if not self._watches or (
-            not self.taken_together() and (self.count or weight._version > self.version)
-        ):
-            self._others = []
-        for tensor, version in self._others:
-            if tensor._version > version and not owner_of(tensor):
-                self._weight, self.version, self._others = tensor, version, []
-                self.count = self.writes = 0
-                return
-
-    def _choose(self, model: nn.Module) -> None:
-        """Keep the weight, unless it has been frozen or replaced. Small steps change a matrix sooner than a gain."""
-        trained = [
-            held.tensor
-            for held in held_tensors(model)
-            if held.tensor.requires_grad and not held.tensor.is_meta and not held.sharding.expert
-        ]
-        if trained and not any(tensor is self._weight for tensor in trained):
-            self._weight = max(reversed(trained), key=lambda tensor: tensor.ndim > 1)
-            self.version, self._sample = self._weight._version, None
-            self._others, self._watches = [(x, x._version) for x in trained if not owner_of(x)], 256
-
-
-@contextmanager
-def _unobserved() -> Iterator[None]:
-    """The checks are no part of a steady step, so counts of operations and of host syncs leave them out."""
-    with _torch.disable_current_modes(), torch.no_grad():
-        yield
-
-
-def _copies(
-    module: nn.Module, mesh: Mesh, axes: Sequence[str], when: str, *, steps: int, frozen: bool = True
-) -> dict[str, Report]:
-    def describe(axis: str, names: list[str], ranks: list[int]) -> str:
-        if any(map(owner_of, module.parameters())):
-            habit = _SUMMED
-        else:
-            habit = _UNSUMMED if axis in ("cp", "dp_cp", "expert_dp") else _UNEQUAL_STEPS
-        return (
-            f"Ranks {ranks[0]} and {ranks[1]} of mesh.{axis} have drifted apart{when}. Their copies differ in "
-            f"{summarize(names)}. {habit} If they should differ, call pc.allow_drift(model)."
-        )
-
-    return copy_reports(module, mesh, axes, describe, steps=steps, frozen=frozen)
 
 
 def _describe(value: Any) -> str:

@@ -7,15 +7,17 @@ copies differently. So a fingerprint is a handful of sums over all the elements,
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from parallel_core import _torch
+from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
 from parallel_core._weights.sharding import Box
+from parallel_core._weights.state import summarize
 from parallel_core.comm.checks import Report
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
@@ -23,6 +25,23 @@ from parallel_core.comm.mesh import Mesh
 _SUMS = 11  # A prime, since a gradient may add up to zero down the columns of a matrix.
 _WIDTH = _SUMS * 373
 _CHUNK = _WIDTH * 1024  # Some devices convert all of an input before they sum it.
+
+STAGE_AXES = ("dp_cp", "expert_dp", "tp", "expert_tp", "ep")
+_ONE_SIDED = "they were loaded, drawn or edited on some ranks only"
+_UNSUMMED = (
+    "Likely nothing sums their gradients, so each rank trains a model of its own: step with "
+    "data_parallel.DistributedOptimizer, or wrap all of the model in DDP or FSDP2 over mesh.dp_cp. Or the ranks use "
+    f"different rates, or {_ONE_SIDED}."
+)
+_UNEQUAL_STEPS = (
+    "Likely each rank scaled its gradients by what it holds, as torch's clip_grad_norm_ and GradScaler do: use "
+    "data_parallel.clip_grad_norm_, or DistributedOptimizer. Or the ranks use different rates, or a module of yours "
+    f"sees only this rank's tokens and declares no partial_over, or {_ONE_SIDED}."
+)
+_SUMMED = (
+    f"Likely {_ONE_SIDED}, or the optimizer was not given them, or a module of yours sees only this rank's tokens "
+    "and declares no partial_over, or ranks of one data rank took different samples."
+)
 
 
 def fingerprint(x: Tensor, steps: int = 1) -> list[float]:
@@ -68,16 +87,15 @@ def compared_tensors(module: nn.Module) -> list[ShardedTensorInfo]:
 def copy_reports(
     module: nn.Module,
     mesh: Mesh,
-    axes: Iterable[str],
-    describe: Callable[[str, list[str], list[int]], str],
+    axes: Iterable[str] = (*STAGE_AXES, "pp"),
     *,
     steps: int,
-    frozen: bool,
+    when: str = "",
+    frozen: bool = True,
 ) -> dict[str, Report]:
     """A report for each set of ranks that holds copies along one of the mesh's `axes`.
 
-    `describe` gets the axis, the names of the tensors that differ and two ranks on which they do. Without
-    `frozen`, only trained tensors are read.
+    `when` goes into the message. Without `frozen`, only trained tensors are read.
     """
     groups = {axis: group for axis in axes if (group := getattr(mesh, axis)).size > 1}
     if not groups:
@@ -95,7 +113,17 @@ def copy_reports(
         def judge(ranks: dict[int, Mapping[str, Any]]) -> str | None:
             ours, theirs = ranks.values()
             keys = [key for key, value in ours.items() if key in theirs and differ(value, theirs[key])]
-            return describe(axis, [key.split(" (")[0] for key in keys], sorted(ranks)) if keys else None
+            if not keys:
+                return None
+            if any(map(owner_of, module.parameters())):
+                habit = _SUMMED
+            else:
+                habit = _UNSUMMED if axis in ("cp", "dp_cp", "expert_dp") else _UNEQUAL_STEPS
+            names = summarize([key.split(" (")[0] for key in keys])
+            return (
+                f"Ranks {min(ranks)} and {max(ranks)} of mesh.{axis} have drifted apart{when}. Their copies differ in "
+                f"{names}. {habit} If they should differ, call pc.allow_drift(model)."
+            )
 
         return Report(values, judge)
 

@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
+from parallel_core import _torch
 from parallel_core.comm.group import Group
+from parallel_core.comm.values import disagreement
 from parallel_core.errors import CommError
 
 _AGREED, _EXPIRED = "agreed", "expired"
@@ -24,6 +27,13 @@ _AGREED, _EXPIRED = "agreed", "expired"
 def is_due(count: int) -> bool:
     """Whether the step or call of this number is checked: 1, 2, 3, 16, 64, 256 and so on."""
     return 0 < count <= 3 or (count >= 16 and count.bit_count() == 1 and count.bit_length() % 2 == 1)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """The checks are no part of a steady step, so counts of operations and of host syncs leave them out."""
+    with _torch.disable_current_modes(), torch.no_grad():
+        yield
 
 
 class Report(NamedTuple):
@@ -40,18 +50,7 @@ class Report(NamedTuple):
 
 def facts(values: Mapping[str, Any], who: str, advice: str) -> Report:
     """A report of facts, each under a phrase that names it. Ranks that state the same fact must agree on it."""
-
-    def judge(ranks: dict[int, Mapping[str, Any]]) -> str | None:
-        (first, ours), (second, theirs) = sorted(ranks.items())
-        for fact, value in ours.items():
-            if json.dumps(theirs.get(fact, value)) != json.dumps(value):
-                return (
-                    f"{who} disagree on {fact}: rank {first} has {value}, and rank {second} has {theirs[fact]}. "
-                    f"{advice}"
-                )
-        return None
-
-    return Report(values, judge)
+    return Report(values, lambda ranks: disagreement(ranks, who, advice))
 
 
 class Checks:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -16,6 +16,7 @@ from parallel_core.comm.group import Group, is_large
 from parallel_core.comm.pending import Pending, done
 from parallel_core.comm.tracing import voting
 
+Advice: TypeAlias = str | Callable[[str, dict[int, Any]], str]
 _SHORT = 512  # Bytes. Values of up to this length take one round trip, and longer ones two.
 _LONG = 4096  # Bytes. Longer facts are sent only if their digests differ.
 
@@ -23,7 +24,8 @@ _LONG = 4096  # Bytes. Longer facts are sent only if their digests differ.
 def gather_values(value: Any, group: Group) -> list[Any]:
     """Every rank's value, in rank order, after a trip through JSON."""
     text = json.dumps(value).encode()
-    if group.size == 1 or "fake" in group._backends.values():  # A simulated job has no other ranks to ask.
+    # A dry run has no other ranks to ask, but for its pipeline's, which are threads with a back end of their own.
+    if group.size == 1 or "fake" in group._backends.values():
         return [json.loads(text) for _ in range(group.size)]
     texts = _gather_padded(text if len(text) <= _SHORT else b"#%d" % len(text), _SHORT, group)
     if lengths := [int(theirs[1:]) for theirs in texts if theirs.startswith(b"#")]:
@@ -52,7 +54,7 @@ def vote(
 def agreeing(
     *groups: Group,
     who: str = "Ranks",
-    advice: str | Callable[[str, dict[int, Any]], str] = "Give all ranks the same.",
+    advice: Advice = "Give all ranks the same.",
     error: type[Exception] = errors.CommError,
 ) -> Iterator[dict[str, Any]]:
     """Collective. Yield a dict to fill with facts. All ranks raise if two differ on one, or if a body raises.
@@ -79,15 +81,20 @@ def agreeing(
         _all_state(None, group)
         gather_values([type(failure).__name__, str(failure)], group)
         raise
+    if message := disagreement(_gather_facts(facts, text, group), who, advice):
+        raise error(message)
+
+
+def disagreement(facts: Mapping[int, Mapping[str, Any]], who: str, advice: Advice) -> str | None:
+    """From the facts by global rank, the message for the first on which two ranks differ. NaN equals NaN."""
     first: dict[str, tuple[int, Any]] = {}
-    for rank, theirs in _gather_facts(facts, text, group).items():
-        for fact, value in theirs.items():
+    for rank in sorted(facts):
+        for fact, value in facts[rank].items():
             other, expected = first.setdefault(fact, (rank, value))
-            if value != expected:
+            if value != expected and json.dumps(value) != json.dumps(expected):
                 end = advice(fact, {other: expected, rank: value}) if callable(advice) else advice
-                raise error(
-                    f"{who} disagree on {fact}: rank {other} has {expected}, and rank {rank} has {value}. {end}"
-                )
+                return f"{who} disagree on {fact}: rank {other} has {expected}, and rank {rank} has {value}. {end}"
+    return None
 
 
 def fail_together(group: Group) -> AbstractContextManager[object]:

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core._devices import capturing
-from parallel_core._weights.drift import StepChecks
+from parallel_core._weights.drift import IN_STEP
+from parallel_core._weights.fingerprints import copy_reports
+from parallel_core._weights.shard_samples import ShardSamples
 from parallel_core.comm import checks
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together, vote
@@ -24,6 +26,7 @@ _FACTOR_ADVICE = (
     "DistributedOptimizer max_grad_norm=."
 )
 _ADVICE = "Give all ranks the same settings, and step a scheduler or a GradScaler on every rank."
+_STEP_ADVICE = "Give all ranks the same, and step a scheduler on all of them."
 _STAGE_ADVICE = f"{_ADVICE} For pipeline stages to differ, give them different values in param_groups."
 _PATIENCE = 60.0  # Seconds. All ranks have just left a collective, so none is far behind.
 
@@ -98,12 +101,12 @@ class Agreement:
     """One optimizer's comparisons with those of the other ranks."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._checks, self._step_checks = mesh, checks.Checks(mesh.world), StepChecks(mesh)
+        self._mesh, self._checks, self._steps = mesh, checks.Checks(mesh.world), 0
         self._initial: list[str] = []
 
     @property
     def checks_next_step(self) -> bool:
-        return self._checks.enabled and checks.is_due(self._step_checks.steps + 1)
+        return self._checks.enabled and checks.is_due(self._steps + 1)
 
     def start(self, settings: Settings, options: Mapping[str, Any]) -> None:
         """Collective. Compare a new optimizer, or one that has a new group."""
@@ -126,8 +129,17 @@ class Agreement:
 
     def before_step(self, model: nn.Module, settings: Settings) -> bool:
         """Collective. Count a step, and say whether it is checked. If so, compare the settings and the weights."""
-        self._step_checks.before_step(model, lambda: self._facts(settings))
-        return checks.is_due(self._step_checks.steps)
+        self._steps += 1
+        due, mesh = checks.is_due(self._steps), self._mesh
+        if due and self._checks.enabled and not capturing():
+            with checks.unobserved():
+                report = checks.facts(self._facts(settings), "Ranks", _STEP_ADVICE)
+                reports = {"settings": report, f"settings/{mesh.pp.rank}": report}
+                reports |= copy_reports(model, mesh, steps=self._steps, when=f" before step {self._steps}")
+                reports |= ShardSamples(model, mesh).reports()
+            name = f"step/{self._checks.number('step')}"
+            self._checks.compare(name, reports, ranks=mesh.world.size, patience=IN_STEP, era=self._steps)
+        return due
 
     def _facts(self, settings: Settings) -> dict[str, Any]:
         pp, stated = self._mesh.pp, settings.shared()
@@ -151,7 +163,7 @@ class Agreement:
         """Collective. Raise any rank's error on all. Otherwise say for each flag whether it is set on any rank."""
         failed, *anywhere = error is not None, *flags
         if self._checks.enabled:
-            with _torch.disable_current_modes():  # A check is no part of a steady step's counts.
+            with checks.unobserved():
                 failed, *anywhere = map(bool, vote([failed, *flags], self._mesh.world, torch.uint8).wait())
         if failed:
             with fail_together(self._mesh.world):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from parallel_core._autograd.grad_owners import owner_of
-from parallel_core._devices import HOST, host_list
 from parallel_core.comm.collectives import all_reduce
+from parallel_core.comm.values import vote
 from parallel_core.data_parallel.buckets import Bucket, BucketView
 from parallel_core.data_parallel.param_gather import wait_param_gather
 
@@ -44,8 +44,7 @@ def carry_masters(earlier: dict[Tensor, BucketView], buckets: Sequence[Bucket]) 
     for group in dict.fromkeys(bucket.group for bucket in buckets):
         # An optimizer that was dropped may have been collected on some ranks only.
         members = [bucket for bucket in buckets if bucket.group == group]
-        flags = torch.tensor([bool(pairs[bucket]) for bucket in members], dtype=torch.uint8, device=HOST)
-        wanted += compress(members, host_list(all_reduce(flags, group, op="max").wait()))
+        wanted += compress(members, vote([bool(pairs[each]) for each in members], group, torch.uint8).wait())
     for bucket in wanted:
         for view, old in pairs[bucket]:
             _write_remainders(view, old)

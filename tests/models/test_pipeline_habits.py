@@ -182,7 +182,7 @@ def test_a_failure_frees_the_ranks_of_other_axes_and_a_shared_one_is_survived(ma
     assert_exact(pipeline.evaluate([{"input_ids": ids}])[0].logits, build(SPARSE)(ids).logits)
 
     monkeypatch.setattr("parallel_core.pipeline_parallel.runtime.lockstep._PATIENCE", 0.1)
-    monkeypatch.setattr("parallel_core._weights.drift._IN_STEP", 0.5)
+    monkeypatch.setattr("parallel_core._weights.drift.IN_STEP", 0.5)
     if culprit:
         model.layers["1"].register_forward_pre_hook(interrupt)
     with pytest.raises(KeyboardInterrupt if culprit else pc.CommError):

@@ -13,7 +13,7 @@ from torch import nn
 import parallel_core as pc
 from parallel_core import comm, models
 from parallel_core import tensor_parallel as tp
-from parallel_core._weights import drift
+from parallel_core._weights import drift, step_counter
 from parallel_core._weights.fingerprints import differ, fingerprint
 from parallel_core.comm.checks import Checks, is_due
 from parallel_core.comm.collectives import all_reduce
@@ -413,8 +413,10 @@ def test_an_error_that_was_caught_and_mended_does_not_come_back(make_mesh):
 @pytest.mark.world(2)
 def test_a_frozen_model_is_searched_for_trained_weights_only_in_checked_calls(make_mesh, monkeypatch):
     model, searches = models.build(TINY, mesh=make_mesh()).requires_grad_(False), []
-    held_tensors = drift.held_tensors
-    monkeypatch.setattr(drift, "held_tensors", lambda module: searches.append(1) or held_tensors(module))
+    held_tensors = step_counter.held_tensors
+    monkeypatch.setattr(
+        step_counter, "held_tensors", lambda module: searches.append(1) or held_tensors(module)
+    )
     for step in range(6):
         model(**batch(step))
     assert len(searches) == 3
