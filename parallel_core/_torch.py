@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -49,6 +50,16 @@ tree_map_only = _pytree.tree_map_only
 # `count_host_syncs` replaces the methods of `Tensor`, and not these.
 uncounted_numpy = torch._C.TensorBase.numpy
 uncounted_tolist = torch._C.TensorBase.tolist
+
+
+def copy_pairs(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Copy each pair's second tensor into its first. One odd pair would take a whole list off torch's fused path."""
+    alike = defaultdict(list)
+    for into, values in pairs:
+        dense = into.is_contiguous() and values.is_contiguous()
+        alike[into.dtype, into.device, values.dtype, values.device, dense].append((into, values))
+    for batch in alike.values():
+        foreach_copy_([into for into, _ in batch], [values for _, values in batch])
 
 
 def in_backward() -> bool:
@@ -173,11 +184,6 @@ def new_fake_group(ranks: list[int], rank: int, name: Any) -> dist.ProcessGroup:
     return made
 
 
-def new_gloo_group(parent: dist.ProcessGroup, name: Any) -> dist.ProcessGroup:
-    """A gloo group with the ranks and the timeout of `parent`. It is collective over those ranks alone."""
-    return new_subgroup(parent, name, dist.get_process_group_ranks(parent), "gloo")
-
-
 def new_subgroup(
     parent: dist.ProcessGroup | None,
     name: Any,
@@ -290,6 +296,11 @@ def run_eagerly(function: F, *, callees: bool) -> F:
     return function
 
 
+def is_fsdp_unit(module: object) -> bool:
+    """It asks the class, because the wrapper of `torch.compile` forwards attributes."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def _fsdp_groups(unit: Any) -> list[Any]:
     """FSDP2's managers of a unit's parameters. torch 2.11 has one at most."""
     state = unit._get_fsdp_state()
@@ -297,9 +308,7 @@ def _fsdp_groups(unit: Any) -> list[Any]:
 
 
 def _fsdp_tree(root: Any) -> list[Any]:
-    return [
-        group for part in root.modules() if hasattr(part, "_get_fsdp_state") for group in _fsdp_groups(part)
-    ]
+    return [group for part in root.modules() if is_fsdp_unit(part) for group in _fsdp_groups(part)]
 
 
 def fsdp_initialize(root: Any) -> None:
@@ -325,10 +334,6 @@ def fsdp_end_backward(root: Any) -> None:
 def fsdp_in_backward(root: Any) -> bool:
     """Whether a backward pass has begun and not ended."""
     return root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued
-
-
-def is_fsdp_unit(module: object) -> bool:
-    return hasattr(module, "_get_fsdp_state")
 
 
 def fsdp_save_phase(unit: Any) -> Callable[[], None]:

@@ -16,13 +16,9 @@ from parallel_core.comm.group import Group
 from parallel_core.errors import LayoutError
 
 
-def _is_instance(value: object, package: str, name: str) -> bool:
-    """These packages are slow to import, and no instance can exist until someone has."""
-    return isinstance(value, getattr(sys.modules.get(package), name, ()))
-
-
 def is_dtensor(tensor: Tensor) -> bool:
-    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
+    """That package is slow to import, and no instance can exist until someone has."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def under_fsdp(module: nn.Module) -> bool:
@@ -74,7 +70,7 @@ def compute_device(tensor: Any) -> torch.device:
 def reshard(module: nn.Module) -> None:
     """After a forward with no backward, FSDP2 leaves gathered copies in place of the real parameters."""
     for part in _torch.modules_run_by(module):
-        if _is_instance(part, "torch.distributed.fsdp", "FSDPModule"):
+        if _torch.is_fsdp_unit(part):
             part.reshard()  # type: ignore[operator]
 
 
@@ -113,7 +109,7 @@ def narrow(name: str, tensor: Tensor, record: Sharding) -> Sharding:
 
 def _clip(box: Box, held: list[range]) -> Box | None:
     """What lies in `held` of a box. It may be empty, but a stacked box that lies outside has no place at all."""
-    origin = box.local_start or (0,) * len(box.size)
+    origin = box._local_region.start
     stacked = len(origin) - len(box.size)
     if any(at not in mine for at, mine in zip(origin[:stacked], held, strict=False)):
         return None

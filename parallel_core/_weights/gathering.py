@@ -15,7 +15,7 @@ from parallel_core._weights.logical import ShardedTensorInfo
 from parallel_core.comm.collectives import all_to_all, broadcast
 from parallel_core.comm.coordinator import announce, to_root
 from parallel_core.comm.group import Group
-from parallel_core.comm.pending import as_bytes
+from parallel_core.comm.pending import as_bytes, dtype_named
 from parallel_core.errors import CheckpointError, LayoutError
 
 
@@ -61,7 +61,7 @@ class Gatherer:
         self._sources: dict[str, dict[Region, int]] = defaultdict(dict)
         for inventory, rank in self._inventories().items():
             for name, shape, kind, start, size in json.loads(inventory):
-                theirs = tuple(shape), getattr(torch, kind.removeprefix("torch."))
+                theirs = tuple(shape), dtype_named(kind)
                 first = self.shapes.setdefault(name, theirs[0]), self.dtypes.setdefault(name, theirs[1])
                 if theirs != first:
                     raise LayoutError(

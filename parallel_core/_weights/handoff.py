@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,10 +15,11 @@ from parallel_core import _devices as devices
 from parallel_core import _torch
 from parallel_core._geometry.regions import Region
 from parallel_core._geometry.resharding import Link, Pattern, Piece, route
-from parallel_core._weights.inventory import Inventory, dtype_named, match, refuse_differences
+from parallel_core._weights.inventory import Inventory, match, refuse_differences
 from parallel_core._weights.ranges import require_range
 from parallel_core.comm.coordinator import announce, to_root
 from parallel_core.comm.group import Group, GroupLike, job_group
+from parallel_core.comm.pending import dtype_named
 from parallel_core.comm.point_to_point import exchange, warm_up
 from parallel_core.comm.values import agreeing, fail_together, gather_values
 from parallel_core.errors import ConfigError, LayoutError
@@ -193,11 +193,5 @@ class _Channel:
 
 
 def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Copy each pair's second tensor into its first. One odd pair would take a whole list off torch's fused path."""
-    alike = defaultdict(list)
-    for into, values in pairs:
-        dense = into.is_contiguous() and values.is_contiguous()
-        alike[into.dtype, into.device, values.dtype, values.device, dense].append((into, values))
     with torch.inference_mode():  # The target may have been built in that mode.
-        for batch in alike.values():
-            _torch.foreach_copy_([into for into, _ in batch], [values for _, values in batch])
+        _torch.copy_pairs(pairs)

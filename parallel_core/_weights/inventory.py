@@ -18,6 +18,7 @@ from parallel_core._weights.logical import held_tensors, logical_modules, spread
 from parallel_core._weights.sharding import Box
 from parallel_core._weights.state import summarize
 from parallel_core.comm.mesh import Mesh
+from parallel_core.comm.pending import dtype_named
 from parallel_core.errors import ConfigError, LayoutError
 
 _ADAPTER = (".lora_A", ".lora_B")
@@ -52,13 +53,13 @@ class Inventory:
         self.boxes: dict[tuple[str, Region], tuple[Box, Tensor]] = {}
         forms, aliases = defaultdict(list), dict[str, str]()
         for entry in held:
-            local, declared = entry.local, entry.declared.boxes
+            local = entry.local
             trains = entry.tensor.requires_grad if isinstance(entry.tensor, nn.Parameter) else None
             for box in entry.sharding.boxes:
                 forms[box.shape, str(local.dtype), trains, box.start, box.size].append(box.name)
                 if all(box.size):
-                    self.boxes[box.name, Region(box.start, box.size)] = box, local
-            aliases |= {alias: declared[at % len(declared)].name for at, alias in enumerate(entry.aliases)}
+                    self.boxes[box.name, box._region] = box, local
+            aliases |= entry.aliases
 
         parts = list(logical_modules(module))
         self.configured: dict[str, Any] = {
@@ -225,7 +226,3 @@ def _origins(source: _Model, target: _Model) -> dict[str, str]:
 def _converts(dtype: torch.dtype) -> bool:
     """Integers and 8-bit floats mean something only with their scales."""
     return dtype.is_floating_point and dtype.itemsize > 1
-
-
-def dtype_named(name: str) -> torch.dtype:
-    return getattr(torch, name.removeprefix("torch."))

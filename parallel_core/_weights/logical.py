@@ -34,7 +34,7 @@ class ShardedTensorInfo:
         sharding: The record of `local`. For a `DTensor`, it has the parts of the boxes that lie in this shard.
         declared: The record of `tensor` as its module sees it in forward. It differs only for a `DTensor`.
         places: Every (module, attribute) that holds this tensor. Tied weights have several.
-        aliases: The logical names that its later places would have given it.
+        aliases: The logical names that its later places would have given it, each with the first.
     """
 
     name: str
@@ -43,7 +43,7 @@ class ShardedTensorInfo:
     persistent: bool
     places: list[tuple[nn.Module, str]]
     declared: Sharding
-    aliases: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
 
     @property
     def local(self) -> Tensor:
@@ -173,7 +173,7 @@ def held_tensors(module: nn.Module) -> list[ShardedTensorInfo]:
                 first = found[id(tensor)]
                 _check_tie(first, boxes)
                 first.places.append((owner, attribute))
-                first.aliases += [box.name for box in boxes]
+                first.aliases |= {b.name: a.name for b, a in zip(boxes, first.declared.boxes, strict=True)}
                 continue
             name = _join(prefix, attribute)
             _check_fit(name, tensor, record)

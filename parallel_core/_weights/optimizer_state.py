@@ -7,11 +7,15 @@ To load: `_allocate_state()`, then write into `_parameter_states()` and `param_g
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
+
+from parallel_core._geometry.regions import Region, regions_of_span
+from parallel_core._weights.dtensors import local_part
+from parallel_core._weights.sharding import Box
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,40 @@ class ParameterState:
     master: Tensor | None
     moments: Mapping[str, Tensor]
     scalars: MutableMapping[str, Any]
+
+
+class BoxSlice(NamedTuple):
+    """A region of a logical tensor, and the way to it from a tensor of state."""
+
+    box: Box
+    region: Region
+    block: Region | None = None  # For flat state: the contiguous region of the parameter around the part,
+    offset: int = 0  # where that begins in the flat state,
+    inside: tuple[slice, ...] = ()  # and where the part lies in it.
+
+    def view(self, state: Tensor) -> Tensor:
+        if self.block is None:
+            return self.box.view(local_part(state))
+        block = state.detach()[self.offset : self.offset + self.block.numel].view(self.block.size)
+        return block[self.inside].view(self.region.size)
+
+
+def box_slices(boxes: Sequence[Box], shape: Sequence[int], span: range | None) -> list[BoxSlice]:
+    """The parts of the boxes in a tensor of the parameter's `shape` or, given a span, in that span of it flattened."""
+    if span is None:
+        return [BoxSlice(box, box._region) for box in boxes]
+    parts, offset = [], 0
+    for block in regions_of_span(tuple(shape), span.start, span.stop):
+        for box in boxes:
+            local = box._local_region
+            if common := block.overlap(local):
+                stacked = len(local.size) - len(box.size)
+                shifts = [at - base for at, base in zip(common.start, local.start, strict=True)][stacked:]
+                start = tuple(at + shift for at, shift in zip(box.start, shifts, strict=True))
+                region = Region(start, common.size[stacked:])
+                parts.append(BoxSlice(box, region, block, offset, common.within(block)))
+        offset += block.numel
+    return parts
 
 
 @runtime_checkable

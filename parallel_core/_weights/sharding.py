@@ -12,6 +12,7 @@ from torch import Tensor
 
 from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._geometry.partition import split_ranges
+from parallel_core._geometry.regions import Region
 from parallel_core._weights.randomness import Init
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group, GroupLike
@@ -64,6 +65,16 @@ class Box:
     def _place(self) -> Hashable:
         """All but the name, which differs between a module's own record and the whole model's."""
         return self.shape, self.start, self.size, self.local_start, self.partial_over
+
+    @property
+    def _region(self) -> Region:
+        return Region(self.start, self.size)
+
+    @property
+    def _local_region(self) -> Region:
+        """Where it lies in the local tensor, with an extent of 1 along the dimensions of a stack."""
+        origin = self.local_start or (0,) * len(self.size)
+        return Region(origin, (1,) * (len(origin) - len(self.size)) + self.size)
 
     def view(self, local: Tensor) -> Tensor:
         """The part of the local tensor (or of its gradient) that holds this box."""
@@ -135,11 +146,7 @@ class Sharding:
     @property
     def local_shape(self) -> tuple[int, ...]:
         """The smallest shape that holds all the boxes."""
-        ends = []
-        for box in self.boxes:
-            origin = box.local_start or (0,) * len(box.size)
-            size = (1,) * (len(origin) - len(box.size)) + box.size
-            ends.append([at + extent for at, extent in zip(origin, size, strict=True)])
+        ends = [map(sum, zip(*box._local_region, strict=True)) for box in self.boxes]
         return tuple(max(column) for column in zip(*ends, strict=True))
 
     @property

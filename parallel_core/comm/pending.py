@@ -50,6 +50,10 @@ def payload(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
+def dtype_named(name: str) -> torch.dtype:
+    return getattr(torch, name.removeprefix("torch."))
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """A flat view of a contiguous tensor's bytes. Moving bytes works for every dtype on every back end."""
     if tensor.numel() == 0:

@@ -24,7 +24,7 @@ def side_group(group: Group, purpose: str) -> Group:
         return group
     made = _made.setdefault(parent, {})
     if purpose not in made:
-        make = partial(_torch.new_gloo_group, parent, f"{group._key}:{purpose}")
+        make = partial(_torch.new_subgroup, parent, f"{group._key}:{purpose}", list(group.ranks), "gloo")
         made[purpose] = connect(make, group.size, "gloo")
     return Group(made[purpose], name=f"{group.name}.{purpose}")
 

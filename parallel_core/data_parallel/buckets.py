@@ -132,6 +132,7 @@ class BucketView:
     Attributes:
         room: Its elements in the bucket, with the padding around them, which is zeros that nothing writes to.
         span: The elements of the flattened parameter that this rank steps.
+        in_share: Its elements in the bucket that lie in this rank's share.
         shard: What the inner optimizer steps: their master weights, with any padding around them.
         partial_boxes: The boxes whose sum over tp waits for the step.
         final: The gradient may be on its way to other ranks, and can take no more.
@@ -148,6 +149,7 @@ class BucketView:
         stepped = bucket.clip(room if bucket.sharded else range(start, stop), bucket.owned)
         mine = bucket.clip(range(start, stop), stepped)
         self.span = range(mine.start - start, mine.stop - start) if mine else range(0)
+        self.in_share = bucket.clip(range(start, stop), bucket.share)
         self._unpadded = slice(mine.start - stepped.start, mine.stop - stepped.start)
         self.shard = bucket.masters[stepped.start - bucket.owned.start : stepped.stop - bucket.owned.start]
         self.shard_grad = bucket.grads[stepped.start : stepped.stop]
@@ -304,7 +306,7 @@ class BucketView:
                     "other data ranks'. Pass mesh= to read the sum."
                 )
             bucket.reduction.wait()
-            mine = bucket.clip(range(self.start, self.start + grad.numel()), bucket.share)
+            mine = self.in_share
             summed = bucket.grads[mine.start : mine.stop]
             grad.view(-1)[mine.start - self.start : mine.stop - self.start] = summed
             return grad

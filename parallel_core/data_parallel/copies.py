@@ -14,6 +14,7 @@ from parallel_core._weights.sharding import Box
 from parallel_core.comm.collectives import broadcast
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
+from parallel_core.comm.pending import dtype_named
 from parallel_core.comm.values import agreeing, fail_together, gather_values
 from parallel_core.errors import LayoutError
 
@@ -142,8 +143,7 @@ class LayoutSurvey:
         for group, placements, copied in self._copied:
             mine = {_key(b): b.view(each.held.local) for each in placements for b in each.held.declared.boxes}
             for key, (source, *_) in copied.items():
-                dtype = getattr(torch, source.dtype.removeprefix("torch."))
-                values = torch.empty(key[2], dtype=dtype, device=device)
+                values = torch.empty(key[2], dtype=dtype_named(source.dtype), device=device)
                 if source.rank == group.rank:
                     values.copy_(mine[key])
                 values = broadcast(values, group, source=source.rank).wait()

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
-from parallel_core.errors import ConfigError
+from parallel_core.data_parallel.validation import require_module
 
 
 def weight_decay_groups(model: nn.Module, *, decay_embeddings: bool = False) -> list[dict[str, Any]]:
@@ -21,11 +21,7 @@ def weight_decay_groups(model: nn.Module, *, decay_embeddings: bool = False) -> 
         model: Any module or pipeline, as the optimizer will get it: with its adapters, and after `fully_shard`.
         decay_embeddings: Decay embeddings too, and with them a tied head.
     """
-    if not isinstance(model, nn.Module):
-        raise ConfigError(
-            f"model must be a module, whose records say what each parameter is, but is a {type(model).__name__}. "
-            "Pass the model, and not its parameters."
-        )
+    require_module(model)
     decayed, spared = list[nn.Parameter](), list[nn.Parameter]()
     for held in held_tensors(model):
         if isinstance(held.tensor, nn.Parameter):

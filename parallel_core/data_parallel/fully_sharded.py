@@ -12,7 +12,6 @@ from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import agreeing, fail_together, gather_values
 from parallel_core.data_parallel import validation
 from parallel_core.data_parallel.copies import LayoutSurvey
-from parallel_core.data_parallel.norms import mesh_or_single
 from parallel_core.data_parallel.units import Plan, plan_units
 from parallel_core.errors import ConfigError
 
@@ -50,7 +49,7 @@ def fully_shard(
         units: The submodules whose weights are gathered as each is called. By default, the members of the
             outermost lists of layers. The rest is gathered when `model` is called.
     """
-    mesh = mesh_or_single(mesh, model)
+    mesh = validation.mesh_or_single(mesh, model)
     plan = agreed_plan(
         model,
         mesh,

@@ -128,9 +128,9 @@ class MatrixExchange:
         world = self._mesh.world
         send, receive = (_counts(side, world.size) for side in (sources, targets))
         message = torch.empty(sum(send), dtype=dtype, device=self.device)
-        _copy(_slots(message, sources), [tensor for _, tensor in sources])
+        _torch.copy_pairs(_slots(message, sources))
         message = all_to_all(message, world, send=send, receive=receive).wait()
-        _copy([tensor for _, tensor in targets], _slots(message, targets))
+        _torch.copy_pairs((tensor, slot) for slot, tensor in _slots(message, targets))
 
 
 def _survey(views: Sequence[BucketView], mesh: Mesh) -> list[Matrix]:
@@ -207,18 +207,7 @@ def _counts(side: Sequence[tuple[int, Tensor]], ranks: int) -> list[int]:
     return [counts[rank] for rank in range(ranks)]
 
 
-def _slots(message: Tensor, side: Sequence[tuple[int, Tensor]]) -> list[Tensor]:
+def _slots(message: Tensor, side: Sequence[tuple[int, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor of a side, after its place in the message."""
     slots = message.split([tensor.numel() for _, tensor in side]) if side else ()
-    return [slot.view(tensor.shape) for slot, (_, tensor) in zip(slots, side, strict=True)]
-
-
-def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """One strided tensor would cost each tensor of a foreach operator a launch, so those go apart."""
-    flat = []
-    for target, source in zip(targets, sources, strict=True):
-        if target.ndim == 1:
-            flat.append((target, source))
-        else:
-            target.copy_(source)
-    if flat:
-        _torch.foreach_copy_([target for target, _ in flat], [source for _, source in flat])
+    return [(slot.view(tensor.shape), tensor) for slot, (_, tensor) in zip(slots, side, strict=True)]

@@ -16,25 +16,15 @@ from parallel_core._weights.dtensors import holders, is_dtensor, is_first_replic
 from parallel_core._weights.logical import ShardedTensorInfo
 from parallel_core._weights.sharding import Box
 from parallel_core.comm.collectives import all_reduce
-from parallel_core.comm.mesh import Mesh, check_mesh
+from parallel_core.comm.mesh import Mesh
 from parallel_core.data_parallel.buckets import Bucket
 from parallel_core.data_parallel.copies import data_group_of, flat_offset
 from parallel_core.data_parallel.counted import map_counted
-from parallel_core.data_parallel.validation import require_max_norm
+from parallel_core.data_parallel.validation import mesh_or_single, require_max_norm
 from parallel_core.errors import ConfigError, LayoutError
 from parallel_kernels.hardware import capabilities
 
 _DOT_LENGTH = 1 << 18  # A longer fp32 sum loses digits, and how many would depend on the layout.
-
-
-def mesh_or_single(mesh: Mesh | None, model: nn.Module) -> Mesh:
-    if not isinstance(model, nn.Module):
-        raise ConfigError(
-            f"model must be an nn.Module, which says how its parameters are sharded, but is a "
-            f"{type(model).__name__}. Pass the model itself, not model.parameters()."
-        )
-    check_mesh(mesh)
-    return mesh or Mesh.single(next((parameter.device for parameter in model.parameters()), "cpu"))
 
 
 def global_norm(pieces: Sequence[Tensor], mesh: Mesh, *, copies: Sequence[Tensor] = ()) -> Tensor:
@@ -94,7 +84,7 @@ class CountedShare:
         for view in bucket.views:
             shape, start = view.values.shape, view.start
             views = [(box, box.view(view.grad)) for box in view.placement.counted if all(box.size)]
-            mine = bucket.clip(range(start, start + shape.numel()), bucket.share)
+            mine = view.in_share
             if mine and len(view.placement.counted) < len(view.placement.held.declared.boxes):
                 self.copies.append(bucket.grads[mine.start : mine.stop])
             if not all(view.is_contiguous() for _, view in views):

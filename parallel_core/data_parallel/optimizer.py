@@ -17,7 +17,7 @@ from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.data_parallel import capture, validation
 from parallel_core.data_parallel.agreement import Agreement, Settings
-from parallel_core.data_parallel.norms import clip_factor, mesh_or_single, norm_of_shares
+from parallel_core.data_parallel.norms import clip_factor, norm_of_shares
 from parallel_core.data_parallel.outcomes import StepOutcomes
 from parallel_core.data_parallel.param_gather import (
     wait_before_compiled_modules,
@@ -81,7 +81,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         bucket_bytes: int = 32 << 20,
         **options: Any,
     ) -> None:
-        self._mesh = mesh = mesh_or_single(mesh, model)
+        self._mesh = mesh = validation.mesh_or_single(mesh, model)
         dtypes = {parameter.dtype for parameter in model.parameters()}
         fp16_weights = any(gather_values(torch.float16 in dtypes, mesh.pp))
         self._captured = False

@@ -57,8 +57,7 @@ def carry_masters(earlier: dict[Tensor, BucketView], buckets: Sequence[Bucket]) 
 
 
 def _write_remainders(view: BucketView, old: BucketView) -> None:
-    source, device = old.bucket, view.values.device
-    mine = source.clip(range(old.start, old.start + old.values.numel()), source.share)
+    source, device, mine = old.bucket, view.values.device, old.in_share
     if not mine:
         return
     masters = source.masters[mine.start - source.owned.start : mine.stop - source.owned.start].to(device)

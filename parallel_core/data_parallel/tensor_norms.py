@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from parallel_core._geometry.regions import Region, regions_of_span
+from parallel_core._weights.optimizer_state import box_slices
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.mesh import Mesh
 from parallel_core.data_parallel.buckets import Bucket, BucketView
@@ -71,21 +71,12 @@ def _share(bucket: Bucket, owned: Tensor) -> Tensor:
 
 
 def _parts_by_box(view: BucketView, share: Tensor) -> list[list[Tensor]]:
-    bounds = view.bucket.share
-    mine = Bucket.clip(range(view.start, view.start + view.grad.numel()), bounds)
-    regions = regions_of_span(tuple(view.grad.shape), mine.start - view.start, mine.stop - view.start)
-    blocks = share[mine.start - bounds.start : mine.stop - bounds.start].split(
-        [each.numel for each in regions] or 1
+    mine = view.in_share
+    flat, span = (
+        share[mine.start - view.bucket.share.start :],
+        range(mine.start - view.start, mine.stop - view.start),
     )
-    parts = []
-    for box in view.placement.counted:
-        origin = box.local_start or (0,) * len(box.size)
-        place = Region(origin, (1,) * (len(origin) - len(box.size)) + box.size)
-        parts.append(
-            [
-                block.view(region.size)[common.within(region)]
-                for region, block in zip(regions, blocks, strict=False)
-                if (common := region.overlap(place))
-            ]
-        )
-    return parts
+    return [
+        [part.view(flat) for part in box_slices([box], view.grad.shape, span)]
+        for box in view.placement.counted
+    ]

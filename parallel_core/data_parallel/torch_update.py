@@ -53,9 +53,9 @@ class TorchUpdate:
         if shards and factor != 1:
             _torch.foreach_mul_([shard.grad for shard in shards], factor)
         self._step(shards)
-        for dtype in (torch.bfloat16, torch.float16):
-            if narrow := [shard for shard in shards if shard.weight.dtype == dtype]:
-                _torch.foreach_copy_([shard.weight for shard in narrow], [shard.master for shard in narrow])
+        _torch.copy_pairs(
+            (shard.weight, shard.master) for shard in shards if shard.weight is not shard.master
+        )
 
     def _step(self, shards: Sequence[Shard]) -> None:
         for shard in shards:

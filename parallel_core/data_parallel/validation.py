@@ -13,7 +13,7 @@ from parallel_core._weights.dtensors import is_dtensor
 from parallel_core._weights.fingerprints import may_drift
 from parallel_core._weights.logical import ShardedTensorInfo, spread_groups
 from parallel_core.comm.group import Group
-from parallel_core.comm.mesh import Mesh
+from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel.copies import Placement
 from parallel_core.data_parallel.muon import Muon
@@ -22,6 +22,20 @@ from parallel_core.data_parallel.update import Update
 from parallel_core.errors import ConfigError, LayoutError
 
 _UNSUPPORTED = {"LBFGS": "runs a line search of its own", "SparseAdam": "needs sparse gradients"}
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"model must be an nn.Module, which says how its parameters are sharded, but is a "
+            f"{type(model).__name__}. Pass the model itself, not model.parameters()."
+        )
+
+
+def mesh_or_single(mesh: Mesh | None, model: nn.Module) -> Mesh:
+    require_module(model)
+    check_mesh(mesh)
+    return mesh or Mesh.single(next((parameter.device for parameter in model.parameters()), "cpu"))
 
 
 def check_options(*, shard_state: bool, overlap_gather: bool) -> None:

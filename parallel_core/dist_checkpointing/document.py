@@ -14,7 +14,7 @@ from parallel_core._weights.dtensors import is_dtensor, local_part, shard_of
 from parallel_core.dist_checkpointing.contents import DOCUMENT, MAX_DOCUMENT_BYTES, TABLES
 from parallel_core.dist_checkpointing.frozen import Fingerprints
 from parallel_core.dist_checkpointing.manifest import parse_json
-from parallel_core.dist_checkpointing.shard_reader import Request, Source
+from parallel_core.dist_checkpointing.shard_reader import Request, Source, read_region
 from parallel_core.dist_checkpointing.shard_writer import memory_of
 from parallel_core.dist_checkpointing.values import decode, own_name
 from parallel_core.errors import CheckpointError, ParallelCoreError
@@ -43,8 +43,7 @@ def read_json(source: Source, name: str) -> Any:
         raise CheckpointError(
             f"{source.path} has no text named {name}, of at most {MAX_DOCUMENT_BYTES:,} bytes."
         )
-    data = torch.empty(shape, dtype=torch.uint8, device="cpu")
-    source.read([Request(name, Region.whole(shape), lambda: data)], lambda count: None)
+    data = read_region(source, name, Region.whole(shape))
     with well_formed(source):
         return parse_json(bytes(memory_of(data)))
 

@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel_core._geometry.regions import Region
 from parallel_core._weights.ancestry import set_ancestry
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.dtensors import is_dtensor
@@ -73,12 +72,6 @@ def _owners(held: list[ShardedTensorInfo]) -> list[nn.Module]:
     return [owner for entry in held if entry.persistent for owner, _ in entry.places]
 
 
-def _aliases(entry: ShardedTensorInfo) -> Iterator[tuple[str, str]]:
-    """The later names of a tied tensor's logical tensors, each with the first."""
-    boxes = entry.declared.boxes
-    return ((alias, boxes[index % len(boxes)].name) for index, alias in enumerate(entry.aliases))
-
-
 def describe_module(
     contents: Contents, key: str, module: nn.Module, held: list[ShardedTensorInfo], *, trainable_only: bool
 ) -> None:
@@ -89,7 +82,7 @@ def describe_module(
     for entry in held:
         if not entry.persistent:
             continue
-        for alias, name in _aliases(entry):
+        for alias, name in entry.aliases.items():
             if alias != name:
                 contents.note(key, "aliases", [f"{key}/{alias}"], f"{key}/{name}")
         if trainable_only and isinstance(entry.tensor, nn.Parameter) and not entry.tensor.requires_grad:
@@ -177,7 +170,7 @@ def restore_module(
     for entry in held:
         filled = entry.persistent
         for box in entry.declared.boxes if entry.persistent else ():
-            names = [box.name, *(alias for alias, first in _aliases(entry) if first == box.name)]
+            names = [box.name, *(alias for alias, first in entry.aliases.items() if first == box.name)]
             name = next((known[f"{key}/{n}"] for n in names if f"{key}/{n}" in known), "")
             name = aliases.get(name, name)
             if name:
@@ -200,7 +193,7 @@ def restore_module(
             )
         for box in entry.sharding.boxes:
             if (name := found.get(f"{key}/{box.name}", "")) and name not in frozen:
-                plan.request(name, Region(box.start, box.size), partial(_view, entry, box))
+                plan.request(name, box._region, partial(_view, entry, box))
             elif frozen.get(name) is not None and not entry.tensor.is_meta:
                 left_out.append((name, entry, box))
     if "frozen" not in options.allow_changes:

@@ -9,21 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallel_core._geometry.regions import Region
-from parallel_core._weights.optimizer_state import ShardedOptimizer
+from parallel_core._weights.optimizer_state import BoxSlice, ShardedOptimizer, box_slices
 from parallel_core._weights.wrappers import unwrap
 from parallel_core.dist_checkpointing.contents import canonical, rows_of
 from parallel_core.dist_checkpointing.document import LoadPlan
 from parallel_core.dist_checkpointing.optimizers import (
     MASTER,
     OwnedParameter,
-    StateSlice,
     algorithm_of,
     assign,
     find_owner,
-    state_slices,
 )
-from parallel_core.dist_checkpointing.shard_reader import Request
+from parallel_core.dist_checkpointing.shard_reader import read_region
 from parallel_core.errors import CheckpointError
 
 
@@ -103,7 +100,8 @@ class OptimizerLoad:
             plan.problems.append(f"{', '.join(names)} are one parameter, but were saved with different state")
             return
         share = self._shares.get(parameter)
-        parts, types = state_slices(owned.held, share.span if share else None), {}
+        parts = box_slices(owned.held.sharding.boxes, parameter.shape, share.span if share else None)
+        types = {}
         first = f"{self._stored_key}/{next(iter(names.values()))}"
         for field, kind in fields.items():
             if kind == "master" and (share is None or share.master is None):
@@ -150,24 +148,17 @@ class OptimizerLoad:
         local = owned.held.local
         precise = local.to(torch.promote_types(local.dtype, torch.float32), copy=True)
         for box in owned.held.sharding.boxes:
-            stored, region = names[f"{owned.key}/{box.name}"], Region(box.start, box.size)
-            values = self._read(stored, region)
+            stored, region = names[f"{owned.key}/{box.name}"], box._region
+            values = read_region(self._plan.source, stored, region)
             if stored in masters:
                 # As in a step: a master that does not round to its weight was left behind by an edit of that.
-                master = self._read(masters[stored], region)
+                master = read_region(self._plan.source, masters[stored], region)
                 values = torch.where(master.to(values.dtype) == values, master, values)
             box.view(precise).copy_(values)
         local.copy_(precise)
         state = self._live().get(owned.held.tensor) if self._sharded else None
         if state is not None and state.master is not None:
             state.master.copy_(precise.flatten()[state.span.start : state.span.stop])
-
-    def _read(self, name: str, region: Region) -> Tensor:
-        source = self._plan.source
-        values = torch.empty(region.size, dtype=source.tensors[name].dtype, device="cpu")
-        if region.numel:
-            source.read([Request(name, region, lambda: values)], lambda count: None)
-        return values
 
     def _allocate(self) -> None:
         for group, choice in zip(self._optimizer.param_groups, self.choices, strict=True):
@@ -187,7 +178,7 @@ class OptimizerLoad:
                     f"Only one of {self._key} and the checkpoint has {', '.join(sorted(odd))}."
                 )
 
-    def _target(self, parameter: Tensor, field: str, part: StateSlice) -> Tensor:
+    def _target(self, parameter: Tensor, field: str, part: BoxSlice) -> Tensor:
         state = self._live()[parameter]
         if not self._sharded:
             return part.view(state[field])

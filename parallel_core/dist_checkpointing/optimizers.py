@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from parallel_core._geometry.regions import Region, regions_of_span
 from parallel_core._weights.dtensors import is_dtensor, local_part
 from parallel_core._weights.logical import ShardedTensorInfo
-from parallel_core._weights.optimizer_state import ShardedOptimizer
-from parallel_core._weights.sharding import Box
+from parallel_core._weights.optimizer_state import ShardedOptimizer, box_slices
 from parallel_core._weights.wrappers import unwrap
 from parallel_core.dist_checkpointing.contents import Contents
 from parallel_core.dist_checkpointing.values import Encoder
@@ -37,41 +35,6 @@ class OwnedParameter(NamedTuple):
     def is_whole(self) -> bool:
         boxes = self.held.sharding.boxes
         return len(boxes) == 1 and boxes[0].shape == boxes[0].size == self.held.tensor.shape
-
-
-class StateSlice(NamedTuple):
-    """A region of a logical tensor, and the way to it from a tensor of state."""
-
-    box: Box
-    region: Region
-    block: Region | None = None  # For flat state: the contiguous region of the parameter around the part,
-    offset: int = 0  # where that begins in the flat state,
-    inside: tuple[slice, ...] = ()  # and where the part lies in it.
-
-    def view(self, state: Tensor) -> Tensor:
-        if self.block is None:
-            return self.box.view(local_part(state))
-        block = state.detach()[self.offset : self.offset + self.block.numel].view(self.block.size)
-        return block[self.inside].view(self.region.size)
-
-
-def state_slices(held: ShardedTensorInfo, span: range | None) -> list[StateSlice]:
-    """The parts of a tensor shaped as the parameter or, given a span, of that span of it flattened."""
-    if span is None:
-        return [StateSlice(box, Region(box.start, box.size)) for box in held.sharding.boxes]
-    parts, offset = [], 0
-    for block in regions_of_span(tuple(held.tensor.shape), span.start, span.stop):
-        for box in held.sharding.boxes:
-            origin = box.local_start or (0,) * len(box.size)
-            stacked = len(origin) - len(box.size)
-            if common := block.overlap(Region(origin, (1,) * stacked + box.size)):
-                shifts = [at - base for at, base in zip(common.start, origin, strict=True)][stacked:]
-                start = tuple(at + shift for at, shift in zip(box.start, shifts, strict=True))
-                parts.append(
-                    StateSlice(box, Region(start, common.size[stacked:]), block, offset, common.within(block))
-                )
-        offset += block.numel
-    return parts
 
 
 def find_owner(key: str, parameter: Tensor, owners: Mapping[int, OwnedParameter]) -> OwnedParameter:
@@ -159,7 +122,7 @@ def _describe_parameter(
     if not all(isinstance(field, str) for field in (*spread, *rest)):
         raise CheckpointError(f"The state of {key} for {owned.held.name} has keys that are not strings.")
     uneven = sharded or is_dtensor(parameter)
-    for part in state_slices(owned.held, state.span if sharded else None):
+    for part in box_slices(owned.held.sharding.boxes, parameter.shape, state.span if sharded else None):
         for field, values in spread.items():
             name = f"{key}/{owned.key}/{part.box.name}/{field}"
             contents.add(name, part.box.shape, part.region.start, part.view(values), may_overlap=uneven)

@@ -9,7 +9,6 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from parallel_core._geometry.regions import Region
@@ -20,7 +19,7 @@ from parallel_core.dist_checkpointing.listing import open_checkpoint
 from parallel_core.dist_checkpointing.manifest import Piece, TensorInfo
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.schedulers import stored_value
-from parallel_core.dist_checkpointing.shard_reader import Request
+from parallel_core.dist_checkpointing.shard_reader import read_region
 from parallel_core.errors import CheckpointError, InputError
 
 
@@ -61,12 +60,8 @@ class Checkpoint:
             range(size)[index[dim]] if dim < len(index) else range(size) for dim, size in enumerate(shape)
         ]
         region = Region(tuple(span.start for span in spans), tuple(map(len, spans)))
-        self._shards.check([(name, region)])
-        values = torch.empty(region.size, dtype=dtype, device="cpu")
-        self._shards.read(
-            [Request(name, region, lambda: values)], Progress(f"Reading {name}", values.nbytes, progress)
-        )
-        return values
+        advance = Progress(f"Reading {name}", region.numel * dtype.itemsize, progress)
+        return read_region(self._shards, name, region, advance)
 
     def values(self, *, rank: int = 0) -> dict[str, Any]:
         """The plain values, and the `state_dict()` of each object, as the rank that saved them had them."""

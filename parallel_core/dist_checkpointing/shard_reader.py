@@ -60,6 +60,17 @@ class Source(Protocol):
         """Fill the targets, converting to their types. `advance` is given counts of stored bytes."""
 
 
+def read_region(
+    source: Source, name: str, region: Region, advance: Callable[[int], None] = lambda _: None
+) -> Tensor:
+    """A new tensor on the host. The region is checked first, so that a false size allocates nothing."""
+    source.check([(name, region)])
+    values = torch.empty(region.size, dtype=source.tensors[name].dtype, device="cpu")
+    if region.numel:
+        source.read([Request(name, region, lambda: values)], advance)
+    return values
+
+
 class _Location(NamedTuple):
     name: str
     offset: int

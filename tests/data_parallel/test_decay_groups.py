@@ -36,7 +36,7 @@ def test_a_plain_module_is_read_by_its_kinds_and_not_its_names():
         decayed, spared = data_parallel.weight_decay_groups(model, decay_embeddings=embeddings)
         assert [each.shape for each in decayed["params"]] == shapes
         assert len(spared["params"]) == 5 - len(shapes)
-    with pytest.raises(pc.ConfigError, match="not its parameters"):
+    with pytest.raises(pc.ConfigError, match="Pass the model itself"):
         data_parallel.weight_decay_groups(model.parameters())
 
 

@@ -168,8 +168,8 @@ def test_a_dry_run_gets_fake_groups_with_no_default_group():
 
 
 @pytest.mark.world(2)
-def test_a_new_gloo_group_has_its_parents_ranks_and_can_be_found_by_name(mesh):
-    made, x = _torch.new_gloo_group(mesh.tp.process_group, "a side group"), torch.ones(1)
+def test_a_new_subgroup_has_the_given_ranks_and_can_be_found_by_name(mesh):
+    made, x = _torch.new_subgroup(mesh.tp.process_group, "a side group", [0, 1], "gloo"), torch.ones(1)
     dist.all_reduce(x, group=_torch.resolve_process_group("a side group"))
     assert (x.item(), dist.get_process_group_ranks(made)) == (2, [0, 1])
     total = _torch.functional_collectives.all_reduce(x, "sum", "a side group")

@@ -17,7 +17,6 @@ from parallel_core._weights.dtensors import compute_device
 from parallel_core._weights.full_sharding import ShardedStages
 from parallel_core._weights.logical import held_tensors
 from parallel_core.backends.weight_casts import reuse_if_safe
-from parallel_core.comm.collectives import broadcast as broadcast_tensor
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.point_to_point import warm_up
 from parallel_core.comm.side_groups import side_group
@@ -299,7 +298,9 @@ class Pipeline(nn.Module):
                 recording=self._recording,
             )
         release_grads(tied)
-        return self._share(descriptions, passes.results()) if share else passes.results()
+        if not share or self.group.size == 1:
+            return passes.results()
+        return results.share(descriptions, passes.results(), mailbox, source=self._placement[-1])
 
     def _check_stages(self, training: bool) -> None:
         """Refuse what has been done to the stages since construction. If one rank raises, all do."""
@@ -341,28 +342,6 @@ class Pipeline(nn.Module):
             for stage in adjacent - {-1, len(self._placement) - 1}
             for index, item in enumerate(microbatches)
         }
-
-    def _share(self, descriptions: list[Any], values: list[Any]) -> list[Any]:
-        """The last stage's values, on every rank."""
-        if self.group.size == 1:
-            return values
-        source, device, pending = self._placement[-1], self._message_device(), []
-
-        def move(tensor: Tensor) -> Tensor:
-            group = self.group if tensor.device.type == device.type else self._side
-            pending.append(broadcast_tensor(tensor, group, source=source))
-            return tensor
-
-        if self.group.rank == source:
-            tensors: list[Tensor] = []
-            results.describe(values, tensors)
-            for tensor in tensors:
-                move(tensor.to(tensor.device if tensor.is_cpu else device).contiguous())
-        else:
-            values = [results.rebuild(description, move, device) for description in descriptions]
-        for each in pending:
-            each.wait()
-        return values
 
     def _message_device(self) -> torch.device:
         tensor = next(self.parameters(), None)

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel_core.comm.collectives import broadcast
 from parallel_core.errors import InputError
 from parallel_core.pipeline_parallel.runtime import boundary
+from parallel_core.pipeline_parallel.runtime.mailbox import Mailbox
 
 
 def describe(value: Any, tensors: list[Tensor]) -> Any:
@@ -34,7 +36,7 @@ def describe(value: Any, tensors: list[Tensor]) -> Any:
     )
 
 
-def rebuild(description: Any, receive: Callable[[Tensor], Tensor], device: torch.device) -> Any:
+def _rebuild(description: Any, receive: Callable[[Tensor], Tensor], device: torch.device) -> Any:
     """The inverse of `describe`. `receive` fills each tensor in turn, which is on the host if the original was."""
     if not isinstance(description, list):
         return description
@@ -43,7 +45,28 @@ def rebuild(description: Any, receive: Callable[[Tensor], Tensor], device: torch
         return receive(
             *boundary.allocate(boundary.from_json(parts), torch.device("cpu") if detail else device)
         )
-    items = [rebuild(part, receive, device) for part in parts]
+    items = [_rebuild(part, receive, device) for part in parts]
     if detail:
         return namedtuple(*detail)(*items)
     return {"dict": dict, "list": list, "tuple": tuple}[kind](items)
+
+
+def share(descriptions: list[Any], values: list[Any], mail: Mailbox, *, source: int) -> list[Any]:
+    """Collective. The `values` of the rank `source`, of which all have the `descriptions`."""
+    device, pending = mail.device, []
+
+    def move(tensor: Tensor) -> Tensor:
+        group = mail.group if tensor.device.type == device.type else mail.side
+        pending.append(broadcast(tensor, group, source=source))
+        return tensor
+
+    if mail.group.rank == source:
+        tensors: list[Tensor] = []
+        describe(values, tensors)
+        for tensor in tensors:
+            move(tensor.to(tensor.device if tensor.is_cpu else device).contiguous())
+    else:
+        values = [_rebuild(description, move, device) for description in descriptions]
+    for each in pending:
+        each.wait()
+    return values
