@@ -14,6 +14,7 @@ import parallel_kernels as kernels
 from parallel_core import _torch
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.group import Group, GroupLike
+from parallel_core.comm.values import agreeing
 from parallel_core.errors import ConfigError, InputError, require_positive
 from parallel_core.moe.dispatch_plan import (
     DispatchPlan,
@@ -107,6 +108,7 @@ class TokenDispatcher:
         self.local_experts = self._ranges[self.group.rank]
         self._alone = self.group.size * self.expert_tp_group.size == 1
         self._plans: dict[tuple[int, torch.device], DispatchPlan] = {}
+        self._agreed_chunks = 0
 
     def dispatch(
         self,
@@ -253,6 +255,7 @@ class TokenDispatcher:
                 rows = round(rows * self._kept_share())
             return run(tokens, *sort_choices(ids, self.num_experts), weights, rows), dropped
 
+        self._agree_on(chunks)
         plan = self._plan(ids.shape[1], ids.device)
         pieces = [
             (x,) if chunks == 1 else x.split(_even_sizes(len(x), chunks)) for x in (tokens, ids, weights)
@@ -276,6 +279,13 @@ class TokenDispatcher:
             [round_trip(*chunk) for chunk in zip(all_splits, first_slots, *pieces, strict=True)], meanwhile
         )
         return outputs[0] if chunks == 1 else torch.cat(outputs), dropped
+
+    def _agree_on(self, chunks: int) -> None:
+        """Collective, the first time. The number can't travel with the counts, since it sizes their message."""
+        if chunks != self._agreed_chunks:
+            with agreeing(self.group, self.expert_tp_group, error=ConfigError) as facts:
+                facts["the chunks of an MoE"] = int(chunks)
+            self._agreed_chunks = chunks
 
     def _admit(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """The ids with -1 for padding and for choices that find their expert full; and the number of those."""

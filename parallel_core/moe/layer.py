@@ -106,7 +106,7 @@ class MoE(nn.Module):
         capacity: As for `TokenDispatcher`.
         capacity_factor: As for `TokenDispatcher`.
         chunks: Send each rank's tokens in this many parts, so that some travel while the experts work on others.
-            All ranks must give the same number.
+            All ranks must give the same number, which the first call checks.
         init: The distribution of the router's and the experts' weights. By default, that of `nn.Linear`.
         device: As for `nn.Linear`.
         dtype: As for `nn.Linear`.

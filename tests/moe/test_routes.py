@@ -86,6 +86,21 @@ def test_each_chunks_experts_run_while_another_chunk_travels(make_mesh):
     assert (trace.count("all_gather"), trace.count("all_to_all")) == (1, 12)
 
 
+@pytest.mark.world(2)
+@pytest.mark.parametrize("axis", ["ep", "expert_tp"])
+def test_ranks_compare_their_chunks_once(make_mesh, axis):
+    mesh = make_mesh(**{axis: 2})
+    layer, x = build(mesh, chunks=1 + mesh.world.rank), tokens(9)
+    expected = mixture(randomize(layer), x, 2)[0]
+    with pytest.raises(pc.ConfigError, match="chunks of an MoE: rank 0 has 1, and rank 1 has 2"):
+        layer(x)
+    layer.chunks = 2
+    assert_exact(layer(x).output, expected)
+    with comm.trace(votes=True) as trace:
+        layer(x)
+    assert not any(event.vote for event in trace.events)
+
+
 @pytest.mark.world(1, 2)
 @pytest.mark.lenient
 def test_on_a_gpu_the_host_waits_once_for_the_counts_and_takes_no_stream_from_nccls_pool(make_mesh):
