@@ -1,5 +1,6 @@
 """Checks of arguments. None of them makes the host wait for a GPU."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from parallel_kernels.errors import ConfigError, InputError
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def check_ids(
@@ -57,6 +58,13 @@ def check_choice(value: object, choices: Sequence[str], *, what: str) -> None:
         raise ConfigError(f"{what} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
 
 
+def check_number(value: object, *, what: str, zero: bool = False) -> None:
+    """Require a finite number above 0, or with `zero` from 0 up."""
+    if not (isinstance(value, int | float) and 0 <= value < math.inf and (zero or value)):
+        wanted = "a finite number from 0 up" if zero else "a positive, finite number"
+        raise ConfigError(f"{what} must be {wanted}, but is {value!r}.")
+
+
 def check_fraction(value: float, *, what: str) -> None:
     """Require a number from 0 to 1."""
     if not 0.0 <= value <= 1.0:
@@ -65,7 +73,7 @@ def check_fraction(value: float, *, what: str) -> None:
 
 def check_floats(x: Tensor, *, what: str, dims: int = 1) -> None:
     """Require a floating-point tensor of at least `dims` dimensions."""
-    if x.dtype not in _FLOATS:
+    if x.dtype not in FLOATS:
         raise InputError(f"{what} has dtype {x.dtype}. Convert it to float32, bfloat16, float16 or float64.")
     if x.ndim < dims:
         raise InputError(f"{what} has shape {list(x.shape)}, and needs at least {dims} dimension(s).")
@@ -77,7 +85,7 @@ def check_operand(
     x: Tensor,
     *,
     what: str,
-    dtypes: Sequence[torch.dtype] = _FLOATS,
+    dtypes: Sequence[torch.dtype] = FLOATS,
     broadcast: bool = False,
 ) -> None:
     """Require `operand`, if given, to be on the device of `x`, with `shape` or one that broadcasts to it."""

@@ -21,6 +21,7 @@ from parallel_core.models.decoder import Decoder
 from parallel_core.models.families._configs import read_config, special_tokens
 from parallel_core.models.t5 import T5
 from parallel_core.transformer import Block
+from parallel_kernels.checks import FLOATS
 
 Model: TypeAlias = Decoder | Bert | T5
 _CLASSES: dict[type, Any] = {DecoderConfig: Decoder, BertConfig: Bert, T5Config: T5}
@@ -93,7 +94,7 @@ def skeleton(config: Config, mesh: Mesh | None, dtype: torch.dtype | None, optio
         raise ConfigError(
             f"Unknown option {', '.join(unknown)}. The model's options are {', '.join(OPTIONS)}."
         )
-    if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+    if dtype is not None and dtype not in FLOATS:
         raise ConfigError(
             f"dtype={dtype!r} is not supported. Use torch.float32, bfloat16, float16 or float64."
         )

@@ -15,6 +15,7 @@ from parallel_core.models.moe_config import MoEConfig as MoEConfig
 from parallel_core.tensor_parallel.norms import Gain
 from parallel_core.transformer.block import NormOrder
 from parallel_core.transformer.rotary import Rotary
+from parallel_kernels.checks import check_number
 
 _FACTORS = ("embedding_scale", "residual_scale", "logit_scale")
 
@@ -37,8 +38,7 @@ def _check_fields(config: Config) -> None:
         elif entry.type == "bool":
             require_bool(**{name: value})
         elif name in _FACTORS or (name == "logit_softcap" and value is not None):
-            if not isinstance(value, int | float) or not 0 < value < math.inf:
-                raise ConfigError(f"{name} must be a positive number, but is {value!r}.")
+            check_number(value, what=name)
         elif entry.type == "float":
             most = 1 if name.endswith("dropout") else math.inf
             if not isinstance(value, int | float) or not 0 <= value <= most or value == math.inf:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from parallel_core.errors import ConfigError, require_bool, require_choice, require_positive
+from parallel_core.errors import ConfigError, require_bool, require_positive
 from parallel_core.moe.dispatcher import check_capacity
-from parallel_core.moe.router import Scoring, check_groups, check_routing, check_scale
+from parallel_core.moe.router import Scoring, check_groups, check_routing
 from parallel_kernels.activations import check_swiglu
 
 
@@ -48,11 +48,9 @@ class MoEConfig:
 
     def __post_init__(self) -> None:
         rates = {name: getattr(self, name) for name in ("balance_loss", "z_loss", "bias_rate")}
-        check_routing(self.num_experts, self.top_k, self.scoring, **rates)
+        check_routing(self.num_experts, self.top_k, self.scoring, self.renormalize, self.route_scale, **rates)
         check_capacity(self.capacity, self.capacity_factor)
-        require_choice("renormalize", self.renormalize, (None, False, True))
         check_groups(self.num_experts, self.top_k, self.expert_groups, self.top_groups)
-        check_scale(self.route_scale)
         check_swiglu(self.swiglu_alpha, self.swiglu_limit, self.swiglu_offset)
         for name in ("logit_bias", "choice_bias", "shared_gate", "score_before_experts"):
             require_bool(**{name: getattr(self, name)})

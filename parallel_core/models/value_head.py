@@ -13,7 +13,7 @@ from parallel_core._weights.randomness import Normal
 from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.group import Group
 from parallel_core.models.tokens import Tokens
-from parallel_core.moe.router import WideLinear
+from parallel_core.moe.wide_linear import WideLinear
 
 
 class ValueHead(DeclaredModule):

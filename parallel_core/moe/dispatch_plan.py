@@ -17,9 +17,8 @@ from parallel_core.comm.group import Group
 from parallel_core.errors import InputError
 from parallel_core.moe.hops import Hop
 from parallel_core.moe.slots import copies, once_to_each, reached
+from parallel_kernels.checks import FLOATS
 from parallel_kernels.routing import sort_choices
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class RequiresGrad(NamedTuple):
@@ -104,7 +103,7 @@ class DispatchPlan:
         """
         # What else the ranks must agree on travels with the counts, and so costs nothing.
         metadata = torch.tensor(
-            [tokens.shape[1], _FLOATS.index(tokens.dtype), *requires_grad, 0], device="cpu"
+            [tokens.shape[1], FLOATS.index(tokens.dtype), *requires_grad, 0], device="cpu"
         )
         if tokens.is_meta:
             message = [*(self._expected(len(ids), kept) for ids in chunks), metadata]
@@ -131,7 +130,7 @@ class DispatchPlan:
         if any(bad_ids_by_rank):
             raise bad_ids_error(bad_ids_by_rank, len(self._columns), self._group)
         if len(set(widths)) > 1 or len(set(types)) > 1:
-            kinds = dict.fromkeys(f"{w} wide in {_FLOATS[t]}" for w, t in zip(widths, types, strict=True))
+            kinds = dict.fromkeys(f"{w} wide in {FLOATS[t]}" for w, t in zip(widths, types, strict=True))
             raise InputError(
                 f"The ranks' tokens are {' and '.join(kinds)}. All must pass one width and dtype, also with no tokens."
             )

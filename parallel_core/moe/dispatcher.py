@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -25,7 +24,7 @@ from parallel_core.moe.dispatch_plan import (
 )
 from parallel_core.moe.hops import Hop, RoundTrip, Steps, run_staggered
 from parallel_core.moe.slots import by_expert, copies, positions_in_expert
-from parallel_kernels.checks import check_floats, check_operand
+from parallel_kernels.checks import check_floats, check_number, check_operand
 from parallel_kernels.routing import sort_choices
 from parallel_kernels.rows import wide_dtype
 
@@ -60,10 +59,8 @@ def check_capacity(capacity: int | None, capacity_factor: float | None) -> None:
         )
     if capacity is not None:
         require_positive(capacity=capacity)
-    if capacity_factor is not None and not (
-        isinstance(capacity_factor, int | float) and 0 < capacity_factor < math.inf
-    ):
-        raise ConfigError(f"capacity_factor must be a positive, finite number, but is {capacity_factor!r}.")
+    if capacity_factor is not None:
+        check_number(capacity_factor, what="capacity_factor")
 
 
 class TokenDispatcher:

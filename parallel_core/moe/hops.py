@@ -68,7 +68,7 @@ class RoundTrip:
         return rows
 
     def back(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """Undo the hops. The `weights` are for the slots of the first."""
+        """Undo the hops. The `weights` are for the slots of the first. Unlike `run_staggered`, it compiles."""
         for index in reversed(range(len(self._made))):
             hop, slots, gaps = self._made[index]
             self._send_back(hop, rows)

@@ -3,7 +3,6 @@ balancing by a bias (Wang et al. 2024)."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 from weakref import WeakValueDictionary
@@ -17,13 +16,13 @@ from parallel_core._devices import host_list
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Constant, Init, Uniform
 from parallel_core._weights.sharding import Sharding
-from parallel_core.backends.matmul import first_order, no_autocast
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.differentiable import sum_partials
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.mesh import Mesh
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
-from parallel_kernels.checks import check_floats, check_ids, check_operand
+from parallel_core.moe.wide_linear import WideLinear
+from parallel_kernels.checks import check_floats, check_ids, check_number, check_operand
 from parallel_kernels.routing import route
 from parallel_kernels.rows import wide_dtype
 
@@ -51,14 +50,17 @@ class Routing(NamedTuple):
     tokens_per_expert: Tensor
 
 
-def check_routing(num_experts: int, top_k: int, scoring: str, **rates: float) -> None:
+def check_routing(
+    num_experts: int, top_k: int, scoring: str, renormalize: bool | None, route_scale: float, **rates: float
+) -> None:
     require_positive(num_experts=num_experts, top_k=top_k)
     if top_k > num_experts:
         raise ConfigError(f"top_k={top_k} is more than the {num_experts} experts. Use 1 to {num_experts}.")
     require_choice("scoring", scoring, get_args(Scoring))
+    require_choice("renormalize", renormalize, (None, False, True))
+    check_number(route_scale, what="route_scale")
     for name, rate in rates.items():
-        if not isinstance(rate, int | float) or not 0 <= rate < math.inf:
-            raise ConfigError(f"{name} must be a finite number from 0 up, but is {rate!r}.")
+        check_number(rate, what=name, zero=True)
 
 
 def check_groups(num_experts: int, top_k: int, expert_groups: int, top_groups: int) -> None:
@@ -73,11 +75,6 @@ def check_groups(num_experts: int, top_k: int, expert_groups: int, top_groups: i
             f"top_groups={top_groups} can't serve top_k={top_k} from {expert_groups} group(s) of "
             f"{num_experts // expert_groups} experts. Use {least} to {expert_groups}."
         )
-
-
-def check_scale(route_scale: float) -> None:
-    if not isinstance(route_scale, int | float) or not 0 < route_scale < math.inf:
-        raise ConfigError(f"route_scale must be a positive, finite number, but is {route_scale!r}.")
 
 
 def check_expert_ids(ids: Tensor, num_experts: int) -> None:
@@ -160,12 +157,9 @@ class Router(DeclaredModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         require_positive(hidden=hidden)
-        check_routing(
-            num_experts, top_k, scoring, balance_loss=balance_loss, z_loss=z_loss, bias_rate=bias_rate
-        )
-        require_choice("renormalize", renormalize, (None, False, True))
+        rates = {"balance_loss": balance_loss, "z_loss": z_loss, "bias_rate": bias_rate}
+        check_routing(num_experts, top_k, scoring, renormalize, route_scale, **rates)
         check_groups(num_experts, top_k, expert_groups, top_groups)
-        check_scale(route_scale)
         tp = Group.of(tp_group)
         record = Sharding.replicated(
             (num_experts, hidden), partial_over=tp, init=init or Uniform(hidden**-0.5), role="router"
@@ -380,29 +374,3 @@ class _CountInBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return _count_load(grad, *ctx.saved_tensors), None, None
-
-
-class WideLinear(torch.autograd.Function):
-    """A linear layer in at least fp32 that saves the tokens as they came, and not a wider copy.
-
-    Only the tokens that a `mask` keeps enter the weight's gradient: a NaN in padding would outlast a factor of 0.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
-        ctx.save_for_backward(
-            x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None, mask
-        )
-        dtype = torch.promote_types(wide_dtype(x), weight.dtype)
-        with no_autocast(x.device):
-            return x.to(dtype) @ weight.to(dtype).t()
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        x, weight, mask = ctx.saved_tensors
-        if x is not None and mask is not None:
-            x = x.where(mask[:, None], 0)
-        with no_autocast(grad.device):
-            grad_x = None if weight is None else grad @ weight.to(grad.dtype)
-            return grad_x, None if x is None else grad.t() @ x.to(grad.dtype), None

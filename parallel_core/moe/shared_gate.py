@@ -10,7 +10,7 @@ from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Uniform
 from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.group import Group
-from parallel_core.moe.router import WideLinear
+from parallel_core.moe.wide_linear import WideLinear
 
 
 class SharedGate(DeclaredModule):

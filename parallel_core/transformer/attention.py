@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
@@ -27,6 +26,7 @@ from parallel_core.transformer.head_norm import Gain, HeadNorm, gain_of
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.mlp import is_untouched
 from parallel_core.transformer.rotary import Rotary, amplified
+from parallel_kernels.checks import check_number
 from parallel_kernels.rows import wide_dtype
 
 
@@ -140,8 +140,7 @@ class Attention(nn.Module, HasBackend):
         require_positive(position_scale_length=position_scale_length)
         require_choice("qk_norm_over", qk_norm_over, ("head", "all_heads"))
         require_choice("qk_norm_gain", qk_norm_gain, get_args(Gain))
-        if not 0 <= position_scale < math.inf:
-            raise ConfigError(f"position_scale must be a finite number from 0 up, but is {position_scale}.")
+        check_number(position_scale, what="position_scale", zero=True)
         if rotary is not None:
             rotary.width(head_dim)
         if cross and (output_gate or position_scale):

@@ -44,6 +44,7 @@ from parallel_core.models.families._tokens import TOKENS, check_tokens, generati
 from parallel_core.models.huggingface.folder import ADAPTER, CONFIG, GENERATION, INDEX
 from parallel_core.models.huggingface.matching import require_match
 from parallel_core.models.staged import unwrap
+from parallel_kernels.checks import FLOATS
 
 Head: TypeAlias = Literal["lm", "value"] | None
 _ADAPTER_FILES = (ADAPTER, "adapter_model.safetensors", "adapter_model.bin")
@@ -57,7 +58,7 @@ class _Export:
         self, model: nn.Module, dtype: torch.dtype | None, model_type: str | None, head: Head
     ) -> None:
         core: Any = unwrap(model, whole=True)
-        require_choice("dtype", dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
+        require_choice("dtype", dtype, (None, *FLOATS))
         self.model, self.world, self._device = core, core.mesh.world, core._weights_device()
         with fail_together(self.world):
             held = [entry for entry in held_tensors(core) if entry.persistent]
