@@ -29,7 +29,7 @@ from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
 from parallel_core.models.tokens import IGNORED, Tokens
 from parallel_core.transformer import MLP, Attention, Block
-from parallel_core.transformer.block import local_share
+from parallel_core.transformer.residual import local_share
 from parallel_kernels import cross_entropy
 from parallel_kernels.checks import check_ids
 

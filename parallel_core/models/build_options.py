@@ -20,7 +20,8 @@ from parallel_core.errors import ConfigError, LayoutError, require_bool, require
 from parallel_core.models.small_layers import Table
 from parallel_core.pipeline_parallel import Schedule
 from parallel_core.tensor_parallel.norms import Gain
-from parallel_core.transformer.block import Recompute, make_norm
+from parallel_core.transformer.block import Recompute
+from parallel_core.transformer.residual import make_norm
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,9 @@ from parallel_core.models.tokens import IGNORED, Decoding, Tokens
 from parallel_core.models.value_head import ValueHead, last_values
 from parallel_core.moe import MoEOutput
 from parallel_core.transformer import Attention, Block, LatentAttention, split_heads
-from parallel_core.transformer.block import chained, local_share, norm_and_sum
+from parallel_core.transformer.block import chained
 from parallel_core.transformer.multi_token import require_shiftable, shift_tokens
+from parallel_core.transformer.residual import local_share, norm_and_sum
 
 
 class _Call(NamedTuple):

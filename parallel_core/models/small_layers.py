@@ -18,7 +18,7 @@ from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.group import Group
 from parallel_core.errors import InputError
 from parallel_core.models.tokens import Tokens
-from parallel_core.transformer.block import local_share
+from parallel_core.transformer.residual import local_share
 from parallel_kernels.checks import check_ids
 
 

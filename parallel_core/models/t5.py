@@ -26,7 +26,8 @@ from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
 from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.transformer import MLP, Attention, Block, Memory, RelativeBias
-from parallel_core.transformer.block import chained, linear_dtype
+from parallel_core.transformer.block import chained
+from parallel_core.transformer.residual import linear_dtype
 
 # Pretrained MLPs give outputs past fp16's largest number, 65,504. This makes room for two million.
 _HEADROOM = 32

@@ -26,8 +26,8 @@ from parallel_core.comm.point_to_point import exchange, warm_up
 from parallel_core.data_parallel import DistributedOptimizer
 from parallel_core.moe import Experts
 from parallel_core.transformer import MLP, Attention, Block, Rotary
-from parallel_core.transformer.block import Unsummed, norm_and_sum
 from parallel_core.transformer.delta_rule import delta_rule
+from parallel_core.transformer.residual import Unsummed, norm_and_sum
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.hardware import DISABLE, capabilities
 from parallel_kernels.products import add_product

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,6 @@ from parallel_core._weights.inner_dropout import inner_sites
 from parallel_core._weights.undeclared import Region
 from parallel_core.attention import Cache, Memory, Sequences
 from parallel_core.attention.sequences import given_or_plain
-from parallel_core.backends.matmul import compute_dtype
 from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError, LayoutError, require_choice
 from parallel_core.moe import Experts, MoE, MoEOutput
@@ -29,61 +28,21 @@ from parallel_core.moe.layer import TokenInfo
 from parallel_core.moe.wrapped import call_with_tokens
 from parallel_core.tensor_parallel.norms import Gain
 from parallel_core.transformer.attention import Attention
-from parallel_core.transformer.fused_casts import norm_for, takes_casts
 from parallel_core.transformer.mlp import MLP, is_untouched
+from parallel_core.transformer.residual import (
+    Unsummed,
+    linear_dtype,
+    local_share,
+    make_norm,
+    norm_and_sum,
+    whole_tokens,
+)
 
 Recompute: TypeAlias = Literal["none", "selective", "full"]
 NormOrder: TypeAlias = Literal["pre", "post", "sandwich", "output"]
 # The MLP's branch, the residual that it has yet to join, and from experts the other fields of `MoEOutput`.
 _LastBranch: TypeAlias = tuple[Tensor, Tensor, tuple[Any, ...]]
 _Replay: TypeAlias = tuple[Tensor | None, bool]  # The call's `expert_ids` and `return_expert_ids`.
-_NORMS = {"layer": tp.SequenceParallelLayerNorm, "rms": tp.SequenceParallelRMSNorm}
-_NORM_TYPES = tuple(_NORMS.values())
-# These modules give their input to one linear, and read it nowhere else.
-_FIRST_LINEARS: dict[type, str] = {Attention: "qkv", MLP: "up"}
-
-
-def make_norm(
-    kind: str,
-    hidden: int,
-    eps: float,
-    group: Group,
-    sequence_parallel: bool,
-    gain: Gain = "weight",
-    **placed: Any,
-) -> Any:
-    """A norm for the tokens between layers, which ranks divide only under sequence parallelism."""
-    require_choice("norm", kind, tuple(_NORMS))
-    if kind == "rms":
-        placed["gain"] = gain
-    elif gain != "weight":
-        raise ConfigError(f"norm_gain is {gain!r}, but a LayerNorm's is 'weight'. Use norm='rms'.")
-    return _NORMS[kind](hidden, eps, group=group if sequence_parallel else None, **placed)
-
-
-def linear_dtype(norm: nn.Module, normed: Tensor) -> torch.dtype:
-    """The type in which a linear reads a norm's output. A 16-bit model may keep its residual stream in fp32."""
-    dtype = compute_dtype(normed)
-    weight = getattr(norm, "weight", None) if dtype == torch.float32 else None
-    return weight.dtype if weight is not None and weight.dtype.itemsize == 2 else dtype
-
-
-def whole_tokens(x: Tensor, dropout: Dropout) -> tuple[int, ...]:
-    """The shape of the tokens over all ranks, of which `x` holds this rank's."""
-    return (x.shape[0] * (dropout.group.size if dropout.sequence_parallel else 1), *x.shape[1:-1])
-
-
-def local_share(keys: Any, dropout: Dropout) -> Any:
-    """This rank's share of a tensor that has a value for every token, if there is one."""
-    whole = keys is None or not dropout.sequence_parallel
-    return keys if whole else keys.tensor_split(dropout.group.size)[dropout.group.rank]
-
-
-class Unsummed(NamedTuple):
-    """Hidden states whose last residual add is left to the norm that reads them, which does both in one pass."""
-
-    branch: Tensor
-    residual: Tensor
 
 
 def chained(blocks: Sequence[nn.Module], *, to_norm: bool = False) -> list[Callable[..., Any]]:
@@ -103,25 +62,6 @@ def chained(blocks: Sequence[nn.Module], *, to_norm: bool = False) -> list[Calla
         partial(block, _leave_sum=True) if ours and taken else block
         for block, ours, taken in zip(blocks, plain, [*takes[1:], to_norm], strict=False)
     ]
-
-
-def norm_and_sum(
-    norm: nn.Module, x: Tensor | Unsummed, selective: bool = False, reader: nn.Module | None = None
-) -> tuple[Tensor, Tensor]:
-    """The normed hidden states, and the hidden states. If `reader` alone gets the first, it may be a placeholder."""
-    name = _FIRST_LINEARS.get(type(reader))
-    if name and reader is not None and takes_casts(linear := reader._modules.get(name)):
-        first, residual = x if isinstance(x, Unsummed) else (x, None)
-        dtype = linear_dtype(norm, first)
-        if _torch.runs_plainly(reader) and (
-            fused := norm_for(linear, norm, first, residual, dtype, selective)
-        ):
-            return fused
-    if isinstance(x, Unsummed):
-        if x.branch.dtype == x.residual.dtype and is_untouched(norm, _NORM_TYPES):
-            return norm.add_and_norm(*x)  # type: ignore[operator]
-        x = x.residual + x.branch
-    return recompute.cheap(selective, norm, x), x
 
 
 class Block(nn.Module):
@@ -272,18 +212,18 @@ class Block(nn.Module):
         memory: Memory | None = None,
         expert_ids: Tensor | None = None,
         return_expert_ids: bool = False,
-        _keys: tuple[Tensor | None] | None = None,
+        _keys: tuple[Tensor | None, ...] = (),
         _leave_sum: bool = False,
     ) -> Tensor | MoEOutput:
         """Apply the layer. `sequences` and `memory` are as for `Attention`, and the other two as for `moe.MoE`."""
         sequences, mode, replay = given_or_plain(sequences), self._recompute, (expert_ids, return_expert_ids)
-        if _keys is None and self._region.has_undeclared(self):
+        if not _keys and self._region.has_undeclared(self):
             return self._region.run(self, self._again, x, sequences, memory, replay)
         self._check_call(sequences._is_split, memory)
         (keys,) = _keys or (self._dropout_keys(x.residual if isinstance(x, Unsummed) else x, sequences),)
-        if mode == "full" and _keys is None:
-            run = with_present_adapters(self, self._recomputed)
-            return recompute.checkpoint_layers(self, run, x, sequences, memory, keys, replay)
+        if mode == "full" and not _keys:
+            run = with_present_adapters(self, self._again)
+            return recompute.checkpoint_layers(self, run, x, sequences, memory, replay, keys)
         if keys is not None:
             self._offer_keys(keys, memory)
         if self.norm_order == "post":
@@ -315,9 +255,13 @@ class Block(nn.Module):
     # A region around this block leaves it to itself, unless a subclass has another.
     _forward_in_region = forward
 
-    def _again(self, x: Tensor, sequences: Sequences, memory: Memory | None, replay: _Replay) -> Any:
+    def _again(
+        self, x: Tensor, sequences: Sequences, memory: Memory | None, replay: _Replay, *keys: Tensor | None
+    ) -> Any:
+        """`forward` once more: inside the region, or with the first pass's `keys` inside full recompute."""
+        ids, return_ids = replay
         return Block.forward(
-            self, x, sequences, memory=memory, expert_ids=replay[0], return_expert_ids=replay[1]
+            self, x, sequences, memory=memory, expert_ids=ids, return_expert_ids=return_ids, _keys=keys
         )
 
     def _sandwich_norm(
@@ -397,19 +341,6 @@ class Block(nn.Module):
             for site in inner_sites(reader):
                 tokens = whole_tokens(memory.hidden, self.attention_dropout)
                 site.offered = (memory.sequences._keys_for(site, tokens, memory.hidden.device),)
-
-    def _recomputed(
-        self, x: Tensor, sequences: Sequences, memory: Memory | None, keys: Tensor | None, replay: _Replay
-    ) -> Any:
-        return Block.forward(
-            self,
-            x,
-            sequences,
-            memory=memory,
-            expert_ids=replay[0],
-            return_expert_ids=replay[1],
-            _keys=(keys,),
-        )
 
     def _joined(
         self, dropout: Dropout, branch: Tensor, residual: Tensor, keys: Tensor | None, *, now: bool = False

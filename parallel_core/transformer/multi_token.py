@@ -15,7 +15,8 @@ from parallel_core.attention.sequences import given_or_plain
 from parallel_core.errors import InputError
 from parallel_core.moe import MoEOutput
 from parallel_core.tensor_parallel.norms import Gain
-from parallel_core.transformer.block import Block, linear_dtype, make_norm
+from parallel_core.transformer.block import Block
+from parallel_core.transformer.residual import linear_dtype, make_norm
 
 
 class MultiTokenPredictor(nn.Module):

@@ -223,11 +223,11 @@ def test_a_forward_that_the_compiler_gives_up_on_hands_no_placeholder_to_one_tha
         return graph
 
     torch._dynamo.eval_frame.skip_code(transformer.Block.forward.__code__)
-    torch._dynamo.eval_frame.skip_code(transformer.block.norm_and_sum.__code__)
+    torch._dynamo.eval_frame.skip_code(transformer.residual.norm_and_sum.__code__)
     try:
         found = results(block, torch.compile(block, backend=backend), torch.float32)
     finally:
-        for function in (transformer.Block.forward, transformer.block.norm_and_sum):
+        for function in (transformer.Block.forward, transformer.residual.norm_and_sum):
             torch._dynamo.eval_frame.reset_code(function.__code__)
     assert len(graphs) > 1
     assert distance(found, expected) < 1e-2
