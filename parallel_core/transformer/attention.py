@@ -219,8 +219,8 @@ class Attention(nn.Module, HasBackend):
         share = 0.5 if self.kv_heads == self.heads else 0.0
         powers = {"q": [1 - share] * self.head_dim, "k": [share] * self.head_dim}
         if self.cross:
-            return _clip_rows(self.q, {"": powers["q"]}) | _clip_rows(self.kv, powers)
-        return _clip_rows(self.qkv, powers)
+            return clip_rows(self.q, {"": powers["q"]}) | clip_rows(self.kv, powers)
+        return clip_rows(self.qkv, powers)
 
     def forward(
         self,
@@ -265,12 +265,9 @@ class Attention(nn.Module, HasBackend):
             max_logits=self.max_logits,
             _backend=self._backend,
         )
-        merged = _merge_heads(heads)
         if gate is not None:
-            return self.out(merged * gate.sigmoid())
-        # Attention keeps its own output. Where merging had to copy that, do not keep the copy as well.
-        with recompute.discard_output(sequences.layout == "sbhd", merged, _merge_heads, heads):
-            return self.out(merged)
+            return self.out(_merge_heads(heads) * gate.sigmoid())
+        return project_heads(self.out, heads, sequences)
 
     def flops(self, length: float, memory_length: float | None = None) -> float:
         """Those of forward's matrix products for one sequence, on all ranks together. Windows and chunks save some."""
@@ -291,7 +288,7 @@ class Attention(nn.Module, HasBackend):
             and self.value_dim == self.head_dim
             and (norms := {} if late else self._norms()) is not None
         ):
-            q, k, v = rotary.rotate_qkv(
+            q, k, v = rotary._rotate_qkv(
                 qkv, sequences, heads=heads, kv_heads=kv_heads, training=self.training, **norms
             )
         else:
@@ -371,7 +368,7 @@ class _Sinks(DeclaredModule):
         return self.sinks.clone()  # Backward reads it, when FSDP2 may have freed the parameter.
 
 
-def _clip_rows(linear: nn.Module, powers: dict[str, list[float]]) -> dict[Tensor, list[tuple[int, float]]]:
+def clip_rows(linear: nn.Module, powers: dict[str, list[float]]) -> dict[Tensor, list[tuple[int, float]]]:
     """`powers` has those of one head's rows, for each part of a column linear that shrinks."""
     names = {name for name, _ in linear.named_parameters()}
     if not isinstance(linear, tp.ColumnParallelLinear) or not names <= {"weight", "bias"}:
@@ -384,6 +381,13 @@ def _clip_rows(linear: nn.Module, powers: dict[str, list[float]]) -> dict[Tensor
         head = powers.get(part)
         rows += [(row // len(head), head[row % len(head)]) if head else (0, 0.0) for row in features]
     return dict.fromkeys(linear.parameters(), rows)
+
+
+def project_heads(linear: nn.Module, heads: Tensor, sequences: Sequences) -> Tensor:
+    """Attention keeps its own output. Where merging the heads had to copy that, the linear does not keep the copy."""
+    merged = _merge_heads(heads)
+    with recompute.discard_output(sequences.layout == "sbhd", merged, _merge_heads, heads):
+        return linear(merged)
 
 
 def _merge_heads(heads: Tensor) -> Tensor:

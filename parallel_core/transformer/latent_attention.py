@@ -11,7 +11,6 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from parallel_core import tensor_parallel as tp
-from parallel_core._autograd import recompute
 from parallel_core._autograd.linear import Adaptable, Settings
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.dropout import Dropout
@@ -23,7 +22,7 @@ from parallel_core.attention.sequences import given_or_plain
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, require_bool, require_positive
-from parallel_core.transformer.attention import _clip_rows, _merge_heads
+from parallel_core.transformer.attention import clip_rows, project_heads
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.mlp import is_untouched
 from parallel_core.transformer.rotary import Rotary
@@ -152,7 +151,7 @@ class LatentAttention(nn.Module, HasBackend):
     def qk_clip_rows(self) -> dict[Tensor, list[tuple[int, float]]]:
         """As `Attention`'s. All heads read the key's rotary part, so that of the query takes the whole factor."""
         own = [0.5] * (self.head_dim - self.rotary_dim)
-        return _clip_rows(self.q, {"": own + [1.0] * self.rotary_dim}) | _clip_rows(self.kv, {"k": own})
+        return clip_rows(self.q, {"": own + [1.0] * self.rotary_dim}) | clip_rows(self.kv, {"k": own})
 
     def forward(
         self, x: Tensor, sequences: Sequences | None = None, *, dropout_keys: Tensor | None = None
@@ -168,9 +167,7 @@ class LatentAttention(nn.Module, HasBackend):
             heads = self._attend(q, k, v, sequences, dropout_keys)
         else:
             heads = self._attend_with_latents(q, latent, shared_key, cache, sequences, dropout_keys)
-        merged = _merge_heads(heads)
-        with recompute.discard_output(sequences.layout == "sbhd", merged, _merge_heads, heads):
-            return self.out(merged)
+        return project_heads(self.out, heads, sequences)
 
     def flops(self, length: float) -> float:
         """Those of forward's matrix products for one sequence, on all ranks together."""

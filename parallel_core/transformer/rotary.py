@@ -137,7 +137,7 @@ class Rotary:
             q, k, _ = kernels.rope(q, k, k.detach(), cos, sin, interleaved=self.interleaved)
         return amplified(q, gain), k, v
 
-    def rotate_qkv(
+    def _rotate_qkv(
         self, qkv: Tensor, sequences: Sequences, *, heads: int, kv_heads: int, training: bool, **norms: Any
     ) -> tuple[Tensor, ...]:
         """`rotate` on a fused linear's output. `norms` are `norm_weights` and `eps` of `kernels.qkv_rope`."""

@@ -47,7 +47,7 @@ def read_config(values: object) -> tuple[Config, Family]:
     read_quantization(settings)
     config = _read(family, settings)
     known = {*family.ignored_keys, *family.synonyms, *GENERATION_KEYS}
-    if unknown := [key for key in settings.unread() if not is_inert(key) and key not in known]:
+    if unknown := [key for key in settings._unread() if not is_inert(key) and key not in known]:
         warnings.warn(f"The config has keys that have no effect here: {', '.join(unknown)}.", stacklevel=3)
     return config, family
 

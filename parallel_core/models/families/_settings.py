@@ -77,6 +77,6 @@ class Settings:
             if found != {} and not (isinstance(found, list) and all(item == value for item in found)):
                 self.pick(key, value, {value: None})
 
-    def unread(self) -> list[str]:
+    def _unread(self) -> list[str]:
         """The keys that no method has been asked for."""
         return [key for key in self.values if key not in self._read]
