@@ -15,14 +15,13 @@ from parallel_core._devices import host_list, on_host, to_device
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Constant
 from parallel_core._weights.sharding import Sharding
-from parallel_core._weights.undeclared import Region
 from parallel_core.backends.activation import activate
 from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig
 from parallel_core.models.depth_scaling import depth_scaled
 from parallel_core.models.loss_options import LossOptions
-from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.output import ModelOutput, apply_output_layer
 from parallel_core.models.replaced import run_in_region
 from parallel_core.models.small_layers import Dense, dropped, learned_positions
 from parallel_core.models.staged import StagedModel
@@ -50,7 +49,6 @@ class Bert(StagedModel):
         hidden, std = config.hidden, config.init_std
         dense = {"std": std, **options.placed}
         bias = Sharding.split((config.vocab_size,), 0, options.mesh.tp, init=Constant(0))
-        self._region = Region(options.mesh.tp, options.shards > 1)
         self._build_held(
             embedding=lambda: tp.VocabParallelEmbedding(
                 config.vocab_size, hidden, padding_idx=config.pad_id, **options.weights(std)
@@ -169,8 +167,9 @@ class Bert(StagedModel):
         config, output = self.config, ModelOutput()
         if config.mlm_head:
             features = self.transform_norm(activate(config.activation, False, self.transform(hidden)))
-            keywords = {"bias": self.logits(), "vocab_size": config.vocab_size, **self._options.split}
-            output = predict(features, self.head, self.embedding, tokens, **keywords)
+            output = apply_output_layer(
+                self._output_layer(features.shape[-1], self.logits()), features, tokens
+            )
         if hidden_states:
             whole = tp.gather_tokens(hidden, self._options.token_group)
             output = _torch.replaced(output, hidden_states=tokens.unflatten(whole))

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
-from parallel_core._autograd.linear import native_settings
 from parallel_core._devices import to_device
-from parallel_core._weights.undeclared import Region
 from parallel_core.comm.group import Group
 from parallel_core.context_parallel.heads import require_heads
 from parallel_core.errors import InputError
@@ -80,7 +78,6 @@ class Decoder(StagedModel):
         padding_idx = None if config.train_pad_embedding else config.pad_id
         # A tied model has no second parameter, so no cast, copy or move can untie it. Its last stage holds
         # the embedding too.
-        self._region = Region(options.mesh.tp, options.shards > 1)
         self._build_held(
             embedding=lambda: tp.VocabParallelEmbedding(
                 config.vocab_size, hidden, padding_idx=padding_idx, **options.weights(std)
@@ -230,7 +227,7 @@ class Decoder(StagedModel):
         if tokens.targets is None and (call.hidden_states or call.values):
             return ModelOutput(**fields)
         head = self._output_layer(hidden.shape[-1])
-        output = _torch.replaced(apply_output_layer(head, hidden, tokens, shards), **fields)
+        output = _torch.replaced(apply_output_layer(head, hidden, tokens), **fields)
         if call.further_tokens:
             return self._with_further_tokens(output, hidden, call.input_ids, tokens, head)
         return output
@@ -238,11 +235,6 @@ class Decoder(StagedModel):
     def _handoff_changes(self, stored: Any) -> dict[str, tuple[Any, Any]]:
         """A load may extend the context, but a copy for rollouts must compute what its source does."""
         return description.config_changes(self, stored, tunable=False)
-
-    def _output_layer(self, width: int) -> OutputLayer:
-        config, settings = self.config, native_settings(**self._options.split)
-        transform = config.logit_scale, config.logit_softcap
-        return OutputLayer(self.head, self.embedding, width, config.vocab_size, settings, None, *transform)
 
     def _with_further_tokens(
         self, output: ModelOutput, hidden: Tensor, ids: Tensor, tokens: Tokens, head: OutputLayer

@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
-from parallel_core._autograd.linear import native_settings
 from parallel_core._devices import to_device
-from parallel_core.comm.group import Group
 from parallel_core.models.output_layer import OutputLayer
 from parallel_core.models.tokens import IGNORED, Tokens
 
@@ -58,27 +56,9 @@ class ModelOutput(NamedTuple):
     kl_sum: Tensor | None = None
 
 
-def predict(
-    hidden: Tensor,
-    head: nn.Module | None,
-    embedding: nn.Module | None,
-    tokens: Tokens,
-    *,
-    vocab_size: int,
-    group: Group,
-    sequence_parallel: bool,
-    bias: Tensor | None = None,
-) -> ModelOutput:
-    """Apply the head or, if there is none, the embedding's table. `bias` is split by the vocabulary."""
-    layer = OutputLayer(
-        head, embedding, hidden.shape[-1], vocab_size, native_settings(group, sequence_parallel), bias
-    )
-    return apply_output_layer(layer, hidden, tokens, group if sequence_parallel else Group())
-
-
-def apply_output_layer(layer: OutputLayer, hidden: Tensor, tokens: Tokens, shards: Group) -> ModelOutput:
-    """The logits or the loss, whichever the call asks for. `shards` divides the tokens of `hidden`."""
-    output = ModelOutput()
+def apply_output_layer(layer: OutputLayer, hidden: Tensor, tokens: Tokens) -> ModelOutput:
+    """The logits or the loss, whichever the call asks for."""
+    output, shards = ModelOutput(), layer.shards
     if tokens.last is not None:
         rows, length = tokens.shape
         picked = tp.gather_tokens(hidden, shards)[

@@ -54,11 +54,12 @@ class OutputLayer:
         vocab_size: int,
         settings: Settings,
         bias: Tensor | None,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
+        logit_scale: float,
+        softcap: float | None,
     ) -> None:
         self._scale, self._softcap = logit_scale, softcap
         self._vocab_size, self._settings, self._bias = vocab_size, settings, bias
+        self.shards = settings.group if settings.sequence_parallel else Group()  # They divide the tokens.
         tied = head is None or head is embedding or isinstance(head, tp.VocabParallelEmbedding)
         module: Any = _table_in(embedding if head is None else head, width) if tied else head
         self._module = module
@@ -135,10 +136,9 @@ class OutputLayer:
     ) -> Tensor:
         """Where either head must be called."""
         local, classes, group = self._local_logits(hidden)
-        shards = teacher._settings.group if teacher._settings.sequence_parallel else Group()
         with torch.no_grad():
-            padded = F.pad(teacher_hidden, (0, 0, 0, -len(mask) % shards.size))
-            whole = teacher.logits(tp.scatter_tokens(padded, shards))[: len(mask)]
+            padded = F.pad(teacher_hidden, (0, 0, 0, -len(mask) % teacher.shards.size))
+            whole = teacher.logits(tp.scatter_tokens(padded, teacher.shards))[: len(mask)]
         transforms = (*checked_transform(self._scale, self._softcap, temperature), 1 / temperature, 0.0)
         theirs = whole[:, _own_classes(classes, whole.shape[1], group)]
         shard = vocab_shard(local.shape[-1], "the logits have", classes, group)

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core import _torch
+from parallel_core._autograd.linear import native_settings
 from parallel_core._devices import to_device
 from parallel_core._weights.drift import ModelChecks
 from parallel_core._weights.dtensors import compute_device, is_dtensor
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.sharding import Role
+from parallel_core._weights.undeclared import Region
 from parallel_core._weights.wrappers import refuse_rank_zero_save
 from parallel_core.comm.differentiable import gather_tokens, scatter_tokens
 from parallel_core.comm.group import Group
@@ -30,6 +32,7 @@ from parallel_core.models import description
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.cutting import cut
 from parallel_core.models.output import ModelOutput
+from parallel_core.models.output_layer import OutputLayer
 from parallel_core.models.replaced import embedded
 from parallel_core.models.stages import LossFn, Stage, StageModule, pipeline_of
 from parallel_core.models.tokens import Tokens
@@ -69,6 +72,7 @@ class StagedModel(nn.Module):
         self._stage_ids = [stage for stage, rank in enumerate(placement) if rank == self.mesh.pp.rank]
         self._held = {part for stage in self._stage_ids for part in self._parts(stage)}
         self.stage_layers = [len(set(span) - {0, len(units) - 1}) for span in self._cut]
+        self._region = Region(self.mesh.tp, options.shards > 1)
         self._checks = ModelChecks(self.mesh, _setup_facts(config, options, self._cut))
 
     @partial(_torch.run_eagerly, callees=False)
@@ -202,6 +206,12 @@ class StagedModel(nn.Module):
         dtype = next(p.dtype for p in self.embedding.parameters() if p.is_floating_point())
         mine = tokens.flatten(to_device(embeds, tokens.ids.device), 0)
         return scatter_tokens(mine.to(dtype), self._options.token_group)
+
+    def _output_layer(self, width: int, bias: Tensor | None = None) -> OutputLayer:
+        """The head or, if there is none, the embedding's table. `bias` is split by the vocabulary."""
+        config, settings = self.config, native_settings(**self._options.split)
+        transform = getattr(config, "logit_scale", 1.0), getattr(config, "logit_softcap", None)
+        return OutputLayer(self.head, self.embedding, width, config.vocab_size, settings, bias, *transform)
 
     def _make_layer(self, options: BuildOptions, index: int) -> Block:
         raise NotImplementedError

@@ -13,13 +13,12 @@ from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Normal
-from parallel_core._weights.undeclared import Region
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import T5Config
 from parallel_core.models.loss_options import LossOptions
-from parallel_core.models.output import ModelOutput, predict
+from parallel_core.models.output import ModelOutput, apply_output_layer
 from parallel_core.models.replaced import run_in_region
 from parallel_core.models.small_layers import dropped
 from parallel_core.models.staged import StagedModel
@@ -67,7 +66,6 @@ class T5(StagedModel):
             partial(options.dropout, config.hidden_dropout),
         )
         block = partial(_block, config, options)
-        self._region = Region(options.mesh.tp, options.shards > 1)
         self._build_held(
             embedding=lambda: tp.VocabParallelEmbedding(config.vocab_size, hidden, **options.weights(1.0)),
             encoder_input_dropout=dropout,
@@ -180,9 +178,7 @@ class T5(StagedModel):
         if hidden_states and target.targets is None:
             return ModelOutput(hidden_states=whole)
         hidden = hidden * config.hidden**-0.5 if config.scale_output else hidden
-        output = predict(
-            hidden, self.head, self.embedding, target, vocab_size=config.vocab_size, **self._options.split
-        )
+        output = apply_output_layer(self._output_layer(hidden.shape[-1]), hidden, target)
         return _torch.replaced(output, hidden_states=whole)
 
     def _embed(self, tokens: Tokens, dropout: Dropout) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.lora.applying import adapters
+from parallel_core.models.config import DecoderConfig
 from parallel_core.models.output_layer import OutputLayer
 from parallel_kernels.checks import check_fraction
 from parallel_kernels.objective import check_temperature
@@ -31,7 +32,8 @@ class Teacher:
         self, model: nn.Module, hidden_states: Tensor, *, temperature: float = 1.0, alpha: float = 1.0
     ) -> None:
         parts = model.modules() if isinstance(model, nn.Module) else ()
-        found: list[Any] = [part for part in parts if hasattr(type(part), "_output_layer")]
+        ours: list[Any] = [part for part in parts if hasattr(type(part), "_output_layer")]
+        found = [part for part in ours if isinstance(part.config, DecoderConfig)]
         if len(found) != 1 or not found[0].config.lm_head:
             raise ConfigError(
                 f"A teacher is one Decoder with an output layer, and this {type(model).__name__} is not. For other "
