@@ -27,8 +27,9 @@ from parallel_core.models.families import (
 from parallel_core.models.generation.loop import Generation, generate
 from parallel_core.models.huggingface.adapter_loading import load_adapter
 from parallel_core.models.huggingface.adapter_saving import save_adapter
+from parallel_core.models.huggingface.export import pretrained_weights
 from parallel_core.models.huggingface.loading import from_pretrained
-from parallel_core.models.huggingface.saving import pretrained_weights, save_pretrained
+from parallel_core.models.huggingface.saving import save_pretrained
 from parallel_core.models.megatron.loading import from_megatron
 from parallel_core.models.onnx_export import export_onnx
 from parallel_core.models.output import ModelOutput
