@@ -14,6 +14,9 @@ from parallel_core._devices import to_device
 from parallel_core.models.output_layer import OutputLayer
 from parallel_core.models.tokens import IGNORED, Tokens
 
+# The fields of `ModelOutput` that add up over microbatches and cp ranks. The others have a row for each sample.
+SUMS = ("loss_sum", "aux_loss_sum", "mtp_loss_sums", "z_loss_sum", "kl_sum", "tokens_per_expert", "dropped")
+
 
 class ModelOutput(NamedTuple):
     """The result of a model call. Read it by name, since fields may be added.

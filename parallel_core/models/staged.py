@@ -34,7 +34,7 @@ from parallel_core.models.cutting import cut
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.output_layer import OutputLayer
 from parallel_core.models.replaced import embedded
-from parallel_core.models.stages import LossFn, Stage, StageModule, pipeline_of
+from parallel_core.models.stages import LossFn, ModelPipeline, Stage, StageModule
 from parallel_core.models.tokens import Tokens
 from parallel_core.models.whole_outputs import enter_model, leave_model
 from parallel_core.pipeline_parallel import Pipeline
@@ -154,7 +154,7 @@ class StagedModel(nn.Module):
                 optimizer and to checkpoints. Microbatches may then have more keys too.
             batched: As for `Pipeline`.
         """
-        return pipeline_of(self, loss_fn, encoder, batched=batched)
+        return ModelPipeline(self, loss_fn, encoder, batched=batched)
 
     @partial(_torch.run_eagerly, callees=True)
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -14,23 +14,12 @@ from parallel_core.comm.group import Group
 from parallel_core.comm.values import gather_values
 from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.models import description
-from parallel_core.models.output import ModelOutput
+from parallel_core.models.output import SUMS, ModelOutput
 from parallel_core.models.own_loss import own_loss
 from parallel_core.pipeline_parallel import Pipeline, StepResult
 
 StageState: TypeAlias = dict[str, Tensor]
 LossFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Tensor | Mapping[str, Any]]
-_PER_SAMPLE = (
-    "logits",
-    "log_probs",
-    "entropy",
-    "hidden_states",
-    "pooled",
-    "pair_logits",
-    "values",
-    "scores",
-    "expert_ids",
-)
 _ENCODER = "input_encoder"
 
 
@@ -48,11 +37,6 @@ class Stage(NamedTuple):
     first: bool
     last: bool
     inputs: StageState
-
-
-def pipeline_of(model: Any, loss_fn: LossFn | None, encoder: nn.Module | None, *, batched: bool) -> Pipeline:
-    """Collective. What `StagedModel.pipeline` returns."""
-    return _ModelPipeline(model, loss_fn, encoder, batched=batched)
 
 
 class _Parts(MutableMapping[str, "nn.Module | None"]):
@@ -161,11 +145,13 @@ class StageModule(nn.Module):
             return fields
         if output.loss_sum is None:
             raise InputError("To train, a microbatch needs targets, or the pipeline a loss_fn.")
-        metrics = {name: value for name, value in fields.items() if name not in _PER_SAMPLE}
+        metrics = {name: value for name, value in fields.items() if name in SUMS}
         return {"loss": output.loss_sum + output.aux_loss_sum, **metrics}
 
 
-class _ModelPipeline(Pipeline):
+class ModelPipeline(Pipeline):
+    """What `StagedModel.pipeline` returns. Constructing one is collective."""
+
     _model: Any
     _encoder: nn.Module | None
     _shared: list[str]

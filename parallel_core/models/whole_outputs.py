@@ -21,9 +21,8 @@ from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.full_sharding import full_sharding_of
 from parallel_core.comm.differentiable import sum_partials
 from parallel_core.errors import LayoutError
-from parallel_core.models.output import ModelOutput
+from parallel_core.models.output import SUMS, ModelOutput
 
-_SUMS = ("loss_sum", "aux_loss_sum", "mtp_loss_sums", "z_loss_sum", "kl_sum", "tokens_per_expert", "dropped")
 _loss_is_divided = ContextVar("loss_is_divided", default=False)
 
 
@@ -43,8 +42,8 @@ def leave_model(model: Any, output: ModelOutput) -> ModelOutput:
     group, divided = model.mesh.cp, _loss_is_divided.get()
     fields = {name: value for name, value in output._asdict().items() if isinstance(value, Tensor)}
     for name, value in fields.items():
-        whole = divided or name not in _SUMS
-        if divided and name in _SUMS:
+        whole = divided or name not in SUMS
+        if divided and name in SUMS:
             fields[name] = value = sum_partials(value, group)
         if name == "hidden_states" and not (divided or value.requires_grad) and torch.is_grad_enabled():
             # Backward must get here to check a head on a frozen model.
