@@ -78,6 +78,8 @@ class Tokens:
                 f"up position by position; mark positions with no target by {IGNORED}."
             )
         loss.check(has_targets=targets is not None)
+        if attention_mask is not None and attention_mask.ndim > 2 and attention_mask.dtype == torch.bool:
+            _refuse_inverted(attention_mask)
         self.shape = (input_ids.shape[0], input_ids.shape[1])
         self.padding = -input_ids.numel() % shards
         self.ids = F.pad(to_device(input_ids, device).flatten(), (0, self.padding))
@@ -154,6 +156,21 @@ def _same_document(positions: Tensor) -> Tensor:
     index = torch.arange(positions.shape[1], device=positions.device)
     documents = (positions - positions[:, (index - 1).clamp(min=0)] != 1).long().cumsum(1)
     return documents[:, None, :, None] == documents[:, None, None]
+
+
+def _refuse_inverted(mask: Tensor) -> None:
+    """Megatron's causal mask is True at what is hidden, so here it would turn attention off."""
+    if _torch.exporting() or min(mask.shape[-2:]) < 2:
+        return
+    itself, previous = mask.diagonal(0, -2, -1), mask.diagonal(-1, -2, -1)
+    message = (
+        "attention_mask lets tokens see later ones and not themselves, as a mask in which True hides would. Here "
+        "True attends. Pass ~mask; or none, since a decoder is causal, and cu_seqlens for documents."
+    )
+    try:
+        _torch.assert_async(itself.any() | previous.all() | ~mask[..., 0, -1].all(), message)
+    except RuntimeError as error:
+        raise InputError(message) from error
 
 
 def _hides_nothing(mask: Tensor) -> bool:

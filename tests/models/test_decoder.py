@@ -252,3 +252,13 @@ def test_a_mask_of_ones_is_dropped_and_one_of_document_ids_is_refused():
     assert model._prepare(input_ids=ids, attention_mask=torch.ones_like(ids)).sequences.padding_mask is None
     with pytest.raises(pc.InputError, match="pass cu_seqlens"):
         model(ids, torch.tensor([[1, 1, 2, 2, 2]]))
+
+
+@pytest.mark.parametrize("documents", [[0] * 7, [0, 0, 0, 1, 1, 2, 2]])
+def test_a_causal_mask_in_which_true_hides_is_refused(documents):
+    model, (ids, _), documents = build(LLAMA), batch(), torch.tensor(documents)
+    seen = (documents[:, None] == documents).tril()[None, None]
+    with pytest.raises(pc.InputError, match="True attends"):
+        model(ids, attention_mask=~seen)
+    assert_exact(model(ids, attention_mask=seen).logits[:, :3], model(ids).logits[:, :3])
+    assert model(ids, attention_mask=~torch.eye(7, dtype=torch.bool)[None]).logits.isfinite().all()

@@ -183,3 +183,21 @@ def test_penalties_never_wait_for_the_device():
             for step in range(2):
                 assert penalties.apply(torch.empty(3, 37, device="meta"), step).shape == (3, 37)
     assert syncs == []
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_with_no_mask_the_pad_token_is_padding(tmp_path, kind):
+    save(tmp_path, kind)
+    model, ids = load(tmp_path, {}), IDS if kind == "llama" else IDS.flip(1)
+    found = models.generate(model, ids, max_new_tokens=5, log_probs=True)
+    masked = models.generate(model, ids, ids > 0, max_new_tokens=5, log_probs=True)
+    assert torch.equal(found.sequences, theirs(tmp_path, kind).generate(ids, max_new_tokens=5))
+    assert torch.equal(found.log_probs, masked.log_probs)
+
+
+@pytest.mark.parametrize("role", ["eos_token_id", "bos_token_id"])
+def test_a_pad_token_that_also_ends_or_starts_texts_is_read(tmp_path, role):
+    save(tmp_path)
+    model, call = load(tmp_path, {role: 0}), {"max_new_tokens": 2, "eos_token_id": [], "log_probs": True}
+    whole = models.generate(model, IDS, torch.ones_like(IDS), **call)
+    assert torch.equal(models.generate(model, IDS, **call).log_probs, whole.log_probs)

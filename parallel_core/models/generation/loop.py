@@ -33,6 +33,8 @@ from parallel_core.models.output import ModelOutput
 from parallel_core.models.staged import unwrap
 from parallel_core.models.t5 import T5
 
+_SETTINGS_FILES = ("generation_config.json", "config.json")  # An old folder has only the second.
+
 
 class Generation(NamedTuple):
     """Tokens with their log-probabilities.
@@ -79,7 +81,8 @@ def generate(
     Args:
         model: A `Decoder` or a `T5`, also under DDP, FSDP2, `torch.compile` or as its `Pipeline`.
         input_ids: `[batch, seq]`.
-        attention_mask: `[batch, seq]`, 1 at real tokens. Padding may be on either side.
+        attention_mask: `[batch, seq]`, 1 at real tokens. Padding may be on either side. By default, as in
+            `transformers`, the pad token is padding, unless it is also an end or start token.
         max_new_tokens: With 0 and `log_probs=True`, it scores the prompt and allocates no cache.
         do_sample: Sample, in place of taking the likeliest token.
         temperature: Divides the logits. This and each other setting is by default that of the pretrained
@@ -111,7 +114,7 @@ def generate(
     core = unwrap(model)
     if not isinstance(core, Decoder | T5):
         raise ConfigError(f"Only a Decoder or a T5 can generate, but this is a {type(core).__name__}.")
-    mesh, special, lockstep = core.mesh, core.special_tokens, _lockstep_groups(core)
+    mesh, lockstep = core.mesh, _lockstep_groups(core)
     named = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     settings |= {name: value for name, value in named.items() if value is not ...}
     with (
@@ -123,24 +126,21 @@ def generate(
             raise ConfigError(f"max_new_tokens must be an integer of at least 0, but is {max_new_tokens!r}.")
         require_bool(do_sample=do_sample, log_probs=log_probs, use_generation_config=use_generation_config)
         require_bool(use_cache=use_cache or False)
-        # An old folder keeps its settings in the model's config.
-        stored = core._source_files.get("generation_config.json") or core._source_files.get("config.json", {})
+        stored = next(filter(None, map(core._source_files.get, _SETTINGS_FILES)), {})
         chosen = read_settings(
             stored if use_generation_config and max_new_tokens else {}, settings, do_sample
         )
+        ends, pad, marks_padding = _ends_and_pad(core, eos_token_id, pad_token_id)
         request = Request(
-            core, input_ids, attention_mask, decoder_input_ids, prefix_lengths, decoder_start_token_id
+            core,
+            input_ids,
+            attention_mask,
+            decoder_input_ids,
+            prefix_lengths,
+            decoder_start_token_id,
+            padding_id=pad if marks_padding else None,
         )
         request.check_size(max_new_tokens, token_budget)
-        ends = token_ids(
-            "eos_token_id", special.get("eos_token_id", ()) if eos_token_id is None else eos_token_id
-        )
-        fillers = [*token_ids("pad_token_id", special.get("pad_token_id", ())), *ends, 0]
-        pad = (
-            next(x for x in fillers if 0 <= x < core.config.vocab_size)
-            if pad_token_id is None
-            else int(pad_token_id)
-        )
         penalties = Penalties(chosen, request, ends, max_new_tokens)
         samples = _sample_ids(model, request, sample_ids)
         plan |= {"max_new_tokens": max_new_tokens, "log_probs": bool(log_probs), "use_cache": use_cache}
@@ -252,6 +252,24 @@ def _rounding(model: nn.Module, logits: Tensor) -> float:
     if torch.float32 in dtypes and torch.backends.cuda.matmul.fp32_precision == "tf32":
         dtypes.add(torch.float16)  # It has TF32's digits.
     return max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.6
+
+
+def _ends_and_pad(
+    model: Decoder | T5, eos: int | Sequence[int] | None, pad: int | None
+) -> tuple[tuple[int, ...], int, bool]:
+    """The end tokens, the token that fills a row, and whether in a prompt that one can only be padding."""
+    own_ends, own_pads = (
+        token_ids(name, model.special_tokens.get(name, ())) for name in ("eos_token_id", "pad_token_id")
+    )
+    starts = [model._source_files.get(name, {}).get("bos_token_id") for name in _SETTINGS_FILES]
+    ends = own_ends if eos is None else token_ids("eos_token_id", eos)
+    named = pad is not None or any(0 <= x < model.config.vocab_size for x in own_pads)
+    pad = (
+        next(x for x in (*own_pads, *ends, 0) if 0 <= x < model.config.vocab_size)
+        if pad is None
+        else int(pad)
+    )
+    return ends, pad, named and pad not in (*ends, *own_ends, *starts)
 
 
 def _sample_ids(wrapped: nn.Module, request: Request, given: Tensor | None) -> Tensor:

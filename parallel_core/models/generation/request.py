@@ -32,9 +32,12 @@ class Request:
         decoder_ids: Tensor | None,
         prefixes: Tensor | None,
         start_token: int | None = None,
+        padding_id: int | None = None,
     ) -> None:
         self.model, device = model, model._weights_device()
         ids = _checked("input_ids", ids, model.config.vocab_size, device)
+        if mask is None and padding_id is not None:
+            mask = (ids != padding_id) | (ids == padding_id).all(1, keepdim=True)
         # Attention reads lengths from the mask on the host.
         mask = None if mask is None else torch.as_tensor(mask).to(HOST)
         if mask is not None and mask.shape != ids.shape:
