@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -324,6 +325,23 @@ def fsdp_shards_of_gathered(root: Any) -> dict[Any, Any]:
     return {
         each._unsharded_param: each.sharded_param for each in managed if hasattr(each, "_unsharded_param")
     }
+
+
+def fsdp_shard_finders(root: Any) -> dict[Any, dict[str, Callable[[Any], Any]]]:
+    """By module and attribute, a function that turns the gathered copy into its shard while its unit is idle."""
+
+    def find(group: Any, managed: Any, held: Any) -> Any:
+        gathered = held is not None and held is getattr(managed, "_unsharded_param", None)
+        return managed.sharded_param if gathered and group._training_state.name == "IDLE" else held
+
+    finders: dict[Any, dict[str, Callable[[Any], Any]]] = {}
+    for group in _fsdp_tree(root):
+        for managed in group.fsdp_params:
+            info = managed._module_info
+            names = [info.param_name, *info.shared_param_names]
+            for owner, name in zip([info.module, *info.shared_modules], names, strict=True):
+                finders.setdefault(owner, {})[name] = partial(find, group, managed)
+    return finders
 
 
 def fsdp_end_backward(root: Any) -> None:

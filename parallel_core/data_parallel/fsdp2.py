@@ -29,11 +29,11 @@ _STEADY = ("parallel_core.", "torch.nn.")  # Which weights their modules use doe
 
 
 class Fsdp2(FullSharding):
-    """Making one is collective, and shards the plan's units. `model` is their root, or a wrapper of it."""
+    """Making one is collective, and shards the plan's units."""
 
     units: list[Any]
 
-    def __init__(self, model: nn.Module, plan: Plan, mesh: Mesh) -> None:
+    def __init__(self, plan: Plan, mesh: Mesh) -> None:
         super().__init__([unit.module for unit in plan.units], keeps=plan.keeps, offloaded=plan.offloaded)
         self._root = self.units[-1]
         self._in_forward = self._failing = self._has_buffers = False
@@ -57,8 +57,7 @@ class Fsdp2(FullSharding):
             self._shard(unit, grids[unit.group], offload)
         self._root.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
         self._root.register_forward_hook(self._after_forward)
-        self._guards.show_shards(self._root)
-        self._guards.show_shards(model)
+        self._guards.show_shards()
 
         # The host waits for the counts of an all-to-all just before the experts, too late to hide their gather.
         experts = [unit.module for unit in plan.units if unit.group is not mesh.dp_cp]

@@ -62,7 +62,7 @@ def fully_shard(
     if mesh.dp_cp.process_group is not None:
         from parallel_core.data_parallel.fsdp2 import Fsdp2  # torch takes a second to import FSDP2.
 
-        Fsdp2(model, plan, mesh)
+        Fsdp2(plan, mesh)
     elif cpu_offload or any(unit.gathered_dtype for unit in plan.units):
         raise ConfigError(
             "FSDP2 needs a process group for cpu_offload, param_dtype and the master weights of a 16-bit model, "

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -31,7 +30,7 @@ class ShardGuards:
 
     def __init__(self, root: nn.Module, in_pass: Callable[[], bool]) -> None:
         self._root, self._in_pass, self._replaced = root, in_pass, WeakIdKeyDictionary()
-        self._showing: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._finders: list[dict[str, Callable[[Any], Any]]] = []
         self._split: dict[str, tuple[nn.Module, str]] = {}
         self._checked: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         for held in (each for each in held_tensors(root) if isinstance(each.tensor, nn.Parameter)):
@@ -39,19 +38,17 @@ class ShardGuards:
             if any(group.size > 1 for group in held.declared.split_over):
                 self._split[held.name] = held.places[0]
                 held.places[0][0].register_state_dict_pre_hook(partial(_refuse_state_dict, held.name))
-        _install_hooks()
+        _watch_optimizers()
         _alive.add(self)
 
-    def show_shards(self, module: nn.Module) -> None:
-        """Have the root, or a module around it, list each gathered copy's shard in the copy's place.
+    def show_shards(self) -> None:
+        """After FSDP2 has replaced the parameters: have every module list a gathered copy's shard in its place.
 
         A forward with no backward leaves such copies, which `zero_grad` or a new optimizer must not get.
         """
-        if module not in self._showing:
-            self._showing.add(module)
-            vars(module)["named_parameters"] = partial(
-                _named_shards, weakref.ref(self), module.named_parameters
-            )
+        for owner, finders in _torch.fsdp_shard_finders(self._root).items():
+            vars(owner)["_parameters"] = _ListingShards(owner._parameters, self, len(self._finders))
+            self._finders.append(finders)
 
     def check(self, optimizer: Optimizer) -> None:
         if self._checked.get(optimizer) == len(optimizer.param_groups):
@@ -79,30 +76,30 @@ class ShardGuards:
         self._checked[optimizer] = len(optimizer.param_groups)
 
 
-def _named_shards(
-    reference: Callable[[], ShardGuards | None], named: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Iterator[tuple[str, Tensor]]:
-    if (guards := reference()) is None or guards._in_pass():
-        return named(*args, **kwargs)
-    shards = _torch.fsdp_shards_of_gathered(guards._root)
-    return ((name, shards.get(parameter, parameter)) for name, parameter in named(*args, **kwargs))
+class _ListingShards(dict[str, Any]):
+    """A module's `_parameters`. Attributes give the gathered copies, but `named_parameters` reads `items`."""
+
+    def __init__(self, parameters: dict[str, Any], guards: ShardGuards, index: int) -> None:
+        super().__init__(parameters)
+        self._guards, self._index = weakref.ref(guards), index
+
+    def items(self) -> Any:
+        if torch.compiler.is_compiling() or (guards := self._guards()) is None or guards._in_pass():
+            return super().items()
+        finders = guards._finders[self._index]
+        return {name: finders[name](x) if name in finders else x for name, x in super().items()}.items()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(super().items()),)
 
 
 @cache
-def _install_hooks() -> None:
-    """No module knows its optimizer or its parent, so this takes torch's hooks for all of them.
+def _watch_optimizers() -> None:
+    """No module knows its optimizer, so this takes torch's hook for all of them.
 
-    They stay, since a collected model could otherwise remove one while torch iterates over the hooks.
+    It stays, since a collected model could otherwise remove it while torch iterates over the hooks.
     """
     register_optimizer_step_pre_hook(_before_step)
-    register_module_module_registration_hook(_on_wrapping)
-
-
-def _on_wrapping(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-    """A parent, such as the one that `torch.compile` makes, lists parameters without asking its children."""
-    for guards in () if torch.compiler.is_compiling() else list(_alive):
-        if child in guards._showing:
-            guards.show_shards(parent)
 
 
 @_torch.disable_dynamo

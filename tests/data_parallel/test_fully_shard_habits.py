@@ -34,11 +34,19 @@ def test_an_optimizer_that_does_not_have_the_shards_is_refused(make_mesh):
         train(model, torch.optim.SGD(model[2].parameters()), mesh, [0])
 
 
+class ByLayer(nn.Sequential):
+    def zero_grad(self):
+        for layer in self[0]:
+            layer.zero_grad()
+
+
 COMPILE = partial(torch.compile, backend="eager")
 WRAPPINGS = {
     "plain": lambda shard: shard(mlp()),
     "compiled, then sharded": lambda shard: shard(COMPILE(mlp())),
     "sharded, then compiled and nested": lambda shard: nn.Sequential(COMPILE(shard(mlp()))),
+    "nested, then sharded": lambda shard: (outer := nn.Sequential(mlp()), shard(outer[0]))[0],
+    "its layers' own": lambda shard: ByLayer(shard(mlp())),
 }
 
 
