@@ -43,56 +43,45 @@ _PEAK_FLOPS = {
 
 
 class Capabilities(NamedTuple):
-    """What one device can do. The defaults are a CPU's.
+    """What one device can do. The defaults are a CPU's. Fields that are not listed here are private.
 
     Attributes:
         name: The card's name.
         gpu: It runs behind the host on streams, has a generator of its own, and can run Triton.
         bf16: Whether bf16 is the type to train in.
         peak_flops: Its nominal FLOP/s in bf16, where that is known.
-        warp_size: The threads of a warp.
-        processors: Its multiprocessors. Triton's interpreter gets two, so that programs still share rows out.
-        shared_bytes: The shared memory of each that Triton can prefetch through.
-        cpu_attention: torch's fused attention for CPUs.
-        flash_attention: The widest head that torch's flash attention takes in both directions; 0 if it has none.
-        flash_bands: Flash attention takes windows, and lines unequal lengths up at their ends.
-        flash_key_counts: Flash attention takes the number of keys that each row of a cache holds.
-        cudnn_attention: cuDNN's attention is there, and faster than flash attention.
-        efficient_attention: The types that torch's memory-efficient attention takes.
-        efficient_width: The widest head that it takes.
-        fp32_accumulation: A 16-bit matmul can add to an fp32 sum, with no rounding or temporary.
-        grouped_matmul: `F.grouped_mm` is one kernel in bf16. Elsewhere it is a loop that first reads the sizes.
-        cuda_graphs: `generate` may replay its decoding step as a CUDA graph.
-        fp8: The FP8 types of forward factors and of gradients; empty if there is no FP8 matmul.
-        fp8_row_outputs: The types that an FP8 matmul with a scale for each row can write; empty if there is none.
-        fp8_grouped_matmul: torch's grouped matmul takes FP8 with a scale for each row.
-        fp8_block_scales: An FP8 matmul takes a scale for each block of 128.
-        alignment: Matmuls and loads are slow unless the length of a row in memory is a multiple of this.
-        fla: `flash-linear-attention` is installed, and its delta rule is right on this card with this Triton.
     """
 
     name: str = "cpu"
     gpu: bool = False
     bf16: bool = False
     peak_flops: float | None = None
-    warp_size: int = 32
+    warp_size: int = 32  # The threads of a warp.
+    # Its multiprocessors. Triton's interpreter gets two, so that programs still share rows out.
     processors: int = 2
-    shared_bytes: int = 0
-    cpu_attention: bool = True
+    shared_bytes: int = 0  # The shared memory of each that Triton can prefetch through.
+    cpu_attention: bool = True  # torch's fused attention for CPUs.
+    # The widest head that torch's flash attention takes in both directions; 0 if it has none.
     flash_attention: int = 0
-    flash_bands: bool = False
-    flash_key_counts: bool = False
-    cudnn_attention: bool = False
+    flash_bands: bool = False  # Flash attention takes windows, and lines unequal lengths up at their ends.
+    flash_key_counts: bool = False  # Flash attention takes the number of keys that each row of a cache holds.
+    cudnn_attention: bool = False  # cuDNN's attention is there, and faster than flash attention.
+    # The types that torch's memory-efficient attention takes.
     efficient_attention: tuple[torch.dtype, ...] = ()
-    efficient_width: int = 256
-    fp32_accumulation: bool = False
+    efficient_width: int = 256  # The widest head that it takes.
+    fp32_accumulation: bool = False  # A 16-bit matmul can add to an fp32 sum, with no rounding or temporary.
+    # `F.grouped_mm` is one kernel in bf16. Elsewhere it is a loop that first reads the sizes.
     grouped_matmul: bool = False
-    cuda_graphs: bool = False
+    cuda_graphs: bool = False  # `generate` may replay its decoding step as a CUDA graph.
+    # The FP8 types of forward factors and of gradients; empty if there is no FP8 matmul.
     fp8: tuple[torch.dtype, ...] = _FP8
+    # The types that an FP8 matmul with a scale for each row can write; empty if there is none.
     fp8_row_outputs: tuple[torch.dtype, ...] = _FLOATS
-    fp8_grouped_matmul: bool = False
-    fp8_block_scales: bool = True
+    fp8_grouped_matmul: bool = False  # torch's grouped matmul takes FP8 with a scale for each row.
+    fp8_block_scales: bool = True  # An FP8 matmul takes a scale for each block of 128.
+    # Matmuls and loads are slow unless the length of a row in memory is a multiple of this.
     alignment: int = 1
+    # `flash-linear-attention` is installed, and its delta rule is right on this card with this Triton.
     fla: bool = False
 
 

@@ -38,9 +38,11 @@ def _signature(function):
 
 def _members(kind):
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    hidden = set(fields) if kind.__name__ == "Event" else set()  # It has more fields than it documents.
+    fields += getattr(kind, "_fields", ())
+    # These have more fields than they document.
+    hidden = set(fields) if kind.__name__ in ("Event", "Capabilities") else set()
     hidden.add("extra_repr")
-    members = dict.fromkeys([*fields, *getattr(kind, "_fields", ())])
+    members = dict.fromkeys(fields)
     for base in filter(_ours, reversed(kind.__mro__)):
         members |= {
             name: value for name, value in vars(base).items() if name not in members or callable(value)
