@@ -65,8 +65,8 @@ class ModelChecks:
         seed: What its weights were drawn from, if they were. Data ranks may differ in that.
     """
 
-    def __init__(self, mesh: Mesh, setup: Mapping[str, Any], lineage: str = "") -> None:
-        self.setup, self._mesh, self._lineage = setup, mesh, lineage
+    def __init__(self, mesh: Mesh, setup: Mapping[str, Any]) -> None:
+        self.setup, self._mesh, self._lineage = setup, mesh, ""
         self.seed: int | None = None
         self._checks = Checks(mesh.world)
         self.enabled = self._checks.enabled

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._geometry.regions import Region, tiling_fault
-from parallel_core._torch import tree_leaves
 from parallel_core._weights.fingerprints import may_drift
 from parallel_core._weights.gathering import require_values
+from parallel_core._weights.hooks import config_changes, has_config, refuse_extra_tensors
 from parallel_core._weights.logical import held_tensors, logical_modules, spread_groups
 from parallel_core._weights.sharding import Box
 from parallel_core._weights.state import summarize
@@ -62,14 +62,14 @@ class Inventory:
             aliases |= entry.aliases
 
         parts = list(logical_modules(module))
-        self.configured: dict[str, Any] = {
-            name: part for name, part in parts if hasattr(type(part), "checkpoint_config")
-        }
+        self.configured: dict[str, Any] = {name: part for name, part in parts if has_config(part)}
         configs = defaultdict(list)
         for name, part in self.configured.items():
             configs[_as_json(part.checkpoint_config())].append(name)
         for name, part in parts:
-            _refuse_extra_tensors(f"{role}.{name}".rstrip("."), part)
+            refuse_extra_tensors(
+                f"{role}.{name}".rstrip("."), part, by="copy_weights", advice="Make them buffers."
+            )
         # A pipeline's stage runs a model that is not its child.
         meshes = (getattr(vars(part).get("model", part), "__dict__", {}).get("mesh") for _, part in parts)
         world = next((mesh.world for mesh in meshes if isinstance(mesh, Mesh)), None)
@@ -86,27 +86,14 @@ class Inventory:
             for name, part in ((name, self.configured[name]) for name in names if name in self.configured):
                 if hasattr(type(part), "_handoff_changes"):
                     changes = part._handoff_changes(theirs)
-                elif hasattr(type(part), "config_changes"):
-                    changes = part.config_changes(theirs)
                 else:
-                    ours = json.loads(_as_json(part.checkpoint_config()))
-                    changes = {
-                        key: (theirs[key], now) for key, now in ours.items() if theirs.get(key, now) != now
-                    }
+                    changes = config_changes(part, theirs, lambda ours: json.loads(_as_json(ours)))
                 for field, (old, new) in changes.items():
                     yield f"{name}.{field} is {old!r} in the source and {new!r} in the target".lstrip(".")
 
 
 def _as_json(config: Any) -> str:
     return json.dumps(config, default=str)
-
-
-def _refuse_extra_tensors(name: str, part: nn.Module) -> None:
-    has_extra = type(part).get_extra_state is not nn.Module.get_extra_state
-    if has_extra and any(isinstance(leaf, Tensor) for leaf in tree_leaves(part.get_extra_state())):
-        raise ConfigError(
-            f"{name} keeps tensors in get_extra_state(), which copy_weights would leave out. Make them buffers."
-        )
 
 
 def refuse_differences(problems: list[str], advice: str = "Build both from one config.") -> None:

@@ -22,7 +22,7 @@ from parallel_core.comm.group import Group
 from parallel_core.errors import LayoutError, require_choice
 
 # The children under which torch.compile and the activation checkpoint wrapper keep a module.
-_WRAPPED = {"_orig_mod": "", "_checkpoint_wrapped_module": ""}
+WRAPPED = {"_orig_mod": "", "_checkpoint_wrapped_module": ""}
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ def logical_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, 
 
 def _children(module: nn.Module, wrapped: dict[str, str | None]) -> dict[str, tuple[str, nn.Module]]:
     """The logical name of each child, and the child, by its attribute."""
-    renames = _WRAPPED | wrapped
+    renames = WRAPPED | wrapped
     if isinstance(module, nn.parallel.DistributedDataParallel):
         renames["module"] = ""
     # Methods are looked up on the class, because wrappers forward attributes to what they wrap.

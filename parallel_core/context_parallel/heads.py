@@ -35,7 +35,7 @@ def over_heads(
     widths = [x.shape[2] for x in (q, k, v)]
     if widths[0] != widths[2]:  # One message has one width.
         q, k, v = (F.pad(x, (0, max(widths) - x.shape[2])) for x in (q, k, v))
-    q, k, v = _Move.apply(_HeadAllToAll(split, [queries, keys, keys]), True, q, k, v)
+    q, k, v = MoveHeads.apply(HeadAllToAll(split, [queries, keys, keys]), True, q, k, v)
     if widths[0] != widths[2]:
         q, k, v = (x[..., :width] for x, width in zip((q, k, v), widths, strict=True))
     mine = queries[rank]
@@ -43,10 +43,10 @@ def over_heads(
         # These queries do not form equal groups, so each gets its own copy of its keys.
         read = torch.arange(mine.start, mine.stop, device=q.device) // per_key - keys[rank].start
         k, v = k.index_select(1, read), v.index_select(1, read)
-    return _Move.apply(_HeadAllToAll(split, [queries]), False, attend(q, k, v, mine))[0]
+    return MoveHeads.apply(HeadAllToAll(split, [queries]), False, attend(q, k, v, mine))[0]
 
 
-class _HeadAllToAll:
+class HeadAllToAll:
     """Moves several tensors in one all-to-all. `shares[i][r]` are the heads of tensor i that rank r works on.
 
     Each direction is the other's backward.
@@ -96,12 +96,12 @@ class _HeadAllToAll:
         return pairs
 
 
-class _Move(torch.autograd.Function):
+class MoveHeads(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, trade: _HeadAllToAll, to_heads: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, trade: HeadAllToAll, to_heads: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.trade, ctx.to_heads = trade, to_heads
         return trade.to_heads(tensors) if to_heads else trade.to_tokens(tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Move.apply(ctx.trade, not ctx.to_heads, *grads)
+        return None, None, *MoveHeads.apply(ctx.trade, not ctx.to_heads, *grads)

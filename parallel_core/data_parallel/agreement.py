@@ -26,7 +26,6 @@ _FACTOR_ADVICE = (
     "DistributedOptimizer max_grad_norm=."
 )
 _ADVICE = "Give all ranks the same settings, and step a scheduler or a GradScaler on every rank."
-_STEP_ADVICE = "Give all ranks the same, and step a scheduler on all of them."
 _STAGE_ADVICE = f"{_ADVICE} For pipeline stages to differ, give them different values in param_groups."
 _PATIENCE = 60.0  # Seconds. All ranks have just left a collective, so none is far behind.
 
@@ -133,7 +132,7 @@ class Agreement:
         due, mesh = checks.is_due(self._steps), self._mesh
         if due and self._checks.enabled and not capturing():
             with checks.unobserved():
-                report = checks.facts(self._facts(settings), "Ranks", _STEP_ADVICE)
+                report = checks.facts(self._facts(settings), "Ranks", _ADVICE)
                 reports = {"settings": report, f"settings/{mesh.pp.rank}": report}
                 reports |= copy_reports(model, mesh, steps=self._steps, when=f" before step {self._steps}")
                 reports |= ShardSamples(model, mesh).reports()

@@ -17,8 +17,9 @@ from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh
 from parallel_core.errors import ConfigError, LayoutError, require_choice, require_positive
+from parallel_kernels.checks import FLOATS
 
-_TYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_TYPES = (None, *FLOATS)
 
 
 class Unit(NamedTuple):

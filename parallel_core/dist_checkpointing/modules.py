@@ -22,6 +22,7 @@ from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.dtensors import is_dtensor
 from parallel_core._weights.fingerprints import may_drift
 from parallel_core._weights.full_sharding import model_dtype
+from parallel_core._weights.hooks import config_changes, has_config, has_extra_state
 from parallel_core._weights.initialization import materialize
 from parallel_core._weights.logical import ShardedTensorInfo, logical_modules, without_wrappers
 from parallel_core._weights.sharding import Box
@@ -60,14 +61,6 @@ def _is_scaled(part: nn.Module) -> bool:
     return isinstance(part, HasBackend) and part._backend.has_history
 
 
-def _has_extra(part: nn.Module) -> bool:
-    return type(part).get_extra_state is not nn.Module.get_extra_state
-
-
-def _has_config(part: nn.Module) -> bool:
-    return hasattr(type(part), "checkpoint_config")
-
-
 def _owners(held: list[ShardedTensorInfo]) -> list[nn.Module]:
     return [owner for entry in held if entry.persistent for owner, _ in entry.places]
 
@@ -99,7 +92,7 @@ def describe_module(
             contents.add(f"{key}/{box.name}", box.shape, box.start, box.view(local), may_overlap=uneven)
             names.add(f"{key}/{box.name}")
     contents.frozen |= fingerprints([part for part in left_out if not part[1].tensor.is_meta], reuse=True)
-    for name, part in dict(_parts(named, _has_config)).items():
+    for name, part in dict(_parts(named, has_config)).items():
         config = Encoder(contents, key).encode(part.checkpoint_config(), f"{name}/extra/config")
         contents.note(key, "configs", [name], config)
     # Of a wrapper and what it wraps, which share a name, the inner one counts.
@@ -110,7 +103,7 @@ def describe_module(
         contents.note(key, "streams", [name], {"key": site.key, "calls": site._calls})
     for name, part in _parts(named, _is_scaled):
         contents.note(key, "magnitudes", [name], part._backend.magnitudes())
-    for name, part in _parts(named, _has_extra):
+    for name, part in _parts(named, has_extra_state):
         contents.note(
             key, "extras", [name], Encoder(contents, key).encode(part.get_extra_state(), f"{name}/extra")
         )
@@ -200,12 +193,12 @@ def restore_module(
         parts = fingerprints(left_out, reuse=False)
         plan.problems += map(other_base, differing(frozen, parts))
         plan.frozen |= parts
-    _check_configs(plan, stored, dict(_parts(named, _has_config)).items(), options)
+    _check_configs(plan, stored, dict(_parts(named, has_config)).items(), options)
     # Weights that are partly loaded descend from nothing, and the weights alone begin a new run.
     plan.prepare += [partial(materialize, held, options.device), partial(set_ancestry, _owners(held), {})]
     if not options.modules_only:
         plan.finish.append(partial(set_ancestry, _owners(held), plan.source.ancestry))
-    for _, part, node in _match(plan, stored, "extras", _parts(named, _has_extra), options):
+    for _, part, node in _match(plan, stored, "extras", _parts(named, has_extra_state), options):
         plan.finish.append(partial(part.set_extra_state, plan.decode(node)))
     for name, part, node in _match(plan, stored, "magnitudes", _parts(named, _is_scaled), options):
         plan.finish.append(partial(part._backend.restore_magnitudes, _magnitudes(name, node)))
@@ -234,17 +227,7 @@ def _check_configs(
 ) -> None:
     reported = set(options.allow_changes)
     for name, part, node in _match(plan, stored, "configs", parts, options):
-        config = plan.decode(node)
-        if hasattr(type(part), "config_changes"):
-            changes = part.config_changes(config)
-        else:
-            both = {
-                field: (config[field], now)
-                for field, now in part.checkpoint_config().items()
-                if field in config
-            }
-            changes = {field: (old, new) for field, (old, new) in both.items() if old != new}
-        for path, (old, new) in changes.items():
+        for path, (old, new) in config_changes(part, plan.decode(node)).items():
             if reported.isdisjoint(steps := path.split(".")):
                 reported.add(steps[-1])
                 plan.problems.append(

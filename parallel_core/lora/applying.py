@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from parallel_core._autograd.linear import adapters_set_to
+from parallel_core._autograd.adapters import adapters_set_to
 from parallel_core._weights.gathering import require_values
 from parallel_core._weights.initialization import fill
 from parallel_core._weights.logical import held_tensors, logical_modules, spread_groups

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core import _torch
-from parallel_core._autograd.linear import Adaptable, native_settings
+from parallel_core._autograd.adapters import Adaptable
+from parallel_core._autograd.linear import native_settings
 from parallel_core._autograd.tables import lookup
 from parallel_core._devices import on_host
 from parallel_core._weights.declared import DeclaredModule

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core import _torch
-from parallel_core._autograd.linear import WHOLE, Adaptable, Overlap, Settings
+from parallel_core._autograd.adapters import Adaptable
+from parallel_core._autograd.linear import WHOLE, Overlap, Settings
 from parallel_core._autograd.splits import expects_split_tokens, note_origin
 from parallel_core._geometry.partition import check_ranges, split_ranges
 from parallel_core._weights.declared import DeclaredModule

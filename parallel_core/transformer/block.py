@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
-from parallel_core._autograd.linear import with_present_adapters
+from parallel_core._autograd.adapters import with_present_adapters
 from parallel_core._autograd.offload import is_pending, offload_activations
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.inner_dropout import inner_sites

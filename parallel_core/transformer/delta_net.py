@@ -20,7 +20,7 @@ from parallel_core._weights.undeclared import Region
 from parallel_core.attention import Sequences
 from parallel_core.attention.sequences import given_or_plain
 from parallel_core.comm.group import Group, GroupLike
-from parallel_core.context_parallel.heads import _HeadAllToAll, _Move
+from parallel_core.context_parallel.heads import HeadAllToAll, MoveHeads
 from parallel_core.context_parallel.sequences import SplitSequences
 from parallel_core.errors import ConfigError, InputError, require_positive
 from parallel_core.transformer.delta_rule import CHUNK, delta_rule
@@ -203,7 +203,7 @@ class GatedDeltaNet(nn.Module):
         shares = [[scaled(part, width) for part in heads] for heads, width in parts]
         sizes, rank = [share[-1].stop for share in shares], split.group.rank
         # Heads differ in width and one message has one, so each feature travels as a head of width 1.
-        arrived = _Move.apply(_HeadAllToAll(split, shares), True, *inputs[..., None].split(sizes, 1))
+        arrived = MoveHeads.apply(HeadAllToAll(split, shares), True, *inputs[..., None].split(sizes, 1))
         taps = [
             whole[share[rank].start : share[rank].stop]
             for whole, share in zip(self.conv().split(sizes[:3]), shares, strict=False)
@@ -214,7 +214,7 @@ class GatedDeltaNet(nn.Module):
         decay = self.decay()[:, mine.start : mine.stop]
         inputs = torch.cat(arrived, 1).squeeze(-1)
         mixed = self._mix(inputs, sequences.whole, torch.cat(taps), decay, len(keys[rank]), read)
-        return _Move.apply(_HeadAllToAll(split, [shares[2]]), False, mixed[..., None])[0].squeeze(-1)
+        return MoveHeads.apply(HeadAllToAll(split, [shares[2]]), False, mixed[..., None])[0].squeeze(-1)
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, key_heads={self.key_heads}, conv_size={self.conv_size}"

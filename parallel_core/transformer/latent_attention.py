@@ -11,7 +11,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from parallel_core import tensor_parallel as tp
-from parallel_core._autograd.linear import Adaptable, Settings
+from parallel_core._autograd.adapters import Adaptable
+from parallel_core._autograd.linear import Settings
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Constant, Init, Uniform

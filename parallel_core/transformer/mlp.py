@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
-from parallel_core._autograd.linear import Adaptable
+from parallel_core._autograd.adapters import Adaptable
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Constant, Init
 from parallel_core.backends.activation import Activation, activate, inner_unit

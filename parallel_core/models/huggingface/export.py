@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._devices import host_list
-from parallel_core._torch import tree_leaves
 from parallel_core._weights.drift import require_equal_copies
 from parallel_core._weights.full_sharding import model_dtype
 from parallel_core._weights.gathering import Gatherer, parts_of, require_values
+from parallel_core._weights.hooks import refuse_extra_tensors
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
 from parallel_core._weights.ranges import require_range
 from parallel_core._weights.state import summarize
 from parallel_core.comm.group import Group
+from parallel_core.comm.pending import dtype_named
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.dist_checkpointing.manifest import TensorInfo
 from parallel_core.errors import ConfigError, require_choice
@@ -102,7 +103,7 @@ def _dtype_before_sharding(held: list[ShardedTensorInfo], world: Group) -> torch
     """Collective. The type of a 16-bit model whose shards `fully_shard` has made fp32."""
     mine = next((str(model_dtype(each)) for each in held if model_dtype(each) != each.tensor.dtype), None)
     name = next(filter(None, gather_values(mine, world)), None)
-    return name and getattr(torch, name.removeprefix("torch."))
+    return name and dtype_named(name)
 
 
 def _with_one_head(config: Any, head: Head) -> tuple[Any, tuple[str, ...]]:
@@ -124,13 +125,9 @@ def _with_one_head(config: Any, head: Head) -> tuple[Any, tuple[str, ...]]:
 
 
 def _refuse_extra_tensors(model: nn.Module) -> None:
+    advice = "Make them buffers that its family maps, or save the model with dist_checkpointing."
     for name, part in model.named_modules():
-        has_extra = type(part).get_extra_state is not nn.Module.get_extra_state
-        if has_extra and any(isinstance(x, Tensor) for x in tree_leaves(part.get_extra_state())):
-            raise ConfigError(
-                f"{name} keeps tensors in get_extra_state(), which an export would leave out. Make them buffers "
-                "that its family maps, or save the model with dist_checkpointing."
-            )
+        refuse_extra_tensors(name, part, by="an export", advice=advice)
 
 
 def _require_finite(held: list[ShardedTensorInfo], exported: Collection[str], device: torch.device) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from parallel_core._weights.logical import _WRAPPED, held_tensors, logical_modules
+from parallel_core._weights.logical import WRAPPED, held_tensors, logical_modules
 from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError
 
@@ -53,7 +53,7 @@ def _modules(model: nn.Module) -> dict[str, list[nn.Module]]:
     """The modules under each logical name, but for the model itself and wrappers that change no result."""
     found: dict[str, list[nn.Module]] = {}
     for name, module in logical_modules(model):
-        if module is not model and not module._modules.keys() & _WRAPPED:
+        if module is not model and not module._modules.keys() & WRAPPED:
             found.setdefault(name, []).append(module)
     return found
 

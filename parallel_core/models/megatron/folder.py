@@ -19,6 +19,7 @@ from parallel_core.dist_checkpointing.manifest import open_file, read_bytes
 from parallel_core.errors import CheckpointError
 from parallel_core.models.megatron.archives import Archive, Strided, sizes
 from parallel_core.models.megatron.pickles import MAX_KEY, Record, parse
+from parallel_kernels.checks import FLOATS
 
 TRACKER, FORMAT, INDEX, COMMON = (
     "latest_checkpointed_iteration.txt",
@@ -31,7 +32,7 @@ _MAX_INDEX_BYTES = 256 << 20
 _MAX_TEXT_BYTES = 4096
 _MAX_NAME = 255
 _MAX_LIST = 1024  # The longest lists among the arguments have an item for each layer.
-_DTYPES = {str(dtype): dtype for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)}
+_DTYPES = {str(dtype): dtype for dtype in FLOATS}
 _OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
 
 # Some releases of Python pickle a member of an enum as a call of `getattr`.

@@ -34,7 +34,7 @@ from parallel_core.models.planning.report import DryRun
 from parallel_core.models.planning.shapes import ShapeCache
 from parallel_core.models.planning.shards import CountedSharding
 from parallel_core.pipeline_parallel import Pipeline
-from parallel_core.pipeline_parallel.runtime.pipeline import _schedule as schedule_for
+from parallel_core.pipeline_parallel.runtime.pipeline import schedule_for
 
 T = TypeVar("T")
 _CLOSE = 0.03

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core._weights.dtensors import is_dtensor
-from parallel_core.comm.pending import payload
+from parallel_core.comm.pending import dtype_named, payload
 from parallel_core.errors import InputError
 
 Value: TypeAlias = Tensor | Mapping[str, Tensor]
@@ -83,9 +83,7 @@ def to_json(layout: Layout) -> list[Any]:
 
 
 def from_json(rows: list[Any]) -> Layout:
-    return tuple(
-        [Entry(name, getattr(torch, dtype), tuple(shape), grad) for name, dtype, shape, grad in rows]
-    )
+    return tuple([Entry(name, dtype_named(dtype), tuple(shape), grad) for name, dtype, shape, grad in rows])
 
 
 def write_header(layout: Layout | None) -> Tensor:

@@ -202,7 +202,7 @@ class Pipeline(nn.Module):
         require_positive(microbatches=microbatches)
         kept, waiting = footprint = self._deferral(microbatches).footprint
         return simulate(
-            _schedule(self.schedule, self._placement, microbatches, footprint),
+            schedule_for(self.schedule, self._placement, microbatches, footprint),
             forward=forward,
             input_grad=input_grad,
             weight_grad=weight_grad,
@@ -383,12 +383,14 @@ def _prepare(
     headers: bool,
 ) -> tuple[Schedule, Program]:
     schedule = (
-        forward_only(placement, count) if source is None else _schedule(source, placement, count, footprint)
+        forward_only(placement, count)
+        if source is None
+        else schedule_for(source, placement, count, footprint)
     )
     return schedule, Plan(schedule).program(rank, batched=batched, headers=headers)
 
 
-def _schedule(
+def schedule_for(
     source: str | Schedule, placement: tuple[int, ...], count: int, footprint: Footprint
 ) -> Schedule:
     if isinstance(source, str):
