@@ -10,7 +10,7 @@ TORCHRUN = $(PY) -m torch.distributed.run --standalone --nproc-per-node
 WORLDS ?= 1 2 3 4 8
 export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 
-.PHONY: seaweedfs example test test-all sweep check-package lint format docs gpu-check bench
+.PHONY: seaweedfs example test test-all test-quick sweep check-package lint format docs gpu-check bench
 
 # Two ranks; but one where there is one GPU and ARGS names no layout. A GPU gets a batch that can fill it.
 example: GPUS = $(shell $(PY) -c "import torch; print(torch.cuda.device_count())")
@@ -31,6 +31,17 @@ test: $(READY) $(SOURCES) $(SEAWEEDFS)
 
 test-all:
 	TESTS=all $(MAKE) test
+
+# Each package's main file, in one process and on two ranks, and then the sweep's usual seeds on two.
+QUICK := $(addprefix tests/,$(addsuffix .py, \
+  attention/test_arguments backends/test_fp8_recipes base/test_initialization comm/test_collectives \
+  context_parallel/test_split_attention data/test_loader data/test_released data_parallel/test_training \
+  dist_checkpointing/test_models dist_checkpointing/test_released_jobs gpu_route/test_edges kernels/test_options \
+  lora/test_peft metrics/test_metrics models/test_decoder models/test_every_family models/test_generation \
+  moe/test_dispatcher package/test_surface pipeline_parallel/test_executor tensor_parallel/test_linear \
+  tensor_parallel/test_vocabulary together/test_sweep transformer/test_attention))
+test-quick:
+	SWEEP_WORLD=2 $(MAKE) test WORLDS="1 2" ARGS="$(QUICK) $(ARGS)"
 
 # SEEDS is a count, or a range such as 17:18.
 SEEDS ?= 200

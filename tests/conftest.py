@@ -1,5 +1,6 @@
 """Seeds every test, and runs those marked `world` on all the ranks of a torchrun job."""
 
+import gc
 import os
 import sys
 
@@ -83,6 +84,17 @@ def pytest_configure(config):
         _mesh(tp=WORLD)
         config.ranks = Ranks(config, dist.get_rank(), WORLD, DEADLINE, on_failure=_meshes.clear)
         config.pluginmanager.register(config.ranks)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # Imports make millions of objects that stay, and every full collection would walk them.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_ignore_collect(collection_path):

@@ -137,7 +137,8 @@ def generating(case, place, dtype, device, steps=(15, 1, 1, 4), last=None):
     [
         "alone",
         "generating",
-        pytest.param("ring", marks=pytest.mark.world(2, 3)),
+        pytest.param("ring", marks=pytest.mark.world(2)),
+        pytest.param("ring", marks=[pytest.mark.world(3), pytest.mark.sampled(3)], id="ring of three"),
         pytest.param("all_to_all", marks=pytest.mark.world(2)),
     ],
 )

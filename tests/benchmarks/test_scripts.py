@@ -4,6 +4,8 @@ import importlib
 
 import pytest
 
+from tests.harness.sampling import ALL
+
 OPTIONAL = ("megatron", "torchtitan", "Liger")
 
 
@@ -110,8 +112,8 @@ def test_family_step(run):
 
 
 def test_llama_step(run):
-    cases = run("llama_step", "--peak-tflops=1")()["cases"]
-    assert len(cases) == 2
+    cases = run("llama_step", "--peak-tflops=1", *([] if ALL else ["--only=packed"]))()["cases"]
+    assert len(cases) == (2 if ALL else 1)
     assert_measured(cases, "tokens/s", "MFU", "peak MB")
     for row in (row for case in cases for row in case["rows"]):  # A peer that can run here does.
         assert row.get("ms") or row["note"].startswith(("not installed", "needs a GPU")), row

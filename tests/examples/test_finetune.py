@@ -24,6 +24,7 @@ def test_the_loss_falls():
     assert after < before - 1
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("ranks", "layout"), [(2, ("--tp", 2)), (2, ("--tp", 1)), (2, ("--pp", 2, "--schedule", "zero_bubble_v"))]
 )

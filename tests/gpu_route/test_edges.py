@@ -3,7 +3,9 @@
 import os
 import re
 import warnings
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +14,8 @@ import parallel_kernels as kernels
 from parallel_core import backends, data, data_parallel, metrics, models
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core.attention import Sequences, attention
+from parallel_core.data_parallel import grad_edits
+from parallel_core.pipeline_parallel.runtime.results import describe
 from parallel_kernels import backend, hardware
 from tests.backends.stand_ins import install_transformer_engine
 from tests.harness.cards import on_device, pretending, record_of
@@ -231,3 +235,33 @@ def test_with_no_triton_the_twins_run_unless_it_is_forced(first_use, monkeypatch
     assert kernels.backend_for(torch.ones(1)) == "torch"
     with kernels.use_backend("triton"), pytest.raises(pc.ConfigError, match="Triton is missing"):
         kernels.backend_for(torch.ones(1))
+
+
+def test_lengths_on_the_host_are_checked_there():
+    model = models.build(replace(CONFIGS["gpt"], max_positions=4))
+    ids = torch.zeros(2, 6, dtype=torch.int64)
+    for bounds, message in (
+        ([0, 6, 3, 12], "never fall"),
+        ([0, 4, 8, 12], "every multiple"),
+        (None, "Cut it"),
+    ):
+        with pretending("H100"), pytest.raises(pc.InputError, match=message):
+            model(ids, cu_seqlens=bounds)
+
+
+@pytest.mark.parametrize("options", [{"min_microbatches": 2}, {"max_tokens": 8, "microbatch_size": 1}])
+def test_a_loader_refuses_options_of_the_other_kind_of_batch(options):
+    with pytest.raises(pc.ConfigError, match="max_tokens"):
+        data.Loader([{"input_ids": torch.arange(3)}], group=None, batch_size=1, **options)
+
+
+def test_a_pipeline_sends_numbers_as_they_are_and_refuses_other_objects():
+    assert [(x, type(x)) for x in (describe(np.int64(2), []), describe(0.5, []))] == [(2, int), (0.5, float)]
+    with pytest.raises(pc.InputError, match="can't be sent"):
+        describe(object(), [])
+
+
+@pytest.mark.parametrize(("kind", "read"), [(float, 0.5), (torch.tensor, 0.5), ("on the device", None)])
+def test_between_checks_a_factor_of_the_gradients_is_read_only_on_the_host(kind, read):
+    factor = torch.tensor(0.5, device="meta") if isinstance(kind, str) else kind(0.5)
+    assert grad_edits._number(factor, read_device=False) == read

@@ -120,6 +120,7 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["native", "fp8"])
 @pytest.mark.parametrize("triton", [False, True], ids=["twins", "interpreter"])
 def test_no_bit_of_a_gradient_depends_on_whether_an_add_is_fused(backend, triton):

@@ -39,8 +39,13 @@ if ALL:
     MATRIX = [(target, width, "bfloat16") for target in TARGETS for width in [*WIDTHS, 32_768]]
     MATRIX += [("sm_90", width, dtype) for dtype in ("float32", "float16") for width in (768, 8192, 16_384)]
 else:
-    MATRIX = [("sm_90", width, "bfloat16") for width in (768, 8192, 16_384, 32_768)]
-    MATRIX += [(target, 4096, "bfloat16") for target in TARGETS if target != "sm_90"]
+    MATRIX = [("sm_90", width, "bfloat16") for width in (768, 16_384)]
+    OTHERS = [
+        ("sm_90", 8192),
+        ("sm_90", 32_768),
+        *((target, 4096) for target in TARGETS if target != "sm_90"),
+    ]
+    MATRIX += [pytest.param(*each, "bfloat16", marks=pytest.mark.sampled) for each in OTHERS]
 
 
 @contextlib.contextmanager

@@ -145,6 +145,7 @@ def numbered(name, counts):
     return [with_targets(inputs(name, len(some))) | {"sample_ids": some} for some in ids]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "schedule",
     [

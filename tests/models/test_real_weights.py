@@ -39,7 +39,7 @@ def ask_transformers(name, generating):
     return {key: tensor.clone().contiguous() for key, tensor in (batch | answers).items()}
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.world(2, 3)
 @pytest.mark.download
 @pytest.mark.deadline(600)

@@ -48,6 +48,7 @@ def test_training_through_triton_matches_the_torch_twins(mesh, config, used):
     assert {*shared, *used} <= set(launches)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.world(2)
 @pytest.mark.parametrize("top_k", [2, 3])
 def test_experts_on_two_ranks_through_triton_match_the_torch_twins(make_mesh, top_k):

@@ -73,6 +73,7 @@ def total(x, group):
     return all_reduce(x.detach().clone(), group).wait()
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.world(1, 2, 3, 4)
 @pytest.mark.parametrize(
     ("layout", "sequence_parallel"),
