@@ -3,6 +3,7 @@
 import importlib
 
 import pytest
+import torch
 
 from tests.harness.sampling import ALL
 
@@ -116,7 +117,8 @@ def test_llama_step(run):
     assert len(cases) == (2 if ALL else 1)
     assert_measured(cases, "tokens/s", "MFU", "peak MB")
     for row in (row for case in cases for row in case["rows"]):  # A peer that can run here does.
-        assert row.get("ms") or row["note"].startswith(("not installed", "needs a GPU")), row
+        too_new = row["contender"] == "torchtitan" and torch.__version__ < "2.13"
+        assert row.get("ms") or too_new or row["note"].startswith(("not installed", "needs a GPU")), row
 
 
 @pytest.mark.world(2)

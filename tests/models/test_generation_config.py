@@ -185,13 +185,12 @@ def test_penalties_never_wait_for_the_device():
     assert syncs == []
 
 
-@pytest.mark.parametrize("kind", ["llama", "t5"])
-def test_with_no_mask_the_pad_token_is_padding(tmp_path, kind):
-    save(tmp_path, kind)
-    model, ids = load(tmp_path, {}), IDS if kind == "llama" else IDS.flip(1)
-    found = models.generate(model, ids, max_new_tokens=5, log_probs=True)
-    masked = models.generate(model, ids, ids > 0, max_new_tokens=5, log_probs=True)
-    assert torch.equal(found.sequences, theirs(tmp_path, kind).generate(ids, max_new_tokens=5))
+def test_with_no_mask_a_decoders_pad_token_is_padding(tmp_path):
+    save(tmp_path)
+    model = load(tmp_path, {})
+    found = models.generate(model, IDS, max_new_tokens=5, log_probs=True)
+    masked = models.generate(model, IDS, MASK, max_new_tokens=5, log_probs=True)
+    assert torch.equal(found.sequences, theirs(tmp_path).generate(IDS, max_new_tokens=5))
     assert torch.equal(found.log_probs, masked.log_probs)
 
 

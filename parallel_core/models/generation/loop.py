@@ -82,7 +82,7 @@ def generate(
         model: A `Decoder` or a `T5`, also under DDP, FSDP2, `torch.compile` or as its `Pipeline`.
         input_ids: `[batch, seq]`.
         attention_mask: `[batch, seq]`, 1 at real tokens. Padding may be on either side. By default, as in
-            `transformers`, the pad token is padding, unless it is also an end or start token.
+            `transformers`, a decoder's pad token is padding, unless it is also an end or start token.
         max_new_tokens: With 0 and `log_probs=True`, it scores the prompt and allocates no cache.
         do_sample: Sample, in place of taking the likeliest token.
         temperature: Divides the logits. This and each other setting is by default that of the pretrained

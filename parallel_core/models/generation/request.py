@@ -36,7 +36,7 @@ class Request:
     ) -> None:
         self.model, device = model, model._weights_device()
         ids = _checked("input_ids", ids, model.config.vocab_size, device)
-        if mask is None and padding_id is not None:
+        if mask is None and padding_id is not None and isinstance(model, Decoder):
             mask = (ids != padding_id) | (ids == padding_id).all(1, keepdim=True)
         # Attention reads lengths from the mask on the host.
         mask = None if mask is None else torch.as_tensor(mask).to(HOST)

@@ -24,6 +24,8 @@ class ShapeCache:
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.is_view or func.namespace != "aten":
             return func(*args, **kwargs)
+        if func is torch.ops.aten.addmm.dtype_out and args[0].is_meta:
+            return kwargs["out"]  # On the meta device, torch 2.11 takes the type for beta.
         tensors: list[Tensor] = []
         key = func, _describe(args, tensors), *kwargs, _describe(tuple(kwargs.values()), tensors)
         if recipe := self._recipes.get(key):
