@@ -251,7 +251,7 @@ def apply_linear(
     *leading, width = x.shape
     out = apply(function, _cast(x, dtype).reshape(math.prod(leading), width), weight, bias, token, settings)
     if sequence_parallel:
-        leading[0] = leading[0] * group.size if kind == "column" else leading[0] // group.size
+        leading = [leading[0] * group.size if kind == "column" else leading[0] // group.size, *leading[1:]]
     return out.view(*leading, weight.shape[0])
 
 

@@ -46,7 +46,9 @@ def _rows(ids: Tensor, table: Tensor, padding_row: int | None, has_gaps: bool) -
     if not has_gaps:
         return F.embedding(ids, table, padding_row)
     index = ids % table.shape[0]
-    return F.embedding(index, table, padding_row).masked_fill_((index != ids)[..., None], 0)
+    rows, gaps = F.embedding(index, table, padding_row), (index != ids)[..., None]
+    # torch 2.11 compiles a Function to gradients of zero if its result was last written in place.
+    return rows.masked_fill(gaps, 0) if torch.compiler.is_compiling() else rows.masked_fill_(gaps, 0)
 
 
 class _Lookup(torch.autograd.Function):

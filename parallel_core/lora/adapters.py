@@ -219,7 +219,7 @@ class LinearAdapter(Adapter):
         *leading, width = x.shape
         tokens = x.to(dtype).reshape(math.prod(leading), width)
         if split:
-            leading[0] = rows_per_rank(leading[0], group) if row else leading[0] * group.size
+            leading = [rows_per_rank(leading[0], group) if row else leading[0] * group.size, *leading[1:]]
         keys, mask = None, Mask(0.0, 0, 0)
         if site is not None and site._active:
             keys = site.take_keys(tokens.shape[0] if row else math.prod(leading), x.device)

@@ -31,7 +31,7 @@ def test_an_optimizer_that_does_not_have_the_shards_is_refused(make_mesh):
         train(model, early, mesh, [0])
     model(rows(0))
     with pytest.raises(pc.ConfigError, match=r"gathered copy of 2\.weight"):
-        train(model, torch.optim.SGD(model[2].parameters()), mesh, [0])
+        train(model, torch.optim.SGD([model[2].weight]), mesh, [0])
 
 
 class ByLayer(nn.Sequential):

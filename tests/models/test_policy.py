@@ -169,7 +169,11 @@ def test_weights_that_a_loss_uses_on_whole_outputs_are_right_or_refused(make_mes
 
 @pytest.mark.world(2)
 def test_an_encoder_and_a_head_under_full_sharding_are_right_or_refused(make_mesh):
-    class Probed(nn.ModuleDict):
+    class Probed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.policy, self.head = build(GPT2, mesh), nn.Linear(15, 1, dtype=torch.float64)
+
         def forward(self):
             return self.head(self.policy(IDS, hidden_states=True).hidden_states).sum()
 
@@ -184,7 +188,7 @@ def test_an_encoder_and_a_head_under_full_sharding_are_right_or_refused(make_mes
     for pipeline in (alone, sharded):
         pipeline.step([item, item])
     assert_exact(pc.full_grads(sharded), pc.full_grads(alone))
-    probed = Probed({"policy": build(GPT2, mesh), "head": nn.Linear(15, 1, dtype=torch.float64)})
+    probed = Probed()
     with pytest.raises(pc.LayoutError, match=r"uses head\.\w+ outside the model"):
         data_parallel.fully_shard(probed, mesh=mesh)().backward()
 
