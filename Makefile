@@ -9,6 +9,8 @@ SOURCES := $(if $(READY),.venv/sources/.ready)
 TORCHRUN = $(PY) -m torch.distributed.run --standalone --nproc-per-node
 WORLDS ?= 1 2 3 4 8
 export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
+# Many containers set this, and every rank of every launch would then compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: seaweedfs example test test-all test-quick sweep check-package lint format docs gpu-check bench
 

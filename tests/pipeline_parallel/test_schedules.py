@@ -217,7 +217,10 @@ def test_the_search_uses_memory_that_no_named_schedule_can(cap):
     assert pp.simulate(found).makespan < best_named(8, 32, cap)
 
 
-@given(st.integers(1, 5), st.integers(1, 12), st.floats(1, 10), *[st.floats(0, 3)] * 4)
+# Costs in 64ths add up exactly in any order, so equal schedules tie.
+@given(
+    st.integers(1, 5), st.integers(1, 12), st.floats(1, 10), *[st.integers(0, 192).map(lambda n: n / 64)] * 4
+)
 @example(5, 7, 1, 1, 1, 1, 0)
 def test_the_search_is_never_worse_than_a_named_schedule(ranks, count, cap, f, i, w, transfer):
     costs = {"forward": f, "input_grad": i, "weight_grad": w, "transfer": transfer}
