@@ -234,7 +234,10 @@ def test_a_default_group_that_is_bound_to_a_device_is_split_once_for_an_axis(mon
         if rank is not None and default.bound_device_id:
             assert (backend, device_id) == (meshes._GPU_BACKEND, device)
             colours.append(ranks)
-        return helper(size, rank, ranks, "gloo", *others, **options)
+        with monkeypatch.context() as patch:
+            if rank is not None:  # torch 2.14 hands the source on to C++, which takes no stand-in.
+                patch.setattr(c10d, "_get_split_source", lambda _: None)
+            return helper(size, rank, ranks, "gloo", *others, **options)
 
     monkeypatch.setattr(c10d, "_get_split_source", lambda _: Communicator())
     monkeypatch.setattr(c10d, "_new_process_group_helper", with_gloo_for_nccl)
