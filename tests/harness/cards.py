@@ -102,6 +102,7 @@ def pretending(card, *, triton=False, **changes):
         stack.enter_context(mock.patch("parallel_core._devices.torch", _WithCuda(runtime)))
         stack.enter_context(mock.patch.object(torch.cuda, "current_device", runtime["current_device"]))
         stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", lambda x: streams.pin(x)))
+        stack.enter_context(mock.patch.object(torch.Tensor, "is_pinned", lambda x: streams.is_pinned(x)))
         stack.enter_context(hardware.assume(record))
         if triton:
             from tests.kernels.interpreter import interpreted

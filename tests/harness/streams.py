@@ -77,6 +77,9 @@ class Streams:
         self.pinned.add(pinned.untyped_storage())
         return pinned
 
+    def is_pinned(self, x):
+        return x.untyped_storage() in self.pinned
+
 
 class Races(TorchDispatchMode):
     """Raises on leaving, if there were any. `copied` counts the bytes that side streams sent "out" and brought "in"."""
