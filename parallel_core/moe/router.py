@@ -283,6 +283,9 @@ class Router(DeclaredModule):
             log_scores = logits if self.scoring == "softmax" else F.logsigmoid(logits)
             balance = (log_scores.softmax(-1) * (shares[sequence_ids] * strength)).sum()
             balance = balance * (self.balance_loss * self.num_experts)
+            if self.top_k == self.num_experts:
+                # The loss is then constant. Its rounding would decide which tokens count for the QK clip.
+                balance = balance.detach() + 0 * balance
         if self.z_loss:
             z = (logits.logsumexp(-1, keepdim=True).square() * strength).sum() * self.z_loss
         if self.balance_loss or self.z_loss:

@@ -107,3 +107,12 @@ def test_a_lone_choice_is_weighted_by_its_score(scoring):
     (router(x).weights.sum() + expected.sum()).backward()
     assert_exact(router.weight.grad, weight.grad)
     assert moe.Router(4, 3, 1, renormalize=True)(x.float()).weights.eq(1).all()
+
+
+def test_the_balance_loss_has_no_gradient_at_all_if_every_expert_is_chosen():
+    router = moe.Router(8, 3, top_k=3, balance_loss=0.1, dtype=torch.float64)
+    x = torch.randn(50, 8, dtype=torch.float64, requires_grad=True)
+    loss = router(x).balance_loss_sum
+    loss.backward()
+    assert loss.item() == pytest.approx(0.1 * 50)
+    assert not x.grad.any()
