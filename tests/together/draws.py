@@ -113,6 +113,10 @@ def draw_case(seed, world):
     layouts = _draw_pairs(seed, layouts)
     if decoder:
         config = _vary_decoder(rng, config, rounded, prefixed=rows == "prefixed")
+        if dtype != torch.float64:
+            # A norm of a few small numbers, as of a delta net's first token, is nearly a step function: with the
+            # usual epsilon, one fp32 rounding of the weights can move the exact gradient by 1e-4.
+            config = replace(config, norm_eps=0.1)
     muon, skip_grad_norms = _draw_updates(seed, dtype)
     layouts = layouts if muon else _vary_sharding(seed, layouts, world)
     if family != "t5" and rows != "packed":
@@ -246,8 +250,6 @@ def _vary_decoder(rng, config, rounded, prefixed):
     """Chunks, the delta net and multi-token prediction take no prefixes."""
     changes = _some(rng, embedding_scale=2.0, residual_scale=0.7, logit_scale=0.5, logit_softcap=1.5)
     changes |= _some(rng, qk_norm_over="all_heads")
-    if rounded:  # A norm of a few small numbers, as of a delta net's first token, is nearly a step function.
-        changes["norm_eps"] = 0.1
     if config.norm == "rms":
         changes |= _some(rng, norm_gain="one_plus_weight")
     if not prefixed:
