@@ -3,13 +3,14 @@
 from parallel_core._autograd.offload import offload_activations
 from parallel_core._autograd.weight_grads import WeightGradSink, accumulate
 from parallel_core._version import __version__
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.drift import allow_drift
 from parallel_core._weights.dropout import Dropout, token_keys
 from parallel_core._weights.handoff import copy_weights
 from parallel_core._weights.initialization import initialize
 from parallel_core._weights.randomness import Constant, Normal, Uniform
-from parallel_core._weights.sharding import Box, Sharding
+from parallel_core._weights.sharding import Sharding
 from parallel_core._weights.state import full_grads, full_state_dict, load_full_state_dict
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, init_mesh

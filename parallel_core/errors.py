@@ -1,6 +1,7 @@
 """The error family. Each message says what was given, what is needed and what to do."""
 
 from parallel_kernels.errors import ConfigError, InputError, ParallelCoreError
+from parallel_kernels.errors import require_choice as require_choice
 
 __all__ = ["CheckpointError", "CommError", "ConfigError", "InputError", "LayoutError", "ParallelCoreError"]
 
@@ -22,12 +23,6 @@ def require_positive(**sizes: int) -> None:
     for name, size in sizes.items():
         if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
             raise ConfigError(f"{name} must be a positive integer, but is {size!r}.")
-
-
-def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    """Raise `ConfigError` unless `value` is one of `choices`."""
-    if value not in choices:
-        raise ConfigError(f"{name}={value!r} is not supported. Use one of {', '.join(map(repr, choices))}.")
 
 
 def require_bool(**flags: object) -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from parallel_kernels.backend import forced_backend
-from parallel_kernels.checks import check_choice, check_floats, check_operand
+from parallel_kernels.checks import check_floats, check_number, check_operand
 from parallel_kernels.dispatch import Kernel, apply, distinct
-from parallel_kernels.errors import ConfigError, InputError
+from parallel_kernels.errors import ConfigError, InputError, require_choice
 from parallel_kernels.rows import new_like, new_parameter_grad
 
 
@@ -37,11 +37,11 @@ def swiglu(
 
 
 def check_swiglu(alpha: float, limit: float | None, offset: float) -> None:
-    for name, value, least in (("alpha", alpha, 0), ("limit", limit, 0), ("offset", offset, -math.inf)):
-        absent = value is None and name == "limit"
-        if not absent and not (isinstance(value, int | float) and least < value < math.inf):
-            kind = "a positive, finite" if least == 0 else "a finite"
-            raise ConfigError(f"SwiGLU's {name} must be {kind} number, but is {value!r}.")
+    check_number(alpha, what="SwiGLU's alpha")
+    if limit is not None:
+        check_number(limit, what="SwiGLU's limit")
+    if not (isinstance(offset, int | float) and -math.inf < offset < math.inf):
+        raise ConfigError(f"SwiGLU's offset must be a finite number, but is {offset!r}.")
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
@@ -75,7 +75,7 @@ def weighted_activation(
 
 
 def _gelu_name(approximate: str) -> str:
-    check_choice(approximate, ("none", "tanh"), what="approximate")
+    require_choice("approximate", approximate, ("none", "tanh"))
     return "gelu" if approximate == "none" else "gelu_tanh"
 
 

@@ -12,8 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from parallel_kernels.checks import check_choice
-from parallel_kernels.errors import ConfigError
+from parallel_kernels.errors import ConfigError, require_choice
 from parallel_kernels.hardware import capabilities
 
 _VARIABLE = "PARALLEL_KERNELS_BACKEND"
@@ -35,7 +34,7 @@ def use_backend(name: Literal["auto", "torch", "triton"]) -> Iterator[None]:
         name: `"torch"` for the twins, `"triton"` to raise where Triton can't run, or `"auto"`.
     """
     global _forced
-    check_choice(name, _NAMES, what="The back end")
+    require_choice("backend", name, _NAMES)
     previous, _forced = _forced, name
     try:
         yield
@@ -62,7 +61,7 @@ def resolve(forced: str, x: Tensor) -> Literal["torch", "triton"]:
     """The back end for `x`, given an earlier answer of `forced_backend`."""
     name = forced or os.environ.get(_VARIABLE) or "auto"
     if name not in _NAMES:
-        check_choice(name, _NAMES, what=_VARIABLE)
+        require_choice(_VARIABLE, name, _NAMES)
     if name == "torch" or x.dtype not in _TRITON_DTYPES or exporting() or x.numel() == 0:
         return "torch"
     if x.is_cpu and _interpreting() and _has_triton():

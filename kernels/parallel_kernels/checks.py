@@ -1,7 +1,9 @@
 """Checks of arguments. None of them makes the host wait for a GPU."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,19 @@ from torch import Tensor
 from parallel_kernels.errors import ConfigError, InputError
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_values(valid: Tensor, message: str, explain: Callable[[], str] | None = None) -> None:
+    """Require a boolean scalar to be true. On a GPU a false one trips a device-side assertion later.
+
+    On the host it raises `InputError` at once, with what `explain` says, which may read the values, or `message`.
+    """
+    try:
+        torch._assert_async(valid, message)
+    except RuntimeError:
+        if not valid.is_cpu:
+            raise
+        raise InputError(message if explain is None else explain()) from None
 
 
 def check_ids(
@@ -38,29 +53,23 @@ def check_ids(
     valid = (ids >= 0) & (ids < size)
     if ignore_index is not None:
         valid = valid | (ids == ignore_index)
-    try:
-        torch._assert_async(valid.all(), f"{what} holds an id out of range")
-    except RuntimeError:
-        if not ids.is_cpu:
-            raise
+
+    def explain() -> str:
         bad = (~valid).nonzero()
         first = bad[0].tolist()
         ignored = "" if ignore_index is None else f", or {ignore_index} to be ignored"
-        raise InputError(
+        return (
             f"{what} holds {ids[tuple(first)].item()} at index {first} ({len(bad):,} out of range in all). "
             f"Ids must be from 0 to {size - 1}{ignored}. {advice}"
-        ) from None
+        )
+
+    check_values(valid.all(), f"{what} holds an id out of range", explain)
 
 
-def check_choice(value: object, choices: Sequence[str], *, what: str) -> None:
-    """Require one of a few names."""
-    if value not in choices:
-        raise ConfigError(f"{what} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
-
-
-def check_number(value: object, *, what: str, zero: bool = False) -> None:
+def check_number(value: Any, *, what: str, zero: bool = False) -> None:
     """Require a finite number above 0, or with `zero` from 0 up."""
-    if not (isinstance(value, int | float) and 0 <= value < math.inf and (zero or value)):
+    number = isinstance(value, Real | torch.SymFloat) and value is not True
+    if not (number and (value >= 0 if zero else value > 0) and value < math.inf):
         wanted = "a finite number from 0 up" if zero else "a positive, finite number"
         raise ConfigError(f"{what} must be {wanted}, but is {value!r}.")
 

@@ -11,3 +11,9 @@ class InputError(ParallelCoreError, ValueError):
 
 class ConfigError(ParallelCoreError, ValueError):
     """An option or a config value is unknown, unsupported or at odds with another."""
+
+
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Raise `ConfigError` unless `value` is one of `choices`."""
+    if value not in choices:
+        raise ConfigError(f"{name}={value!r} is not supported. Use one of {', '.join(map(repr, choices))}.")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from parallel_kernels.checks import check_choice
+from parallel_kernels.errors import require_choice
 
 DISABLE = "PARALLEL_KERNELS_DISABLE"
 OPTIONAL_ROUTES = (
@@ -120,7 +120,7 @@ def _detect(device: torch.device) -> Capabilities:
             _META if device.type == "meta" else Capabilities(device.type, cpu_attention=device.type == "cpu")
         )
     for route in os.environ.get(DISABLE, "").replace(",", " ").split():
-        check_choice(route, OPTIONAL_ROUTES, what=f"A route in {DISABLE}")
+        require_choice(DISABLE, route, OPTIONAL_ROUTES)
         record = record._replace(**{route: type(getattr(record, route))()})
     return record
 

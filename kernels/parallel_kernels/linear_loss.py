@@ -5,9 +5,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from parallel_kernels.checks import check_choice, check_floats, check_operand
+from parallel_kernels.checks import check_floats, check_operand
 from parallel_kernels.chunked_loss import chunked_loss
 from parallel_kernels.divergence import Divergence
+from parallel_kernels.errors import require_choice
 from parallel_kernels.loss_passes import Operands
 from parallel_kernels.losses import checked_cross_entropy
 from parallel_kernels.objective import VocabShard, checked_span, checked_transform
@@ -118,7 +119,7 @@ def linear_kl_divergence(
     )
     check_operand(teacher_weight, (weight.shape[0], teacher_weight.shape[1]), weight, what="teacher_weight")
     check_operand(mask, hidden.shape[:-1], hidden, what="mask", dtypes=(torch.bool,))
-    check_choice(reduction, ("mean", "sum", "none"), what="reduction")
+    require_choice("reduction", reduction, ("mean", "sum", "none"))
     objective = Divergence(
         max(checked_span(weight.shape[0], shard)[1], 1),
         *checked_transform(logit_scale, softcap, temperature),

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from parallel_kernels.checks import check_choice, check_floats, check_fraction, check_ids, check_operand
+from parallel_kernels.checks import check_floats, check_fraction, check_ids, check_operand
 from parallel_kernels.dispatch import Kernel
-from parallel_kernels.errors import ConfigError
+from parallel_kernels.errors import ConfigError, require_choice
 from parallel_kernels.objective import (
     LogitsLoss,
     VocabShard,
@@ -185,7 +185,7 @@ def checked_cross_entropy(
 ) -> CrossEntropy:
     """Check the options and the targets of a loss over the rows of `x`, with `classes` on this rank."""
     ignore_index, label_smoothing, z_loss = terms
-    check_choice(reduction, ("mean", "sum", "none"), what="reduction")
+    require_choice("reduction", reduction, ("mean", "sum", "none"))
     check_penalties(label_smoothing, z_loss)
     start, total = checked_span(classes, shard)
     check_operand(target, x.shape[:-1], x, what="target", dtypes=(torch.int64, torch.int32))

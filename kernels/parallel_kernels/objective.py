@@ -7,13 +7,13 @@ or two of them are all that the gradient needs from the other ranks.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from parallel_kernels.backend import forced_backend
+from parallel_kernels.checks import check_number
 from parallel_kernels.dispatch import Kernel
 from parallel_kernels.errors import ConfigError, InputError
 
@@ -131,14 +131,9 @@ def checked_span(classes: int, shard: VocabShard | None) -> tuple[int, int]:
     return start, total
 
 
-def check_temperature(temperature: float) -> None:
-    if not (isinstance(temperature, Real | torch.SymFloat) and 0 < temperature < math.inf):
-        raise ConfigError(f"temperature is {temperature!r}. Use one positive number; 1 changes nothing.")
-
-
 def checked_transform(logit_scale: float, softcap: float | None, temperature: float) -> tuple[float, float]:
     """The kernels' scale and cap, of which 0 is none. Dividing both is dividing the capped logits."""
-    check_temperature(temperature)
+    check_number(temperature, what="temperature")
     if not (0 < logit_scale < math.inf and (softcap is None or 0 < softcap < math.inf)):
         raise ConfigError(
             f"logit_scale is {logit_scale} and softcap {softcap}. Use positive numbers, or None for no cap."

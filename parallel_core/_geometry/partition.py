@@ -7,6 +7,10 @@ from collections.abc import Sequence
 from parallel_core.errors import LayoutError, require_positive
 
 
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
 def split_ranges(total: int, ranks: int, *, unit: int = 1) -> tuple[range, ...]:
     """Each rank's share of `total`, in whole units. The first ranks take one unit more; a share may be empty."""
     require_positive(unit=unit)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core._devices import default_device, host_list
-from parallel_core._weights.sharding import Box, Sharding
+from parallel_core._weights.boxes import Box
+from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.group import Group
 from parallel_core.errors import LayoutError
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
-from parallel_core._weights.sharding import Box
 from parallel_core._weights.state import summarize
 from parallel_core.comm.checks import Report
 from parallel_core.comm.group import Group

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from parallel_core import _devices as devices
 from parallel_core._weights.ancestry import forget_ancestry
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.drift import ModelChecks
 from parallel_core._weights.dropout import seed_dropout
 from parallel_core._weights.dtensors import is_dtensor, shard_of
 from parallel_core._weights.full_sharding import is_offloaded
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, logical_modules
 from parallel_core._weights.randomness import Constant, Init, derive_key, uniform
-from parallel_core._weights.sharding import Box, Sharding
+from parallel_core._weights.sharding import Sharding
 from parallel_core.errors import ConfigError
 from parallel_kernels.hardware import capabilities
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._geometry.regions import Region, tiling_fault
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.fingerprints import may_drift
 from parallel_core._weights.gathering import require_values
 from parallel_core._weights.hooks import config_changes, has_config, refuse_extra_tensors
 from parallel_core._weights.logical import held_tensors, logical_modules, spread_groups
-from parallel_core._weights.sharding import Box
 from parallel_core._weights.state import summarize
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.pending import dtype_named

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.dtensors import local_part, narrow, reshard
-from parallel_core._weights.sharding import ROLES, Box, Role, Sharding
+from parallel_core._weights.sharding import ROLES, Role, Sharding
 from parallel_core._weights.wrappers import child_names
 from parallel_core.comm.group import Group
 from parallel_core.errors import LayoutError, require_choice

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from torch import Tensor
 
 from parallel_core._geometry.regions import Region, regions_of_span
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.dtensors import local_part
-from parallel_core._weights.sharding import Box
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from parallel_core.backends.matmul import compute_dtype
 from parallel_core.backends.native import NATIVE, Backend
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
+from parallel_kernels.checks import check_number
 from parallel_kernels.hardware import capabilities
 from parallel_kernels.rows import wide_dtype
 
@@ -248,8 +249,8 @@ def checked_options(
         require_positive(chunk=chunk)
         if window is not None or not causal:
             raise ConfigError(f"chunk={chunk} is for causal attention with no window.")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ConfigError(f"softcap must be a positive number, or None for no cap, but is {softcap}.")
+    if softcap is not None:
+        check_number(softcap, what="softcap")
     if scale is not None and (isinstance(scale, Tensor) or not -math.inf < scale < math.inf):
         raise ConfigError(f"scale must be a finite number, but is {scale}. To learn one, multiply q by it.")
     if cross and (causal or window is not None):

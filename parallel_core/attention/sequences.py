@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_core import _torch
 from parallel_core._devices import capturing, refuse_capture, to_device
 from parallel_core._geometry.packing import checked_bounds, of_any_size
 from parallel_core._weights.dropout import Dropout, token_keys
 from parallel_core.attention.cache import Cache
 from parallel_core.attention.mask import Packing
 from parallel_core.errors import InputError, require_choice
+from parallel_kernels.checks import check_values
 
 T = TypeVar("T")
 
@@ -93,13 +93,10 @@ class Sequences:
             )
         if padding_mask is not None and padding_mask.dtype != torch.bool:
             # It might be an additive mask, in which 0 means the opposite, or hold the ids of packed documents.
-            valid = ((padding_mask == 0) | (padding_mask == 1)).all()
-            try:
-                _torch.assert_async(valid, "A padding mask holds only 0 and 1.")
-            except RuntimeError as error:
-                raise InputError(
-                    "A padding mask holds 1 at real tokens and 0 elsewhere. For packed documents, pass cu_seqlens."
-                ) from error
+            check_values(
+                ((padding_mask == 0) | (padding_mask == 1)).all(),
+                "A padding mask holds 1 at real tokens and 0 elsewhere. For packed documents, pass cu_seqlens.",
+            )
         self.layout, self.shape, self.cache = layout, shape, _cache
         self.padding_mask, self.mask, self.position_bias = padding_mask, mask, position_bias
         self.positions, self.sample_ids, self._targets = positions, sample_ids, targets

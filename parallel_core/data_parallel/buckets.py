@@ -10,7 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from parallel_core._autograd.grad_owners import owner_of, set_owner
 from parallel_core._devices import capturing
-from parallel_core._weights.sharding import sum_partial_boxes
+from parallel_core._geometry.partition import round_up
+from parallel_core._weights.partial_grads import sum_partial_boxes
 from parallel_core.comm.collectives import all_gather, all_reduce, reduce_scatter
 from parallel_core.comm.pending import Pending
 from parallel_core.data_parallel.copies import Placement
@@ -18,10 +19,6 @@ from parallel_core.data_parallel.grad_edits import GradEdits, StepEdits, Visible
 from parallel_core.data_parallel.markers import Marker
 from parallel_core.errors import ConfigError, InputError
 from parallel_kernels.optimizers import ALIGNMENT  # GPU matmuls leave their fast paths without it, too.
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -50,8 +47,8 @@ class Bucket:
         rooms, size = [], 0
         for each in placements:
             rooms.append(range(size, size + each.extent))
-            size = _round_up(rooms[-1].stop, ALIGNMENT)
-        length = _round_up(size, ALIGNMENT * self.group.size) // self.group.size
+            size = round_up(rooms[-1].stop, ALIGNMENT)
+        length = round_up(size, ALIGNMENT * self.group.size) // self.group.size
         self.values = torch.zeros(length * self.group.size, dtype=like.dtype, device=like.device)
         self.grads = torch.zeros_like(self.values, dtype=_wide(like.dtype))
         self.share = range(self.group.rank * length, (self.group.rank + 1) * length)
@@ -142,7 +139,7 @@ class BucketView:
     def __init__(self, placement: Placement, bucket: Bucket, room: range) -> None:
         self.placement, self.bucket = placement, bucket
         self.name, self.parameter = placement.held.name, placement.held.tensor
-        self.room = range(room.start, _round_up(room.stop, ALIGNMENT))
+        self.room = range(room.start, round_up(room.stop, ALIGNMENT))
         self.start = start = room.start + placement.lead
         shape, stop = self.parameter.shape, start + self.parameter.numel()
         self.values, self.grad = (flat[start:stop].view(shape) for flat in (bucket.values, bucket.grads))

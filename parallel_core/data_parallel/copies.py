@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, spread_groups
-from parallel_core._weights.sharding import Box
 from parallel_core.comm.collectives import broadcast
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.logical import ShardedTensorInfo, held_tensors, spread_groups
-from parallel_core._weights.sharding import Box
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together, vote
 from parallel_core.data_parallel.copies import LayoutSurvey

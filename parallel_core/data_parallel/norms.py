@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from parallel_core import _torch
 from parallel_core._autograd.grad_owners import owner_of
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.dtensors import holders, is_dtensor, is_first_replica, local_part, narrow
 from parallel_core._weights.logical import ShardedTensorInfo
-from parallel_core._weights.sharding import Box
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.mesh import Mesh
 from parallel_core.data_parallel.buckets import Bucket

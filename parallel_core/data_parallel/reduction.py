@@ -16,7 +16,8 @@ from weakref import WeakSet
 
 import torch
 
-from parallel_core._weights.sharding import Box, sum_partial_boxes
+from parallel_core._weights.boxes import Box
+from parallel_core._weights.partial_grads import sum_partial_boxes
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import agreeing
 from parallel_core.data_parallel.agreement import FACTOR, advice_on

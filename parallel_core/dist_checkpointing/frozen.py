@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._devices import host_list
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.logical import ShardedTensorInfo
-from parallel_core._weights.sharding import Box
 from parallel_core.dist_checkpointing.manifest import DTYPE_NAMES, DTYPES
 
 # By name: a "dtype", a "shape", "samples" by their place in the grid, and [elements, sum] by box in "sums".

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core._weights.ancestry import set_ancestry
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.dtensors import is_dtensor
 from parallel_core._weights.fingerprints import may_drift
@@ -25,7 +26,6 @@ from parallel_core._weights.full_sharding import model_dtype
 from parallel_core._weights.hooks import config_changes, has_config, has_extra_state
 from parallel_core._weights.initialization import materialize
 from parallel_core._weights.logical import ShardedTensorInfo, logical_modules, without_wrappers
-from parallel_core._weights.sharding import Box
 from parallel_core.backends.native import HasBackend
 from parallel_core.dist_checkpointing.contents import Contents, rows_of
 from parallel_core.dist_checkpointing.document import LoadPlan

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 
 from parallel_core._autograd.grouped_linear import grouped_linear
 from parallel_core._autograd.linear import WHOLE, Settings, apply_linear
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.dtensors import is_dtensor
 from parallel_core._weights.inner_dropout import InnerDropout
 from parallel_core._weights.randomness import Constant, Uniform
-from parallel_core._weights.sharding import Box, Sharding
+from parallel_core._weights.sharding import Sharding
 from parallel_core.backends.grouped_matmul import Segments
 from parallel_core.backends.matmul import compute_dtype, no_autocast
 from parallel_core.comm.collectives import rows_per_rank

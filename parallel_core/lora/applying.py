@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
@@ -35,6 +34,7 @@ from parallel_core.lora.adapters import (
 )
 from parallel_core.moe import Experts
 from parallel_core.transformer import Block
+from parallel_kernels.checks import check_number
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -69,8 +69,7 @@ def apply(
     with _agreeing(model) as facts:
         require_positive(rank=rank)
         alpha = rank if alpha is None else alpha
-        if isinstance(alpha, bool) or not isinstance(alpha, Real) or not 0 < alpha < math.inf:
-            raise ConfigError(f"alpha must be a finite number above 0, but is {alpha!r}.")
+        check_number(alpha, what="alpha")
         if isinstance(dropout, bool) or not isinstance(dropout, Real) or not 0 <= dropout < 1:
             raise ConfigError(f"dropout must be at least 0 and less than 1, but is {dropout!r}.")
         if isinstance(seed, bool) or not hasattr(seed, "__index__"):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from parallel_core.errors import InputError
 from parallel_core.models.teacher import Teacher
+from parallel_kernels.checks import check_number
 from parallel_kernels.losses import check_penalties
-from parallel_kernels.objective import check_temperature
 
 
 class LossOptions(NamedTuple):
@@ -29,7 +29,7 @@ class LossOptions(NamedTuple):
                     f"{name} is a tensor, but is the model's switch for that output: True or False. Keep earlier "
                     f"results under another key, such as old_{name}."
                 )
-        check_temperature(self.temperature)
+        check_number(self.temperature, what="temperature")
         check_penalties(self.label_smoothing, self.z_loss)
         if self.teacher is not None and not isinstance(self.teacher, Teacher):
             raise InputError(

@@ -10,8 +10,7 @@ from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.lora.applying import adapters
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.output_layer import OutputLayer
-from parallel_kernels.checks import check_fraction
-from parallel_kernels.objective import check_temperature
+from parallel_kernels.checks import check_fraction, check_number
 
 
 class Teacher:
@@ -50,7 +49,7 @@ class Teacher:
                 f"hidden_states is {given}, and must be [batch, seq, {width}]. Pass "
                 "teacher(..., hidden_states=True).hidden_states."
             )
-        check_temperature(temperature)
+        check_number(temperature, what="temperature")
         check_fraction(alpha, what="alpha")
         self._model, self._hidden_states = found[0], hidden_states.detach()
         self._temperature, self._alpha = temperature, alpha

@@ -17,6 +17,7 @@ from parallel_core.attention.cache import Cache
 from parallel_core.attention.mask import Packing
 from parallel_core.errors import InputError
 from parallel_core.models.loss_options import LossOptions
+from parallel_kernels.checks import check_values
 
 IGNORED = -100
 _PLAIN_LOSS = LossOptions()
@@ -167,10 +168,7 @@ def _refuse_inverted(mask: Tensor) -> None:
         "attention_mask lets tokens see later ones and not themselves, as a mask in which True hides would. Here "
         "True attends. Pass ~mask; or none, since a decoder is causal, and cu_seqlens for documents."
     )
-    try:
-        _torch.assert_async(itself.any() | previous.all() | ~mask[..., 0, -1].all(), message)
-    except RuntimeError as error:
-        raise InputError(message) from error
+    check_values(itself.any() | previous.all() | ~mask[..., 0, -1].all(), message)
 
 
 def _hides_nothing(mask: Tensor) -> bool:

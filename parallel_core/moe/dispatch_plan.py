@@ -128,7 +128,7 @@ class DispatchPlan:
     def _read_counts(self, table: np.ndarray, chunks: int) -> tuple[list[Splits], RequiresGrad]:
         widths, types, *requires_grad, bad_ids_by_rank = table[:, chunks * self._width :].T.tolist()
         if any(bad_ids_by_rank):
-            raise bad_ids_error(bad_ids_by_rank, len(self._columns), self._group)
+            raise InputError(describe_bad_ids(bad_ids_by_rank, len(self._columns), self._group))
         if len(set(widths)) > 1 or len(set(types)) > 1:
             kinds = dict.fromkeys(f"{w} wide in {FLOATS[t]}" for w, t in zip(widths, types, strict=True))
             raise InputError(
@@ -162,13 +162,13 @@ def gather_from_senders(values: Tensor, group: Group, expert_tp_group: Group) ->
     return all_gather(all_gather(values[None], group).wait(), expert_tp_group).wait()
 
 
-def bad_ids_error(bad_ids_by_rank: list[int], num_experts: int, group: Group) -> InputError:
+def describe_bad_ids(bad_ids_by_rank: list[int], num_experts: int, group: Group) -> str:
     source, count = next((source, count) for source, count in enumerate(bad_ids_by_rank) if count)
     part, rank = divmod(source, group.size)
     where = f"rank {rank} of the group"
     if len(bad_ids_by_rank) > group.size:
         where += f" at expert_tp rank {part}"
-    return InputError(
+    return (
         f"On {where}, expert_ids holds {count:,} id(s) out of range. Ids must be from 0 to "
         f"{num_experts - 1}; leave a token out with padding_mask."
     )

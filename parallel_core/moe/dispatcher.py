@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
-from parallel_core import _torch
 from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.values import agreeing
@@ -19,12 +18,12 @@ from parallel_core.moe.dispatch_plan import (
     DispatchPlan,
     RequiresGrad,
     Splits,
-    bad_ids_error,
+    describe_bad_ids,
     gather_from_senders,
 )
 from parallel_core.moe.hops import Hop, RoundTrip, Steps, run_staggered
 from parallel_core.moe.slots import by_expert, copies, positions_in_expert
-from parallel_kernels.checks import check_floats, check_number, check_operand
+from parallel_kernels.checks import check_floats, check_number, check_operand, check_values
 from parallel_kernels.routing import sort_choices
 from parallel_kernels.rows import wide_dtype
 
@@ -315,12 +314,11 @@ class TokenDispatcher:
         if bad_ids is None:
             return
         bad_ids_by_rank = gather_from_senders(bad_ids, self.group, self.expert_tp_group)
-        try:
-            _torch.assert_async(~bad_ids_by_rank.any(), "expert_ids holds an id out of range")
-        except RuntimeError:
-            if not bad_ids_by_rank.is_cpu:
-                raise
-            raise bad_ids_error(bad_ids_by_rank.tolist(), self.num_experts, self.group) from None
+        check_values(
+            ~bad_ids_by_rank.any(),
+            "expert_ids holds an id out of range",
+            lambda: describe_bad_ids(bad_ids_by_rank.tolist(), self.num_experts, self.group),
+        )
 
 
 def _send_out(

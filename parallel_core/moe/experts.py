@@ -11,9 +11,10 @@ import parallel_kernels as kernels
 from parallel_core._autograd import recompute
 from parallel_core._autograd.grouped_linear import grouped_linear
 from parallel_core._geometry.partition import split_ranges
+from parallel_core._weights.boxes import box_along
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Constant, Init, Uniform
-from parallel_core._weights.sharding import Sharding, box_along
+from parallel_core._weights.sharding import Sharding
 from parallel_core.backends.activation import Activation, inner_unit
 from parallel_core.backends.grouped_matmul import segments_of
 from parallel_core.backends.matmul import compute_dtype

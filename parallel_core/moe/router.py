@@ -22,7 +22,7 @@ from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.mesh import Mesh
 from parallel_core.errors import ConfigError, InputError, require_choice, require_positive
 from parallel_core.moe.wide_linear import WideLinear
-from parallel_kernels.checks import check_floats, check_ids, check_number, check_operand
+from parallel_kernels.checks import check_floats, check_ids, check_number, check_operand, check_values
 from parallel_kernels.routing import route
 from parallel_kernels.rows import wide_dtype
 
@@ -83,14 +83,15 @@ def check_expert_ids(ids: Tensor, num_experts: int) -> None:
     ordered = ids.sort(-1).values
     distinct = (ordered.diff() > 0).all(-1) & (ordered[..., 0] >= 0)
     valid = distinct | (ordered[..., -1] < 0)
-    try:
-        _torch.assert_async(valid.all(), "A token's expert_ids must all differ, or all be -1.")
-    except RuntimeError as error:
+
+    def explain() -> str:
         first = (~valid).nonzero()[0].tolist()
-        raise InputError(
+        return (
             f"expert_ids holds {ids[tuple(first)].tolist()} at index {first}. A token's experts must all differ, "
             "or all be -1, which leaves the choice to the router. Pad with -1."
-        ) from error
+        )
+
+    check_values(valid.all(), "A token's expert_ids must all differ, or all be -1.", explain)
 
 
 def renormalizes(renormalize: bool | None, top_k: int) -> bool:

@@ -14,9 +14,10 @@ from parallel_core._autograd.adapters import Adaptable
 from parallel_core._autograd.linear import WHOLE, Overlap, Settings
 from parallel_core._autograd.splits import expects_split_tokens, note_origin
 from parallel_core._geometry.partition import check_ranges, split_ranges
+from parallel_core._weights.boxes import box_along
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Uniform
-from parallel_core._weights.sharding import Sharding, box_along
+from parallel_core._weights.sharding import Sharding
 from parallel_core.backends.choice import Choice, use
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.differentiable import gather_tokens

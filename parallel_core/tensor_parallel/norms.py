@@ -9,8 +9,9 @@ from torch import Tensor
 
 import parallel_kernels as kernels
 from parallel_core._weights.declared import DeclaredModule
+from parallel_core._weights.partial_grads import complete_grads
 from parallel_core._weights.randomness import Constant
-from parallel_core._weights.sharding import Sharding, complete_grads
+from parallel_core._weights.sharding import Sharding
 from parallel_core.backends.choice import Choice, use
 from parallel_core.backends.native import HasBackend
 from parallel_core.comm.group import Group, GroupLike
@@ -97,7 +98,7 @@ class SequenceParallelLayerNorm(_Norm):
         if self.bias is None:
             return self._with_grad_reduction("weight"), None
         weight, bias = complete_grads(
-            [(self._records["weight"], self.weight), (self._records["bias"], self.bias)]
+            [(self._records["weight"].boxes, self.weight), (self._records["bias"].boxes, self.bias)]
         )
         return weight, bias
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd import recompute
+from parallel_core._weights.boxes import box_along
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Constant, Init
-from parallel_core._weights.sharding import Sharding, box_along
+from parallel_core._weights.sharding import Sharding
 from parallel_core._weights.undeclared import Region
 from parallel_core.attention import Memory, Sequences, attention
 from parallel_core.attention.core import checked_options

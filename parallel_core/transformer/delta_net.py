@@ -13,9 +13,10 @@ import parallel_kernels as kernels
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._geometry.partition import split_ranges
+from parallel_core._weights.boxes import box_along
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Uniform
-from parallel_core._weights.sharding import Sharding, box_along
+from parallel_core._weights.sharding import Sharding
 from parallel_core._weights.undeclared import Region
 from parallel_core.attention import Sequences
 from parallel_core.attention.sequences import given_or_plain

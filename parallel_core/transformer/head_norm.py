@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 import parallel_kernels as kernels
+from parallel_core._weights.boxes import box_along
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Constant
-from parallel_core._weights.sharding import Sharding, box_along
+from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.differentiable import sum_grads, sum_partials
 from parallel_core.comm.group import Group
 from parallel_kernels.rows import wide_dtype

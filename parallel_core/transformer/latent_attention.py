@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from parallel_core import tensor_parallel as tp
 from parallel_core._autograd.adapters import Adaptable
 from parallel_core._autograd.linear import Settings
+from parallel_core._weights.boxes import box_along
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.dropout import Dropout
 from parallel_core._weights.randomness import Constant, Init, Uniform
-from parallel_core._weights.sharding import Sharding, box_along
+from parallel_core._weights.sharding import Sharding
 from parallel_core.attention import Cache, Sequences, attention
 from parallel_core.attention.core import checked_options
 from parallel_core.attention.sequences import given_or_plain

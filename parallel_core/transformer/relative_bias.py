@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._weights.boxes import box_along
 from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Init, Normal
-from parallel_core._weights.sharding import Sharding, box_along
+from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, require_bool, require_positive
 from parallel_core.transformer.heads import split_heads

@@ -52,7 +52,7 @@ X, IDS, HEADS = torch.ones(2, 3), torch.tensor([0, 1]), torch.ones(2, 1, 4)
         (InputError, "bias is on meta", lambda: kernels.bias_gelu(X, torch.ones(3, device="meta"))),
         (ConfigError, "eps is -1", lambda: kernels.layer_norm(X, None, None, -1)),
         (InputError, "odd width 3", lambda: kernels.swiglu(X)),
-        (ConfigError, "approximate is 'fast'", lambda: kernels.geglu(X, X, approximate="fast")),
+        (ConfigError, "approximate='fast'", lambda: kernels.geglu(X, X, approximate="fast")),
         (InputError, "cos has 3 angles", lambda: kernels.rope(HEADS, HEADS, HEADS, X, X)),
         (ConfigError, "p is 1.5", lambda: kernels.dropout(X, 1.5, IDS, key=0)),
         (ConfigError, "key is", lambda: kernels.dropout(X, 0.5, IDS, key=2**63)),
@@ -60,7 +60,7 @@ X, IDS, HEADS = torch.ones(2, 3), torch.tensor([0, 1]), torch.ones(2, 1, 4)
         (InputError, "mask has dtype", lambda: kernels.masked_softmax(X, X)),
         (InputError, r"holds 3 at index \[1\].*0 to 2", lambda: kernels.cross_entropy(X, IDS + 2)),
         (InputError, "holds -1", lambda: kernels.linear_cross_entropy(X, X, IDS - 1)),
-        (ConfigError, "reduction is 'avg'", lambda: kernels.cross_entropy(X, IDS, reduction="avg")),
+        (ConfigError, "reduction='avg'", lambda: kernels.cross_entropy(X, IDS, reduction="avg")),
         (
             InputError,
             "do not fit",

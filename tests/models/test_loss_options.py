@@ -178,7 +178,7 @@ def test_options_that_would_do_nothing_or_do_not_fit_are_refused():
         with pytest.raises(pc.InputError, match=f"{name} applies .* Pass targets"):
             model(batch["input_ids"], **{name: value})
     for options, message in [
-        ({"temperature": 0}, "temperature is 0"),
+        ({"temperature": 0}, "temperature must be a positive"),
         ({"z_loss": -1}, "z_loss is -1"),
         ({"teacher": model}, "Pass models.Teacher"),
         ({"teacher": teacher, "temperature": 2}, "temperature of its own"),

@@ -9,9 +9,10 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from parallel_core._geometry.partition import round_up
 from parallel_core.attention.blocks import CAUSAL, FULL, Block, Run
 from parallel_core.attention.call import Call, Gradients, Output, Saved
-from parallel_core.attention.kernels.operands import is_aligned, narrowed, random_stream, round_up, widened
+from parallel_core.attention.kernels.operands import is_aligned, narrowed, random_stream, widened
 
 _BIAS_ALIGNMENT = 16
 

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from parallel_core._geometry.partition import round_up
 from parallel_core.attention.blocks import Block
 from parallel_core.attention.call import Call, Saved
 from parallel_core.attention.kernels.batched import Batched, RunMask
-from parallel_core.attention.kernels.operands import round_up
+from parallel_core.attention.kernels.operands import ALIGNMENT
 from parallel_kernels.hardware import capabilities
 
 aten = torch.ops.aten
@@ -53,7 +54,7 @@ class Cudnn(Batched):
     def widths(self, key_width: int, value_width: int) -> tuple[int, int]:
         if (key_width, value_width) == _LATENT_WIDTHS:
             return _LATENT_WIDTHS
-        return (round_up(max(key_width, value_width)),) * 2
+        return (round_up(max(key_width, value_width), ALIGNMENT),) * 2
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: RunMask, call: Call) -> tuple[Tensor, Tensor]:
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_core._geometry.partition import round_up
 from parallel_core.attention.blocks import Block
 from parallel_core.attention.call import Call, Saved
 from parallel_core.attention.kernels.batched import Batched, RunMask
-from parallel_core.attention.kernels.operands import ALIGNMENT, enabled, round_up
+from parallel_core.attention.kernels.operands import ALIGNMENT, enabled
 from parallel_kernels.hardware import Capabilities, capabilities
 
 aten = torch.ops.aten
@@ -33,7 +34,7 @@ class Efficient(Batched):
 
     def widths(self, key_width: int, value_width: int) -> tuple[int, int]:
         return (
-            round_up(max(key_width, value_width)),
+            round_up(max(key_width, value_width), ALIGNMENT),
         ) * 2  # CUDA's kernel takes unequal ones, but not ROCm's.
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: RunMask, call: Call) -> tuple[Tensor, Tensor]:

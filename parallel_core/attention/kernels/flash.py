@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core._devices import host_list, to_device
+from parallel_core._geometry.partition import round_up
 from parallel_core.attention.blocks import CAUSAL, FULL, Block, Rows, Run
 from parallel_core.attention.call import Call, Gradients, Output, Saved
 from parallel_core.attention.kernels.operands import (
@@ -18,7 +19,6 @@ from parallel_core.attention.kernels.operands import (
     enabled,
     narrowed,
     random_stream,
-    round_up,
     widened,
 )
 from parallel_kernels.hardware import Capabilities, capabilities
@@ -104,7 +104,7 @@ def _all_of(x: Tensor) -> Rows:
 
 
 def _width(q: Tensor, v: Tensor, block: Block) -> int:
-    return round_up(max(q.shape[2] + (block.key_mask is not None), v.shape[2]))
+    return round_up(max(q.shape[2] + (block.key_mask is not None), v.shape[2]), ALIGNMENT)
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, block: Block, call: Call) -> list[Tensor]:

@@ -18,10 +18,6 @@ from parallel_core.attention.call import Call
 ALIGNMENT = 8  # Elements in the 16 bytes that a GPU's kernels load at a time.
 
 
-def round_up(size: int, multiple: int = ALIGNMENT) -> int:
-    return size + -size % multiple
-
-
 def is_aligned(x: Tensor, multiple: int = ALIGNMENT) -> bool:
     strides = x.stride()
     return strides[-1] == 1 and math.gcd(x.storage_offset(), *strides[:-1]) % multiple == 0

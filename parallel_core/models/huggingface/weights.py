@@ -10,12 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from parallel_core._weights.boxes import Box
 from parallel_core._weights.dropout import seed_dropout
 from parallel_core._weights.initialization import fill, fill_box, initialize, materialize
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.randomness import Normal, derive_key
 from parallel_core._weights.ranges import require_range
-from parallel_core._weights.sharding import Box
 from parallel_core._weights.state import summarize
 from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.values import fail_together

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from parallel_core import _torch
 from parallel_core._devices import to_device
 from parallel_core._weights.ddp import wrapped_in_ddp
 from parallel_core._weights.dtensors import fsdp_groups
@@ -16,6 +15,7 @@ from parallel_core.comm.group import Group
 from parallel_core.errors import ConfigError, InputError, LayoutError
 from parallel_core.pipeline_parallel.schedules.named import placement_of
 from parallel_core.pipeline_parallel.schedules.schedule import Schedule
+from parallel_kernels.checks import check_values
 
 _NO_DDP = (
     "DistributedDataParallel needs each forward to be followed by its own backward, which a pipeline does not do, so "
@@ -38,10 +38,7 @@ def check_fsdp_count(stages: nn.Module, microbatches: int, device: torch.device)
     for group in groups:
         bounds = all_reduce(bounds, group, op="max").wait()
     message = "Under FSDP2 all data ranks need the same number of microbatches. Fill up with ones of no rows."
-    try:
-        _torch.assert_async(bounds.sum() == 0, message)
-    except RuntimeError as error:
-        raise InputError(message) from error
+    check_values(bounds.sum() == 0, message)
 
 
 def check_stages(stages: Mapping[int, nn.Module], schedule: str | Schedule, group: Group) -> tuple[int, ...]:
