@@ -19,6 +19,7 @@ from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig, Config, DecoderConfig, T5Config
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.families._configs import read_config, special_tokens
+from parallel_core.models.families._tokens import source_files
 from parallel_core.models.t5 import T5
 from parallel_core.transformer import Block
 from parallel_kernels.checks import FLOATS
@@ -66,7 +67,7 @@ def build(
     else:
         values = config.to_dict() if hasattr(config, "to_dict") else config
         model = skeleton(read_config(values)[0], mesh, dtype, options)
-        model.special_tokens, model._source_files = special_tokens(values), {"config.json": dict(values)}
+        model.special_tokens, model._source_files = special_tokens(values), source_files(values)
     device = torch.device(device or model.mesh.device)
     if device.type == "meta":
         model._checks.seed = seed

@@ -251,16 +251,19 @@ def test_a_t5_whose_stacks_have_different_embeddings_is_refused(tmp_path):
         models.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("generation", [None, {"eos_token_id": [3, 4], "pad_token_id": 5}, {"top_k": 2}])
+@pytest.mark.parametrize("generation", [None, {}, {"eos_token_id": [3, 4], "pad_token_id": 5}, {"top_k": 2}])
 def test_the_settings_of_generation_come_from_the_file_that_transformers_takes(tmp_path, generation):
     theirs, path = save_small("llama", tmp_path), tmp_path / "generation_config.json"
-    edit_config(tmp_path, eos_token_id=7, repetition_penalty=1.5)
+    edit_config(tmp_path, eos_token_id=7, repetition_penalty=50.0, no_repeat_ngram_size=1)
     path.unlink() if generation is None else path.write_text(json.dumps(generation))
-    expected = type(theirs).from_pretrained(tmp_path).generation_config
+    theirs = type(theirs).from_pretrained(tmp_path)
+    expected = theirs.generation_config
     ours = models.from_pretrained(tmp_path)
     for key in ("eos_token_id", "pad_token_id"):
         assert ours.special_tokens.get(key) == getattr(expected, key)
-    assert ours._source_files[path.name].get("repetition_penalty") == expected.repetition_penalty
+    prompt = torch.arange(8, 30)[None]
+    tokens = theirs.generate(prompt, max_new_tokens=8, do_sample=False)
+    assert models.generate(ours, prompt, max_new_tokens=8).tolist() == tokens.tolist()
 
 
 def test_a_bad_adapter_a_broken_link_or_a_value_past_fp16_is_refused(tmp_path):

@@ -36,6 +36,11 @@ def generation_settings(values: Mapping[str, Any], generation: Mapping[str, Any]
     return {key: value for key, value in named if key in GENERATION_KEYS and value is not None}
 
 
+def source_files(values: Mapping[str, Any], generation: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """What a model keeps of the two files, for `generate` and `save_pretrained`."""
+    return {"config.json": dict(values), "generation_config.json": generation_settings(values, generation)}
+
+
 def special_tokens(values: Mapping[str, Any], generation: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The token ids that generation needs, from the contents of the two files."""
     settings = generation_settings(values, generation)

@@ -33,8 +33,6 @@ from parallel_core.models.output import ModelOutput
 from parallel_core.models.staged import unwrap
 from parallel_core.models.t5 import T5
 
-_SETTINGS_FILES = ("generation_config.json", "config.json")  # An old folder has only the second.
-
 
 class Generation(NamedTuple):
     """Tokens with their log-probabilities.
@@ -126,7 +124,7 @@ def generate(
             raise ConfigError(f"max_new_tokens must be an integer of at least 0, but is {max_new_tokens!r}.")
         require_bool(do_sample=do_sample, log_probs=log_probs, use_generation_config=use_generation_config)
         require_bool(use_cache=use_cache or False)
-        stored = next(filter(None, map(core._source_files.get, _SETTINGS_FILES)), {})
+        stored = core._source_files.get("generation_config.json", {})
         chosen = read_settings(
             stored if use_generation_config and max_new_tokens else {}, settings, do_sample
         )
@@ -261,7 +259,7 @@ def _ends_and_pad(
     own_ends, own_pads = (
         token_ids(name, model.special_tokens.get(name, ())) for name in ("eos_token_id", "pad_token_id")
     )
-    starts = [model._source_files.get(name, {}).get("bos_token_id") for name in _SETTINGS_FILES]
+    starts = [file.get("bos_token_id") for file in model._source_files.values()]
     ends = own_ends if eos is None else token_ids("eos_token_id", eos)
     named = pad is not None or any(0 <= x < model.config.vocab_size for x in own_pads)
     pad = (

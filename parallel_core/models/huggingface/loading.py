@@ -17,7 +17,7 @@ from parallel_core.models.families import Settings
 from parallel_core.models.families._configs import read_config
 from parallel_core.models.families._quantization import read_quantization
 from parallel_core.models.families._registry import text_config
-from parallel_core.models.families._tokens import generation_settings, special_tokens
+from parallel_core.models.families._tokens import source_files, special_tokens
 from parallel_core.models.huggingface.adapter_loading import (
     fill_adapters,
     head_options,
@@ -72,7 +72,8 @@ def from_pretrained(
             described = read_config(values)
         with _naming(folder, CONFIG if stored_generation is None else GENERATION):
             tokens = special_tokens(values, stored_generation)
-        facts["the settings of generation"] = generation = generation_settings(values, stored_generation)
+        files = source_files(values, stored_generation)
+        facts["the settings of generation"] = files[GENERATION]
     folder.fetch_weights()
 
     def open_weights() -> StoredWeights:
@@ -80,8 +81,7 @@ def from_pretrained(
         return StoredWeights(folder.source, dequantized(folder.tensors(), quantization), *described)
 
     model = load_model(open_weights, mesh, dtype, device, seed, prepare, options)
-    model.special_tokens = tokens
-    model._source_files = {CONFIG: values, GENERATION: generation}
+    model.special_tokens, model._source_files = tokens, files
     model._checks.after_build()
     vars(model)["_loaded_from"] = folder.origin
     if adapter is not None:

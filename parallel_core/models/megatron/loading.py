@@ -16,6 +16,7 @@ from parallel_core.errors import CheckpointError, ConfigError, require_bool
 from parallel_core.models.building import Model
 from parallel_core.models.config import Config, DecoderConfig
 from parallel_core.models.families._configs import read_config, special_tokens
+from parallel_core.models.families._tokens import source_files
 from parallel_core.models.huggingface.weights import load_model
 from parallel_core.models.megatron.arguments import require_agreement
 from parallel_core.models.megatron.folder import TorchDist, find_checkpoint
@@ -71,7 +72,7 @@ def from_megatron(
             stacklevel=2,
         )
     if isinstance(values, Mapping):
-        model.special_tokens, model._source_files = special_tokens(values), {"config.json": dict(values)}
+        model.special_tokens, model._source_files = special_tokens(values), source_files(values)
     model._checks.after_build()
     return model.eval()
 
