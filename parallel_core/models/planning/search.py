@@ -26,6 +26,7 @@ from parallel_core.pipeline_parallel.runtime.recomputed import deferral_of
 from parallel_core.pipeline_parallel.schedules.memory import Footprint
 from parallel_core.pipeline_parallel.schedules.named import SPLIT
 
+_MOST_TOKENS = 2**29  # Far more than a step of any published run.
 _NOT_SEARCHED = ("recompute_layers", "offload", "offload_layers", "stage_layers")
 _MARGIN = 0.98  # On a bound for the time, whose pipeline is simpler than the simulated one.
 _LEAST_KEPT = {"none": 0.9, "selective": 0.4, "full": 0.0}  # Shares of what a layer keeps with no recompute.
@@ -82,6 +83,11 @@ def plan(
         **options: Other options of `build`, such as `overlap_gather`, for every plan.
     """
     require_positive(world_size=world_size, length=length, batch_size=batch_size)
+    if batch_size >= length and batch_size * length > _MOST_TOKENS:
+        raise ConfigError(
+            f"batch_size={batch_size} counts sequences, so a step would have {batch_size * length:,} tokens, where "
+            f"plan takes at most {_MOST_TOKENS:,}. For a step of {batch_size:,} tokens, pass {batch_size // length}."
+        )
     require_positive(top=1 if top is None else top)
     if not isinstance(memory_fraction, int | float) or not 0 < memory_fraction <= 1:
         raise ConfigError(f"memory_fraction must be above 0 and at most 1, but is {memory_fraction!r}.")
