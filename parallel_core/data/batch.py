@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,13 @@ class Placement:
     lengths: list[int]
 
 
+class Targets(NamedTuple):
+    """What some samples add to `Batch.num_targets`, and how many of them have `labels` for each token instead."""
+
+    total: int
+    labelled: int
+
+
 @dataclass(frozen=True)
 class Batch:
     """One optimizer step's data. All but `microbatches` is equal on every rank.
@@ -33,8 +40,6 @@ class Batch:
     Attributes:
         microbatches: This data rank's dicts of model arguments, with `sample_ids`. A loader's are on the CPU. Values
             that are no numbers, such as strings, come as lists.
-        num_targets: The `targets` of all ranks that are not -100, by which to divide the loss; or 1 if there
-            are none. A sample without that key counts as one target.
         num_tokens: The tokens of all ranks, in an encoder and a decoder together, without padding.
         num_samples: The samples of all ranks.
         step: This step's number, from 1. It counts on through later loops. From `pack`, it is 1.
@@ -43,13 +48,27 @@ class Batch:
     """
 
     microbatches: list[dict[str, Any]]
-    num_targets: int
+    _counted: Targets = field(repr=False)
     num_tokens: int
     num_samples: int
     step: int
     size_changes: bool
     source_samples: tuple[int, ...]
     _packed: tuple[Placement, Group] | None = field(default=None, repr=False, compare=False, kw_only=True)
+
+    @property
+    def num_targets(self) -> int:
+        """The `targets` of all ranks that are not -100, by which to divide the loss; or 1 if there are none.
+
+        A sample without that key counts as one target. If it has `labels` for each token, this raises.
+        """
+        if self._counted.labelled:
+            raise InputError(
+                "num_targets counts the key targets, but the samples have labels, which may or may not be shifted. "
+                "Give them targets in the dataset: for a causal model, input_ids[:-1] with labels[1:]. To divide by "
+                "the number of samples, use num_samples."
+            )
+        return max(self._counted.total, 1)
 
     def unpack_tokens(self, results: Sequence[Tensor]) -> list[Tensor]:
         """Collective over the data ranks. For every sample of a packed batch, in order, its `[tokens, ...]`.

@@ -18,9 +18,9 @@ from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.values import agreeing, fail_together
 from parallel_core.data import workers as worker_processes
-from parallel_core.data.batch import Batch, Placement
+from parallel_core.data.batch import Batch, Placement, Targets
 from parallel_core.data.blend import size_of
-from parallel_core.data.collation import as_tensors, emptied, join
+from parallel_core.data.collation import as_numbers, as_tensors, emptied, join
 from parallel_core.data.draws import global_generators_kept
 from parallel_core.data.objective import IGNORED, check_seed
 from parallel_core.data.order import Order
@@ -207,7 +207,7 @@ class Loader:
     def _loop(self) -> Iterator[Batch]:
         seeks, mixture, facts = self._seeks, self._steps.order.mixture, self._facts()
         if not len(self._sampler):
-            self._vote(facts, [0, 0], None)  # A rank whose loop is not empty would wait for ever.
+            self._vote(facts, [0, 0, 0], None)  # A rank whose loop is not empty would wait for ever.
             return
         ahead = worker_processes.start(self._batches)
         for step in self._sampler:
@@ -215,12 +215,12 @@ class Loader:
                 raise ConfigError(
                     "The loader was moved, by a load or another loop, during this loop. Start a new one."
                 )
-            built, failure = _Built([], [0, 0], {}), None
+            built, failure = _Built([], [0, 0, 0], {}), None
             try:
                 built = next(ahead)
             except Exception as error:
                 failure = error
-            targets, tokens = self._vote(facts | built.facts, built.counts, failure)
+            *targets, tokens = self._vote(facts | built.facts, built.counts, failure)
             facts, size = {}, len(step.samples)
             if size % self._unit:
                 raise LayoutError(self._indivisible_message(size, self.samples_done))
@@ -231,7 +231,7 @@ class Loader:
             packed = None if built.placement is None else (built.placement, self._group)
             yield Batch(
                 built.microbatches,
-                max(targets, 1),
+                Targets(*targets),
                 tokens,
                 size,
                 self.steps_done,
@@ -309,7 +309,7 @@ class _Built(NamedTuple):
     """One rank's part of a step.
 
     Attributes:
-        counts: What it adds to the targets and the tokens.
+        counts: What it adds to the fields of `Targets`, and to the tokens.
         facts: What must be equal on all data ranks.
     """
 
@@ -334,19 +334,24 @@ class _Steps(Dataset[_Built]):
             return self._stack(step) if self.packer is None else self._pack(step, self.packer)
 
     def _stack(self, step: Step) -> _Built:
-        microbatches, targets, tokens = [], 0, 0
+        microbatches, targets, labelled, tokens = [], 0, 0, 0
         for ids in step.microbatches:
-            batch = join([self.order.sample(at) for at in ids or step.samples[:1]], self.trim)
+            samples = [self.order.sample(at) for at in ids or step.samples[:1]]
+            batch = join(samples, self.trim)
             batch = batch if ids else emptied(batch)
             microbatches.append(
                 as_tensors(batch | {"sample_ids": np.arange(ids.start, ids.stop, dtype=np.int64)})
             )
-            targets += int(np.count_nonzero(batch["targets"] != IGNORED)) if "targets" in batch else len(ids)
+            if "targets" in batch:
+                targets += int(np.count_nonzero(batch["targets"] != IGNORED))
+            else:
+                targets += len(ids)
+                labelled += len(ids) * _has_token_labels(samples[0])
             for prefix in ("", "decoder_"):
                 rows, mask = batch.get(f"{prefix}input_ids"), batch.get(f"{prefix}attention_mask")
                 if rows is not None:
                     tokens += rows.size if mask is None or mask.ndim != 2 else int(np.count_nonzero(mask))
-        return _Built(microbatches, [targets, tokens], {})
+        return _Built(microbatches, [targets, labelled, tokens], {})
 
     def _pack(self, step: Step, packer: Packer) -> _Built:
         """Every rank reads the whole step: the lengths decide the shares, and a worker can't ask other ranks."""
@@ -363,8 +368,15 @@ class _Steps(Dataset[_Built]):
             microbatch["sample_ids"] = torch.tensor(
                 [ids[i] for i in indices], dtype=torch.int64, device="cpu"
             )
-        counts = [0, 0] if self.rank else list(packed.counts)
+        counts = [0, 0, 0] if self.rank else list(packed.counts)
         return _Built(packed.microbatches, counts, packed.facts, packed.placement)
+
+
+def _has_token_labels(sample: Mapping[str, Any]) -> bool:
+    """Those of a classifier have one entry for a sample, or one for each class."""
+    labels = as_numbers("labels", sample.get("labels"))
+    tokens = sample.get("decoder_input_ids", sample.get("input_ids"))
+    return labels is not None and tokens is not None and labels.shape == np.shape(tokens)
 
 
 def _unchanged(built: Any) -> Any:

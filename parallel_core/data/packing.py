@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 from parallel_core.comm.group import GroupLike
 from parallel_core.comm.values import agreeing
-from parallel_core.data.batch import Batch, Placement
+from parallel_core.data.batch import Batch, Placement, Targets
 from parallel_core.data.placement import place
 from parallel_core.data.ragged import Ragged
 from parallel_core.data.sampler import data_group
@@ -84,10 +84,10 @@ def pack(
             microbatch.setdefault(
                 "sample_ids", torch.tensor(indices, dtype=torch.int64, device="cpu") + first
             )
-    count, (targets, tokens) = len(ragged.lengths), packed.counts
+    count, (*targets, tokens) = len(ragged.lengths), packed.counts
     return Batch(
         packed.microbatches,
-        max(targets, 1),
+        Targets(*targets),
         tokens,
         count,
         1,
@@ -101,13 +101,13 @@ class Packed(NamedTuple):
     """One rank's microbatches, with no ids yet. The rest is the same on all ranks, unless `facts` differ.
 
     Attributes:
-        counts: The targets and the tokens.
+        counts: As from `Ragged.counts`.
         digest: A checksum of the tokens.
     """
 
     microbatches: list[dict[str, Any]]
     placement: Placement
-    counts: tuple[int, int]
+    counts: tuple[int, int, int]
     digest: int
     facts: dict[str, Any]
 

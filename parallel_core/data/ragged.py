@@ -74,11 +74,12 @@ class Ragged:
         bounds = np.cumsum([0, *(self.lengths[i] for i in indices)], dtype=np.int32)
         return batch | {"cu_seqlens": torch.from_numpy(bounds)}
 
-    def counts(self) -> tuple[int, int]:
-        """The targets and the real tokens."""
+    def counts(self) -> tuple[int, int, int]:
+        """The fields of `Targets`, and the real tokens."""
         targets, tokens = self._count("targets", IGNORED), self._count("attention_mask", 0)
         return (
             len(self.lengths) if targets is None else targets,
+            len(self.lengths) if targets is None and "labels" in self._per_token else 0,
             sum(self.lengths) if tokens is None else tokens,
         )
 

@@ -424,3 +424,22 @@ def test_the_training_loop_gives_the_gradients_of_each_document_alone(corpus, ma
     assert batch.num_tokens == sum(
         call[key].numel() for call in calls for key in call if key.endswith("input_ids")
     )
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("sizes", [{"microbatch_size": 1, "trim": 1}, {"max_tokens": 8}])
+def test_labels_for_each_token_are_not_counted_as_one_target_a_sample(make_mesh, sizes):
+    def batch(**keys):  # One sample leaves the second of two ranks none.
+        return next(iter(data.Loader([sample | keys], group=dp, batch_size=1, **sizes)))
+
+    ids, dp = np.arange(5), make_mesh().dp
+    sample = {"input_ids": ids, "attention_mask": ids < 4}
+    for refused in (
+        batch(labels=ids),
+        data.pack([sample | {"labels": ids}], group=dp, max_tokens=8),
+    ):
+        assert (refused.num_samples, refused.num_tokens) == (1, 4)
+        with pytest.raises(pc.InputError, match="the samples have labels"):
+            _ = refused.num_targets
+    assert batch(labels=ids, targets=np.where(ids < 3, ids, -100)).num_targets == 3
+    assert batch(labels=3).num_targets == 1

@@ -37,7 +37,7 @@ def test_a_block_overrides_the_variable(monkeypatch):
     with pytest.raises(ConfigError, match="TRITON_INTERPRET"):
         kernels.swiglu(x)
     monkeypatch.setenv("PARALLEL_KERNELS_BACKEND", "cuda")
-    with pytest.raises(ConfigError, match="PARALLEL_KERNELS_BACKEND is 'cuda'"):
+    with pytest.raises(ConfigError, match="PARALLEL_KERNELS_BACKEND='cuda'"):
         kernels.swiglu(x)
 
 
