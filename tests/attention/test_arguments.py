@@ -16,7 +16,7 @@ MEMORY = Memory(Q, Sequences())
     ("arguments", "message"),
     [
         ({"window": 0}, "positive integer"),
-        ({"softcap": 0.0}, "positive number"),
+        ({"softcap": 0.0}, "positive, finite number"),
         ({"scale": float("nan")}, "finite"),
         ({"scores": "flex"}, "not supported"),
         ({"sinks": torch.zeros(2)}, "each of this rank's 4 heads"),
