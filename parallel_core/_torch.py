@@ -27,7 +27,6 @@ T = TypeVar("T", bound=tuple[Any, ...])
 F = TypeVar("F", bound=Callable[..., Any])
 
 any_autocast = torch._C._is_any_autocast_enabled
-assert_async = torch._assert_async
 exporting = backend.exporting
 in_functional_transform = backend.in_functional_transform
 functional_collectives = torch.ops._c10d_functional

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from numbers import Real
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -66,12 +65,15 @@ def check_ids(
     check_values(valid.all(), f"{what} holds an id out of range", explain)
 
 
-def check_number(value: Any, *, what: str, zero: bool = False) -> None:
-    """Require a finite number above 0, or with `zero` from 0 up."""
-    number = isinstance(value, Real | torch.SymFloat) and value is not True
-    if not (number and (value >= 0 if zero else value > 0) and value < math.inf):
+def check_number(value: object, *, what: str, zero: bool = False) -> None:
+    """Require a finite number above 0, or with `zero` from 0 up. NumPy's narrow ones suit neither JSON nor graphs."""
+    if not (_is_number(value) and (value >= 0 if zero else value > 0) and value < math.inf):
         wanted = "a finite number from 0 up" if zero else "a positive, finite number"
-        raise ConfigError(f"{what} must be {wanted}, but is {value!r}.")
+        raise ConfigError(f"{what} must be {wanted}, as a Python int or float, but is {value!r}.")
+
+
+def _is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float | torch.SymFloat) and not isinstance(value, bool)
 
 
 def check_fraction(value: float, *, what: str) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from parallel_kernels.backend import forced_backend
 from parallel_kernels.checks import check_number
 from parallel_kernels.dispatch import Kernel
-from parallel_kernels.errors import ConfigError, InputError
+from parallel_kernels.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -134,10 +134,9 @@ def checked_span(classes: int, shard: VocabShard | None) -> tuple[int, int]:
 def checked_transform(logit_scale: float, softcap: float | None, temperature: float) -> tuple[float, float]:
     """The kernels' scale and cap, of which 0 is none. Dividing both is dividing the capped logits."""
     check_number(temperature, what="temperature")
-    if not (0 < logit_scale < math.inf and (softcap is None or 0 < softcap < math.inf)):
-        raise ConfigError(
-            f"logit_scale is {logit_scale} and softcap {softcap}. Use positive numbers, or None for no cap."
-        )
+    check_number(logit_scale, what="logit_scale")
+    if softcap is not None:
+        check_number(softcap, what="softcap")
     return float(logit_scale / temperature), float((softcap or 0) / temperature)
 
 

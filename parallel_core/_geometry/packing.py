@@ -12,6 +12,7 @@ from torch import Tensor
 from parallel_core import _torch
 from parallel_core._devices import HOST, capturing, host_list, on_host
 from parallel_core.errors import InputError
+from parallel_kernels.checks import check_values
 
 
 def read_bounds(cu_seqlens: Tensor | Sequence[int], shape: tuple[int, int] | None) -> list[int]:
@@ -61,7 +62,7 @@ def _checked_on_device(bounds: Tensor, shape: tuple[int, int] | None) -> Tensor 
     if length:
         ends = torch.arange(rows + 1, device=bounds.device) * length
         valid = valid & (bounds[-1] == rows * length) & (ends[:, None] == bounds).any(1).all()
-    _torch.assert_async(valid, "cu_seqlens must start at 0, never fall, and hold the end of every row.")
+    check_values(valid, "cu_seqlens must start at 0, never fall, and hold the end of every row.")
     return of_any_size(bounds)
 
 
@@ -78,7 +79,7 @@ def bounds_of_positions(positions: Tensor) -> Tensor | None:
 def _read_positions(positions: Tensor) -> Tensor | None:
     begins = positions.diff() != 1
     if capturing() and not on_host(begins):
-        _torch.assert_async(~begins.any(), "In a CUDA graph, packed documents need cu_seqlens.")
+        check_values(~begins.any(), "In a CUDA graph, packed documents need cu_seqlens.")
         return None
     flags = _torch.uncounted_numpy(begins) if on_host(begins) else begins.cpu().numpy()
     if not flags.any():

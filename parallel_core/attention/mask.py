@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel_core import _torch
 from parallel_core._devices import HOST, host_list, on_host, to_device
 from parallel_core.attention.blocks import FULL, Band, Block
 from parallel_core.attention.cache import Cache
 from parallel_core.errors import InputError
+from parallel_kernels.checks import check_values
 
 
 class Packing(NamedTuple):
@@ -49,7 +49,7 @@ class Packing(NamedTuple):
             return
         total, tokens = self.cu_seqlens[-1], self.rows * self.length
         if not on_host(total):
-            _torch.assert_async(total == tokens, "cu_seqlens must end at the number of tokens.")
+            check_values(total == tokens, "cu_seqlens must end at the number of tokens.")
         elif host_list(total) != tokens:
             raise InputError(f"The sequences hold {total} tokens, but the hidden states have {tokens}.")
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 import parallel_kernels as kernels
-from parallel_core import _torch
 from parallel_core._devices import host_list, on_host, to_device
 from parallel_core.backends.matmul import compute_dtype
 from parallel_core.errors import InputError
 from parallel_kernels import grouped
 from parallel_kernels.backend import forced_backend
+from parallel_kernels.checks import check_values
 from parallel_kernels.hardware import capabilities
 
 # The arguments of `grouped.product` after its factors: ends, sources, bias, bias_factors and full.
@@ -51,7 +51,7 @@ def segments_of(x: Tensor, counts: Tensor, slots: Tensor | None = None, rows: in
             forced_backend(), x, to_device(counts, x.device), slots, rows
         )
     if sizes is None:
-        _torch.assert_async(valid, "counts must be from 0 up, and add up to no more than the number of rows")
+        check_values(valid, "counts must be from 0 up, and add up to no more than the number of rows")
     return Segments(ends, sizes is not None and sum(sizes) == rows, slots, sources)
 
 

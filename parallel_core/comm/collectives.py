@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parallel_core import _torch
+from parallel_core._geometry.partition import round_up
 from parallel_core.comm.group import Group, is_large
 from parallel_core.comm.pending import Pending, as_bytes, done, launch, payload, transport_device
 from parallel_core.errors import LayoutError
@@ -59,7 +60,7 @@ def rows_per_rank(rows: int, group: Group) -> int:
     if rows % group.size:
         raise LayoutError(
             f"Dimension 0 has {rows} entries, which {group.size} ranks can't split evenly. "
-            f"Pad it to {rows + -rows % group.size}."
+            f"Pad it to {round_up(rows, group.size)}."
         )
     return rows // group.size
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parallel_core._devices import to_device
 from parallel_core._geometry.packing import bounds_of_positions, read_bounds
-from parallel_core._geometry.partition import split_ranges
+from parallel_core._geometry.partition import round_up, split_ranges
 from parallel_core.comm.differentiable import gather_tokens
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import InputError, require_positive
@@ -70,7 +70,7 @@ class Split:
                 whole, local = map(slice, starts, (total, rows))
                 chunks = tuple(zip(cuts[:ranks], cuts[::-1], strict=False))
                 self._spans.append(Span(whole, local, length, width, chunks))
-        self.total, self.tokens = total, rows + -rows % multiple
+        self.total, self.tokens = total, round_up(rows, multiple)
         self._indices: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
 
     def shard(self, x: Tensor, *, fill: float = 0) -> Tensor:

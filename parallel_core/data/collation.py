@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parallel_core._geometry.partition import round_up
 from parallel_core.errors import InputError, require_positive
 
 Arrays = dict[str, Any]
@@ -73,7 +74,7 @@ def join(samples: Sequence[Mapping[str, Any]], trim: int | None) -> Arrays:
             used = batch[mask].nonzero()[1].max(initial=0) + 1
             has_targets = bool(prefix) or "decoder_input_ids" not in batch
             for key in batch.keys() & {*(prefix + name for name in _PER_TOKEN), *["targets"] * has_targets}:
-                batch[key] = np.ascontiguousarray(batch[key][:, : -(-used // trim) * trim])
+                batch[key] = np.ascontiguousarray(batch[key][:, : round_up(used, trim)])
         if bounds in columns:
             width = batch[ids].shape[1]
             starts = [row[:-1] + index * width for index, row in enumerate(columns[bounds])]

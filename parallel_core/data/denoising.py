@@ -78,7 +78,7 @@ class UL2(Objective):
 
     Args:
         tokens: The corpus.
-        vocabulary: It needs `end`, `sentinels` and the denoisers' `modes`.
+        vocabulary: It needs `end_id`, `sentinels` and the denoisers' `modes`.
         length: The tokens in a row of `input_ids`.
         target_length: The tokens in a row of an encoder-decoder's targets; by default, what the denoisers need.
             Samples have as much text as fits both lengths under every denoiser.

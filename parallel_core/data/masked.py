@@ -25,7 +25,7 @@ class MaskedLM(Objective):
 
     Args:
         tokens: The corpus.
-        vocabulary: It needs `first`, `separator` and `mask`.
+        vocabulary: It needs `first_id`, `separator_id` and `mask_id`.
         length: The tokens in a row.
         rate: The share of the words, and so on average of the tokens, to predict.
         spans: The lengths of the n-grams; by default 1 to 3, with weight 1/n.

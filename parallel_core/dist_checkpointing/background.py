@@ -20,6 +20,7 @@ from typing import Any
 from torch import Tensor
 
 from parallel_core import _devices as devices
+from parallel_core._geometry.partition import round_up
 from parallel_core.comm.group import Group
 from parallel_core.comm.mesh import Mesh, check_mesh
 from parallel_core.comm.values import fail_together
@@ -96,7 +97,7 @@ class AsyncSaver:
             self.wait()
 
     def _stage(self, pieces: dict[str, Tensor]) -> dict[str, Tensor]:
-        sizes = [piece.nbytes + -piece.nbytes % _ALIGNMENT for piece in pieces.values()]
+        sizes = [round_up(piece.nbytes, _ALIGNMENT) for piece in pieces.values()]
         gpus = {piece.device for piece in pieces.values() if capabilities(piece.device).gpu}
         if sum(sizes) > len(self._memory.bytes):
             self._memory = StagingMemory(0, pinned=False)  # Free the old memory first.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
+from parallel_core._geometry.partition import round_up
 from parallel_core._geometry.regions import Region, reach, slabs, strides_of
 from parallel_core._storage import Location, Reader, Url, reading, storage_of
 from parallel_core._weights.ancestry import Ancestry
@@ -226,7 +227,7 @@ class _Reader(NamedTuple):
         for slab in slabs(wanted, strides, CHUNK_BYTES // dtype.itemsize):
             start = _first_element(slab, stored, strides) * dtype.itemsize
             stop = start + reach(slab.size, strides) * dtype.itemsize
-            yield at.offset + start - start % block, at.offset + min(stop + -stop % block, at.size)
+            yield at.offset + start - start % block, at.offset + min(round_up(stop, block), at.size)
 
     def fill(self, target: Tensor, at: _Location, dtype: torch.dtype, stored: Region, wanted: Region) -> None:
         strides, itemsize = strides_of(stored.size), dtype.itemsize
@@ -258,7 +259,7 @@ class _Reader(NamedTuple):
             self._exactly(out, at.offset + first)
             return
         stop = first + len(out)
-        low = min(first + -first % at.block, stop)
+        low = min(round_up(first, at.block), stop)
         high = stop if stop == at.size else max(stop - stop % at.block, low)
         self._blocks(at, low, out[low - first : high - first])
         for begin, end in ((first, low), (high, stop)):

@@ -68,7 +68,7 @@ def apply(
     """
     with _agreeing(model) as facts:
         require_positive(rank=rank)
-        alpha = rank if alpha is None else alpha
+        alpha = int(rank) if alpha is None else alpha
         check_number(alpha, what="alpha")
         if isinstance(dropout, bool) or not isinstance(dropout, Real) or not 0 <= dropout < 1:
             raise ConfigError(f"dropout must be at least 0 and less than 1, but is {dropout!r}.")

@@ -16,6 +16,7 @@ from parallel_core._weights.declared import DeclaredModule
 from parallel_core._weights.randomness import Constant
 from parallel_core._weights.sharding import Sharding
 from parallel_core.backends.activation import activate
+from parallel_core.data.objective import IGNORED
 from parallel_core.errors import InputError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import BertConfig
@@ -26,11 +27,11 @@ from parallel_core.models.replaced import run_in_region
 from parallel_core.models.small_layers import Dense, dropped, learned_positions
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
-from parallel_core.models.tokens import IGNORED, Tokens
+from parallel_core.models.tokens import Tokens
 from parallel_core.transformer import MLP, Attention, Block
 from parallel_core.transformer.residual import local_share
 from parallel_kernels import cross_entropy
-from parallel_kernels.checks import check_ids
+from parallel_kernels.checks import check_ids, check_values
 
 
 class Bert(StagedModel):
@@ -231,7 +232,7 @@ def _require_first_tokens(tokens: Tokens) -> None:
     message = "The pooler reads each sequence's first token, but a sequence is empty."
     bounds, rows, length, _ = tokens.packing
     if bounds is not None and not on_host(bounds):
-        _torch.assert_async((bounds.diff() > 0).all(), message)
+        check_values((bounds.diff() > 0).all(), message)
     elif (rows and not length) or (bounds is not None and 0 in host_list(bounds.diff())):
         raise InputError(message)
 

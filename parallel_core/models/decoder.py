@@ -15,6 +15,7 @@ from parallel_core import tensor_parallel as tp
 from parallel_core._devices import to_device
 from parallel_core.comm.group import Group
 from parallel_core.context_parallel.heads import require_heads
+from parallel_core.data.objective import IGNORED
 from parallel_core.errors import InputError
 from parallel_core.models import description
 from parallel_core.models.build_options import BuildOptions
@@ -30,7 +31,7 @@ from parallel_core.models.split_tokens import SplitTokens
 from parallel_core.models.staged import StagedModel
 from parallel_core.models.stages import Stage
 from parallel_core.models.teacher import Teacher
-from parallel_core.models.tokens import IGNORED, Decoding, Tokens
+from parallel_core.models.tokens import Decoding, Tokens
 from parallel_core.models.value_head import ValueHead, last_values
 from parallel_core.moe import MoEOutput
 from parallel_core.transformer import Attention, Block, LatentAttention, split_heads

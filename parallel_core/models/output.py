@@ -11,8 +11,9 @@ from torch import Tensor
 from parallel_core import _torch
 from parallel_core import tensor_parallel as tp
 from parallel_core._devices import to_device
+from parallel_core.data.objective import IGNORED
 from parallel_core.models.output_layer import OutputLayer
-from parallel_core.models.tokens import IGNORED, Tokens
+from parallel_core.models.tokens import Tokens
 
 # The fields of `ModelOutput` that add up over microbatches and cp ranks. The others have a row for each sample.
 SUMS = ("loss_sum", "aux_loss_sum", "mtp_loss_sums", "z_loss_sum", "kl_sum", "tokens_per_expert", "dropped")

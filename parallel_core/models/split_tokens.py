@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from parallel_core.context_parallel.sequences import SplitSequences
+from parallel_core.data.objective import IGNORED
 from parallel_core.errors import LayoutError
 from parallel_core.models.build_options import BuildOptions
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.small_layers import learned_positions
-from parallel_core.models.tokens import IGNORED, Tokens
+from parallel_core.models.tokens import Tokens
 from parallel_kernels.checks import check_ids
 
 

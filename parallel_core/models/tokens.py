@@ -15,11 +15,11 @@ from parallel_core._geometry.packing import bounds_of_positions
 from parallel_core.attention import Sequences
 from parallel_core.attention.cache import Cache
 from parallel_core.attention.mask import Packing
+from parallel_core.data.objective import IGNORED
 from parallel_core.errors import InputError
 from parallel_core.models.loss_options import LossOptions
 from parallel_kernels.checks import check_values
 
-IGNORED = -100
 _PLAIN_LOSS = LossOptions()
 
 

@@ -12,11 +12,11 @@ from parallel_core._devices import host_list, to_device
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.values import agreeing, vote
 from parallel_core.data import Batch
+from parallel_core.data.objective import IGNORED
 from parallel_core.errors import InputError
 from parallel_core.models.config import T5Config
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.staged import unwrap
-from parallel_core.models.tokens import IGNORED
 
 _END = object()
 _SAME_SAMPLES = "Give the tp, cp and pp ranks of a data rank the same batches."

@@ -47,12 +47,12 @@ def test_the_ring_refuses_what_it_can_not_apply():
 
 @pytest.mark.parametrize("bounds", [[1, 3, 6], [0, 4, 3, 6], [0, 2, 6], [0, 3, 7]])
 def test_bad_lengths_on_the_device_trip_an_assertion(bounds):
-    with pytest.raises(RuntimeError, match="cu_seqlens must start at 0"):
+    with pytest.raises(pc.InputError, match="cu_seqlens must start at 0"):
         Sequences("thd", shape=(2, 3), cu_seqlens=on_device(bounds))
 
 
 def test_lengths_on_the_device_must_end_at_the_last_token():
-    with pytest.raises(RuntimeError, match="must end at the number of tokens"):
+    with pytest.raises(pc.InputError, match="must end at the number of tokens"):
         attention(*[Q.flatten(0, 1)] * 3, Sequences("thd", cu_seqlens=on_device([0, 5])))
 
 

@@ -200,7 +200,7 @@ def test_if_nothing_fits_it_says_what_comes_closest():
     [
         ({"hardware": "v100"}, "Use one of 'a100'"),
         ({"batch_size": 0}, "batch_size must be a positive"),
-        ({"batch_size": 2**22, "length": 8192}, "counts sequences.* pass 512"),
+        ({"batch_size": 2**22, "length": 8192}, "counts sequences"),
         ({"batch_size": 3, "tp": 1, "pp": 1}, "No layout gives each data rank"),
         ({"tp": 3}, "No batch size gives a layout of 2 GPUs with {'tp': 3}"),
         ({"pp": 2, "fully_shard": True}, "fully_shard needs pp = 1"),

@@ -90,7 +90,7 @@ def test_positions_that_can_not_be_read_mark_nothing_and_a_cuda_graph_asserts_th
     assert bounds_of_positions(POSITIONS.to("meta")) is None
     monkeypatch.setattr("parallel_core._geometry.packing.capturing", lambda: True)
     assert bounds_of_positions(on_device(torch.arange(7)[None])) is None
-    with pytest.raises(RuntimeError, match="need cu_seqlens"):
+    with pytest.raises(pc.InputError, match="need cu_seqlens"):
         bounds_of_positions(on_device(POSITIONS))
 
 

@@ -18,11 +18,6 @@ def test_no_other_file_uses_a_private_name():
     assert using == {"_torch.py"}
 
 
-def test_an_assertion_raises_at_once_on_a_cpu():
-    with pytest.raises(RuntimeError, match="the message"):
-        _torch.assert_async(torch.tensor(False), "the message")
-
-
 def test_the_fused_operators_equal_their_loops():
     tensors, eight, two = (
         [torch.tensor([3.0, 4.0])],

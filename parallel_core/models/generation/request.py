@@ -12,11 +12,12 @@ from torch import Tensor
 
 from parallel_core._devices import HOST, host_list, to_device
 from parallel_core.attention.cache import Cache
+from parallel_core.data.objective import IGNORED
 from parallel_core.errors import InputError
 from parallel_core.models.config import DecoderConfig
 from parallel_core.models.decoder import Decoder
 from parallel_core.models.t5 import T5
-from parallel_core.models.tokens import IGNORED, Decoding
+from parallel_core.models.tokens import Decoding
 from parallel_core.transformer import Rotary
 from parallel_kernels.checks import check_ids
 

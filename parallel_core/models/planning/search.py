@@ -83,10 +83,10 @@ def plan(
         **options: Other options of `build`, such as `overlap_gather`, for every plan.
     """
     require_positive(world_size=world_size, length=length, batch_size=batch_size)
-    if batch_size >= length and batch_size * length > _MOST_TOKENS:
+    if batch_size * length > _MOST_TOKENS:
         raise ConfigError(
             f"batch_size={batch_size} counts sequences, so a step would have {batch_size * length:,} tokens, where "
-            f"plan takes at most {_MOST_TOKENS:,}. For a step of {batch_size:,} tokens, pass {batch_size // length}."
+            f"plan takes at most {_MOST_TOKENS:,}. If you meant tokens, divide it by length."
         )
     require_positive(top=1 if top is None else top)
     if not isinstance(memory_fraction, int | float) or not 0 < memory_fraction <= 1:
