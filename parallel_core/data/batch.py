@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from parallel_core.comm.collectives import all_gather
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import agreeing
 from parallel_core.data.placement import Bins
+from parallel_core.data.targets import LOSS_MASKS, Targets
 from parallel_core.errors import ConfigError, InputError
 from parallel_kernels.rows import wide_dtype
 
@@ -24,13 +25,6 @@ class Placement:
 
     samples: Bins
     lengths: list[int]
-
-
-class Targets(NamedTuple):
-    """What some samples add to `Batch.num_targets`, and how many of them have `labels` for each token instead."""
-
-    total: int
-    labelled: int
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,7 @@ class Batch:
     """
 
     microbatches: list[dict[str, Any]]
-    _counted: Targets = field(repr=False)
+    _counted: Targets
     num_tokens: int
     num_samples: int
     step: int
@@ -60,13 +54,14 @@ class Batch:
     def num_targets(self) -> int:
         """The `targets` of all ranks that are not -100, by which to divide the loss; or 1 if there are none.
 
-        A sample without that key counts as one target. If it has `labels` for each token, this raises.
+        A sample without that key counts as one target. This raises if the samples define their targets in another
+        way: by `labels` for each token, or by a mask such as `loss_mask`.
         """
-        if self._counted.labelled:
+        if self._counted.foreign:
             raise InputError(
-                "num_targets counts the key targets, but the samples have labels, which may or may not be shifted. "
-                "Give them targets in the dataset: for a causal model, input_ids[:-1] with labels[1:]. To divide by "
-                "the number of samples, use num_samples."
+                f"num_targets counts the targets that are not -100, but the samples have labels in their place, or "
+                f"hide some by one of {LOSS_MASKS}. In the dataset, give them targets with -100 where there is none: "
+                "for a causal model, input_ids[:-1] with labels[1:]. To divide by the samples, use num_samples."
             )
         return max(self._counted.total, 1)
 

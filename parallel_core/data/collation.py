@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from parallel_core._geometry.partition import round_up
+from parallel_core.data.objective import IGNORED
 from parallel_core.errors import InputError, require_positive
 
 Arrays = dict[str, Any]
@@ -38,7 +39,7 @@ def collate(samples: Sequence[Mapping[str, Any]], *, trim: int | None = None) ->
     Args:
         samples: Dicts of arrays or tensors.
         trim: Cut off the padding that all rows share, leaving a multiple of this many tokens. It cuts the
-            ids, masks, positions, token types and `targets`, and no key of your own.
+            ids, masks, positions, token types and `targets`, and no key of your own. Padding with a target stays.
     """
     if trim is not None:
         require_positive(trim=trim)
@@ -71,8 +72,11 @@ def join(samples: Sequence[Mapping[str, Any]], trim: int | None) -> Arrays:
     for prefix in ("", "decoder_"):
         mask, ids, bounds = (f"{prefix}{name}" for name in ("attention_mask", "input_ids", "cu_seqlens"))
         if trim and mask in batch and batch[mask].ndim == 2:
-            used = batch[mask].nonzero()[1].max(initial=0) + 1
+            needed = batch[mask] != 0
             has_targets = bool(prefix) or "decoder_input_ids" not in batch
+            if has_targets and "targets" in batch and batch["targets"].shape == needed.shape:
+                needed |= batch["targets"] != IGNORED  # Or the loss would depend on which rows are together.
+            used = int(needed.nonzero()[1].max(initial=0)) + 1
             for key in batch.keys() & {*(prefix + name for name in _PER_TOKEN), *["targets"] * has_targets}:
                 batch[key] = np.ascontiguousarray(batch[key][:, : round_up(used, trim)])
         if bounds in columns:

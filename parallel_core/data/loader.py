@@ -18,9 +18,9 @@ from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.comm.values import agreeing, fail_together
 from parallel_core.data import workers as worker_processes
-from parallel_core.data.batch import Batch, Placement, Targets
+from parallel_core.data.batch import Batch, Placement
 from parallel_core.data.blend import size_of
-from parallel_core.data.collation import as_numbers, as_tensors, emptied, join
+from parallel_core.data.collation import as_tensors, emptied, join
 from parallel_core.data.draws import global_generators_kept
 from parallel_core.data.objective import IGNORED, check_seed
 from parallel_core.data.order import Order
@@ -28,7 +28,15 @@ from parallel_core.data.packing import Packer
 from parallel_core.data.ragged import Ragged
 from parallel_core.data.ramp import BatchRamp
 from parallel_core.data.sampler import Sampler, Step
-from parallel_core.errors import CheckpointError, ConfigError, LayoutError, require_bool, require_positive
+from parallel_core.data.targets import Targets, has_token_labels, masks_targets
+from parallel_core.errors import (
+    CheckpointError,
+    ConfigError,
+    InputError,
+    LayoutError,
+    require_bool,
+    require_positive,
+)
 from parallel_kernels.hardware import capabilities
 
 _MEMBER_SHIFT = 48  # The samples of a group share a position in the run, and differ in the bits above it.
@@ -334,24 +342,22 @@ class _Steps(Dataset[_Built]):
             return self._stack(step) if self.packer is None else self._pack(step, self.packer)
 
     def _stack(self, step: Step) -> _Built:
-        microbatches, targets, labelled, tokens = [], 0, 0, 0
+        microbatches, targets, foreign, tokens = [], 0, 0, 0
         for ids in step.microbatches:
             samples = [self.order.sample(at) for at in ids or step.samples[:1]]
             batch = join(samples, self.trim)
+            _refuse_own_ids(batch)
             batch = batch if ids else emptied(batch)
             microbatches.append(
                 as_tensors(batch | {"sample_ids": np.arange(ids.start, ids.stop, dtype=np.int64)})
             )
-            if "targets" in batch:
-                targets += int(np.count_nonzero(batch["targets"] != IGNORED))
-            else:
-                targets += len(ids)
-                labelled += len(ids) * _has_token_labels(samples[0])
+            targets += int(np.count_nonzero(batch["targets"] != IGNORED)) if "targets" in batch else len(ids)
+            foreign += has_token_labels(samples[0]) or masks_targets(batch)
             for prefix in ("", "decoder_"):
                 rows, mask = batch.get(f"{prefix}input_ids"), batch.get(f"{prefix}attention_mask")
                 if rows is not None:
                     tokens += rows.size if mask is None or mask.ndim != 2 else int(np.count_nonzero(mask))
-        return _Built(microbatches, [targets, labelled, tokens], {})
+        return _Built(microbatches, [targets, foreign, tokens], {})
 
     def _pack(self, step: Step, packer: Packer) -> _Built:
         """Every rank reads the whole step: the lengths decide the shares, and a worker can't ask other ranks."""
@@ -365,6 +371,7 @@ class _Steps(Dataset[_Built]):
             for member in range(size)
         ]
         for microbatch, indices in zip(packed.microbatches, packed.placement.samples[self.rank], strict=True):
+            _refuse_own_ids(microbatch)
             microbatch["sample_ids"] = torch.tensor(
                 [ids[i] for i in indices], dtype=torch.int64, device="cpu"
             )
@@ -372,11 +379,12 @@ class _Steps(Dataset[_Built]):
         return _Built(packed.microbatches, counts, packed.facts, packed.placement)
 
 
-def _has_token_labels(sample: Mapping[str, Any]) -> bool:
-    """Those of a classifier have one entry for a sample, or one for each class."""
-    labels = as_numbers("labels", sample.get("labels"))
-    tokens = sample.get("decoder_input_ids", sample.get("input_ids"))
-    return labels is not None and tokens is not None and labels.shape == np.shape(tokens)
+def _refuse_own_ids(microbatch: Mapping[str, Any]) -> None:
+    if "sample_ids" in microbatch:
+        raise InputError(
+            "The samples have sample_ids, but a loader sets those to their positions in the run, so that dropout "
+            "differs between epochs. Give your own ids another key."
+        )
 
 
 def _unchanged(built: Any) -> Any:

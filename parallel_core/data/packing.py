@@ -13,10 +13,11 @@ from xxhash import xxh3_64_hexdigest
 
 from parallel_core.comm.group import GroupLike
 from parallel_core.comm.values import agreeing
-from parallel_core.data.batch import Batch, Placement, Targets
+from parallel_core.data.batch import Batch, Placement
 from parallel_core.data.placement import place
 from parallel_core.data.ragged import Ragged
 from parallel_core.data.sampler import data_group
+from parallel_core.data.targets import Targets
 from parallel_core.errors import ConfigError, InputError, require_positive
 
 # A layer of width h takes 24 h² FLOPs a token in its linears, and 2 h n in causal attention over n tokens.

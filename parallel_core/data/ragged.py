@@ -15,6 +15,7 @@ from parallel_core import _torch
 from parallel_core._devices import host_list
 from parallel_core.data.collation import PER_DOCUMENT, as_numbers
 from parallel_core.data.objective import IGNORED
+from parallel_core.data.targets import LOSS_MASKS, has_token_labels, masks_targets
 from parallel_core.errors import InputError
 
 _INPUTS = ("input_ids", "inputs_embeds")
@@ -79,7 +80,7 @@ class Ragged:
         targets, tokens = self._count("targets", IGNORED), self._count("attention_mask", 0)
         return (
             len(self.lengths) if targets is None else targets,
-            len(self.lengths) if targets is None and "labels" in self._per_token else 0,
+            self._defines_other_targets(),
             sum(self.lengths) if tokens is None else tokens,
         )
 
@@ -103,6 +104,14 @@ class Ragged:
         if (rows := self._per_token.get(key) or self._stacked.get(key)) is None:
             return None
         return sum(host_list((chunk != unless).sum()) for chunk in _chunks(rows))
+
+    def _defines_other_targets(self) -> bool:
+        columns = self._per_token | self._stacked
+        if "targets" not in columns:
+            return has_token_labels({key: max(rows, key=Tensor.numel) for key, rows in columns.items()})
+        keys = [key for key in ("targets", *LOSS_MASKS) if key in self._per_token]
+        chunks = zip(*(_chunks(columns[key]) for key in keys), strict=True)
+        return len(keys) > 1 and any(masks_targets(dict(zip(keys, each, strict=True))) for each in chunks)
 
     def _check_keys(self, samples: Sequence[Mapping[str, Any]], per_sample: Collection[str]) -> None:
         keys = samples[0].keys()

@@ -121,7 +121,7 @@ class StageModule(nn.Module):
             public = ", ".join(sorted(name for name in self.keywords if not name.startswith("_")))
             raise InputError(
                 f"A microbatch is a dict of the model's arguments ({public}), but this one {given}. Other keys need "
-                "a loss_fn that reads them."
+                "a loss_fn that reads them. In place of labels or a loss mask, give targets with -100."
             )
         arguments = {key: value for key, value in microbatch.items() if key in self.keywords}
         if (encoder := vars(self)["_modules"].own._modules.get(_ENCODER)) is not None:

@@ -13,6 +13,7 @@ from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.values import agreeing, vote
 from parallel_core.data import Batch
 from parallel_core.data.objective import IGNORED
+from parallel_core.data.targets import LOSS_MASKS, masks_targets
 from parallel_core.errors import InputError
 from parallel_core.models.config import T5Config
 from parallel_core.models.output import ModelOutput
@@ -31,7 +32,8 @@ def validation_loss(model: nn.Module, batches: Iterable[Batch | Mapping[str, Any
     Args:
         model: One from `build` or `from_pretrained`, its pipeline, or a wrapper of it.
         batches: This data rank's: a `data.Loader`, or any iterable of `data.Batch`es or of microbatches with
-            `targets`. Keys that are no arguments of the model are left unread.
+            `targets`. Keys that are no arguments of the model are left unread, but a `loss_mask` that hides a
+            target is refused.
     """
     staged = unwrap(model)
     mesh, pipeline = staged.mesh, staged.pipeline(_loss_sum)
@@ -82,4 +84,9 @@ def _microbatches(batch: Any) -> list[Any]:
                 f"has the keys {list(each)}" if isinstance(each, Mapping) else f"is a {type(each).__name__}"
             )
             raise InputError(f"A microbatch must be a dict with a tensor of targets, but one {given}.")
+        if masks_targets(each):
+            raise InputError(
+                f"One of {LOSS_MASKS} hides some targets, but the loss counts all that are not {IGNORED}. Set "
+                f"those to {IGNORED}."
+            )
     return microbatches

@@ -426,20 +426,60 @@ def test_the_training_loop_gives_the_gradients_of_each_document_alone(corpus, ma
     )
 
 
-@pytest.mark.world(1, 2)
-@pytest.mark.parametrize("sizes", [{"microbatch_size": 1, "trim": 1}, {"max_tokens": 8}])
-def test_labels_for_each_token_are_not_counted_as_one_target_a_sample(make_mesh, sizes):
-    def batch(**keys):  # One sample leaves the second of two ranks none.
-        return next(iter(data.Loader([sample | keys], group=dp, batch_size=1, **sizes)))
+IDS = np.arange(5)
+THREE = np.where(IDS < 3, IDS, -100)
+BATCHINGS = [{"microbatch_size": 1, "trim": 1}, {"max_tokens": 8}]
 
-    ids, dp = np.arange(5), make_mesh().dp
-    sample = {"input_ids": ids, "attention_mask": ids < 4}
-    for refused in (
-        batch(labels=ids),
-        data.pack([sample | {"labels": ids}], group=dp, max_tokens=8),
+
+def one_batch(keys, sizes, group=None):
+    """Its one sample leaves the second of two ranks none."""
+    sample = {"input_ids": IDS, "attention_mask": IDS < 4, **keys}
+    return next(iter(data.Loader([sample], group=group, batch_size=1, **sizes)))
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("sizes", BATCHINGS)
+def test_targets_are_not_counted_where_other_keys_define_them(make_mesh, sizes):
+    dp = make_mesh().dp
+    for keys in (
+        {"labels": IDS},
+        {"shift_labels": IDS.tolist()},
+        {"targets": THREE, "loss_mask": torch.tensor([0.0, 1, 1, 1, 1])},
+        {"targets": THREE, "completion_mask": IDS > 0},
+        *([{"labels": IDS[:3]}] if "trim" in sizes else []),
     ):
+        refused = one_batch(keys, sizes, dp)
         assert (refused.num_samples, refused.num_tokens) == (1, 4)
-        with pytest.raises(pc.InputError, match="the samples have labels"):
+        with pytest.raises(pc.InputError, match="give them targets with -100"):
             _ = refused.num_targets
-    assert batch(labels=ids, targets=np.where(ids < 3, ids, -100)).num_targets == 3
-    assert batch(labels=3).num_targets == 1
+    assert one_batch({"labels": IDS, "targets": THREE, "loss_mask": IDS < 3}, sizes, dp).num_targets == 3
+    for labels in (3, np.ones(5), "a name"):
+        assert one_batch({"labels": labels}, sizes, dp).num_targets == 1
+
+
+@pytest.mark.parametrize("sizes", BATCHINGS)
+def test_a_loss_mask_is_not_ignored_in_validation_nor_own_ids_overwritten(sizes):
+    model = models.build(models.DecoderConfig(vocab_size=5, hidden=4, layers=1, heads=1, ffn_hidden=4))
+    plain, agreeing, hiding = (
+        [one_batch({"targets": THREE, **keys}, sizes)]
+        for keys in ({}, {"loss_mask": IDS < 3}, {"loss_mask": IDS > 0})
+    )
+    assert models.validation_loss(model, agreeing) == models.validation_loss(model, plain)
+    with pytest.raises(pc.InputError, match="hides some targets"):
+        models.validation_loss(model, hiding)
+    with pytest.raises(pc.InputError, match="your own ids another key"):
+        one_batch({"sample_ids": 7}, sizes)
+
+
+def test_trimming_cuts_off_no_target_whichever_rows_are_together():
+    config = models.DecoderConfig(vocab_size=5, hidden=4, layers=1, heads=1, ffn_hidden=4)
+    targets = np.where(IDS < 4, IDS[::-1], -100)
+    samples = [{"input_ids": IDS, "attention_mask": real > IDS, "targets": targets} for real in (1, 2, 3, 4)]
+    grads = []
+    for size, trim in ((4, None), (4, 1), (2, 1), (1, 1)):
+        batch = next(iter(data.Loader(samples, group=None, batch_size=4, microbatch_size=size, trim=trim)))
+        assert batch.num_targets == 16
+        model = models.build(config, dtype=torch.float64)
+        model.pipeline().step(batch.microbatches)
+        grads.append(pc.full_grads(model))
+    torch.testing.assert_close(grads[1:], grads[:1] * 3, rtol=1e-10, atol=1e-12)
