@@ -96,11 +96,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             # A pipeline rank may have nothing to train, and torch accepts an empty group but no empty list.
             groups = list(model.parameters() if param_groups is None else param_groups)
             super().__init__(groups or [{"params": []}], {})  # type: ignore[arg-type]
-        chosen = param_groups is None or any(group["params"] for group in self.param_groups)
-        if not any(gather_values(chosen, mesh.world)):
-            raise ConfigError(
-                "param_groups is empty on every rank. If it was a generator, it has been used up."
-            )
+        validation.check_chosen(self.param_groups, mesh, given=param_groups is not None)
         self._overlap_gather = overlap_gather
         self._outcomes, self._agreement = StepOutcomes(self._scaler, mesh.device), Agreement(mesh)
         self._trained = trained = TrainedParameters(

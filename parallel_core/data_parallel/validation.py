@@ -122,6 +122,19 @@ def check_groups(param_groups: object) -> None:
         )
 
 
+def check_chosen(groups: Sequence[Mapping[str, Any]], mesh: Mesh, *, given: bool) -> None:
+    """Collective. A pipeline rank may have nothing to train, but some rank must."""
+    flags = {parameter.requires_grad for group in groups for parameter in group["params"]}
+    flags = {flag for theirs in gather_values(sorted(flags), mesh.world) for flag in theirs}
+    if given and not flags:
+        raise ConfigError("param_groups is empty on every rank. If it was a generator, it has been used up.")
+    if flags == {False}:
+        raise ConfigError(
+            "All of the optimizer's parameters are frozen, as they are after lora.merge, so it would train nothing. "
+            "Call requires_grad_() first."
+        )
+
+
 def check_frozen(frozen: Sequence[ShardedTensorInfo]) -> None:
     for held in frozen:
         if held.tensor.grad is not None:

@@ -29,7 +29,7 @@ from parallel_core.dist_checkpointing.planning import plan
 from parallel_core.dist_checkpointing.progress import Progress, Report
 from parallel_core.dist_checkpointing.retention import prune
 from parallel_core.dist_checkpointing.shard_writer import Receipt, piece_key, write_shard
-from parallel_core.errors import require_positive
+from parallel_core.errors import CheckpointError, require_positive
 
 
 def divide_work(
@@ -41,7 +41,12 @@ def divide_work(
         The pieces that this rank is to store; on rank 0, where those of all ranks go; and what `begin` gave.
     """
     claim = contents.claim()
-    own = [contents.own_digests, ancestry.ancestry_of(contents.owners), contents.frozen]
+    own = [
+        contents.own_digests,
+        ancestry.ancestry_of(contents.owners),
+        contents.frozen,
+        bool(contents.parameters),
+    ]
     reports = to_root(f"{contents.notes()}\n{json.dumps(own)}\n{claim.text}", world)
     share, index, answers = [], Index({}, {}, []), list[str]()
     with fail_together(world):
@@ -60,15 +65,21 @@ def divide_work(
 def _claims(reports: Iterator[str], contents: Contents, ranks: int) -> Iterator[str]:
     """Each rank's claim. After the last, what else they said joins `contents`, as the description of the state."""
     notes: dict[str, int] = {}
-    alike = set[tuple[str, str]]()
+    alike, any_parameters = set[tuple[str, str]](), False
     for rank, report in enumerate(reports):
         shared, own, claim = report.split("\n", 2)
         notes.setdefault(shared, rank)
-        digests, past, fingerprints = json.loads(own)
+        digests, past, fingerprints, has_parameters = json.loads(own)
+        any_parameters |= has_parameters
         alike = alike & set(digests.items()) if rank else set(digests.items())
         contents.ancestry = ancestry.common([contents.ancestry, past])
         frozen.merge_into(contents.frozen, fingerprints)
         yield claim
+    if contents.frozen and not any_parameters:
+        raise CheckpointError(
+            "Every parameter is frozen, as after lora.merge, so a checkpoint with trainable_only=True would hold no "
+            "weight. Leave that option out."
+        )
     contents.add_text(DOCUMENT, _document(notes, alike, ranks, contents.frozen))
 
 

@@ -116,8 +116,6 @@ def merge(model: M) -> M:
         layer._declared_count -= 1 + 2 * len(adapter.terms)
     for part in model.modules():
         vars(part).pop("_in_adapted_model", None)
-        if found:
-            vars(part).pop("_loaded_from", None)  # Those files are no longer the base of a new adapter.
     return model
 
 

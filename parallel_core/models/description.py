@@ -40,14 +40,16 @@ def checkpoint_config(model: Any) -> dict[str, Any]:
         "special_tokens": model.special_tokens,
         "source_files": model._source_files,
     }
-    return _plain(record)
+    return plain(record)
 
 
 def _kind_of(config: Config) -> str:
     return next(name for name, base in _KINDS.items() if isinstance(config, base))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A config, or whatever holds one, as JSON can hold it."""
+
     def convert(part: Any) -> Any:
         if dataclasses.is_dataclass(part):
             return {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
@@ -122,7 +124,7 @@ def config_changes(model: Any, record: Any, *, tunable: bool = True) -> dict[str
 
 def _spelled_out(config: Any, layers: int, others: Mapping[str, Any]) -> dict[str, Any]:
     """The fields, with the same values however a config abbreviates them."""
-    values = {**others, **_plain(config)}
+    values = {**others, **plain(config)}
     for name, implied in (("kv_heads", config.heads), ("head_dim", config.hidden // config.heads)):
         if name in values and values[name] is None:
             values[name] = implied
@@ -133,16 +135,14 @@ def _spelled_out(config: Any, layers: int, others: Mapping[str, Any]) -> dict[st
         values["layer_specs"] = {
             str(index): {
                 name: None if own == values.get(name) else own
-                for name, own in _plain(config.layer(index)).items()
+                for name, own in plain(config.layer(index)).items()
             }
             for index in range(layers)
         }
         # No option means the config's positions, but `rotary=None` means none.
         for spec in values["layer_specs"].values():
             rotary = spec["mixer_options"].get("rotary", values["rotary"])
-            spec["mixer_options"]["rotary"] = (
-                _plain(Rotary()) | rotary if isinstance(rotary, dict) else rotary
-            )
+            spec["mixer_options"]["rotary"] = plain(Rotary()) | rotary if isinstance(rotary, dict) else rotary
     return values
 
 

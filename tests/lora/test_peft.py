@@ -275,5 +275,58 @@ def test_no_export_drops_what_was_trained(saved):
     models.save_pretrained(model, saved / "merged")
     again = models.from_pretrained(saved / "merged", dtype=torch.float64)
     assert_exact(again(IDS).logits, model(IDS).logits)
-    models.save_adapter(lora.apply(lora.merge(lora.apply(again, rank=1)), rank=1), saved)
-    assert json.loads((saved / "adapter_config.json").read_text())["base_model_name_or_path"] is None
+    with pytest.raises(pc.ConfigError, match="would get it twice"):
+        models.save_adapter(adapted(LLAMA), saved / "merged")
+    models.save_adapter(with_random_b(lora.apply(again, rank=1)), saved / "merged")
+    assert_exact(models.from_pretrained(saved / "merged", dtype=torch.float64)(IDS).logits, again(IDS).logits)
+
+
+@pytest.mark.world(1, 2)
+@pytest.mark.parametrize("axis", ["tp", "pp", "dp"])
+def test_an_adapter_names_only_a_base_that_it_was_trained_on(make_mesh, shared_path, axis, recwarn):
+    mesh = make_mesh(**({} if axis == "dp" else {axis: make_mesh().world.size}))
+    models.save_pretrained(models.build(LLAMA, mesh=mesh), shared_path / "base")
+
+    def load(**changes):
+        return models.from_pretrained(shared_path / "base", mesh=mesh, **changes)
+
+    def named_base(model):
+        lora.apply(model, rank=2)
+        if axis == "dp" and mesh.dp.size > 1:
+            data_parallel.fully_shard(model, mesh=mesh)
+        recwarn.clear()
+        models.save_adapter(model, shared_path / "adapter")
+        named = json.loads((shared_path / "adapter/adapter_config.json").read_text())[
+            "base_model_name_or_path"
+        ]
+        assert any("names no base" in str(each.message) for each in recwarn) == (
+            not named and not mesh.world.rank
+        )
+        return named
+
+    for same in (load(), load(hidden_dropout=0.1, max_positions=999), load().bfloat16()):
+        assert named_base(same) == str(shared_path / "base")
+    edited, weights = load(), pc.full_state_dict(load())
+    weights["layers.1.mlp.down.weight"][-1, -1] += 1e-3
+    pc.load_full_state_dict(edited, weights)
+    merged = lora.merge(with_random_b(lora.apply(load(), rank=1)))
+    for other in (edited, merged, load(norm_eps=0.01), load(vocab_size=LLAMA.vocab_size + 1)):
+        assert named_base(other) is None
+
+
+@pytest.mark.world(1, 2)
+def test_a_merged_model_is_neither_trained_in_vain_nor_saved_as_nothing(make_mesh, shared_path, recwarn):
+    mesh = make_mesh(pp=make_mesh().world.size)
+    model = lora.apply(models.build(LLAMA, mesh=mesh), rank=2, targets="layers.0.*")
+    data_parallel.DistributedOptimizer(model, torch.optim.AdamW, mesh=mesh)
+    ckpt.save(shared_path / "last", {"model": model}, mesh=mesh, trainable_only=True)
+    lora.merge(model)
+    with pytest.raises(pc.ConfigError, match="would train nothing"):
+        data_parallel.DistributedOptimizer(model, torch.optim.AdamW, mesh=mesh)
+    with pytest.raises(pc.CheckpointError, match="would hold no weight"):
+        ckpt.save(shared_path / "last", {"model": model}, mesh=mesh, trainable_only=True)
+    assert "model/layers.0.mlp.down.lora_B" in ckpt.Checkpoint(shared_path / "last").tensors
+    model.pipeline().step([BATCH])
+    assert any("trains nothing" in str(each.message) for each in recwarn) == (
+        mesh.pp.rank == mesh.pp.size - 1
+    )

@@ -7,6 +7,7 @@ import os
 import secrets
 import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -24,9 +25,10 @@ from parallel_core.errors import ConfigError
 from parallel_core.lora.adapters import FACTORS, Spec
 from parallel_core.lora.applying import specs_of
 from parallel_core.models.config import BertConfig, DecoderConfig, T5Config
+from parallel_core.models.huggingface.adapter_base import base_of, changes_from
 from parallel_core.models.huggingface.adapter_config import SCORE, VALUE_HEAD, Target, write_adapter_config
 from parallel_core.models.huggingface.adapter_layout import AdapterLayout, Weight
-from parallel_core.models.huggingface.folder import ADAPTER, ADAPTER_WEIGHTS
+from parallel_core.models.huggingface.folder import ADAPTER, ADAPTER_WEIGHTS, CONFIG
 from parallel_core.models.staged import unwrap
 from parallel_core.models.value_head import ValueHead
 from parallel_core.moe import Router
@@ -45,7 +47,7 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str], *, base: str 
         model: One from `build` or `from_pretrained` with adapters, also wrapped or as its `Pipeline`.
         folder: Where to write `adapter_config.json` and `adapter_model.safetensors`.
         base: The hub name or folder of the base model, from which `from_pretrained` will load it. By default, what
-            this model was loaded from: name another if you have changed its weights since.
+            this model was loaded from; but none, with a warning, if its weights or its config differ from those.
     """
     core = unwrap(model)
     world, config = core.mesh.world, core.config
@@ -70,6 +72,9 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str], *, base: str 
     if unknown and world.rank == 0:
         warnings.warn("The files leave out the adapters of multi-token prediction.", stacklevel=2)
     require_equal_copies(core, core.mesh, frozen=False)
+    loaded = base_of(core) if base is None else None
+    changes = [] if loaded is None else changes_from(loaded, core)
+    origin = loaded.origin if loaded and not changes else (None if base is None else os.fspath(base), None)
     device = core._weights_device()
     gatherer = Gatherer([part for entry in held for part in parts_of(entry, entry.local)], [world], device)
     whole: dict[str, Any] = {}
@@ -91,8 +96,22 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str], *, base: str 
             if VALUE_HEAD in whole:
                 tensors[SCORE], tasks[DecoderConfig] = whole[VALUE_HEAD], "SEQ_CLS"
             task = next((name for kind, name in tasks.items() if isinstance(config, kind)), None)
-            origin = vars(core).get("_loaded_from", (None, None)) if base is None else (os.fspath(base), None)
+            _require_no_other_model(path, origin[0])
             _write(path, tensors, write_adapter_config(targets, task, origin))
+    if loaded and changes and world.rank == 0:
+        warnings.warn(
+            f"The adapter is saved, but names no base: the model differs from {loaded.origin[0]} in "
+            f"{summarize(changes)}. Make the same model again for load_adapter, or save that base and pass base=.",
+            stacklevel=2,
+        )
+
+
+def _require_no_other_model(folder: Path, base: str | None) -> None:
+    if (folder / CONFIG).exists() and (base is None or Path(base).expanduser().resolve() != folder.resolve()):
+        raise ConfigError(
+            f"{folder} holds a model, onto which from_pretrained and transformers would load the adapter, so a "
+            "merged one would get it twice. Use another folder, or pass this one as base= if that is the base."
+        )
 
 
 def _saved_tensors(model: nn.Module, core: nn.Module, scores: bool) -> list[ShardedTensorInfo]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -18,6 +19,7 @@ from parallel_core.models.families._configs import read_config
 from parallel_core.models.families._quantization import read_quantization
 from parallel_core.models.families._registry import text_config
 from parallel_core.models.families._tokens import source_files, special_tokens
+from parallel_core.models.huggingface.adapter_base import remember_base
 from parallel_core.models.huggingface.adapter_loading import (
     fill_adapters,
     head_options,
@@ -76,6 +78,7 @@ def from_pretrained(
         facts["the settings of generation"] = files[GENERATION]
     folder.fetch_weights()
 
+    @cache
     def open_weights() -> StoredWeights:
         quantization = read_quantization(Settings(text_config(values)))
         return StoredWeights(folder.source, dequantized(folder.tensors(), quantization), *described)
@@ -83,7 +86,7 @@ def from_pretrained(
     model = load_model(open_weights, mesh, dtype, device, seed, prepare, options)
     model.special_tokens, model._source_files = tokens, files
     model._checks.after_build()
-    vars(model)["_loaded_from"] = folder.origin
+    remember_base(model, folder.origin, open_weights().config)
     if adapter is not None:
         fill_adapters(model, given, adapter, seed)
     return model.eval()

@@ -157,7 +157,7 @@ class Passes:
             roots = self._pass_on(output, stage, index)
         elif training:
             roots = [self._add_up(output)]
-            self._check_graph(roots[0], stage, index)
+            self._check_graph(roots[0])
             mail.tensors[False, stage, index] = [torch.ones_like(roots[0])]
         else:
             self._outputs[index] = output
@@ -209,16 +209,14 @@ class Passes:
             self._sums[name] = value.clone() if total is None else total + value
         return loss
 
-    def _check_graph(self, loss: Tensor, stage: int, index: int) -> None:
+    def _check_graph(self, loss: Tensor) -> None:
         """A microbatch's loss may be a constant. So may all, on a data rank with no samples, and so this only warns."""
         self._detached_losses += not loss.requires_grad
-        if self._detached_losses < len(self.microbatches):
-            return
-        wanted = boundary.gradients_of(self.mailbox.layouts[stage - 1, index]) if stage else ()
-        if wanted or any(parameter.requires_grad for parameter in self._parameters[stage]):
+        if self._detached_losses == len(self.microbatches):
             warnings.warn(
-                "No loss of this step requires a gradient, so it trains nothing. Compute the loss without detach() "
-                "or no_grad(), or use evaluate(). For a microbatch with no targets, return the empty sum.",
+                "No loss of this step requires a gradient, so it trains nothing. Unfreeze some weights, compute the "
+                "loss without detach() or no_grad(), or use evaluate(). For a microbatch with no targets, return the "
+                "empty sum.",
                 stacklevel=1,
             )
 
