@@ -96,7 +96,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             # A pipeline rank may have nothing to train, and torch accepts an empty group but no empty list.
             groups = list(model.parameters() if param_groups is None else param_groups)
             super().__init__(groups or [{"params": []}], {})  # type: ignore[arg-type]
-        validation.check_chosen(self.param_groups, mesh, given=param_groups is not None)
+        validation.check_chosen(model, self.param_groups, mesh, given=param_groups is not None)
         self._overlap_gather = overlap_gather
         self._outcomes, self._agreement = StepOutcomes(self._scaler, mesh.device), Agreement(mesh)
         self._trained = trained = TrainedParameters(

@@ -122,13 +122,13 @@ def check_groups(param_groups: object) -> None:
         )
 
 
-def check_chosen(groups: Sequence[Mapping[str, Any]], mesh: Mesh, *, given: bool) -> None:
-    """Collective. A pipeline rank may have nothing to train, but some rank must."""
+def check_chosen(model: nn.Module, groups: Sequence[Mapping[str, Any]], mesh: Mesh, *, given: bool) -> None:
+    """Collective. A stage may have nothing to train, and a module of the user's may be one. A whole model must."""
     flags = {parameter.requires_grad for group in groups for parameter in group["params"]}
     flags = {flag for theirs in gather_values(sorted(flags), mesh.world) for flag in theirs}
     if given and not flags:
         raise ConfigError("param_groups is empty on every rank. If it was a generator, it has been used up.")
-    if flags == {False}:
+    if flags == {False} and _meshes(model):
         raise ConfigError(
             "All of the optimizer's parameters are frozen, as they are after lora.merge, so it would train nothing. "
             "Call requires_grad_() first."

@@ -225,7 +225,7 @@ def test_bad_counts_are_refused(triton):
     for counts in ([2, 2], [-1, 2], [2**32, 1]):
         with pytest.raises(pc.InputError, match="add up to no more"):
             layer(x, torch.tensor(counts))
-        with on("A100", triton), pytest.raises(RuntimeError, match="add up to no more"):
+        with on("A100", triton), pytest.raises(pc.InputError, match="add up to no more"):
             layer(x, on_device(counts))
     for counts, options, message in [
         ([1, 1, 1], {}, "an integer each"),
