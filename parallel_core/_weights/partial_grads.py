@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ from parallel_core._weights.boxes import Box, partial_boxes
 from parallel_core.comm.collectives import all_reduce
 from parallel_core.comm.group import Group
 from parallel_kernels.dispatch import apply
+
+
+class Record(Protocol):
+    """A `Sharding`."""
+
+    @property
+    def boxes(self) -> tuple[Box, ...]: ...
 
 
 def sum_partial_boxes(parts: Sequence[tuple[Box, Tensor]]) -> None:
@@ -41,10 +48,10 @@ def _sum_over(parts: Sequence[tuple[Box, Tensor]], group: Group) -> None:
         grad.copy_(whole.view(box.shape)[box.slices])
 
 
-def complete_grads(pairs: Sequence[tuple[Sequence[Box], Tensor]]) -> list[Tensor]:
-    """`Sharding.complete_grad` for the boxes of parameters of one dtype and operation, with one all-reduce."""
+def complete_grads(pairs: Sequence[tuple[Record, Tensor]]) -> list[Tensor]:
+    """`Sharding.complete_grad` for parameters of one dtype and one operation, with one all-reduce for all."""
     completed = [parameter for _, parameter in pairs]
-    chosen = [i for i, (boxes, tensor) in enumerate(pairs) if tensor.requires_grad and partial_boxes(boxes)]
+    chosen = [i for i, (record, x) in enumerate(pairs) if x.requires_grad and partial_boxes(record.boxes)]
     if chosen:
         views = apply(_CompleteGrads, [pairs[i][0] for i in chosen], *[completed[i] for i in chosen])
         for i, view in zip(chosen, views, strict=True):
@@ -62,8 +69,8 @@ def _add_by_box(boxes: Sequence[Box], grad: Tensor, buffers: Sequence[Tensor], i
 
 class _CompleteGrads(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, held: Sequence[Sequence[Box]], *parameters: Tensor) -> tuple[Tensor, ...]:
-        ctx.held = held
+    def forward(ctx: Any, shardings: Sequence[Record], *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.shardings = shardings  # `_autograd.splits` reads them from the graph too.
         ctx.sinks = [WeightGradSink(parameter, defer=False) for parameter in parameters]
         return tuple([parameter.view_as(parameter) for parameter in parameters])
 
@@ -71,8 +78,8 @@ class _CompleteGrads(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         results: list[Tensor | None] = []
         parts: list[tuple[Box, Tensor]] = []
-        for boxes, sink, grad in zip(ctx.held, ctx.sinks, grads, strict=True):
-            owner = sink._owner()
+        for sharding, sink, grad in zip(ctx.shardings, ctx.sinks, grads, strict=True):
+            owner, boxes = sink._owner(), sharding.boxes
             buffers = owner and owner.partial_buffers([box._place for box in partial_boxes(boxes)])
             if buffers:  # The optimizer sums these boxes over the ranks, once a step.
                 results.append(accumulate(sink, partial(_add_by_box, boxes, grad, buffers)))

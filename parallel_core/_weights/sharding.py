@@ -91,7 +91,7 @@ class Sharding:
         """The parameter, for use in a forward pass whose backward will add up its partial gradients."""
         for box in self.boxes:  # Every layer calls this in every pass, so it builds no list.
             if box.partial_over is not None and box.partial_over.size > 1:
-                return complete_grads([(self.boxes, parameter)])[0]
+                return complete_grads([(self, parameter)])[0]
         return parameter
 
 

@@ -98,7 +98,7 @@ class SequenceParallelLayerNorm(_Norm):
         if self.bias is None:
             return self._with_grad_reduction("weight"), None
         weight, bias = complete_grads(
-            [(self._records["weight"].boxes, self.weight), (self._records["bias"].boxes, self.bias)]
+            [(self._records["weight"], self.weight), (self._records["bias"], self.bias)]
         )
         return weight, bias
 
