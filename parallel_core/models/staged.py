@@ -75,6 +75,14 @@ class StagedModel(nn.Module):
         self._region = Region(self.mesh.tp, options.shards > 1)
         self._checks = ModelChecks(self.mesh, _setup_facts(config, options, self._cut))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "generation_config" and value is not None:
+            raise ConfigError(
+                "Neither generate nor an export reads model.generation_config. Pass its settings to generate, or "
+                "write them to the folder's generation_config.json."
+            )
+        super().__setattr__(name, value)
+
     @partial(_torch.run_eagerly, callees=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not in `forward`: the checks must run under `torch.compile(model)` too, and before FSDP2 gathers weights.

@@ -204,6 +204,6 @@ def test_a_pad_token_that_also_ends_or_starts_texts_is_read(tmp_path, role):
 
 def test_a_generation_config_that_nothing_would_read_is_refused():
     model = models.build(models.DecoderConfig(vocab_size=5, hidden=4, layers=1, heads=1, ffn_hidden=4))
-    model.generation_config = {"top_k": 2}
-    with pytest.raises(pc.ConfigError, match="Pass its settings as arguments"):
-        models.generate(model, torch.tensor([[1]]), max_new_tokens=1)
+    with pytest.raises(pc.ConfigError, match="Pass its settings to generate"):
+        model.generation_config = transformers.GenerationConfig(repetition_penalty=1.2)
+    assert not hasattr(model, "generation_config")

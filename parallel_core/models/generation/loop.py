@@ -124,10 +124,6 @@ def generate(
             raise ConfigError(f"max_new_tokens must be an integer of at least 0, but is {max_new_tokens!r}.")
         require_bool(do_sample=do_sample, log_probs=log_probs, use_generation_config=use_generation_config)
         require_bool(use_cache=use_cache or False)
-        if use_generation_config and vars(core).get("generation_config") is not None:
-            raise ConfigError(
-                "generate does not read model.generation_config. Pass its settings as arguments, and delete it."
-            )
         stored = core._source_files.get("generation_config.json", {})
         chosen = read_settings(
             stored if use_generation_config and max_new_tokens else {}, settings, do_sample
