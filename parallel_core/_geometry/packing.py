@@ -66,6 +66,13 @@ def _checked_on_device(bounds: Tensor, shape: tuple[int, int] | None) -> Tensor 
     return of_any_size(bounds)
 
 
+def is_per_token(values: Tensor, tokens: tuple[int, ...]) -> bool:
+    """Whether `values` has the shape of the tokens, or is one row that serves all."""
+    # Not `in`: before torch 2.14, the compiler never finds a fixed size among symbolic ones.
+    shape, length = tuple(values.shape), tokens[-1]
+    return shape == tokens or shape == (length,) or shape == (1, length)
+
+
 def bounds_of_positions(positions: Tensor) -> Tensor | None:
     """`cu_seqlens` on the host for `[batch, seq]` positions, or `None` if each row is one document.
 

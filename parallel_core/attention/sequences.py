@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parallel_core._devices import capturing, refuse_capture, to_device
-from parallel_core._geometry.packing import checked_bounds, of_any_size
+from parallel_core._geometry.packing import checked_bounds, is_per_token, of_any_size
 from parallel_core._weights.dropout import Dropout, token_keys
 from parallel_core.attention.cache import Cache
 from parallel_core.attention.mask import Packing
@@ -202,7 +202,7 @@ class Sequences:
     def _check_per_token(self, name: str, values: Tensor, tokens: Sequence[int]) -> tuple[int, int]:
         _, rows, length, _ = self._packing(tokens)
         wanted = (length,) if self.layout == "thd" and self.shape is None else (rows, length)
-        if tuple(values.shape) not in (wanted, (length,), (1, length)):
+        if not is_per_token(values, wanted):
             raise InputError(f"{name} has shape {tuple(values.shape)}, but the tokens have {wanted}.")
         return rows, length
 

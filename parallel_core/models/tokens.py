@@ -11,7 +11,7 @@ from torch import Tensor
 
 from parallel_core import _torch
 from parallel_core._devices import host_list, on_host, to_device
-from parallel_core._geometry.packing import bounds_of_positions
+from parallel_core._geometry.packing import bounds_of_positions, is_per_token
 from parallel_core.attention import Sequences
 from parallel_core.attention.cache import Cache
 from parallel_core.attention.mask import Packing
@@ -87,7 +87,7 @@ class Tokens:
         self.targets = None if targets is None else to_device(targets, device)
         self.loss = loss
         bounds, marked = None, attention_mask is None and cu_seqlens is None and _decoding is None
-        if marked and position_ids is not None and position_ids.shape in _position_shapes(*self.shape):
+        if marked and position_ids is not None and is_per_token(position_ids, self.shape):
             positions = position_ids.expand(self.shape)
             if _torch.exporting():  # A graph has no place for a number of documents.
                 attention_mask = _same_document(positions)
@@ -146,10 +146,6 @@ def _ids_beside(embeds: Tensor, ids: Tensor | None, hidden: int, device: torch.d
             f"is {embeds.dtype} {list(embeds.shape)}."
         )
     return torch.zeros(wanted[:2], dtype=torch.int64, device=device) if ids is None else ids
-
-
-def _position_shapes(rows: int, length: int) -> tuple[tuple[int, ...], ...]:
-    return (rows, length), (1, length), (length,)
 
 
 def _same_document(positions: Tensor) -> Tensor:

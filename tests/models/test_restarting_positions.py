@@ -98,3 +98,17 @@ def test_the_compilers_operator_gives_bounds_even_for_plain_rows():
     operator = torch.ops.parallel_core.bounds_of_positions
     assert operator(POSITIONS).tolist() == BOUNDS
     assert operator(torch.arange(7).repeat(2, 1)).tolist() == [0, 7, 14]
+
+
+@pytest.mark.parametrize(
+    "argument", [{"position_ids": POSITIONS}, {"attention_mask": POSITIONS != 0}], ids=min
+)
+def test_a_compiled_model_reads_an_argument_that_first_comes_after_batches_of_other_shapes(argument):
+    """By then the compiler takes the tokens' shape as symbols, and the new tensor's as numbers."""
+    torch.compiler.reset()
+    model = models.build(replace(LLAMA, layers=1), dtype=torch.float64).requires_grad_(False)
+    randomize(model)
+    compiled = torch.compile(lambda ids, **more: model(ids, **more).logits, backend="eager", fullgraph=True)
+    compiled(torch.zeros(3, 5, dtype=torch.long))
+    assert_exact(compiled(IDS, **argument), model(IDS, **argument).logits)
+    torch.compiler.reset()
