@@ -15,6 +15,7 @@ from parallel_core.data_parallel.agreement import Agreement
 from parallel_core.data_parallel.grad_edits import Watched
 from tests.data_parallel.training import ADAM, backward, decoder, mlp, rows, train
 from tests.harness.configs import CONFIGS
+from tests.harness.resources import settled
 
 AdamW = torch.optim.AdamW
 
@@ -138,7 +139,7 @@ def test_bf16_adam_holds_6_plus_12_over_dp_bytes_a_parameter(make_mesh):
         model(torch.randn(2, 37).bfloat16()).sum().backward()
         if step:
             optimizer.step()
-    held = sum(storage.nbytes() for key, storage in live_storages().items() if key not in before)
+    held = settled(lambda: sum(each.nbytes() for key, each in live_storages().items() if key not in before))
     needed = sum(p.numel() * (6 + 12 / mesh.dp.size if p.requires_grad else 2) for p in model.parameters())
     assert 0.99 * needed <= held <= 1.03 * needed
 

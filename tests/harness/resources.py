@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -19,3 +20,15 @@ def open_handles():
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def settled(measure):
+    """What `measure()` gives once it stays the same.
+
+    gloo's threads let go of a collective's buffers after its `wait()` has returned, once they get the GIL.
+    """
+    before, now = None, measure()
+    while before != now:
+        time.sleep(0.25)
+        before, now = now, measure()
+    return now

@@ -1,7 +1,6 @@
 """A long run holds at its end what it held near its start."""
 
 import gc
-import time
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from parallel_core import data, metrics, models
 from parallel_core import dist_checkpointing as ckpt
 from parallel_core.comm.values import gather_values
 from parallel_core.data_parallel import DistributedOptimizer
-from tests.harness.resources import open_handles, resident_bytes
+from tests.harness.resources import open_handles, resident_bytes, settled
 from tests.harness.sampling import ALL
 
 WARM_UP, STEPS = 50, 500 if ALL else 150
@@ -31,19 +30,12 @@ def _hide_earlier_objects():
 
 def count():
     handles = open_handles()
-    objects = gc.get_objects()
-    tensors = [each for each in objects if issubclass(type(each), torch.Tensor)]
-    exact = handles | {"tensors": len(tensors), "their bytes": sum(tensor.nbytes for tensor in tensors)}
-    return exact, len(objects), resident_bytes()
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    return handles | {"tensors": len(tensors), "their bytes": sum(tensor.nbytes for tensor in tensors)}
 
 
 def held():
-    """gloo's threads let go of a collective's buffers after its `wait()` has returned, once they get the GIL."""
-    before, now = None, count()
-    while before is None or before[0] != now[0]:
-        time.sleep(0.25)
-        before, now = now, count()
-    return now
+    return settled(count), len(gc.get_objects()), resident_bytes()
 
 
 @pytest.mark.world(2)
