@@ -11,6 +11,19 @@ from torch import Tensor
 
 from parallel_core._autograd.linear import Settings, apply_linear
 
+FACTORS = ("lora_A", "lora_B")
+
+
+def factor_names(weight: str) -> list[str]:
+    """The attributes of a weight's A and B."""
+    return [weight.removesuffix("weight") + factor for factor in FACTORS]
+
+
+def adapted_weight(layer: torch.nn.Module, attribute: str) -> Tensor | None:
+    """The weight that a layer's attribute is a factor of, if it is one."""
+    found = (each for name, each in layer._parameters.items() if attribute in factor_names(name))
+    return next(found, None)
+
 
 class Adaptable:
     """A linear layer that `lora` can give an adapter. While it has one, no fused path may read its weight alone."""

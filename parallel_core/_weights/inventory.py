@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parallel_core._autograd.adapters import FACTORS
 from parallel_core._geometry.regions import Region, tiling_fault
 from parallel_core._weights.boxes import Box
 from parallel_core._weights.fingerprints import may_drift
@@ -21,7 +22,6 @@ from parallel_core.comm.mesh import Mesh
 from parallel_core.comm.pending import dtype_named
 from parallel_core.errors import ConfigError, LayoutError
 
-_ADAPTER = (".lora_A", ".lora_B")
 # Merging on the way would round the small updates of a step off a 16-bit base.
 _ADAPTER_ADVICE = (
     "Call lora.apply on both with the same arguments; trainable_only=True then sends just the adapters. For a "
@@ -204,7 +204,7 @@ def _origins(source: _Model, target: _Model) -> dict[str, str]:
             problems.append(f"{name} has shape {list(shape)} in the source and {list(needed)} in the target")
         elif dtype != into and not all(_converts(dtype_named(each)) for each in (dtype, into)):
             problems.append(f"{name} is {dtype} in the source and {into} in the target")
-    if any(name.endswith(_ADAPTER) for name in {*source.forms} ^ {*target.forms}):
+    if any(name.endswith(FACTORS) for name in {*source.forms} ^ {*target.forms}):
         refuse_differences(problems, _ADAPTER_ADVICE)
     refuse_differences(problems)
     return origins

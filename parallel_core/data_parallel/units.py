@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from parallel_core._autograd.adapters import adapted_weight
 from parallel_core._autograd.grad_owners import owner_of
 from parallel_core._weights.ddp import wrapped_in_ddp
 from parallel_core._weights.dtensors import under_fsdp
@@ -208,12 +209,18 @@ def _gathered_dtype(own: list[ShardedTensorInfo]) -> torch.dtype | None:
     trained = next((each for each in own if each.tensor.requires_grad), None)
     if trained is None:
         return None
-    dtype = trained.tensor.dtype
+    dtype = _computing_dtype(trained)
     narrow = dtype.itemsize < 4
     for each in own:
-        if each.tensor.dtype != dtype and (each.tensor.requires_grad or narrow):
+        if _computing_dtype(each) != dtype and (each.tensor.requires_grad or narrow):
             raise ConfigError(
                 f"{trained.name} is {dtype} and {each.name} is {each.tensor.dtype}, but they are gathered together. "
                 "Give them one type, pass param_dtype=, or part them with units=."
             )
     return dtype if narrow else None
+
+
+def _computing_dtype(held: ShardedTensorInfo) -> torch.dtype:
+    """An adapter's factors are stored wide, and multiply in their weight's type."""
+    weight = adapted_weight(*held.places[0])
+    return (held.tensor if weight is None else weight).dtype

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parallel_core._autograd.adapters import FACTORS, factor_names
 from parallel_core._autograd.grouped_linear import grouped_linear
 from parallel_core._autograd.linear import WHOLE, Settings, apply_linear
 from parallel_core._weights.boxes import Box
@@ -35,8 +36,6 @@ from parallel_core.tensor_parallel import RowParallelLinear
 from parallel_kernels.dispatch import apply
 from parallel_kernels.rows import wide_dtype
 
-FACTORS = ("lora_A", "lora_B")
-
 
 class Spec(NamedTuple):
     """The adapter of one logical linear adds `scale * B @ A` to its weight, and drops that share of A's input."""
@@ -55,11 +54,6 @@ def parts_of(layer: Any) -> dict[str, list[str]]:
 
 def part_of(box: Box) -> str:
     return box.name.rpartition(".")[0].rpartition(".")[2]
-
-
-def factor_names(weight: str) -> list[str]:
-    """The attributes of a weight's A and B."""
-    return [weight.removesuffix("weight") + factor for factor in FACTORS]
 
 
 def require_plain(layer: nn.Module, weight: str) -> Tensor:

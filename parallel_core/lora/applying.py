@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from parallel_core._autograd.adapters import adapters_set_to
+from parallel_core._autograd.adapters import adapters_set_to, factor_names
 from parallel_core._weights.gathering import require_values
 from parallel_core._weights.initialization import fill
 from parallel_core._weights.logical import held_tensors, logical_modules, spread_groups
@@ -27,7 +27,6 @@ from parallel_core.lora.adapters import (
     ExpertsAdapter,
     LinearAdapter,
     Spec,
-    factor_names,
     part_of,
     parts_of,
     require_plain,
@@ -35,6 +34,7 @@ from parallel_core.lora.adapters import (
 from parallel_core.moe import Experts
 from parallel_core.transformer import Block
 from parallel_kernels.checks import check_number
+from parallel_kernels.rows import wide_dtype
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -54,7 +54,8 @@ def apply(
 
     An adapted linear computes `W x + alpha / rank * B A dropout(x)`. Each logical linear, such as `q` in a fused
     layer or one expert's `gate`, gets an A and a B of its own, named `lora_A` and `lora_B` beside its `weight`.
-    B starts at 0, so the model's results do not change. Call it before an optimizer, DDP or FSDP2 gets the model:
+    B starts at 0, so the model's results do not change. On a 16-bit base they are fp32, so that no optimizer's
+    small steps are rounded away, and multiply in 16 bits. Call it before an optimizer, DDP or FSDP2 gets the model:
     a `DistributedOptimizer` of the weights that it freezes is closed.
 
     Args:
@@ -238,7 +239,8 @@ def _factors(found: Mapping[Any, Adapter]) -> list[nn.Parameter]:
 def _install(layer: Any, adapter: Adapter) -> None:
     for weight in adapter.terms:
         for name, (record, shape) in adapter.declare(layer, weight).items():
-            layer.register_parameter(name, nn.Parameter(layer._parameters[weight].new_zeros(shape)))
+            base = layer._parameters[weight]
+            layer.register_parameter(name, nn.Parameter(base.new_zeros(shape, dtype=wide_dtype(base))))
             layer._records[name] = record
     layer.add_module(_child_name(layer), adapter.train(layer.training))
     layer._declared_count += 1 + 2 * len(adapter.terms)

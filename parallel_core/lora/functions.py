@@ -73,9 +73,10 @@ class Down(torch.autograd.Function):
         ctx.split_change = group, "tokens" if split_tokens else "whole", "features"
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
+        a = a.to(x.dtype)
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, a, keys)
         whole = all_gather(x, group).wait() if split_tokens else x.view_as(x)
-        return whole, F.linear(_dropped(whole, keys, mask), a.to(x.dtype))
+        return whole, F.linear(_dropped(whole, keys, mask), a)
 
     @staticmethod
     @first_order
@@ -85,8 +86,8 @@ class Down(torch.autograd.Function):
 
         def with_own_term(total: Tensor) -> Tensor:
             if keys is None:
-                return _writable(total).addmm_(grad_low, a.to(grad_low.dtype))
-            return _dropped(grad_low @ a.to(grad_low.dtype), keys, mask, total)
+                return _writable(total).addmm_(grad_low, a)
+            return _dropped(grad_low @ a, keys, mask, total)
 
         if ctx.split_tokens:
             # Scattering the narrow gradient spares gathering the wide input a second time.
@@ -123,8 +124,8 @@ class Up(torch.autograd.Function):
     ) -> Tensor:
         ctx.terms, ctx.group, ctx.split_tokens, ctx.sink = terms, group, split_tokens, WeightGradSink(b)
         ctx.split_change = group, "features", "tokens" if split_tokens else "whole"
-        ctx.save_for_backward(low if ctx.needs_input_grad[2] else None, b)
         out, b = _writable(out), b.to(out.dtype)
+        ctx.save_for_backward(low if ctx.needs_input_grad[2] else None, b)
         for term in terms:
             term.of_output(out).addmm_(term.of_low(low), term.of_b(b).t(), alpha=term.scale)
         return (reduce_scatter if split_tokens else all_reduce)(out, group).wait()
@@ -134,7 +135,7 @@ class Up(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (low, b), terms = ctx.saved_tensors, ctx.terms
         grad = all_gather(grad, ctx.group).wait() if ctx.split_tokens else grad
-        b, grad_low, grad_b = b.to(grad.dtype), None, None
+        grad_low = grad_b = None
         # With beta=0 torch reads nothing of the target. Inductor may, so there it starts from zeros.
         blank = grad.new_zeros if torch.compiler.is_compiling() else grad.new_empty
         if ctx.needs_input_grad[1]:

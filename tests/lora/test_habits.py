@@ -1,9 +1,12 @@
 """Adapters beside value heads, recompute, optimizers and pipelines, in the orders that users try."""
 
+import copy
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import parallel_core as pc
 from parallel_core import data_parallel, lora, models
@@ -66,3 +69,54 @@ def test_a_pipeline_with_no_adapter_on_any_stage_is_not_its_own_reference(make_m
 def test_earlier_log_probs_under_the_name_of_the_switch_are_refused():
     with pytest.raises(pc.InputError, match="old_log_probs"):
         models.build(LLAMA).pipeline().step([BATCH | {"log_probs": torch.zeros(IDS.shape)}])
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_plain_optimizer_takes_small_steps_on_a_16_bit_base(name):
+    """A step of 1e-6 is less than half the distance between neighbours in bf16, for nearly all these values."""
+    model = adapted(CASES[name], dtype=torch.bfloat16)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    before, optimizer = [p.detach().double() for p in trained], torch.optim.Adam(trained, lr=1e-6, eps=1e-20)
+    model(**BATCH).loss_sum.backward()
+    optimizer.step()
+    for old, new in zip(before, trained, strict=True):
+        torch.testing.assert_close(new.double() - old, -1e-6 * new.grad.double().sign(), rtol=0, atol=3e-8)
+
+
+def test_a_16_bit_base_computes_with_its_adapters_rounded_and_casts_each_stack_once():
+    model = adapted(LLAMA, dtype=torch.bfloat16)
+    narrow = copy.deepcopy(model).bfloat16()
+    factors, casts = {p.data_ptr() for p in model.parameters() if p.requires_grad}, []
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._to_copy.default and args[0].data_ptr() in factors:
+                casts.append(args[0].data_ptr())
+            return func(*args, **(kwargs or {}))
+
+    with Casts():
+        model(**BATCH).loss_sum.backward()
+    narrow(**BATCH).loss_sum.backward()
+    assert sorted(casts) == sorted(factors)
+    assert_exact(pc.full_grads(model), {name: grad.float() for name, grad in pc.full_grads(narrow).items()})
+
+
+def test_an_adapter_keeps_its_fp32_values_through_the_files_of_a_16_bit_base(tmp_path):
+    wide, narrow = adapted(LLAMA, dtype=torch.float32), models.build(LLAMA, dtype=torch.bfloat16)
+    models.save_adapter(wide, tmp_path / "first")
+    models.load_adapter(narrow, tmp_path / "first")
+    models.save_adapter(narrow, tmp_path / "second")
+    first, second = (load_file(tmp_path / each / "adapter_model.safetensors") for each in ("first", "second"))
+    assert_exact(second, first)
+
+
+@pytest.mark.world(2)
+def test_full_sharding_gathers_adapters_in_the_type_of_their_base_and_its_trained_norms(make_mesh):
+    mesh = make_mesh()
+    model, single = (adapted(LLAMA, each, dtype=torch.bfloat16) for each in (mesh, None))
+    for name, parameter in (*model.named_parameters(), *single.named_parameters()):
+        parameter.requires_grad_(parameter.requires_grad or "norm" in name)
+    data_parallel.fully_shard(model, mesh=mesh)
+    for each in (model, single):
+        each(**BATCH | {"sample_ids": BATCH["sample_ids"] + 4 * mesh.dp.rank}).loss_sum.backward()
+    assert_exact(pc.full_grads(model), {name: 2 * g.float() for name, g in pc.full_grads(single).items()})

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from parallel_core._autograd.adapters import FACTORS
 from parallel_core._weights.gathering import require_values
 from parallel_core._weights.logical import held_tensors
 from parallel_core._weights.ranges import require_range
@@ -18,7 +19,7 @@ from parallel_core._weights.state import summarize
 from parallel_core.comm.group import Group
 from parallel_core.comm.values import agreeing, fail_together, gather_values
 from parallel_core.errors import CheckpointError, ConfigError
-from parallel_core.lora.adapters import FACTORS, Spec
+from parallel_core.lora.adapters import Spec
 from parallel_core.lora.applying import attach, linears_of, specs_of
 from parallel_core.models.huggingface.adapter_config import SCORE, VALUE_HEAD, AdapterConfig
 from parallel_core.models.huggingface.adapter_layout import AdapterLayout, Part, Weight

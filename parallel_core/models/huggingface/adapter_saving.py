@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_core import _storage as storage
+from parallel_core._autograd.adapters import FACTORS
 from parallel_core._devices import HOST
 from parallel_core._weights.drift import require_equal_copies
 from parallel_core._weights.gathering import Gatherer, parts_of, require_values
@@ -22,7 +23,7 @@ from parallel_core._weights.logical import ShardedTensorInfo, held_tensors
 from parallel_core._weights.state import summarize
 from parallel_core.comm.values import fail_together, gather_values
 from parallel_core.errors import ConfigError
-from parallel_core.lora.adapters import FACTORS, Spec
+from parallel_core.lora.adapters import Spec
 from parallel_core.lora.applying import specs_of
 from parallel_core.models.config import BertConfig, DecoderConfig, T5Config
 from parallel_core.models.huggingface.adapter_base import base_of, changes_from
