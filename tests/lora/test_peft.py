@@ -315,6 +315,22 @@ def test_an_adapter_names_only_a_base_that_it_was_trained_on(make_mesh, shared_p
 
 
 @pytest.mark.world(1, 2)
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_adapters_that_prepare_applied_are_no_part_of_their_base(make_mesh, shared_path, name):
+    mesh = make_mesh()
+    models.save_pretrained(models.build(CASES[name], mesh=mesh), shared_path / "base")
+
+    def prepare(model):
+        data_parallel.fully_shard(lora.apply(model, rank=2), mesh=mesh)
+
+    model = with_random_b(models.from_pretrained(shared_path / "base", mesh=mesh, prepare=prepare))
+    models.save_adapter(model, shared_path / "adapter")
+    assert_exact(
+        pc.full_state_dict(models.from_pretrained(shared_path / "adapter")), pc.full_state_dict(model)
+    )
+
+
+@pytest.mark.world(1, 2)
 def test_a_merged_model_is_neither_trained_in_vain_nor_saved_as_nothing(make_mesh, shared_path, recwarn):
     mesh = make_mesh(pp=make_mesh().world.size)
     model = lora.apply(models.build(LLAMA, mesh=mesh), rank=2, targets="layers.0.*")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from parallel_core._autograd.adapters import FACTORS
 from parallel_core._weights.logical import held_tensors
 from parallel_core.comm.coordinator import to_root
 from parallel_core.dist_checkpointing import frozen
@@ -54,6 +55,6 @@ def _fingerprints(model: nn.Module) -> frozen.Fingerprints:
         each
         for each in held_tensors(model)
         if isinstance(each.tensor, nn.Parameter)
-        and not (each.tensor.is_meta or each.name.startswith(_NEVER_STORED))
+        and not (each.tensor.is_meta or each.name.startswith(_NEVER_STORED) or each.name.endswith(FACTORS))
     ]
     return frozen.fingerprints([(b.name, each, b) for each in held for b in each.sharding.boxes], reuse=False)
