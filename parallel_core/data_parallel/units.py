@@ -214,8 +214,8 @@ def _gathered_dtype(own: list[ShardedTensorInfo]) -> torch.dtype | None:
     for each in own:
         if _computing_dtype(each) != dtype and (each.tensor.requires_grad or narrow):
             raise ConfigError(
-                f"{trained.name} is {dtype} and {each.name} is {each.tensor.dtype}, but they are gathered together. "
-                "Give them one type, pass param_dtype=, or part them with units=."
+                f"{trained.name} computes in {dtype} and {each.name} in {_computing_dtype(each)}, but they are "
+                "gathered together. Give them one type, pass param_dtype=, or part them with units=."
             )
     return dtype if narrow else None
 

@@ -248,6 +248,7 @@ class ExpertsAdapter(Adapter):
             a = sum_grads(a, layer.expert_tp_group)
         else:
             b = sum_grads(b, layer.expert_tp_group)
+        b = b.to(x.dtype)  # Backward keeps the padded copy.
         # One block-diagonal B serves the gate and the up projection.
         blocks = [
             F.pad(

@@ -54,9 +54,9 @@ def apply(
 
     An adapted linear computes `W x + alpha / rank * B A dropout(x)`. Each logical linear, such as `q` in a fused
     layer or one expert's `gate`, gets an A and a B of its own, named `lora_A` and `lora_B` beside its `weight`.
-    B starts at 0, so the model's results do not change. On a 16-bit base they are fp32, so that no optimizer's
-    small steps are rounded away, and multiply in 16 bits. Call it before an optimizer, DDP or FSDP2 gets the model:
-    a `DistributedOptimizer` of the weights that it freezes is closed.
+    B starts at 0, so the model's results do not change. On a 16-bit base, A and B are fp32, which keeps an
+    optimizer's small steps, and multiply in 16 bits. Call it after any cast, and before an optimizer, DDP or FSDP2
+    gets the model: a `DistributedOptimizer` of the weights that it freezes is closed.
 
     Args:
         model: A model, or any module that has parallel linears or experts. It may be on the meta device.
@@ -238,8 +238,8 @@ def _factors(found: Mapping[Any, Adapter]) -> list[nn.Parameter]:
 
 def _install(layer: Any, adapter: Adapter) -> None:
     for weight in adapter.terms:
+        base = layer._parameters[weight]
         for name, (record, shape) in adapter.declare(layer, weight).items():
-            base = layer._parameters[weight]
             layer.register_parameter(name, nn.Parameter(base.new_zeros(shape, dtype=wide_dtype(base))))
             layer._records[name] = record
     layer.add_module(_child_name(layer), adapter.train(layer.training))

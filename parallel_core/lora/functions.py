@@ -63,7 +63,7 @@ def _writable(x: Tensor) -> Tensor:
 
 
 class Down(torch.autograd.Function):
-    """All the tokens of `x`, for the layer's matmul, and `dropout(x) @ a.T`. Only the local `x` is saved."""
+    """All the tokens of `x`, for the layer's matmul, and `dropout(x) @ a.T`. Of `x`, it saves the local part."""
 
     @staticmethod
     def forward(

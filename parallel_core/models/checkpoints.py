@@ -46,7 +46,7 @@ def from_checkpoint(
         path: The checkpoint's folder.
         mesh: The layout, or `None` for one process.
         key: Which model, if the state had several: its key, or `"key/path"` for one inside another module.
-        dtype: The weights' type; by default the stored one.
+        dtype: The weights' type; by default the stored one. Adapters are at least fp32.
         device: By default the mesh's, or the CPU with no mesh.
         seed: Fixes the dropout masks.
         **options: The options of `build`, and fields of the config to change, such as `hidden_dropout=0.0`.

@@ -1,6 +1,7 @@
 """Adapters beside value heads, recompute, optimizers and pipelines, in the orders that users try."""
 
 import copy
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -80,25 +81,29 @@ def test_a_plain_optimizer_takes_small_steps_on_a_16_bit_base(name):
     model(**BATCH).loss_sum.backward()
     optimizer.step()
     for old, new in zip(before, trained, strict=True):
+        assert new.grad.any()
         torch.testing.assert_close(new.double() - old, -1e-6 * new.grad.double().sign(), rtol=0, atol=3e-8)
 
 
-def test_a_16_bit_base_computes_with_its_adapters_rounded_and_casts_each_stack_once():
-    model = adapted(LLAMA, dtype=torch.bfloat16)
-    narrow = copy.deepcopy(model).bfloat16()
-    factors, casts = {p.data_ptr() for p in model.parameters() if p.requires_grad}, []
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_16_bit_base_computes_with_its_adapters_rounded_and_casts_them_seldom(name, dtype):
+    model = adapted(CASES[name], dtype=dtype)
+    narrow = copy.deepcopy(model).to(dtype)
+    factors, casts = {p.data_ptr(): path for path, p in model.named_parameters() if p.requires_grad}, []
 
     class Casts(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func is torch.ops.aten._to_copy.default and args[0].data_ptr() in factors:
-                casts.append(args[0].data_ptr())
+                casts.append(factors[args[0].data_ptr()])
             return func(*args, **(kwargs or {}))
 
     with Casts():
         model(**BATCH).loss_sum.backward()
     narrow(**BATCH).loss_sum.backward()
-    assert sorted(casts) == sorted(factors)
-    assert_exact(pc.full_grads(model), {name: grad.float() for name, grad in pc.full_grads(narrow).items()})
+    # The experts' A, like their weights under autocast, is cast again in backward.
+    assert Counter(casts) == {path: 1 + path.endswith("_lora_A") for path in factors.values()}
+    assert_exact({path: g.to(dtype) for path, g in pc.full_grads(model).items()}, pc.full_grads(narrow))
 
 
 def test_an_adapter_keeps_its_fp32_values_through_the_files_of_a_16_bit_base(tmp_path):
@@ -117,6 +122,9 @@ def test_full_sharding_gathers_adapters_in_the_type_of_their_base_and_its_traine
     for name, parameter in (*model.named_parameters(), *single.named_parameters()):
         parameter.requires_grad_(parameter.requires_grad or "norm" in name)
     data_parallel.fully_shard(model, mesh=mesh)
+    gathered, down = [], model.layers["0"].mlp.down
+    down.register_forward_pre_hook(lambda layer, _: gathered.append(layer.lora_A.dtype))
     for each in (model, single):
         each(**BATCH | {"sample_ids": BATCH["sample_ids"] + 4 * mesh.dp.rank}).loss_sum.backward()
+    assert gathered == [torch.bfloat16]
     assert_exact(pc.full_grads(model), {name: 2 * g.float() for name, g in pc.full_grads(single).items()})
