@@ -7,7 +7,6 @@ from itertools import accumulate
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import parallel_core as pc
 import parallel_kernels as kernels
@@ -19,26 +18,11 @@ from parallel_core.transformer import MLP, Attention, Block, Rotary, SplitSequen
 from tests.data.corpora import ORDINARY, SIZE, vocabulary
 from tests.harness.cards import on_device, pretending
 from tests.harness.compare import assert_relative
+from tests.harness.operations import Operations
 
 SIZES = {"vocab_size": 50, "hidden": 32, "layers": 2, "heads": 2, "ffn_hidden": 48}
 LLAMA = models.DecoderConfig(**SIZES, kv_heads=1)
 GPT = replace(LLAMA, rotary=None, max_positions=64, hidden_dropout=0.1, attention_dropout=0.1)
-
-
-class Operations(TorchDispatchMode):
-    """Records each operator's name, arguments and result."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.append((func.overloadpacket.__name__, args, result := func(*args, **(kwargs or {}))))
-        return result
-
-    def storages(self):
-        results = [x for *_, result in self.seen for x in (result if isinstance(result, tuple) else [result])]
-        return {x.untyped_storage(): x.element_size() for x in results if isinstance(x, torch.Tensor)}
 
 
 def packing(rng, tokens, documents):

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import parallel_core as pc
 from parallel_core import data_parallel, lora, models
 from tests.harness.compare import assert_exact
 from tests.harness.configs import LLAMA
+from tests.harness.operations import Operations
 from tests.lora.test_adapters import BATCH, IDS, adapted
 from tests.models.family_cases import CASES
 
@@ -90,16 +90,11 @@ def test_a_plain_optimizer_takes_small_steps_on_a_16_bit_base(name):
 def test_a_16_bit_base_computes_with_its_adapters_rounded_and_casts_them_seldom(name, dtype):
     model = adapted(CASES[name], dtype=dtype)
     narrow = copy.deepcopy(model).to(dtype)
-    factors, casts = {p.data_ptr(): path for path, p in model.named_parameters() if p.requires_grad}, []
-
-    class Casts(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func is torch.ops.aten._to_copy.default and args[0].data_ptr() in factors:
-                casts.append(factors[args[0].data_ptr()])
-            return func(*args, **(kwargs or {}))
-
-    with Casts():
+    factors = {p.data_ptr(): path for path, p in model.named_parameters() if p.requires_grad}
+    with Operations() as operations:
         model(**BATCH).loss_sum.backward()
+    sources = [args[0].data_ptr() for operator, args, _ in operations.seen if operator == "_to_copy"]
+    casts = [factors[source] for source in sources if source in factors]
     narrow(**BATCH).loss_sum.backward()
     # The experts' A, like their weights under autocast, is cast again in backward.
     assert Counter(casts) == {path: 1 + path.endswith("_lora_A") for path in factors.values()}

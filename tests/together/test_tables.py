@@ -12,9 +12,9 @@ from parallel_core import comm, models
 from parallel_core import tensor_parallel as tp
 from parallel_core.data_parallel import DistributedOptimizer
 from parallel_kernels.projection import Projection
-from tests.gpu_route.test_costs import Operations
 from tests.harness.cards import pretending
 from tests.harness.compare import assert_exact
+from tests.harness.operations import Operations
 
 VOCAB, WIDTH = 37, 8
 CONFIG = models.DecoderConfig(vocab_size=VOCAB, hidden=WIDTH, layers=4, heads=1, ffn_hidden=8)
