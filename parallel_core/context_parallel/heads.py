@@ -14,6 +14,7 @@ from parallel_core._geometry.partition import split_ranges
 from parallel_core.comm.collectives import all_to_all
 from parallel_core.context_parallel.split import Split
 from parallel_core.errors import LayoutError
+from parallel_kernels.rows import wide_dtype
 
 
 def require_heads(heads: int, ranks: int) -> None:
@@ -76,7 +77,7 @@ class HeadAllToAll:
         arrived = all_to_all(leaving.flatten(0, 1), split.group, send=self.my_rows, receive=self.rows).wait()
         # A head that went to several ranks gets the sum of what comes back.
         shared = [sum(map(len, share)) > share[-1].stop for share in self.shares]
-        wide = torch.promote_types(like.dtype, torch.float32)
+        wide = wide_dtype(like)
         shapes = [(split.tokens, share[-1].stop, like.shape[-1]) for share in self.shares]
         totals = [
             like.new_zeros(shape, dtype=wide) if summed else like.new_empty(shape)

@@ -27,6 +27,7 @@ from parallel_core.errors import ConfigError, InputError, require_positive
 from parallel_core.transformer.delta_rule import CHUNK, delta_rule
 from parallel_core.transformer.heads import scaled, split_heads
 from parallel_core.transformer.short_convolution import short_convolution
+from parallel_kernels.rows import wide_dtype
 
 
 class GatedDeltaNet(nn.Module):
@@ -303,7 +304,7 @@ class _Decay(DeclaredModule):
 
     def forward(self) -> Tensor:
         """`-exp(A_log)` above `dt_bias`, in at least fp32."""
-        wide = torch.promote_types(self.A_log.dtype, torch.float32)
+        wide = wide_dtype(self.A_log)
         return torch.stack([-self.A_log.to(wide).exp(), self.dt_bias.to(wide)])
 
 

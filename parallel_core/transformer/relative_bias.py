@@ -15,6 +15,7 @@ from parallel_core._weights.sharding import Sharding
 from parallel_core.comm.group import Group, GroupLike
 from parallel_core.errors import ConfigError, require_bool, require_positive
 from parallel_core.transformer.heads import split_heads
+from parallel_kernels.rows import wide_dtype
 
 
 class RelativeBias(DeclaredModule):
@@ -79,5 +80,5 @@ class RelativeBias(DeclaredModule):
         if self.bidirectional:
             bucket = bucket + (ahead > 0) * self.each_way
         # Thousands of scores add to each bucket's gradient, which a 16-bit sum would lose.
-        table = self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
+        table = self.weight.to(wide_dtype(self.weight))
         return F.embedding(bucket, table).permute(2, 0, 1).to(self.weight.dtype).contiguous()

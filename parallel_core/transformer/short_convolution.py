@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parallel_kernels.rows import wide_dtype
+
 
 def short_convolution(x: Tensor, weight: Tensor, places: Tensor | None, tail: Tensor | None = None) -> Tensor:
     """The result, shaped and typed as `x`. Sums are in at least fp32, and backward keeps only the arguments.
@@ -18,7 +20,7 @@ def short_convolution(x: Tensor, weight: Tensor, places: Tensor | None, tail: Te
         places: `[rows, length, 1]`: each token's place in its document; or `None` if each row is one.
         tail: In generation, the `[rows, taps - 1, channels]` inputs before these. It is moved on in place.
     """
-    taps = weight[:, 0].t().to(torch.promote_types(x.dtype, torch.float32)).contiguous()
+    taps = weight[:, 0].t().to(wide_dtype(x)).contiguous()
     if tail is None:
         return _Convolution.apply(x, taps, places)
     joined = torch.cat([tail, x], 1)

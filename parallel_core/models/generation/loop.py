@@ -32,6 +32,7 @@ from parallel_core.models.generation.settings import read_settings, token_ids
 from parallel_core.models.output import ModelOutput
 from parallel_core.models.staged import unwrap
 from parallel_core.models.t5 import T5
+from parallel_kernels.rows import wide_dtype
 
 
 class Generation(NamedTuple):
@@ -215,7 +216,7 @@ class _Loop:
         """Runs on the last stage, so that only the chosen tokens travel."""
         found = {} if output.log_probs is None else {"prompt": output.log_probs}
         if output.logits is not None:
-            self.logits = output.logits.to(torch.promote_types(output.logits.dtype, torch.float32))
+            self.logits = output.logits.to(wide_dtype(output.logits))
             found["tokens"] = self.choose(self.logits, self.step)
             if self.log_probs:
                 found["scores"] = -F.cross_entropy(self.logits, found["tokens"], reduction="none")
