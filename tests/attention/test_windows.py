@@ -14,6 +14,7 @@ from parallel_core.comm.values import gather_values
 from parallel_core.models.generation.request import Request
 from parallel_core.transformer import Attention
 from tests.harness.cards import on_device, pretending
+from tests.harness.operations import Operations
 
 WORLD = int(os.environ.get("WORLD_SIZE", "1"))
 both_limits = pytest.mark.parametrize("limit", ["window", "chunk"])
@@ -39,19 +40,12 @@ def test_the_scores_that_are_computed_lie_along_the_diagonal(limit, size, length
 
 @pytest.mark.parametrize("move", [torch.as_tensor, on_device], ids=["host", "device"])
 def test_flash_attention_takes_chunks_as_documents_in_one_call_with_no_sync(move):
-    calls = []
-
-    class Seen(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function is torch.ops.aten._flash_attention_forward.default:
-                calls.append(args[3:7])
-            return function(*args, **kwargs or {})
-
     q = torch.zeros(30, 2, 8, dtype=torch.bfloat16)
     with pretending("H100"):
         sequences = Sequences("thd", cu_seqlens=move([0, 19, 30]))
-        with comm.count_host_syncs() as syncs, Seen():
+        with comm.count_host_syncs() as syncs, Operations() as operations:
             attention(q, q, q, sequences, chunk=8)
+    calls = [args[3:7] for name, args, _ in operations.seen if name == "_flash_attention_forward"]
     ((queries, keys, *longest),) = calls
     assert sorted({*queries.tolist()}) == sorted({*keys.tolist()}) == [0, 8, 16, 19, 27, 30]
     assert longest == [8, 8]
